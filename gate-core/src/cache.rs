@@ -1,0 +1,138 @@
+//! What the engine's threads and the replica share. Engines read; the replica writes.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use crossbeam_queue::SegQueue;
+use event_listener::Event;
+
+use crate::error::LinkError;
+use crate::fork;
+use crate::key::KeyDigest;
+use crate::link::Doorbell;
+use crate::table::Table;
+use crate::ticket::Ticket;
+use crate::token_path::{Authority, Cell, Claim};
+use crate::verdict::Reason;
+
+pub(crate) struct Cache {
+    pub(crate) authority: Authority,
+    fork_generation: u64,
+    /// A key with the generation that it belongs to, so that an old key racing a rotation cannot
+    /// be admitted under the new generation.
+    pub(crate) keys: Table<KeyDigest, (Arc<Cell>, u32)>,
+    pub(crate) grants: Table<u64, (Arc<Cell>, KeyDigest)>,
+    /// The history and revision that the tables have reached.
+    pub(crate) applied: ArcSwap<(u64, u64)>,
+    /// New permits, which the replica collects at least five times per lease.
+    pub(crate) arrivals: SegQueue<Arrival>,
+    pub(crate) doorbell: Doorbell,
+    /// Fires when a verdict may have changed.
+    pub(crate) changed: Event,
+    pub(crate) problem: ArcSwapOption<LinkError>,
+}
+
+impl Cache {
+    pub(crate) fn new() -> io::Result<Self> {
+        fork::watch()?;
+        Ok(Self {
+            authority: Authority::new(),
+            fork_generation: fork::generation(),
+            keys: Table::new(),
+            grants: Table::new(),
+            applied: ArcSwap::default(),
+            arrivals: SegQueue::new(),
+            doorbell: Doorbell::new()?,
+            changed: Event::new(),
+            problem: ArcSwapOption::empty(),
+        })
+    }
+
+    /// In a forked child, another thread may have died inside any queue or lock: touch none.
+    #[inline]
+    pub(crate) fn is_forked(&self) -> bool {
+        fork::generation() != self.fork_generation
+    }
+
+    pub(crate) fn wake_waiters(&self) {
+        self.changed.notify(usize::MAX);
+    }
+
+    pub(crate) fn set_problem(&self, problem: LinkError) {
+        self.problem.store(Some(Arc::new(problem)));
+        self.wake_waiters();
+    }
+
+    /// The cell that a ticket names, or `None` while this gate is behind it.
+    pub(crate) fn resolve(&self, ticket: &Ticket, model: Option<&str>) -> Option<Binding> {
+        if **self.applied.load() < (ticket.history, ticket.revision) {
+            return None;
+        }
+        Some(match self.grants.get(&ticket.grant) {
+            Some((cell, _)) if model.is_none_or(|model| cell.covers(model)) => Ok(cell),
+            Some(_) => Err(Reason::OutOfScope),
+            None => Err(Reason::UnknownKey),
+        })
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("authority", &self.authority).finish_non_exhaustive()
+    }
+}
+
+pub(crate) type Binding = Result<Arc<Cell>, Reason>;
+
+/// A new permit, on its way to the replica.
+pub(crate) struct Arrival {
+    pub(crate) slot: Arc<Slot>,
+    /// For a ticket from ahead of this gate: the model to test once the grant is known.
+    pub(crate) model: Option<String>,
+}
+
+/// The part of a permit that the replica can see.
+#[derive(Debug)]
+pub(crate) struct Slot {
+    pub(crate) ticket: Ticket,
+    /// Set at admission, or by the replica once it reaches the ticket's revision.
+    pub(crate) binding: OnceLock<Binding>,
+    pub(crate) claim: Claim,
+    exhausted: AtomicBool,
+    released: AtomicBool,
+}
+
+impl Slot {
+    pub(crate) fn new(ticket: Ticket, binding: Option<Binding>) -> Self {
+        Self {
+            ticket,
+            binding: binding.map_or_else(OnceLock::new, OnceLock::from),
+            claim: Claim::new(),
+            exhausted: AtomicBool::new(false),
+            released: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn exhaust(&self) {
+        // Relaxed, here and below: the flag is the whole message.
+        self.exhausted.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn is_exhausted(&self) -> bool {
+        self.exhausted.load(Relaxed)
+    }
+
+    pub(crate) fn release(&self) {
+        // Release: the replica's last reading of the balance must include this permit's spends.
+        self.released.store(true, Release);
+    }
+
+    pub(crate) fn is_released(&self) -> bool {
+        // Acquire: pairs with `release`.
+        self.released.load(Acquire)
+    }
+}

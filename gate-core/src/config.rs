@@ -1,0 +1,119 @@
+//! Where a gate connects, and as whom.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fmt, fs};
+
+use crate::error::ConnectError;
+
+/// The settings of a [`Gate`](crate::Gate). Its `Debug` form leaves the token out.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The control plane, such as `http://127.0.0.1:7411`.
+    pub url: String,
+    /// A token with the role `gate`.
+    pub token: String,
+    /// How receipts name this gate: `host:pid` by default.
+    pub name: String,
+    /// How long `connect` waits for the first lease: 5 s by default.
+    pub timeout: Duration,
+    /// Used when the URL is `https`.
+    pub tls: Tls,
+}
+
+impl Config {
+    /// Where `haltgate serve` listens unless told otherwise.
+    pub const DEFAULT_URL: &str = "http://127.0.0.1:7411";
+
+    /// The defaults, for this URL and token.
+    pub fn new(url: impl Into<String>, token: impl Into<String>) -> Self {
+        let host = rustix::system::uname();
+        Self {
+            url: url.into(),
+            // A token read from a file ends in a newline.
+            token: token.into().trim().to_owned(),
+            name: format!("{}:{}", host.nodename().to_string_lossy(), std::process::id()),
+            timeout: Duration::from_secs(5),
+            tls: Tls::default(),
+        }
+    }
+
+    /// Reads `HALTGATE_URL`, `HALTGATE_TOKEN` or else `HALTGATE_TOKEN_FILE`, `HALTGATE_GATE_NAME`,
+    /// and the variables of [`Tls::from_env`].
+    pub fn from_env() -> Result<Self, ConnectError> {
+        let token = match (variable("HALTGATE_TOKEN"), variable("HALTGATE_TOKEN_FILE")) {
+            (Some(token), _) => Ok(token),
+            (None, Some(path)) => fs::read_to_string(path).map_err(|error| {
+                format!("cannot read the file that HALTGATE_TOKEN_FILE names: {error}")
+            }),
+            (None, None) => Err("no token: set HALTGATE_TOKEN or HALTGATE_TOKEN_FILE; \
+                `haltgate serve` writes admin.token and gate.token to its data folder"
+                .to_owned()),
+        };
+        let url = variable("HALTGATE_URL").unwrap_or_else(|| Self::DEFAULT_URL.to_owned());
+        let mut config = Self::new(url, token.map_err(ConnectError::Config)?);
+        config.name = variable("HALTGATE_GATE_NAME").unwrap_or(config.name);
+        config.tls = Tls::from_env();
+        Ok(config)
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { url, name, timeout, tls, token: _ } = self;
+        f.debug_struct("Config")
+            .field("url", url)
+            .field("name", name)
+            .field("timeout", timeout)
+            .field("tls", tls)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The PEM files of a TLS client.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Tls {
+    /// The only authorities to trust. Without it, the system's are.
+    pub ca_file: Option<PathBuf>,
+    /// This client's certificate chain, for mutual TLS.
+    pub cert_file: Option<PathBuf>,
+    /// The private key of that certificate.
+    pub key_file: Option<PathBuf>,
+}
+
+impl Tls {
+    /// Reads `HALTGATE_CA_FILE`, `HALTGATE_CERT_FILE` and `HALTGATE_KEY_FILE`.
+    pub fn from_env() -> Self {
+        Self {
+            ca_file: variable("HALTGATE_CA_FILE").map(PathBuf::from),
+            cert_file: variable("HALTGATE_CERT_FILE").map(PathBuf::from),
+            key_file: variable("HALTGATE_KEY_FILE").map(PathBuf::from),
+        }
+    }
+
+    /// The contents of `ca_file`.
+    pub fn authorities(&self) -> Result<Option<Vec<u8>>, ConnectError> {
+        self.ca_file.as_ref().map(read).transpose()
+    }
+
+    /// The contents of `cert_file` and `key_file`.
+    pub fn identity(&self) -> Result<Option<[Vec<u8>; 2]>, ConnectError> {
+        match (&self.cert_file, &self.key_file) {
+            (Some(cert), Some(key)) => Ok(Some([read(cert)?, read(key)?])),
+            (None, None) => Ok(None),
+            _ => Err(ConnectError::Config(
+                "mutual TLS needs both HALTGATE_CERT_FILE and HALTGATE_KEY_FILE".to_owned(),
+            )),
+        }
+    }
+}
+
+fn read(path: &PathBuf) -> Result<Vec<u8>, ConnectError> {
+    fs::read(path).map_err(|error| ConnectError::Config(format!("cannot read {path:?}: {error}")))
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}

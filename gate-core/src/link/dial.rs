@@ -1,0 +1,73 @@
+//! Opens the gRPC stream, and explains its failures.
+
+use std::error::Error;
+
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Code, Request, Status, Streaming};
+
+use crate::config::Config;
+use crate::error::{ConnectError, LinkError};
+use crate::protocol::wire::feed_client::FeedClient;
+use crate::protocol::wire::{Down, Up};
+
+const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+pub(super) struct Dialer {
+    endpoint: Endpoint,
+    authorization: AsciiMetadataValue,
+}
+
+impl Dialer {
+    pub(super) fn new(config: &Config) -> Result<Self, ConnectError> {
+        let invalid = |message: &str| ConnectError::Config(message.to_owned());
+        // The text is not repeated, since it may be a token given in the wrong place.
+        let mut endpoint = (Endpoint::from_shared(config.url.clone()).ok())
+            .filter(|endpoint| matches!(endpoint.uri().scheme_str(), Some("http" | "https")))
+            .ok_or_else(|| {
+                invalid("the URL must look like http://127.0.0.1:7411 or https://host:7411")
+            })?;
+        if endpoint.uri().scheme_str() == Some("https") {
+            let mut tls = match config.tls.authorities()? {
+                Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+                None => ClientTlsConfig::new().with_native_roots(),
+            };
+            if let Some([cert, key]) = config.tls.identity()? {
+                tls = tls.identity(Identity::from_pem(cert, key));
+            }
+            endpoint = endpoint.tls_config(tls).map_err(|error| {
+                invalid(&format!("cannot set up TLS ({}); check the PEM files", root_cause(&error)))
+            })?;
+        }
+        let mut authorization = AsciiMetadataValue::try_from(format!("Bearer {}", config.token))
+            .map_err(|_| invalid("the token has characters that no token has; copy it again"))?;
+        authorization.set_sensitive(true);
+        Ok(Self { endpoint, authorization })
+    }
+
+    pub(super) async fn open(&self, up: mpsc::Receiver<Up>) -> Result<Streaming<Down>, LinkError> {
+        let channel = self.endpoint.connect().await;
+        let channel = channel.map_err(|error| LinkError::Unreachable(root_cause(&error)))?;
+        let mut request = Request::new(ReceiverStream::new(up));
+        request.metadata_mut().insert("authorization", self.authorization.clone());
+        let mut client = FeedClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(client.follow(request).await?.into_inner())
+    }
+}
+
+impl From<Status> for LinkError {
+    fn from(status: Status) -> Self {
+        let message = status.message().to_owned();
+        match status.code() {
+            Code::Unauthenticated | Code::PermissionDenied => Self::Unauthorized(message),
+            Code::FailedPrecondition => Self::Incompatible(message),
+            _ => Self::Unreachable(status.source().map_or(message, root_cause)),
+        }
+    }
+}
+
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}

@@ -1,0 +1,200 @@
+//! One admitted request's handle.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use event_listener::Listener;
+
+use crate::cache::{Arrival, Binding, Cache, Slot};
+use crate::clock::Instant;
+use crate::ticket::Ticket;
+use crate::token_path::{Cell, Pass, View};
+use crate::verdict::{Reason, Verdict};
+
+/// The right of one request to generate, for as long as its checks allow. Only a gate makes one.
+///
+/// Drop it when the request ends: receipts count it as open until then.
+#[derive(Debug)]
+pub struct Permit {
+    /// The slot's binding again, one load nearer. `None` sends every check down the slow path.
+    cell: Option<Arc<Cell>>,
+    pass: Pass,
+    cache: Arc<Cache>,
+    slot: Arc<Slot>,
+}
+
+impl Permit {
+    /// May a token be released now? Ignores budgets. Takes no lock, allocates nothing, does no I/O.
+    #[inline]
+    pub fn check(&self) -> Verdict {
+        self.check_at(Instant::now())
+    }
+
+    /// Checks, and on `Allow` charges all of `tokens`; otherwise charges nothing.
+    ///
+    /// `Hold(Refilling)` means that the gate is fetching more of the budget: try again, after
+    /// [`wait`](Self::wait) or at the next step. Like `check`, it never blocks.
+    #[inline]
+    pub fn spend(&self, tokens: u64) -> Verdict {
+        let now = Instant::now();
+        match self.check_at(now) {
+            Verdict::Allow => self.charge(tokens, now),
+            refusal => refusal,
+        }
+    }
+
+    /// Blocks until `Allow` or a final `Deny`, or returns the current verdict after `timeout`.
+    /// After a held `spend` it also waits for the refill; it charges nothing, so spend again.
+    pub fn wait(&self, timeout: Duration) -> Verdict {
+        let deadline = Instant::now() + timeout;
+        let mut listener = None;
+        loop {
+            let verdict = self.readiness();
+            let left = deadline.since(Instant::now());
+            if is_settled(verdict) || left.is_zero() {
+                return verdict;
+            }
+            // Listen, look again, and only then sleep, so that no change falls in between.
+            match listener.take() {
+                None => listener = Some(self.cache.changed.listen()),
+                Some(listener) => _ = listener.wait_timeout(left),
+            }
+        }
+    }
+
+    /// [`wait`](Self::wait) without a time-out, for any async runtime.
+    pub async fn ready(&self) -> Verdict {
+        self.until(|| self.readiness(), is_settled).await
+    }
+
+    /// Resolves at the first `Deny`, `stale` included, so that a request idle in a queue ends too.
+    pub async fn stopped(&self) -> Verdict {
+        self.until(|| self.check(), |verdict| matches!(verdict, Verdict::Deny(_))).await
+    }
+
+    /// Resolves at the first `Hold` or `Deny`.
+    pub async fn interrupted(&self) -> Verdict {
+        self.until(|| self.check(), |verdict| !verdict.is_allowed()).await
+    }
+
+    /// Names this grant for another process of the same engine.
+    pub fn ticket(&self) -> Ticket {
+        self.slot.ticket
+    }
+
+    /// Ends the permit, as dropping it does. Later checks deny, as `closed`.
+    pub fn close(&self) {
+        self.release();
+        if !self.cache.is_forked() {
+            self.cache.wake_waiters();
+        }
+    }
+
+    pub(crate) fn new(cache: &Arc<Cache>, ticket: Ticket, binding: Option<Binding>) -> Self {
+        Self {
+            cell: binding.clone().and_then(Result::ok),
+            pass: Pass::new(ticket.generation),
+            cache: Arc::clone(cache),
+            slot: Arc::new(Slot::new(ticket, binding)),
+        }
+    }
+
+    /// Makes the permit known to the replica, which counts it and keeps its slice filled.
+    pub(crate) fn announce(&self, model: Option<&str>) {
+        let model = model.filter(|_| self.cell.is_none()).map(str::to_owned);
+        self.cache.arrivals.push(Arrival { slot: Arc::clone(&self.slot), model });
+        if self.cell.as_ref().is_none_or(|cell| cell.balance.is_metered()) {
+            self.cache.doorbell.ring();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn belongs_to(&self, cache: &Arc<Cache>) -> bool {
+        Arc::ptr_eq(&self.cache, cache)
+    }
+
+    #[inline]
+    pub(crate) fn check_at(&self, now: Instant) -> Verdict {
+        let forked = self.cache.is_forked();
+        self.cache.authority.view(now, |view| {
+            if !forked && view.is_clear() && self.is_unrestricted() {
+                Verdict::Allow
+            } else {
+                self.judge(view)
+            }
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_unrestricted(&self) -> bool {
+        self.cell.as_ref().is_some_and(|cell| self.pass.is_unrestricted(cell))
+    }
+
+    #[cold]
+    pub(crate) fn judge(&self, view: View) -> Verdict {
+        if self.cache.is_forked() {
+            return self.pass.end(Reason::Forked);
+        }
+        match self.slot.binding.get() {
+            Some(Ok(cell)) => self.pass.judge(view, Some(cell)),
+            Some(Err(reason)) => self.pass.end(*reason),
+            None => self.pass.judge(view, None),
+        }
+    }
+
+    /// Call only on `Allow`.
+    #[inline]
+    pub(crate) fn charge(&self, tokens: u64, now: Instant) -> Verdict {
+        let Some(Ok(cell)) = self.slot.binding.get() else {
+            return self.pass.end(Reason::Internal);
+        };
+        if self.slot.is_exhausted() {
+            self.pass.end(Reason::Exhausted)
+        } else if self.slot.claim.spend(&cell.balance, tokens, now.as_nanos()) {
+            Verdict::Allow
+        } else {
+            Verdict::Hold(Reason::Refilling)
+        }
+    }
+
+    /// The verdict that repeating the last spend would get, without charging it.
+    fn readiness(&self) -> Verdict {
+        match self.check() {
+            Verdict::Allow if self.slot.is_exhausted() => self.pass.end(Reason::Exhausted),
+            Verdict::Allow if self.slot.claim.is_unmet() => {
+                self.cache.doorbell.ring();
+                Verdict::Hold(Reason::Refilling)
+            }
+            verdict => verdict,
+        }
+    }
+
+    async fn until(&self, look: impl Fn() -> Verdict, done: impl Fn(Verdict) -> bool) -> Verdict {
+        let mut listener = None;
+        loop {
+            let verdict = look();
+            if done(verdict) {
+                return verdict;
+            }
+            match listener.take() {
+                None => listener = Some(self.cache.changed.listen()),
+                Some(listener) => listener.await,
+            }
+        }
+    }
+
+    fn release(&self) {
+        _ = self.pass.end(Reason::Closed);
+        self.slot.release();
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+fn is_settled(verdict: Verdict) -> bool {
+    verdict.is_allowed() || verdict.is_final()
+}

@@ -1,0 +1,88 @@
+//! Turns an update's protobuf into types that cannot hold what the gate does not understand.
+
+use crate::error::LinkError;
+use crate::key::KeyDigest;
+use crate::protocol::wire::{self, Recall};
+use crate::token_path::Restrictions;
+
+pub(super) struct Part {
+    pub(super) from: u64,
+    pub(super) sequence: u64,
+    pub(super) records: Vec<Record>,
+    /// Present on an update's last part.
+    pub(super) conclusion: Option<Conclusion>,
+}
+
+pub(super) struct Conclusion {
+    pub(super) position: wire::Position,
+    pub(super) fleet_paused: bool,
+    pub(super) fleet_stopped_at: u64,
+    pub(super) slices: Vec<Slice>,
+}
+
+/// A grant's latest state.
+#[derive(Debug)]
+pub(super) struct Record {
+    pub(super) id: u64,
+    pub(super) parent: Option<u64>,
+    /// `None` once archived.
+    pub(super) key: Option<KeyDigest>,
+    pub(super) generation: u32,
+    pub(super) restrictions: Restrictions,
+    pub(super) models: Box<[String]>,
+    pub(super) metered: bool,
+    pub(super) stopped_at: u64,
+}
+
+pub(super) struct Slice {
+    pub(super) grant: u64,
+    pub(super) lent: u64,
+    pub(super) recall: Recall,
+    pub(super) available: Option<u64>,
+}
+
+impl TryFrom<wire::Update> for Part {
+    type Error = LinkError;
+
+    fn try_from(update: wire::Update) -> Result<Self, LinkError> {
+        let wire::Update { from, sequence, grants, to, fleet_paused, fleet_stopped_at, slices } =
+            update;
+        let records = grants.into_iter().map(Record::try_from).collect::<Result<_, _>>()?;
+        let slices = slices.into_iter().map(Slice::try_from).collect::<Result<_, _>>()?;
+        let conclusion =
+            to.map(|position| Conclusion { position, fleet_paused, fleet_stopped_at, slices });
+        Ok(Self { from, sequence, records, conclusion })
+    }
+}
+
+impl TryFrom<wire::Grant> for Record {
+    type Error = LinkError;
+
+    fn try_from(grant: wire::Grant) -> Result<Self, LinkError> {
+        let key = match grant.key_digest.as_slice() {
+            [] => None,
+            bytes => Some(bytes.try_into().map_err(|_| LinkError::Protocol("a malformed digest"))?),
+        };
+        Ok(Self {
+            id: grant.id,
+            parent: grant.parent,
+            key: key.map(KeyDigest),
+            generation: grant.generation,
+            restrictions: Restrictions::from_bits(grant.restrictions)
+                .ok_or(LinkError::Protocol("an unknown restriction"))?,
+            models: grant.models.into(),
+            metered: grant.metered,
+            stopped_at: grant.stopped_at,
+        })
+    }
+}
+
+impl TryFrom<wire::Slice> for Slice {
+    type Error = LinkError;
+
+    fn try_from(slice: wire::Slice) -> Result<Self, LinkError> {
+        let wire::Slice { grant, lent, recall, available } = slice;
+        let recall = recall.try_into().map_err(|_| LinkError::Protocol("an unknown recall"))?;
+        Ok(Self { grant, lent, recall, available })
+    }
+}

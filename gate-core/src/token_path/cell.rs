@@ -1,0 +1,138 @@
+//! One grant, as a check sees it: a state word and a pointer to its parent.
+
+use std::ops::BitOr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::Balance;
+use crate::sync::AtomicU64;
+use crate::verdict::Reason;
+
+/// The set of reasons for which one grant may not generate. The bits are part of the protocol.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Restrictions(u32);
+
+impl Restrictions {
+    pub const NONE: Self = Self(0);
+    pub const REVOKED: Self = Self(1);
+    pub const COMPLETED: Self = Self(1 << 1);
+    pub const EXPIRED: Self = Self(1 << 2);
+    pub const QUARANTINED: Self = Self(1 << 3);
+    pub const PAUSED: Self = Self(1 << 4);
+    pub const REVIEW_DUE: Self = Self(1 << 5);
+    /// Those that are never lifted.
+    pub const PERMANENT: Self = Self(Self::REVOKED.0 | Self::COMPLETED.0);
+
+    /// By bit number, which is also the order of severity.
+    const REASONS: [Reason; 6] = [
+        Reason::Revoked,
+        Reason::Completed,
+        Reason::Expired,
+        Reason::Quarantined,
+        Reason::Paused,
+        Reason::ReviewDue,
+    ];
+
+    /// `None` if a bit is unknown: a restriction that is not understood must not be ignored.
+    pub fn from_bits(bits: u32) -> Option<Self> {
+        (bits >> Self::REASONS.len() == 0).then_some(Self(bits))
+    }
+
+    pub fn bits(self) -> u32 {
+        self.0
+    }
+
+    pub fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[must_use]
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// The most severe of them, or `None` if the grant may generate.
+    pub fn reason(self) -> Option<Reason> {
+        Self::REASONS.get(self.0.trailing_zeros() as usize).copied()
+    }
+}
+
+impl BitOr for Restrictions {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Cell {
+    /// The key generation above the restrictions, so that one comparison tests both.
+    state: AtomicU64,
+    pub(crate) parent: Option<Arc<Cell>>,
+    pub(crate) balance: Balance,
+    pub(crate) id: u64,
+    /// Empty allows every model.
+    models: Box<[String]>,
+}
+
+impl Cell {
+    /// A cell with an empty, metered balance.
+    pub(crate) fn new(
+        id: u64,
+        parent: Option<Arc<Cell>>,
+        generation: u32,
+        restrictions: Restrictions,
+        models: Box<[String]>,
+    ) -> Self {
+        let state = AtomicU64::new(State::new(generation, restrictions).0);
+        Self { state, parent, balance: Balance::empty(), id, models }
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> State {
+        // Acquire: a check that sees a loosened state must also see the epoch bumped before it.
+        State(self.state.load(Acquire))
+    }
+
+    /// Reached only through `Authority`, which keeps the epoch.
+    pub(super) fn store(&self, state: State) {
+        // Release: pairs with `state`.
+        self.state.store(state.0, Release);
+    }
+
+    /// This cell, then each ancestor.
+    #[inline]
+    pub(crate) fn lineage(&self) -> impl Iterator<Item = &Cell> {
+        std::iter::successors(Some(self), |cell| cell.parent.as_deref())
+    }
+
+    /// Whether it can never allow again.
+    pub(crate) fn is_ended(&self) -> bool {
+        self.state().restrictions().intersects(Restrictions::PERMANENT)
+    }
+
+    /// A child is never wider than its parent, so its own list decides.
+    pub(crate) fn covers(&self, model: &str) -> bool {
+        self.models.is_empty() || self.models.iter().any(|allowed| allowed == model)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct State(pub(super) u64);
+
+impl State {
+    pub(super) fn new(generation: u32, restrictions: Restrictions) -> Self {
+        Self(u64::from(generation) << 32 | u64::from(restrictions.0))
+    }
+
+    pub(crate) fn generation(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline]
+    #[expect(clippy::cast_possible_truncation, reason = "the low half is the point")]
+    pub(crate) fn restrictions(self) -> Restrictions {
+        Restrictions(self.0 as u32)
+    }
+}

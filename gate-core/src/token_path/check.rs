@@ -1,0 +1,185 @@
+//! The check itself: the one place where a verdict is decided.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::cell::State;
+use super::lease::Lease;
+use super::{Cell, Restrictions};
+use crate::clock::Instant;
+use crate::sync::AtomicU64;
+use crate::verdict::{Reason, Verdict};
+
+const FLEET_PAUSED: u64 = 1;
+const CLOSED: u64 = 1 << 1;
+const FAILED: u64 = 1 << 2;
+const EPOCH: u64 = 1 << 3;
+
+/// The words that apply to every permit of a gate.
+///
+/// A plain walk could allow a tree that was restricted throughout: load the child; the child is
+/// revoked; its paused parent is resumed; load the parent. So the epoch moves before each loosening
+/// store, and a walk during which it moved is repeated.
+#[derive(Debug)]
+pub(crate) struct Authority {
+    /// The epoch above three switches. Any thread may close the gate, hence read-modify-writes.
+    mode: AtomicU64,
+    pub(crate) lease: Lease,
+}
+
+impl Authority {
+    pub(crate) fn new() -> Self {
+        Self { mode: AtomicU64::new(0), lease: Lease::none() }
+    }
+
+    /// Runs `walk` against one view of the gate-wide words, again if a loosening overlapped it.
+    /// Lock-free: it repeats only because the replica made progress.
+    #[inline]
+    pub(crate) fn view<T>(&self, now: Instant, mut walk: impl FnMut(View) -> T) -> T {
+        loop {
+            // Acquire: with a new epoch come all the restrictions stored before it.
+            let mode = self.mode.load(Acquire);
+            let outcome = walk(View { mode, leased: now < self.lease.until() });
+            // Relaxed: the walk's Acquire loads keep this load behind them.
+            if self.mode.load(Relaxed) == mode {
+                return outcome;
+            }
+        }
+    }
+
+    /// Stores a cell's whole state, which may lift restrictions.
+    pub(crate) fn set(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
+        if cell.state().restrictions().without(restrictions) != Restrictions::NONE {
+            // Release: pairs with the first load in `view`.
+            self.mode.fetch_add(EPOCH, Release);
+        }
+        cell.store(State::new(generation, restrictions));
+    }
+
+    /// Adds restrictions, and lifts none.
+    pub(crate) fn restrict(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
+        self.set(cell, generation, cell.state().restrictions() | restrictions);
+    }
+
+    pub(crate) fn fleet_paused(&self) -> bool {
+        // Relaxed: only the replica asks, and only it writes this bit.
+        self.mode.load(Relaxed) & FLEET_PAUSED != 0
+    }
+
+    pub(crate) fn set_fleet_paused(&self, paused: bool) {
+        // Release, as in `set`. To resume, one addition clears the switch and moves the epoch.
+        match (self.fleet_paused(), paused) {
+            (false, true) => self.mode.fetch_or(FLEET_PAUSED, Release),
+            (true, false) => self.mode.fetch_add(EPOCH - FLEET_PAUSED, Release),
+            _ => return,
+        };
+    }
+
+    /// Denies everything from now on, as `closed`.
+    pub(crate) fn close(&self) {
+        // Release, like every write to this word, though the bit itself is all that it publishes.
+        self.mode.fetch_or(CLOSED, Release);
+    }
+
+    /// Denies everything from now on, as `internal`.
+    pub(crate) fn fail(&self) {
+        // Release, as in `close`.
+        self.mode.fetch_or(FAILED, Release);
+    }
+
+    pub(crate) fn ending(&self) -> Option<Reason> {
+        // Relaxed: the bits are the whole message.
+        View { mode: self.mode.load(Relaxed), leased: false }.ending()
+    }
+}
+
+/// The gate-wide words at the start of one walk.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct View {
+    mode: u64,
+    leased: bool,
+}
+
+impl View {
+    /// Whether nothing gate-wide stands in the way.
+    #[inline]
+    pub(crate) fn is_clear(self) -> bool {
+        self.leased && self.mode.is_multiple_of(EPOCH)
+    }
+
+    /// Why no key can be judged at all.
+    pub(crate) fn outage(self) -> Option<Reason> {
+        self.ending().or((!self.leased).then_some(Reason::Stale))
+    }
+
+    fn ending(self) -> Option<Reason> {
+        if self.mode & FAILED != 0 {
+            Some(Reason::Internal)
+        } else {
+            (self.mode & CLOSED != 0).then_some(Reason::Closed)
+        }
+    }
+}
+
+/// One permit's own word: the state that its cell must have, or the reason why it ended.
+///
+/// Every access is Relaxed, since the word publishes nothing but itself.
+#[derive(Debug)]
+pub(crate) struct Pass(AtomicU64);
+
+/// No cell's state has this bit, so an ended pass never matches one.
+const ENDED: u64 = 1 << 31;
+
+impl Pass {
+    pub(crate) fn new(generation: u32) -> Self {
+        Self(AtomicU64::new(State::new(generation, Restrictions::NONE).0))
+    }
+
+    /// The common case, as one load per level. Meaningful only in a clear [`View`].
+    #[inline]
+    pub(crate) fn is_unrestricted(&self, cell: &Cell) -> bool {
+        cell.state().0 == self.0.load(Relaxed)
+            && cell.lineage().skip(1).all(|up| up.state().restrictions() == Restrictions::NONE)
+    }
+
+    /// The full verdict. `cell` is absent while the gate is behind the permit's ticket.
+    ///
+    /// A final reason comes before `stale`: an outage must not make an ended request look alive.
+    pub(crate) fn judge(&self, view: View, cell: Option<&Cell>) -> Verdict {
+        let own = match cell {
+            Some(cell) => self.restriction(cell),
+            None => Some(Reason::Syncing),
+        };
+        if let Some(reason) = self.ended().or(own.filter(|own| own.is_final())).or(view.ending()) {
+            return self.end(reason);
+        }
+        let fleet = (view.mode & FLEET_PAUSED != 0).then_some(Reason::Paused);
+        view.outage().or(own).or(fleet).map_or(Verdict::Allow, Verdict::from)
+    }
+
+    /// Ends the permit for good. The first reason sticks.
+    pub(crate) fn end(&self, reason: Reason) -> Verdict {
+        let end = |word| (word & ENDED == 0).then_some(word | ENDED | u64::from(reason.code()));
+        match self.0.fetch_update(Relaxed, Relaxed, end) {
+            Ok(_) => Verdict::Deny(reason),
+            Err(_) => Verdict::Deny(self.ended().unwrap_or(Reason::Internal)),
+        }
+    }
+
+    fn ended(&self) -> Option<Reason> {
+        let word = self.0.load(Relaxed);
+        (word & ENDED != 0).then(|| Reason::from_code(word & 0xff).unwrap_or(Reason::Internal))
+    }
+
+    pub(crate) fn generation(&self) -> u32 {
+        State(self.0.load(Relaxed)).generation()
+    }
+
+    fn restriction(&self, cell: &Cell) -> Option<Reason> {
+        let own = cell.state();
+        if own.generation() != self.generation() {
+            return Some(Reason::Revoked);
+        }
+        let above = cell.lineage().skip(1).map(|up| up.state().restrictions());
+        above.fold(own.restrictions(), |all, one| all | one).reason()
+    }
+}
