@@ -58,7 +58,15 @@ impl Cache {
     }
 
     pub(crate) fn wake_waiters(&self) {
-        self.changed.notify(usize::MAX);
+        if !self.is_forked() {
+            self.changed.notify(usize::MAX);
+        }
+    }
+
+    /// Denies everything from now on.
+    pub(crate) fn close(&self) {
+        self.authority.close();
+        self.wake_waiters();
     }
 
     pub(crate) fn set_problem(&self, problem: LinkError) {

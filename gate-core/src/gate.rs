@@ -141,7 +141,7 @@ impl Gate {
     pub fn close(&self) {
         match &self.link {
             Some(link) => link.close(),
-            None => self.cache.authority.close(),
+            None => self.cache.close(),
         }
     }
 

@@ -85,9 +85,7 @@ impl Permit {
     /// Ends the permit, as dropping it does. Later checks deny, as `closed`.
     pub fn close(&self) {
         self.release();
-        if !self.cache.is_forked() {
-            self.cache.wake_waiters();
-        }
+        self.cache.wake_waiters();
     }
 
     pub(crate) fn new(cache: &Arc<Cache>, ticket: Ticket, binding: Option<Binding>) -> Self {
@@ -115,14 +113,8 @@ impl Permit {
 
     #[inline]
     pub(crate) fn check_at(&self, now: Instant) -> Verdict {
-        let forked = self.cache.is_forked();
-        self.cache.authority.view(now, |view| {
-            if !forked && view.is_clear() && self.is_unrestricted() {
-                Verdict::Allow
-            } else {
-                self.judge(view)
-            }
-        })
+        let cell = self.cell.as_deref().filter(|_| !self.cache.is_forked());
+        self.cache.authority.check(now, &self.pass, cell, |view| self.judge(view))
     }
 
     #[inline]

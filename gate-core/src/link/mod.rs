@@ -56,11 +56,10 @@ impl Link {
     }
 
     pub(crate) fn close(&self) {
-        self.cache.authority.close();
+        self.cache.close();
         if self.cache.is_forked() {
             return;
         }
-        self.cache.wake_waiters();
         self.cache.doorbell.ring();
         let finished = self.finished.lock().unwrap_or_else(PoisonError::into_inner);
         _ = finished.recv_timeout(2 * GOODBYE_TIMEOUT);

@@ -13,6 +13,7 @@ use crate::error::LinkError;
 use crate::protocol::MAX_TOKENS;
 use crate::protocol::wire::{self, Recall};
 use crate::token_path::Cell;
+use crate::verdict::Reason;
 
 /// A slice is sized to last about this long, which bounds both refills and what a crash strands.
 const SLICE_LIFE: Duration = Duration::from_secs(1);
@@ -77,6 +78,15 @@ impl Account {
             reserved_at: now,
             patience: FIRST_PATIENCE,
         });
+    }
+
+    /// A revived grant has a new cell, and the permits on its old one have ended.
+    pub(super) fn move_to(&mut self, cell: &Arc<Cell>) {
+        if !Arc::ptr_eq(&self.cell, cell) {
+            self.settle(true);
+            self.holders.clear();
+            self.cell = Arc::clone(cell);
+        }
     }
 
     /// Whether there is nothing left to watch or to say.
@@ -208,6 +218,9 @@ impl Account {
         let mut collected = 0;
         self.holders.retain_mut(|holder| {
             let (claim, released) = (&holder.slot.claim, holder.slot.is_released());
+            // A permit that made no check before its expiry was extended lives on.
+            holder.ended = holder.ended
+                && self.cell.refusal(holder.slot.ticket.generation).is_some_and(Reason::is_final);
             if claim.reserved() > 0 {
                 if self.recalled && now.since(holder.reserved_at) >= holder.patience {
                     holder.patience = holder.patience.saturating_mul(2);

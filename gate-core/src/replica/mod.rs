@@ -115,7 +115,7 @@ impl Replica {
             (Some(down::Kind::Update(update)), Some(welcome)) => {
                 self.update(&mut stream, &welcome, update.try_into()?, now)?;
             }
-            (Some(down::Kind::Lease(lease)), Some(_)) => self.renew(&stream, lease, now)?,
+            (Some(down::Kind::Lease(lease)), Some(_)) => self.renew(&mut stream, lease, now)?,
             (Some(_), _) => return Err(LinkError::Protocol("a message out of order")),
             (None, _) => return Err(LinkError::Protocol("an unknown message")),
         }
@@ -157,7 +157,7 @@ impl Replica {
 
     /// Denies everything, gives back every token, and queues the farewell.
     pub fn handle_close(&mut self, now: Instant) {
-        self.cache.authority.close();
+        self.cache.close();
         self.permits.close(now);
         if self.stream.as_ref().is_some_and(|stream| stream.welcome.is_some()) {
             self.report(true);
@@ -286,7 +286,7 @@ impl Replica {
 
     fn renew(
         &mut self,
-        stream: &Stream,
+        stream: &mut Stream,
         lease: wire::Lease,
         now: Instant,
     ) -> Result<(), LinkError> {
@@ -300,6 +300,8 @@ impl Replica {
             return Err(LinkError::Protocol("an answer to a heartbeat that was never sent"));
         }
         self.lease = lease_length(lease.lease_ms)?;
+        // A shorter lease could run out before the heartbeat that was planned under the longer one.
+        stream.heartbeat_at = stream.heartbeat_at.min(now + self.lease / HEARTBEATS_PER_LEASE);
         if let Some(&(_, sent)) = stream.heartbeats.iter().find(|(nonce, _)| *nonce == lease.nonce)
         {
             let was_stale = now >= self.cache.authority.lease.until();
@@ -307,7 +309,7 @@ impl Replica {
             let until = sent + self.lease;
             self.cache.authority.lease.set(until);
             self.cache.problem.store(None);
-            if was_stale || !self.leased {
+            if was_stale || !self.leased || now >= until {
                 self.cache.wake_waiters();
             }
             self.leased = now < until;

@@ -10,6 +10,7 @@ use crate::cache::{Cache, Slot};
 use crate::clock::Instant;
 use crate::error::LinkError;
 use crate::protocol::wire;
+use crate::token_path::Cell;
 
 /// Older stops keep the last count of open requests that was reported.
 const TRACKED_STOPS: usize = 256;
@@ -69,9 +70,7 @@ impl Permits {
                 self.accounts.remove(&record.id);
                 self.active.remove(&record.id);
             } else if cell.balance.is_metered() != record.metered {
-                self.active.insert(record.id);
-                let account = self.accounts.entry(record.id);
-                let account = account.or_insert_with(|| Account::new(cell, now));
+                let account = self.activate(&cell, now);
                 account.settle(record.metered);
                 account.report_again();
             }
@@ -185,16 +184,11 @@ impl Permits {
             }
             match slot.binding.get() {
                 Some(Ok(cell)) => {
-                    let account = self.accounts.entry(cell.id);
-                    let account = account.or_insert_with(|| Account::new(Arc::clone(cell), now));
-                    // A revived grant has a new cell, and the permits on its old one have ended.
-                    if !Arc::ptr_eq(&account.cell, cell) {
-                        if cell.is_ended() {
-                            continue;
-                        }
-                        *account = Account::new(Arc::clone(cell), now);
+                    let superseded = |account: &Account| !Arc::ptr_eq(&account.cell, cell);
+                    if cell.is_ended() && self.accounts.get(&cell.id).is_some_and(superseded) {
+                        continue;
                     }
-                    self.active.insert(cell.id);
+                    let account = self.activate(cell, now);
                     if !slot.is_released() {
                         account.hold(slot, now);
                     }
@@ -206,6 +200,15 @@ impl Permits {
         if bound {
             cache.wake_waiters();
         }
+    }
+
+    /// The account of `cell`, which is watched from now until it is dormant again.
+    fn activate(&mut self, cell: &Arc<Cell>, now: Instant) -> &mut Account {
+        self.active.insert(cell.id);
+        let account = self.accounts.entry(cell.id);
+        let account = account.or_insert_with(|| Account::new(Arc::clone(cell), now));
+        account.move_to(cell);
+        account
     }
 
     fn each_active(&mut self, mut visit: impl FnMut(&mut Account)) {

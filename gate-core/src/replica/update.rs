@@ -63,13 +63,18 @@ impl TryFrom<wire::Grant> for Record {
             [] => None,
             bytes => Some(bytes.try_into().map_err(|_| LinkError::Protocol("a malformed digest"))?),
         };
+        let mut restrictions = Restrictions::from_bits(grant.restrictions)
+            .ok_or(LinkError::Protocol("an unknown restriction"))?;
+        // Archiving ends permits, so it must come before any loosening in the same update.
+        if key.is_none() && !restrictions.intersects(Restrictions::PERMANENT) {
+            restrictions = restrictions | Restrictions::REVOKED;
+        }
         Ok(Self {
             id: grant.id,
             parent: grant.parent,
             key: key.map(KeyDigest),
             generation: grant.generation,
-            restrictions: Restrictions::from_bits(grant.restrictions)
-                .ok_or(LinkError::Protocol("an unknown restriction"))?,
+            restrictions,
             models: grant.models.into(),
             metered: grant.metered,
             stopped_at: grant.stopped_at,

@@ -107,6 +107,16 @@ impl Cell {
         std::iter::successors(Some(self), |cell| cell.parent.as_deref())
     }
 
+    /// The most severe reason, in the whole line, to refuse a key of this generation.
+    pub(crate) fn refusal(&self, generation: u32) -> Option<Reason> {
+        let own = self.state();
+        if own.generation() != generation {
+            return Some(Reason::Revoked);
+        }
+        let above = self.lineage().skip(1).map(|up| up.state().restrictions());
+        above.fold(own.restrictions(), |all, one| all | one).reason()
+    }
+
     /// Whether it can never allow again.
     pub(crate) fn is_ended(&self) -> bool {
         self.state().restrictions().intersects(Restrictions::PERMANENT)

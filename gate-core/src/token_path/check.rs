@@ -31,6 +31,24 @@ impl Authority {
         Self { mode: AtomicU64::new(0), lease: Lease::none() }
     }
 
+    /// One permit's verdict. `judge` is the slow path, for anything but a plain `Allow`.
+    #[inline]
+    pub(crate) fn check(
+        &self,
+        now: Instant,
+        pass: &Pass,
+        cell: Option<&Cell>,
+        judge: impl Fn(View) -> Verdict,
+    ) -> Verdict {
+        self.view(now, |view| {
+            if view.is_clear() && cell.is_some_and(|cell| pass.is_unrestricted(cell)) {
+                Verdict::Allow
+            } else {
+                judge(view)
+            }
+        })
+    }
+
     /// Runs `walk` against one view of the gate-wide words, again if a loosening overlapped it.
     /// Lock-free: it repeats only because the replica made progress.
     #[inline]
@@ -146,7 +164,7 @@ impl Pass {
     /// A final reason comes before `stale`: an outage must not make an ended request look alive.
     pub(crate) fn judge(&self, view: View, cell: Option<&Cell>) -> Verdict {
         let own = match cell {
-            Some(cell) => self.restriction(cell),
+            Some(cell) => cell.refusal(self.generation()),
             None => Some(Reason::Syncing),
         };
         if let Some(reason) = self.ended().or(own.filter(|own| own.is_final())).or(view.ending()) {
@@ -170,16 +188,7 @@ impl Pass {
         (word & ENDED != 0).then(|| Reason::from_code(word & 0xff).unwrap_or(Reason::Internal))
     }
 
-    pub(crate) fn generation(&self) -> u32 {
+    fn generation(&self) -> u32 {
         State(self.0.load(Relaxed)).generation()
-    }
-
-    fn restriction(&self, cell: &Cell) -> Option<Reason> {
-        let own = cell.state();
-        if own.generation() != self.generation() {
-            return Some(Reason::Revoked);
-        }
-        let above = cell.lineage().skip(1).map(|up| up.state().restrictions());
-        above.fold(own.restrictions(), |all, one| all | one).reason()
     }
 }

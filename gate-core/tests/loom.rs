@@ -1,0 +1,249 @@
+//! Runs the token path's own source over loom's atomics, in every interleaving.
+//!
+//! Each model states the exact set of outcomes, so one that explores nothing fails too.
+
+#![allow(dead_code, unused_imports, reason = "the models use only part of the included source")]
+
+#[path = "../src/clock.rs"]
+mod clock;
+#[path = "../src/token_path/mod.rs"]
+mod token_path;
+#[path = "../src/verdict.rs"]
+mod verdict;
+
+mod sync {
+    pub(crate) use loom::sync::atomic::AtomicU64;
+}
+
+use std::collections::HashSet;
+use std::fmt::Debug;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex};
+
+use clock::Instant;
+use token_path::{Authority, Balance, Cell, Claim, Pass, Restrictions};
+use verdict::Reason::{Closed, Paused, Revoked, Stale};
+use verdict::Verdict::{self, Allow, Deny, Hold};
+
+const NOW: Instant = Instant::from_nanos(10);
+const LATER: Instant = Instant::from_nanos(20);
+const NONE: Restrictions = Restrictions::NONE;
+const PAUSED: Restrictions = Restrictions::PAUSED;
+const REVOKED: Restrictions = Restrictions::REVOKED;
+
+#[test]
+fn new_lease_is_never_paired_with_a_state_from_before_a_revocation() {
+    assert_outcomes([Deny(Stale), Deny(Revoked)], || {
+        Tree::stale(NONE, NONE).check_during(|tree| {
+            tree.set(&tree.child, REVOKED);
+            tree.authority.lease.set(LATER);
+        })
+    });
+}
+
+#[test]
+fn new_lease_is_never_paired_with_a_state_from_before_an_ancestors_pause() {
+    assert_outcomes([Deny(Stale), Hold(Paused)], || {
+        Tree::stale(NONE, NONE).check_during(|tree| {
+            tree.set(&tree.parent, PAUSED);
+            tree.authority.lease.set(LATER);
+        })
+    });
+}
+
+#[test]
+fn new_lease_is_never_paired_with_a_state_from_before_a_fleet_pause() {
+    assert_outcomes([Deny(Stale), Hold(Paused)], || {
+        Tree::stale(NONE, NONE).check_during(|tree| {
+            tree.authority.set_fleet_paused(true);
+            tree.authority.lease.set(LATER);
+        })
+    });
+}
+
+#[test]
+fn walk_never_allows_across_revoking_the_child_and_resuming_its_parent() {
+    assert_outcomes([Hold(Paused), Deny(Revoked)], || {
+        Tree::leased(PAUSED, NONE).check_during(|tree| {
+            tree.set(&tree.child, REVOKED);
+            tree.set(&tree.parent, NONE);
+        })
+    });
+}
+
+#[test]
+fn walk_never_allows_while_a_pause_moves_down_the_tree() {
+    assert_outcomes([Hold(Paused)], || {
+        Tree::leased(PAUSED, NONE).check_during(|tree| {
+            tree.set(&tree.child, PAUSED);
+            tree.set(&tree.parent, NONE);
+        })
+    });
+}
+
+#[test]
+fn walk_never_allows_while_a_pause_moves_up_the_tree_and_back() {
+    assert_outcomes([Hold(Paused)], || {
+        Tree::leased(NONE, PAUSED).check_during(|tree| {
+            tree.set(&tree.parent, PAUSED);
+            tree.set(&tree.child, NONE);
+            tree.set(&tree.child, PAUSED);
+            tree.set(&tree.parent, NONE);
+        })
+    });
+}
+
+#[test]
+fn walk_never_allows_while_the_fleet_switch_takes_over_a_pause_and_hands_it_back() {
+    assert_outcomes([Hold(Paused)], || {
+        Tree::leased(NONE, PAUSED).check_during(|tree| {
+            tree.authority.set_fleet_paused(true);
+            tree.set(&tree.child, NONE);
+            tree.set(&tree.child, PAUSED);
+            tree.authority.set_fleet_paused(false);
+        })
+    });
+}
+
+#[test]
+fn walk_never_allows_across_revoking_a_grant_and_resuming_the_fleet() {
+    assert_outcomes([Hold(Paused), Deny(Revoked)], || {
+        let tree = Tree::leased(NONE, NONE);
+        tree.authority.set_fleet_paused(true);
+        tree.check_during(|tree| {
+            tree.set(&tree.child, REVOKED);
+            tree.authority.set_fleet_paused(false);
+        })
+    });
+}
+
+#[test]
+fn walk_sees_a_resume_or_the_pause_before_it() {
+    assert_outcomes([Hold(Paused), Allow], || {
+        Tree::leased(PAUSED, NONE).check_during(|tree| tree.set(&tree.parent, NONE))
+    });
+}
+
+#[test]
+fn resuming_the_fleet_cannot_undo_a_close() {
+    assert_outcomes([Deny(Closed)], || {
+        let tree = Tree::leased(NONE, NONE);
+        tree.authority.set_fleet_paused(true);
+        let (tree, ..) =
+            race(tree, |tree| tree.authority.close(), |t| t.authority.set_fleet_paused(false));
+        tree.check()
+    });
+}
+
+#[test]
+fn token_is_spent_or_recalled_but_never_both() {
+    assert_outcomes([(true, 2), (false, 5)], || {
+        let (_, spent, (returned, _)) =
+            race(slice_of(5), |slice| Claim::new().spend(slice, 3, 0), |slice| slice.reset(true));
+        (spent, returned)
+    });
+}
+
+#[test]
+fn two_permits_cannot_both_spend_the_last_tokens() {
+    assert_outcomes([(true, false, 2), (false, true, 2)], || {
+        let spend = |slice: &Balance| Claim::new().spend(slice, 3, 0);
+        let (slice, first, second) = race(slice_of(5), spend, spend);
+        (first, second, slice.remaining())
+    });
+}
+
+#[test]
+fn reservation_is_spent_or_reclaimed_but_never_both() {
+    assert_outcomes([(true, 0), (false, 3)], || {
+        let (slice, claim) = (Balance::empty(), Claim::new());
+        assert!(!claim.spend(&slice, 3, 0));
+        claim.reserve(3);
+        let (_, spent, reclaimed) = race(
+            (slice, claim),
+            |(slice, claim)| claim.spend(slice, 3, 0),
+            |(_, claim)| claim.reclaim(),
+        );
+        (spent, reclaimed)
+    });
+}
+
+#[test]
+fn spend_during_a_change_to_metered_is_counted_or_refused() {
+    assert_outcomes([(true, (0, 3), 0), (false, (0, 0), 0)], || {
+        let balance = Balance::empty();
+        balance.reset(false);
+        let (balance, spent, collected) =
+            race(balance, |balance| Claim::new().spend(balance, 3, 0), |b| b.reset(true));
+        assert!(balance.is_metered());
+        (spent, collected, balance.remaining())
+    });
+}
+
+/// A parent and its child, with one permit on the child.
+struct Tree {
+    authority: Authority,
+    parent: Arc<Cell>,
+    child: Cell,
+    pass: Pass,
+}
+
+impl Tree {
+    fn stale(parent: Restrictions, child: Restrictions) -> Self {
+        let parent = Arc::new(Cell::new(1, None, 0, parent, Box::default()));
+        let child = Cell::new(2, Some(Arc::clone(&parent)), 0, child, Box::default());
+        Self { authority: Authority::new(), parent, child, pass: Pass::new(0) }
+    }
+
+    fn leased(parent: Restrictions, child: Restrictions) -> Self {
+        let tree = Self::stale(parent, child);
+        tree.authority.lease.set(LATER);
+        tree
+    }
+
+    fn set(&self, cell: &Cell, restrictions: Restrictions) {
+        self.authority.set(cell, 0, restrictions);
+    }
+
+    fn check(&self) -> Verdict {
+        let cell = Some(&self.child);
+        self.authority.check(NOW, &self.pass, cell, |view| self.pass.judge(view, cell))
+    }
+
+    fn check_during(self, replica: fn(&Self)) -> Verdict {
+        race(self, Self::check, replica).1
+    }
+}
+
+fn slice_of(tokens: u64) -> Balance {
+    let balance = Balance::empty();
+    balance.deposit(tokens);
+    balance
+}
+
+/// Runs an engine's thread against another. The engine's is the spawned one, since loom then lets
+/// each of its loads see any store that the memory model permits.
+fn race<S: Send + Sync + 'static, A: Send + 'static, B>(
+    shared: S,
+    engine: fn(&S) -> A,
+    other: fn(&S) -> B,
+) -> (Arc<S>, A, B) {
+    let shared = Arc::new(shared);
+    let theirs = Arc::clone(&shared);
+    let engine = loom::thread::spawn(move || engine(&theirs));
+    let other = other(&shared);
+    (shared, engine.join().expect("the engine's thread panicked"), other)
+}
+
+fn assert_outcomes<T, const N: usize>(expected: [T; N], model: fn() -> T)
+where
+    T: Debug + Eq + Hash + Send + 'static,
+{
+    let seen = Arc::new(Mutex::new(HashSet::new()));
+    let record = Arc::clone(&seen);
+    loom::model(move || {
+        let outcome = model();
+        record.lock().expect("no model panics here").insert(outcome);
+    });
+    assert_eq!(*seen.lock().expect("no model panics here"), HashSet::from(expected));
+}

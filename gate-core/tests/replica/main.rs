@@ -1,0 +1,11 @@
+//! The gate's side of the protocol, driven with wire messages: no network, and no sleeps.
+
+mod budgets;
+mod impacts;
+mod lease;
+mod permits;
+mod stream;
+#[path = "../support/mod.rs"]
+mod support;
+mod verdicts;
+mod waiting;

@@ -1,0 +1,136 @@
+//! Tickets, batches, closing and forking.
+
+use gate_core::Reason::{
+    Closed, Forked, Internal, OutOfScope, Paused, Revoked, Syncing, UnknownKey,
+};
+use gate_core::Verdict::{Allow, Deny, Hold};
+use gate_core::protocol::{Restrictions, wire};
+use gate_core::{InvalidTicket, Ticket};
+
+use crate::support::{MODEL, Plane, child, grant, key, with};
+
+#[test]
+fn ticket_survives_as_text_and_holds_no_key() {
+    let ticket = Plane::serving([grant(1)]).admit(1).ticket();
+    assert_eq!(ticket.to_string(), "t1.0000000000000001.0.1.1");
+    assert_eq!(ticket.to_string().parse(), Ok(ticket));
+    for text in ["", "t1.", "t2.1.0.1.1", "t1.1.0.1", "t1.1.0.1.1.1", "t1.1.100000000.1.1"] {
+        assert_eq!(text.parse::<Ticket>(), Err(InvalidTicket), "{text}");
+    }
+}
+
+#[test]
+fn gate_behind_a_ticket_holds_until_it_catches_up() {
+    let scoped = || wire::Grant { models: vec![MODEL.to_owned()], ..grant(1) };
+    let [mut ahead, mut behind] = [(); 2].map(|()| Plane::serving([]));
+    ahead.push([scoped()]);
+    let ticket = ahead.admit(1).ticket();
+    let [permit, astray] = [MODEL, "other"].map(|model| behind.gate.attach(ticket, model));
+    behind.tick();
+    assert_eq!([permit.check(), permit.spend(1), astray.check()], [Hold(Syncing); 3]);
+
+    behind.push([scoped()]);
+    assert_eq!([permit.spend(1), astray.check()], [Allow, Deny(OutOfScope)]);
+    behind.push([with(Restrictions::REVOKED, scoped())]);
+    assert_eq!(permit.check(), Deny(Revoked));
+}
+
+#[test]
+fn ticket_for_a_grant_that_the_gate_should_know_is_unknown() {
+    let ticket = Plane::serving([grant(1)]).admit(1).ticket();
+    assert_eq!(Plane::serving([grant(2)]).gate.attach(ticket, MODEL).check(), Deny(UnknownKey));
+}
+
+#[test]
+fn batch_judges_each_permit_alone() {
+    let mut plane = Plane::serving([grant(1), grant(2), grant(3), child(4, 3), child(5, 1)]);
+    let permits = [1, 2, 4, 5].map(|id| plane.admit(id));
+    let mut verdicts = [Deny(Internal); 4];
+    assert!(plane.gate.check_batch(&permits, &mut verdicts));
+    assert_eq!(verdicts, [Allow; 4]);
+
+    plane.push([with(Restrictions::PAUSED, grant(3))]);
+    assert!(!plane.gate.check_batch(&permits, &mut verdicts));
+    assert_eq!(verdicts, [Allow, Allow, Hold(Paused), Allow]);
+    plane.push([with(Restrictions::REVOKED, grant(2))]);
+    assert!(!plane.gate.spend_batch(&permits, &[1; 4], &mut verdicts));
+    assert_eq!(verdicts, [Allow, Deny(Revoked), Hold(Paused), Allow]);
+}
+
+#[test]
+fn batch_finds_one_stopped_permit_at_any_position() {
+    const SIZE: usize = 19;
+    let plane = Plane::serving([grant(1)]);
+    for position in 0..SIZE {
+        let permits = [(); SIZE].map(|()| plane.admit(1));
+        permits[position].close();
+        let (mut verdicts, mut expected) = ([Allow; SIZE], [Allow; SIZE]);
+        expected[position] = Deny(Closed);
+        assert!(!plane.gate.check_batch(&permits, &mut verdicts));
+        assert_eq!(verdicts, expected);
+    }
+}
+
+#[test]
+fn another_gates_permit_in_a_batch_is_denied_and_left_unharmed() {
+    let [own, other] = [(); 2].map(|()| Plane::serving([grant(1)]));
+    let permits = [own.admit(1), other.admit(1)];
+    let mut verdicts = [Allow; 2];
+    assert!(!own.gate.check_batch(&permits, &mut verdicts));
+    assert_eq!(verdicts, [Allow, Deny(Internal)]);
+    assert_eq!(permits[1].check(), Allow);
+}
+
+#[test]
+fn batch_with_unequal_lengths_denies_all() {
+    let plane = Plane::serving([grant(1)]);
+    let permits = [plane.admit(1), plane.admit(1)];
+    let (mut short, mut long, mut exact) = ([Allow; 1], [Allow; 3], [Allow; 2]);
+    assert!(!plane.gate.check_batch(&permits, &mut short));
+    assert!(!plane.gate.spend_batch(&permits, &[1, 1], &mut long));
+    assert!(!plane.gate.spend_batch(&permits, &[1], &mut exact));
+    assert_eq!([&short[..], &long, &exact].concat(), [Deny(Internal); 6]);
+}
+
+#[test]
+fn closing_a_permit_ends_it_alone() {
+    let plane = Plane::serving([grant(1)]);
+    let [closed, open] = [plane.admit(1), plane.admit(1)];
+    closed.close();
+    assert_eq!(
+        [closed.check(), closed.spend(1), open.check()],
+        [Deny(Closed), Deny(Closed), Allow]
+    );
+}
+
+#[test]
+fn closed_gate_denies_permits_keys_and_tickets() {
+    let plane = Plane::serving([grant(1)]);
+    let permit = plane.admit(1);
+    plane.gate.close();
+    assert_eq!((permit.check(), plane.refusal(1)), (Deny(Closed), Some(Closed)));
+    assert_eq!(plane.gate.attach(permit.ticket(), MODEL).check(), Deny(Closed));
+    assert!(plane.gate.status().lease_remaining.is_zero());
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn forked_child_denies_and_its_parent_goes_on() {
+    let plane = Plane::serving([grant(1)]);
+    let (lone, batch, key) = (plane.admit(1), [plane.admit(1)], key(1));
+    // SAFETY: the child only reads the clock and atomics, and leaves without unwinding.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let mut verdicts = [Allow];
+        plane.gate.check_batch(&batch, &mut verdicts);
+        let denied = [lone.check(), verdicts[0]] == [Deny(Forked); 2]
+            && plane.gate.admit(&key, MODEL).is_err_and(|denied| denied.reason() == Forked);
+        // SAFETY: `_exit` is async-signal-safe, and runs none of the test harness's handlers.
+        unsafe { libc::_exit(i32::from(!denied)) }
+    }
+    assert!(child > 0);
+    let mut status = -1;
+    // SAFETY: `status` outlives the call.
+    assert_eq!(unsafe { libc::waitpid(child, &raw mut status, 0) }, child);
+    assert_eq!((status, lone.check()), (0, Allow));
+}

@@ -1,0 +1,211 @@
+//! A scripted control plane, which drives one replica with wire messages and no I/O.
+//!
+//! The replica's time is `Plane::now`, but checks read the real clock. So leases here are the
+//! longest allowed, and one is made to lapse by granting it in the past.
+
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::time::Duration;
+
+use gate_core::protocol::wire::{self, down, up};
+use gate_core::protocol::{Instant, KeyDigest, Replica, Restrictions, VERSION};
+use gate_core::{Gate, LinkError, Permit, Reason};
+
+pub const ORIGIN: u64 = 7;
+pub const LEASE_MS: u64 = 60_000;
+pub const MODEL: &str = "model";
+
+pub fn key(id: u64) -> String {
+    format!("hg_{id:064x}")
+}
+
+pub fn digest(key: &str) -> Vec<u8> {
+    KeyDigest::of(key).0.to_vec()
+}
+
+pub fn grant(id: u64) -> wire::Grant {
+    wire::Grant { id, key_digest: digest(&key(id)), ..Default::default() }
+}
+
+pub fn child(id: u64, parent: u64) -> wire::Grant {
+    wire::Grant { parent: Some(parent), ..grant(id) }
+}
+
+pub fn metered(id: u64) -> wire::Grant {
+    wire::Grant { metered: true, ..grant(id) }
+}
+
+pub fn with(restrictions: Restrictions, grant: wire::Grant) -> wire::Grant {
+    wire::Grant { restrictions: restrictions.bits(), ..grant }
+}
+
+pub fn loan(grant: u64, lent: u64) -> wire::Slice {
+    wire::Slice { grant, lent, ..Default::default() }
+}
+
+pub fn seconds_ago(seconds: u64) -> Instant {
+    Instant::from_nanos(Instant::now().as_nanos() - seconds * 1_000_000_000)
+}
+
+pub struct Plane {
+    pub replica: Replica,
+    pub gate: Gate,
+    pub now: Instant,
+    pub lease_ms: u64,
+    pub history: u64,
+    pub revision: u64,
+    pub fleet_paused: bool,
+    sequence: u64,
+}
+
+impl Plane {
+    /// A gate that has yet to connect.
+    pub fn new() -> Self {
+        let replica = Replica::new("test").expect("a replica");
+        Self {
+            gate: replica.gate(),
+            replica,
+            now: Instant::now(),
+            lease_ms: LEASE_MS,
+            history: 1,
+            revision: 0,
+            fleet_paused: false,
+            sequence: 0,
+        }
+    }
+
+    /// A gate that has these grants and a lease.
+    pub fn serving(grants: impl IntoIterator<Item = wire::Grant>) -> Self {
+        let mut plane = Self::new();
+        plane.connect();
+        plane.push(grants);
+        plane.renew();
+        plane
+    }
+
+    pub fn admit(&self, id: u64) -> Permit {
+        self.gate.admit(key(id), MODEL).expect("an admission")
+    }
+
+    pub fn refusal(&self, id: u64) -> Option<Reason> {
+        self.gate.admit(key(id), MODEL).err().map(|denied| denied.reason())
+    }
+
+    pub fn send(&mut self, kind: down::Kind) -> Result<(), LinkError> {
+        self.replica.handle_message(wire::Down { kind: Some(kind) }, self.now)
+    }
+
+    pub fn welcome(&self) -> wire::Welcome {
+        let Self { history, lease_ms, .. } = *self;
+        wire::Welcome { protocol: VERSION, origin: ORIGIN, history, lease_ms, known: true }
+    }
+
+    /// Opens a new stream, and answers its Hello.
+    pub fn connect_with(&mut self, welcome: wire::Welcome) -> Result<(), LinkError> {
+        self.replica.handle_connected(self.now);
+        self.sequence = 0;
+        self.send(down::Kind::Welcome(welcome))
+    }
+
+    pub fn connect(&mut self) {
+        self.connect_with(self.welcome()).expect("a welcome");
+    }
+
+    /// Connects as a store restored from a backup, which must now send every grant.
+    pub fn restore(&mut self) {
+        (self.history, self.revision) = (self.history + 1, 0);
+        self.connect_with(wire::Welcome { known: false, ..self.welcome() }).expect("a welcome");
+    }
+
+    /// The next part of an update, with more to follow.
+    pub fn part(&mut self, grants: impl IntoIterator<Item = wire::Grant>) -> wire::Update {
+        self.sequence += 1;
+        wire::Update {
+            from: self.revision,
+            sequence: self.sequence - 1,
+            grants: grants.into_iter().collect(),
+            ..Default::default()
+        }
+    }
+
+    /// The last part of an update, which leads to the next revision.
+    pub fn update(&mut self, grants: impl IntoIterator<Item = wire::Grant>) -> wire::Update {
+        let mut update = self.part(grants);
+        self.revision += 1;
+        let Self { history, revision, fleet_paused, .. } = *self;
+        update.grants.iter_mut().for_each(|grant| grant.stopped_at = revision);
+        let to = wire::Position { origin: ORIGIN, history, revision, hash: vec![1; 32] };
+        wire::Update { to: Some(to), fleet_paused, fleet_stopped_at: revision, ..update }
+    }
+
+    pub fn deliver(&mut self, update: wire::Update) -> Result<(), LinkError> {
+        self.send(down::Kind::Update(update))
+    }
+
+    pub fn push(&mut self, grants: impl IntoIterator<Item = wire::Grant>) {
+        let update = self.update(grants);
+        self.deliver(update).expect("an update");
+    }
+
+    pub fn push_slice(&mut self, slice: wire::Slice) {
+        let update = wire::Update { slices: vec![slice], ..self.update([]) };
+        self.deliver(update).expect("a slice");
+    }
+
+    pub fn pause_fleet(&mut self, paused: bool) {
+        self.fleet_paused = paused;
+        self.push([]);
+    }
+
+    /// Lets the replica do what is due.
+    pub fn tick(&mut self) {
+        self.replica.handle_timeout(self.now).expect("a live stream");
+    }
+
+    pub fn advance(&mut self, by: Duration) {
+        self.now = self.now + by;
+        self.tick();
+    }
+
+    /// Takes what the gate has sent.
+    pub fn sent(&mut self) -> Vec<up::Kind> {
+        std::iter::from_fn(|| self.replica.poll_message()?.kind).collect()
+    }
+
+    /// Takes what the gate has sent, and returns the nonce of the heartbeat that is due.
+    pub fn heartbeat(&mut self) -> u64 {
+        self.tick();
+        let nonce = self.sent().into_iter().find_map(|kind| match kind {
+            up::Kind::Heartbeat(heartbeat) => Some(heartbeat.nonce),
+            _ => None,
+        });
+        nonce.expect("a heartbeat")
+    }
+
+    pub fn answer(&mut self, nonce: u64) -> Result<(), LinkError> {
+        let Self { revision, lease_ms, .. } = *self;
+        self.send(down::Kind::Lease(wire::Lease { nonce, revision, lease_ms }))
+    }
+
+    pub fn renew(&mut self) {
+        let nonce = self.heartbeat();
+        self.answer(nonce).expect("a lease");
+    }
+
+    /// Replaces the lease with one that began two seconds ago and lasted one.
+    pub fn lapse(&mut self) {
+        self.resume_at(seconds_ago(2), 1000);
+    }
+
+    /// Reconnects, and grants a full lease.
+    pub fn recover(&mut self) {
+        self.resume_at(Instant::now(), LEASE_MS);
+    }
+
+    fn resume_at(&mut self, now: Instant, lease_ms: u64) {
+        (self.now, self.lease_ms) = (now, lease_ms);
+        self.connect();
+        self.push([]);
+        self.renew();
+    }
+}
