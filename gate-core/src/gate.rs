@@ -17,6 +17,9 @@ use crate::replica::Replica;
 use crate::ticket::Ticket;
 use crate::verdict::{Denied, Reason, Verdict};
 
+/// How many permits of a batch are tested with one branch.
+const RUN: usize = 8;
+
 /// A replica of the grants and a lease on it, kept fresh by a thread of its own.
 ///
 /// Clones share one gate. Dropping the last one closes it, and its permits then deny.
@@ -197,26 +200,15 @@ impl Gate {
             return deny_all(verdicts);
         }
         let cache = &self.cache;
-        let permits = || permits.iter().map(Borrow::borrow);
-        cache.authority.view(now, |view| {
-            let plainly_allowed =
-                |permit: &Permit| permit.belongs_to(cache) && permit.is_unrestricted();
-            let clear = view.is_clear() && !cache.is_forked();
-            if clear && permits().all(plainly_allowed) {
-                verdicts.fill(Verdict::Allow);
-                return true;
-            }
-            for (permit, verdict) in permits().zip(verdicts.iter_mut()) {
-                *verdict = if clear && plainly_allowed(permit) {
-                    Verdict::Allow
-                } else if permit.belongs_to(cache) {
-                    permit.judge(view)
-                } else {
-                    Verdict::Deny(Reason::Internal)
-                };
-            }
-            verdicts.iter().all(|verdict| verdict.is_allowed())
-        })
+        if cache.is_forked() {
+            verdicts.fill(Verdict::Deny(Reason::Forked));
+            return false;
+        }
+        let check = |permit: &P, view| match permit.borrow() {
+            permit if permit.belongs_to(cache) => permit.check_in(view),
+            _ => Verdict::Deny(Reason::Internal),
+        };
+        cache.authority.check_batch::<RUN, P>(now, permits, verdicts, |p| p.borrow().pass(), check)
     }
 }
 

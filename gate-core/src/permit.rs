@@ -112,18 +112,24 @@ impl Permit {
     }
 
     #[inline]
-    pub(crate) fn check_at(&self, now: Instant) -> Verdict {
-        let cell = self.cell.as_deref().filter(|_| !self.cache.is_forked());
-        self.cache.authority.check(now, &self.pass, cell, |view| self.judge(view))
+    pub(crate) fn pass(&self) -> &Pass {
+        &self.pass
     }
 
     #[inline]
-    pub(crate) fn is_unrestricted(&self) -> bool {
-        self.cell.as_ref().is_some_and(|cell| self.pass.is_unrestricted(cell))
+    pub(crate) fn check_at(&self, now: Instant) -> Verdict {
+        self.cache.authority.view(now, |view| self.check_in(view))
+    }
+
+    /// `view` must be of this permit's own gate.
+    #[inline]
+    pub(crate) fn check_in(&self, view: View) -> Verdict {
+        let cell = self.cell.as_deref().filter(|_| !self.cache.is_forked());
+        self.pass.check(view, cell, |view| self.judge(view))
     }
 
     #[cold]
-    pub(crate) fn judge(&self, view: View) -> Verdict {
+    fn judge(&self, view: View) -> Verdict {
         if self.cache.is_forked() {
             return self.pass.end(Reason::Forked);
         }

@@ -37,8 +37,10 @@ impl Spread for KeyDigest {
 /// Pending changes to a table. `None` removes.
 pub(crate) type Edits<K, V> = BTreeMap<K, Option<V>>;
 
+type Shard<K, V> = ArcSwap<Vec<(K, V)>>;
+
 pub(crate) struct Table<K, V> {
-    shards: Box<[ArcSwap<Vec<(K, V)>>]>,
+    shards: Box<[Shard<K, V>]>,
 }
 
 impl<K: Spread, V: Clone> Table<K, V> {

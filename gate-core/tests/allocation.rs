@@ -11,6 +11,9 @@ use gate_core::Verdict::{self, Allow, Deny, Hold};
 use gate_core::protocol::{Restrictions, wire};
 use support::{Plane, child, grant, loan, metered, with};
 
+/// Long enough for both of the loops in a batch.
+const BATCH: usize = 9;
+
 #[test]
 fn counter_sees_an_allocation() {
     assert_eq!(counted(|| *black_box(Box::new(7))), (7, 1));
@@ -59,17 +62,17 @@ fn metered_child() -> wire::Grant {
 /// Gives each call permits of its own, so that it is the first to meet the change.
 fn assert_free(change: impl FnOnce(&mut Plane), checked: Verdict, spent: Verdict) {
     let mut plane = Plane::serving([grant(1), child(2, 1)]);
-    let [lone, checking, spending] = [(); 3].map(|()| [plane.admit(2), plane.admit(2)]);
+    let [lone, checking, spending] = [(); 3].map(|()| [(); BATCH].map(|()| plane.admit(2)));
     change(&mut plane);
     let gate = &plane.gate;
 
     assert_eq!(counted(|| lone[0].check()), (checked, 0));
     assert_eq!(counted(|| lone[1].spend(1)), (spent, 0));
-    let mut verdicts = [Allow; 2];
+    let mut verdicts = [Allow; BATCH];
     let outcome = counted(|| gate.check_batch(&checking, &mut verdicts));
-    assert_eq!((outcome, verdicts), ((checked.is_allowed(), 0), [checked; 2]));
-    let outcome = counted(|| gate.spend_batch(&spending, &[1, 2], &mut verdicts));
-    assert_eq!((outcome, verdicts), ((spent.is_allowed(), 0), [spent; 2]));
+    assert_eq!((outcome, verdicts), ((checked.is_allowed(), 0), [checked; BATCH]));
+    let outcome = counted(|| gate.spend_batch(&spending, &[1; BATCH], &mut verdicts));
+    assert_eq!((outcome, verdicts), ((spent.is_allowed(), 0), [spent; BATCH]));
 }
 
 /// The result of `work`, and how often it allocated.

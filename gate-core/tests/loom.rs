@@ -21,7 +21,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 
 use clock::Instant;
-use token_path::{Authority, Balance, Cell, Claim, Pass, Restrictions};
+use token_path::{Authority, Balance, Cell, Claim, Pass, Restrictions, View};
 use verdict::Reason::{Closed, Paused, Revoked, Stale};
 use verdict::Verdict::{self, Allow, Deny, Hold};
 
@@ -82,25 +82,21 @@ fn walk_never_allows_while_a_pause_moves_down_the_tree() {
 }
 
 #[test]
-fn walk_never_allows_while_a_pause_moves_up_the_tree_and_back() {
+fn walk_never_allows_while_a_pause_moves_up_the_tree() {
     assert_outcomes([Hold(Paused)], || {
         Tree::leased(NONE, PAUSED).check_during(|tree| {
             tree.set(&tree.parent, PAUSED);
             tree.set(&tree.child, NONE);
-            tree.set(&tree.child, PAUSED);
-            tree.set(&tree.parent, NONE);
         })
     });
 }
 
 #[test]
-fn walk_never_allows_while_the_fleet_switch_takes_over_a_pause_and_hands_it_back() {
+fn walk_never_allows_while_the_fleet_switch_takes_over_a_pause() {
     assert_outcomes([Hold(Paused)], || {
         Tree::leased(NONE, PAUSED).check_during(|tree| {
             tree.authority.set_fleet_paused(true);
             tree.set(&tree.child, NONE);
-            tree.set(&tree.child, PAUSED);
-            tree.authority.set_fleet_paused(false);
         })
     });
 }
@@ -112,6 +108,18 @@ fn walk_never_allows_across_revoking_a_grant_and_resuming_the_fleet() {
         tree.authority.set_fleet_paused(true);
         tree.check_during(|tree| {
             tree.set(&tree.child, REVOKED);
+            tree.authority.set_fleet_paused(false);
+        })
+    });
+}
+
+#[test]
+fn walk_notices_a_fleet_pause_that_came_and_went() {
+    assert_outcomes([Deny(Stale), Hold(Paused)], || {
+        Tree::stale(NONE, NONE).check_during(|tree| {
+            tree.authority.set_fleet_paused(true);
+            tree.authority.lease.set(LATER);
+            tree.set(&tree.child, PAUSED);
             tree.authority.set_fleet_paused(false);
         })
     });
@@ -132,6 +140,49 @@ fn resuming_the_fleet_cannot_undo_a_close() {
         let (tree, ..) =
             race(tree, |tree| tree.authority.close(), |t| t.authority.set_fleet_paused(false));
         tree.check()
+    });
+}
+
+#[test]
+fn new_lease_is_never_paired_with_a_stamp_from_before_a_revocation() {
+    assert_outcomes([Deny(Stale), Deny(Revoked)], || {
+        let tree = Tree::leased(NONE, NONE);
+        assert_eq!(tree.check_batch(), Allow);
+        tree.authority.lease.set(NOW);
+        let replica = |tree: &Tree| {
+            tree.set(&tree.parent, REVOKED);
+            tree.authority.lease.set(LATER);
+        };
+        race(tree, Tree::check_batch, replica).1
+    });
+}
+
+#[test]
+fn batch_that_overlaps_a_pause_leaves_no_stamp_that_outlives_it() {
+    assert_outcomes([(Allow, Hold(Paused)), (Hold(Paused), Hold(Paused))], || {
+        let pause = |tree: &Tree| tree.set(&tree.parent, PAUSED);
+        let (tree, during, ()) = race(Tree::leased(NONE, NONE), Tree::check_batch, pause);
+        (during, tree.check_batch())
+    });
+}
+
+#[test]
+fn batch_that_overlaps_a_close_cannot_revive_the_permit() {
+    assert_outcomes([(Allow, Deny(Closed)), (Deny(Closed), Deny(Closed))], || {
+        let close = |tree: &Tree| tree.pass.end(Closed);
+        let (tree, during, _) = race(Tree::leased(NONE, NONE), Tree::check_batch, close);
+        (during, tree.check_batch())
+    });
+}
+
+#[test]
+fn batch_never_allows_across_revoking_the_child_and_resuming_its_parent() {
+    assert_outcomes([Hold(Paused), Deny(Revoked)], || {
+        let replica = |tree: &Tree| {
+            tree.set(&tree.child, REVOKED);
+            tree.set(&tree.parent, NONE);
+        };
+        race(Tree::leased(PAUSED, NONE), Tree::check_batch, replica).1
     });
 }
 
@@ -206,8 +257,18 @@ impl Tree {
     }
 
     fn check(&self) -> Verdict {
+        self.authority.view(NOW, |view| self.walk(view))
+    }
+
+    fn check_batch(&self) -> Verdict {
+        let (permits, mut verdicts) = (std::slice::from_ref(self), [Allow]);
+        self.authority.check_batch::<1, _>(NOW, permits, &mut verdicts, |t| &t.pass, Self::walk);
+        verdicts[0]
+    }
+
+    fn walk(&self, view: View) -> Verdict {
         let cell = Some(&self.child);
-        self.authority.check(NOW, &self.pass, cell, |view| self.pass.judge(view, cell))
+        self.pass.check(view, cell, |view| self.pass.judge(view, cell))
     }
 
     fn check_during(self, replica: fn(&Self)) -> Verdict {

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::batch::Stamp;
 use super::cell::State;
 use super::lease::Lease;
 use super::{Cell, Restrictions};
@@ -24,29 +25,12 @@ pub(crate) struct Authority {
     /// The epoch above three switches. Any thread may close the gate, hence read-modify-writes.
     mode: AtomicU64,
     pub(crate) lease: Lease,
+    pub(super) stamp: Stamp,
 }
 
 impl Authority {
     pub(crate) fn new() -> Self {
-        Self { mode: AtomicU64::new(0), lease: Lease::none() }
-    }
-
-    /// One permit's verdict. `judge` is the slow path, for anything but a plain `Allow`.
-    #[inline]
-    pub(crate) fn check(
-        &self,
-        now: Instant,
-        pass: &Pass,
-        cell: Option<&Cell>,
-        judge: impl Fn(View) -> Verdict,
-    ) -> Verdict {
-        self.view(now, |view| {
-            if view.is_clear() && cell.is_some_and(|cell| pass.is_unrestricted(cell)) {
-                Verdict::Allow
-            } else {
-                judge(view)
-            }
-        })
+        Self { mode: AtomicU64::new(0), lease: Lease::none(), stamp: Stamp::fresh() }
     }
 
     /// Runs `walk` against one view of the gate-wide words, again if a loosening overlapped it.
@@ -66,11 +50,15 @@ impl Authority {
 
     /// Stores a cell's whole state, which may lift restrictions.
     pub(crate) fn set(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
-        if cell.state().restrictions().without(restrictions) != Restrictions::NONE {
+        let (before, after) = (cell.state(), State::new(generation, restrictions));
+        if before.restrictions().without(restrictions) != Restrictions::NONE {
             // Release: pairs with the first load in `view`.
             self.mode.fetch_add(EPOCH, Release);
         }
-        cell.store(State::new(generation, restrictions));
+        cell.store(after);
+        if before != after {
+            self.stamp.renew();
+        }
     }
 
     /// Adds restrictions, and lifts none.
@@ -138,24 +126,43 @@ impl View {
     }
 }
 
-/// One permit's own word: the state that its cell must have, or the reason why it ended.
-///
-/// Every access is Relaxed, since the word publishes nothing but itself.
+/// One permit's own words.
 #[derive(Debug)]
-pub(crate) struct Pass(AtomicU64);
+pub(crate) struct Pass {
+    /// The state that its cell must have, or the reason why it ended. Every access is Relaxed,
+    /// since the word publishes nothing but itself.
+    word: AtomicU64,
+    pub(super) stamp: Stamp,
+}
 
 /// No cell's state has this bit, so an ended pass never matches one.
 const ENDED: u64 = 1 << 31;
 
 impl Pass {
     pub(crate) fn new(generation: u32) -> Self {
-        Self(AtomicU64::new(State::new(generation, Restrictions::NONE).0))
+        let word = AtomicU64::new(State::new(generation, Restrictions::NONE).0);
+        Self { word, stamp: Stamp::blank() }
     }
 
-    /// The common case, as one load per level. Meaningful only in a clear [`View`].
+    /// One walk. `judge` is the slow path, for anything but a plain `Allow`.
     #[inline]
-    pub(crate) fn is_unrestricted(&self, cell: &Cell) -> bool {
-        cell.state().0 == self.0.load(Relaxed)
+    pub(crate) fn check(
+        &self,
+        view: View,
+        cell: Option<&Cell>,
+        judge: impl Fn(View) -> Verdict,
+    ) -> Verdict {
+        if view.is_clear() && cell.is_some_and(|cell| self.is_unrestricted(cell)) {
+            Verdict::Allow
+        } else {
+            judge(view)
+        }
+    }
+
+    /// The common case, as one load per level.
+    #[inline]
+    fn is_unrestricted(&self, cell: &Cell) -> bool {
+        cell.state().0 == self.word.load(Relaxed)
             && cell.lineage().skip(1).all(|up| up.state().restrictions() == Restrictions::NONE)
     }
 
@@ -177,18 +184,20 @@ impl Pass {
     /// Ends the permit for good. The first reason sticks.
     pub(crate) fn end(&self, reason: Reason) -> Verdict {
         let end = |word| (word & ENDED == 0).then_some(word | ENDED | u64::from(reason.code()));
-        match self.0.fetch_update(Relaxed, Relaxed, end) {
+        let outcome = self.word.fetch_update(Relaxed, Relaxed, end);
+        self.stamp.void();
+        match outcome {
             Ok(_) => Verdict::Deny(reason),
             Err(_) => Verdict::Deny(self.ended().unwrap_or(Reason::Internal)),
         }
     }
 
     fn ended(&self) -> Option<Reason> {
-        let word = self.0.load(Relaxed);
+        let word = self.word.load(Relaxed);
         (word & ENDED != 0).then(|| Reason::from_code(word & 0xff).unwrap_or(Reason::Internal))
     }
 
     fn generation(&self) -> u32 {
-        State(self.0.load(Relaxed)).generation()
+        State(self.word.load(Relaxed)).generation()
     }
 }

@@ -3,6 +3,7 @@
 //! Each word has one writer, the replica, except where its own comment says otherwise.
 
 mod allowance;
+mod batch;
 mod cell;
 mod check;
 mod lease;

@@ -1,13 +1,16 @@
 //! Tickets, batches, closing and forking.
 
 use gate_core::Reason::{
-    Closed, Forked, Internal, OutOfScope, Paused, Revoked, Syncing, UnknownKey,
+    Closed, Forked, Internal, OutOfScope, Paused, Revoked, Stale, Syncing, UnknownKey,
 };
-use gate_core::Verdict::{Allow, Deny, Hold};
+use gate_core::Verdict::{self, Allow, Deny, Hold};
 use gate_core::protocol::{Restrictions, wire};
 use gate_core::{InvalidTicket, Ticket};
 
 use crate::support::{MODEL, Plane, child, grant, key, with};
+
+/// A batch is tested in runs, so this has whole ones and a remainder.
+const LONG: usize = 19;
 
 #[test]
 fn ticket_survives_as_text_and_holds_no_key() {
@@ -59,12 +62,12 @@ fn batch_judges_each_permit_alone() {
 
 #[test]
 fn batch_finds_one_stopped_permit_at_any_position() {
-    const SIZE: usize = 19;
     let plane = Plane::serving([grant(1)]);
-    for position in 0..SIZE {
-        let permits = [(); SIZE].map(|()| plane.admit(1));
+    for position in 0..LONG {
+        let permits = [(); LONG].map(|()| plane.admit(1));
+        let (mut verdicts, mut expected) = ([Allow; LONG], [Allow; LONG]);
+        assert!(plane.gate.check_batch(&permits, &mut verdicts));
         permits[position].close();
-        let (mut verdicts, mut expected) = ([Allow; SIZE], [Allow; SIZE]);
         expected[position] = Deny(Closed);
         assert!(!plane.gate.check_batch(&permits, &mut verdicts));
         assert_eq!(verdicts, expected);
@@ -72,13 +75,47 @@ fn batch_finds_one_stopped_permit_at_any_position() {
 }
 
 #[test]
+fn batch_that_was_allowed_sees_every_later_stop() {
+    type Stop = fn(&mut Plane);
+    let stops: [(Stop, Verdict); 7] = [
+        (|plane| plane.push([with(Restrictions::PAUSED, grant(1))]), Hold(Paused)),
+        (|plane| plane.push([with(Restrictions::REVOKED, child(2, 1))]), Deny(Revoked)),
+        (|plane| plane.push([wire::Grant { generation: 1, ..child(2, 1) }]), Deny(Revoked)),
+        (
+            |plane| {
+                plane.restore();
+                plane.push([]);
+            },
+            Deny(Revoked),
+        ),
+        (|plane| plane.pause_fleet(true), Hold(Paused)),
+        (Plane::lapse, Deny(Stale)),
+        (|plane| plane.gate.close(), Deny(Closed)),
+    ];
+    for (stop, verdict) in stops {
+        let mut plane = Plane::serving([grant(1), child(2, 1)]);
+        let (permits, mut verdicts) = ([(); LONG].map(|()| plane.admit(2)), [verdict; LONG]);
+        for _ in 0..2 {
+            assert!(plane.gate.check_batch(&permits, &mut verdicts));
+            assert_eq!(std::mem::replace(&mut verdicts, [Deny(Internal); LONG]), [Allow; LONG]);
+        }
+        stop(&mut plane);
+        for _ in 0..2 {
+            assert!(!plane.gate.check_batch(&permits, &mut verdicts));
+            assert_eq!(verdicts, [verdict; LONG]);
+        }
+    }
+}
+
+#[test]
 fn another_gates_permit_in_a_batch_is_denied_and_left_unharmed() {
     let [own, other] = [(); 2].map(|()| Plane::serving([grant(1)]));
-    let permits = [own.admit(1), other.admit(1)];
-    let mut verdicts = [Allow; 2];
+    let (mut permits, mut verdicts) = ([(); LONG].map(|()| other.admit(1)), [Allow; LONG]);
+    assert!(other.gate.check_batch(&permits, &mut verdicts));
+    permits[LONG - 1] = own.admit(1);
     assert!(!own.gate.check_batch(&permits, &mut verdicts));
-    assert_eq!(verdicts, [Allow, Deny(Internal)]);
-    assert_eq!(permits[1].check(), Allow);
+    assert_eq!(verdicts[..LONG - 1], [Deny(Internal); LONG - 1]);
+    assert_eq!([verdicts[LONG - 1], permits[0].check()], [Allow; 2]);
 }
 
 #[test]
@@ -117,11 +154,12 @@ fn closed_gate_denies_permits_keys_and_tickets() {
 #[allow(unsafe_code)]
 fn forked_child_denies_and_its_parent_goes_on() {
     let plane = Plane::serving([grant(1)]);
-    let (lone, batch, key) = (plane.admit(1), [plane.admit(1)], key(1));
+    let (lone, batch, key) = (plane.admit(1), [(); LONG].map(|()| plane.admit(1)), key(1));
+    let mut verdicts = [Allow; LONG];
+    assert!(plane.gate.check_batch(&batch, &mut verdicts));
     // SAFETY: the child only reads the clock and atomics, and leaves without unwinding.
     let child = unsafe { libc::fork() };
     if child == 0 {
-        let mut verdicts = [Allow];
         plane.gate.check_batch(&batch, &mut verdicts);
         let denied = [lone.check(), verdicts[0]] == [Deny(Forked); 2]
             && plane.gate.admit(&key, MODEL).is_err_and(|denied| denied.reason() == Forked);

@@ -1,0 +1,112 @@
+//! Checks a whole step, without walking again the trees that nothing can have restricted.
+//!
+//! The gate's stamp changes after every restricting store, and a permit that a batch allows keeps
+//! the stamp read before its walk. While the two are equal, that walk's answer stands.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::{Authority, Pass, View};
+use crate::clock::Instant;
+use crate::sync::AtomicU64;
+use crate::verdict::Verdict;
+
+const VOID: u64 = u64::MAX;
+
+/// No value is used twice in a process, so another gate's permit never matches.
+#[derive(Debug)]
+pub(super) struct Stamp(AtomicU64);
+
+impl Stamp {
+    /// Matches no gate's.
+    pub(super) fn blank() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub(super) fn fresh() -> Self {
+        Self(AtomicU64::new(unused()))
+    }
+
+    /// Call after a restricting store, and before anything vouches for it or loosens.
+    pub(super) fn renew(&self) {
+        // Release: a walk under the new stamp sees that restriction.
+        self.0.store(unused(), Release);
+    }
+
+    /// Makes an ended permit's stamp match nothing, for good.
+    pub(super) fn void(&self) {
+        // Release: the walk that this forces sees that the permit has ended. A swap, since loom
+        // does not order a plain store against `adopt`.
+        self.0.swap(VOID, Release);
+    }
+
+    /// A read-modify-write, so that it cannot undo a `void` on another thread.
+    #[inline]
+    fn adopt(&self, stamp: u64) {
+        let adopt = |own| (own != stamp && own != VOID).then_some(stamp);
+        // Release: a thread that trusts this walk also sees any epoch that spoiled it. Relaxed:
+        // nothing is read on the strength of the old value.
+        _ = self.0.fetch_update(Release, Relaxed, adopt);
+    }
+
+    #[inline]
+    fn get(&self) -> u64 {
+        // Acquire: pairs with each of the writes above.
+        self.0.load(Acquire)
+    }
+}
+
+impl Authority {
+    /// Writes each permit's verdict, and returns whether all are allowed. `check` decides for
+    /// those without the current stamp, and must not allow another gate's permit.
+    ///
+    /// `RUN` permits are tested with one branch. The slices must be of one length.
+    #[inline]
+    pub(crate) fn check_batch<const RUN: usize, P>(
+        &self,
+        now: Instant,
+        permits: &[P],
+        verdicts: &mut [Verdict],
+        pass: impl Fn(&P) -> &Pass,
+        check: impl Fn(&P, View) -> Verdict,
+    ) -> bool {
+        self.view(now, |view| {
+            // Behind the lease, as any grant's state must be.
+            let stamp = self.stamp.get();
+            let doubt = |permit| pass(permit).stamp.get() ^ stamp;
+            let check_each = |permits: &[P], verdicts: &mut [Verdict]| {
+                let mut all_allowed = true;
+                for (permit, verdict) in permits.iter().zip(verdicts) {
+                    *verdict = check(permit, view);
+                    if verdict.is_allowed() {
+                        pass(permit).stamp.adopt(stamp);
+                    } else {
+                        all_allowed = false;
+                    }
+                }
+                all_allowed
+            };
+            if !view.is_clear() {
+                return check_each(permits, verdicts);
+            }
+            let (runs, last_permits) = permits.as_chunks::<RUN>();
+            let (outputs, last_verdicts) = verdicts.as_chunks_mut::<RUN>();
+            let mut all_allowed = check_each(last_permits, last_verdicts);
+            for (run, output) in runs.iter().zip(outputs) {
+                if run.iter().fold(0, |all, permit| all | doubt(permit)) == 0 {
+                    *output = [Verdict::Allow; RUN];
+                } else {
+                    all_allowed &= check_each(run, output);
+                }
+            }
+            all_allowed
+        })
+    }
+}
+
+fn unused() -> u64 {
+    // Not the type that the models replace, which cannot be a static.
+    use std::sync::atomic::AtomicU64;
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    // Relaxed: only uniqueness matters.
+    NEXT.fetch_add(1, Relaxed)
+}
