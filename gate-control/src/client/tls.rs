@@ -28,7 +28,7 @@ pub(super) fn config(files: &Tls) -> Result<TlsConfig, Error> {
         .build())
 }
 
-pub(super) fn tls_error(error: &ureq::Error) -> Option<&rustls::Error> {
+fn tls_error(error: &ureq::Error) -> Option<&rustls::Error> {
     match error {
         ureq::Error::Rustls(error) => Some(error),
         ureq::Error::Io(error) => error.get_ref()?.downcast_ref(),

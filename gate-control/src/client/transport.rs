@@ -1,6 +1,6 @@
 //! HTTP and TLS for the client: one exchange, its retries, and what a failure proves.
 
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use ureq::http::{HeaderValue, Response, Uri};
 use ureq::{Agent, Body, RequestBuilder, SendBody};
 
 use super::error::{Error, invalid};
-use super::tls::{self, is_handshake_failure, tls_error};
+use super::tls::{self, is_handshake_failure};
 use crate::api::types::{Code, ErrorBody, IDEMPOTENCY_KEY, Problem};
 use crate::limits;
 
@@ -26,6 +26,7 @@ const ANSWER_BYTES: u64 = 4 * limits::IMPORT_BYTES.max;
 pub(super) struct Transport {
     agent: Agent,
     url: Arc<str>,
+    secure: bool,
     authorization: HeaderValue,
 }
 
@@ -71,10 +72,11 @@ impl Transport {
             .user_agent(concat!("haltgate/", env!("CARGO_PKG_VERSION")))
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT));
-        if uri.scheme_str() == Some("https") {
+        let secure = uri.scheme_str() == Some("https");
+        if secure {
             agent = agent.tls_config(tls::config(&config.tls)?);
         }
-        Ok(Self { agent: agent.build().into(), url: url.into(), authorization })
+        Ok(Self { agent: agent.build().into(), url: url.into(), secure, authorization })
     }
 
     pub(super) fn url(&self) -> &str {
@@ -141,8 +143,9 @@ impl Transport {
         if let Some(key) = key {
             request = request.header(IDEMPOTENCY_KEY, key);
         }
-        // Otherwise an early refusal breaks the upload, and its message is lost.
-        if body.len() as u64 > limits::BODY_BYTES.max {
+        // Otherwise an early refusal breaks a long upload and its message is lost, and a refused
+        // client certificate can look like a connection that broke after the write was sent.
+        if self.secure || body.len() as u64 > limits::BODY_BYTES.max {
             request = request.header(EXPECT, "100-continue");
         }
         let mut unsent = body;
@@ -163,12 +166,9 @@ impl Transport {
         let cause = failure.cause();
         let cure = match failure {
             Failure::Refused(problem) => return Error::Refused(problem),
-            Failure::Link { error, .. } if tls_error(&error).is_some() => {
-                "check that it serves TLS, that HALTGATE_CA_FILE names its authority and, \
+            Failure::Link { error, .. } if self.secure && !is_closed_port(&error) => {
+                "check the URL, that HALTGATE_CA_FILE names its authority and, \
                  for mutual TLS, HALTGATE_CERT_FILE and HALTGATE_KEY_FILE"
-            }
-            Failure::Link { error: ureq::Error::Protocol(_), .. } => {
-                "check the URL, which must begin with https if the control plane serves TLS"
             }
             Failure::Link { .. } => "check the URL, and that `haltgate serve` is running",
             Failure::Foreign { .. } => "check the URL, and that both run the same release",
@@ -182,6 +182,9 @@ impl Failure {
         match self {
             Self::Refused(problem) => problem.message.clone(),
             Self::Link { error: ureq::Error::Io(error), .. } => error.to_string(),
+            Self::Link { error: ureq::Error::Protocol(_), .. } => {
+                "the answer is not HTTP; if the port serves TLS, the URL must be https".to_owned()
+            }
             Self::Link { error, .. } => error.to_string(),
             Self::Foreign { status } => format!("HTTP {status}, with a body that is not the API's"),
         }
@@ -244,4 +247,8 @@ fn parse<T: DeserializeOwned>(response: Response<Body>) -> Result<T, Failure> {
     let body = body.map_err(|error| Failure::Link { error, delivered: true })?;
     // The parser's message is dropped, since it can quote the body, which can hold a key.
     serde_json::from_slice(&body).map_err(|_| Failure::Foreign { status })
+}
+
+fn is_closed_port(error: &ureq::Error) -> bool {
+    matches!(error, ureq::Error::Io(error) if error.kind() == ErrorKind::ConnectionRefused)
 }
