@@ -1,1 +1,5 @@
-fn main(){}
+//! The `haltgate` command.
+
+fn main() -> std::process::ExitCode {
+    gate_control::cli::main()
+}

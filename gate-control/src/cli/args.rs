@@ -1,0 +1,167 @@
+//! The list of commands, and the arguments that they share. Doc comments are `--help`'s text.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+use super::audit::Audit;
+use super::grants::GrantCommand;
+use super::serve::Serve;
+use crate::api::types::Role;
+
+const AFTER_HELP: &str = "\
+Environment:
+  HALTGATE_URL                          the control plane [default: http://127.0.0.1:7411]
+  HALTGATE_TOKEN, HALTGATE_TOKEN_FILE   a token, or a grant's key
+  HALTGATE_CA_FILE                      the authority to trust for https
+  HALTGATE_CERT_FILE, HALTGATE_KEY_FILE this client's identity, for mutual TLS
+
+Exit status:
+  0 complete   1 refused   2 usage   3 committed but incomplete
+  4 outcome unknown   5 unreachable   6 output not written";
+
+/// Stops, pauses and caps LLM streams and agents while they run
+#[derive(Parser)]
+#[command(name = "haltgate", version, after_help = AFTER_HELP)]
+pub(super) struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub(super) struct Global {
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The control plane, in place of HALTGATE_URL
+    #[arg(long, global = true)]
+    pub url: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Run the control plane
+    Serve(Serve),
+    /// Create, inspect and change grants
+    #[command(subcommand)]
+    Grant(GrantCommand),
+    /// Stop a grant and all below it, for good
+    Revoke(Target),
+    /// Hold a grant and all below it, until it is resumed
+    Pause(Switch),
+    /// End a pause
+    Resume(Switch),
+    /// End a grant whose work is done, and all below it
+    Complete(One),
+    /// Show what an earlier write achieved
+    Receipt { id: u64 },
+    /// List the gates
+    Gates,
+    /// Read, export or verify the audit trail
+    Audit(Audit),
+    /// Copy the store to a new file, while it serves
+    Backup { file: PathBuf },
+    /// Start a new history from a backup, with every grant quarantined
+    Restore {
+        file: PathBuf,
+        /// The data folder, which no control plane may be serving
+        #[arg(long, value_name = "DIR")]
+        data: PathBuf,
+    },
+    /// Create, list and revoke access tokens
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Show the name and role of the token in use
+    Whoami,
+}
+
+#[derive(Args)]
+pub(super) struct Write {
+    /// Repeat a write safely by giving the same key [default: a random one]
+    #[arg(long, value_name = "KEY")]
+    pub idempotency_key: Option<String>,
+    /// Return after this long, with status 3, if gates are still pending
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub wait: Option<Duration>,
+}
+
+#[derive(Args)]
+pub(super) struct Change {
+    /// Why, for the receipt and the audit trail
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
+    /// Refuse unless the grant, or the fleet's switch, is at this version
+    #[arg(long, value_name = "VERSION")]
+    pub if_version: Option<u64>,
+    #[command(flatten)]
+    pub write: Write,
+}
+
+#[derive(Args)]
+pub(super) struct One {
+    /// The grant's whole path, such as team/agent-7
+    pub name: String,
+    #[command(flatten)]
+    pub change: Change,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("which").required(true).multiple(true))]
+pub(super) struct Target {
+    /// The grant's whole path, such as team/agent-7
+    #[arg(group = "which", conflicts_with_all = ["owner", "labels", "dry_run"])]
+    pub name: Option<String>,
+    /// Every grant of this owner
+    #[arg(long, value_name = "WHO", group = "which", conflicts_with = "if_version")]
+    pub owner: Option<String>,
+    /// Every grant with this label; repeat it to require several
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+    #[arg(group = "which", conflicts_with = "if_version")]
+    pub labels: Vec<(String, String)>,
+    /// List what --owner and --label match, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub change: Change,
+}
+
+#[derive(Args)]
+pub(super) struct Switch {
+    #[command(flatten)]
+    pub target: Target,
+    /// The fleet-wide switch, which leaves single pauses alone
+    #[arg(long, group = "which", conflicts_with_all = ["name", "owner", "labels", "dry_run"])]
+    pub all: bool,
+}
+
+#[derive(Subcommand)]
+pub(super) enum TokenCommand {
+    /// Create a token, and print it
+    Create {
+        name: String,
+        #[arg(long)]
+        role: Role,
+        #[command(flatten)]
+        write: Write,
+    },
+    /// List the tokens' names and roles
+    List,
+    /// Revoke a token
+    Revoke {
+        name: String,
+        /// Why, for the audit trail
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        #[command(flatten)]
+        write: Write,
+    },
+}
+
+pub(super) fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, such as team=search")?;
+    Ok((key.to_owned(), value.to_owned()))
+}

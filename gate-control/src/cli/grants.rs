@@ -1,0 +1,224 @@
+//! `haltgate grant`: its arguments, and the requests that they become.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+use serde::Deserialize;
+use serde::de::IntoDeserializer;
+
+use super::args::{Global, One, Target, Write, label};
+use super::outcome::{Failure, Report};
+use super::{render, stops};
+use crate::api::types::{Action, ActionRequest, GrantPage, GrantQuery, Import, NewGrant, State};
+use crate::import;
+
+#[derive(Subcommand)]
+pub(super) enum GrantCommand {
+    /// Create a grant, and print its key
+    Create(Create),
+    /// Show one grant
+    Show { name: String },
+    /// List grants
+    List(List),
+    /// Create every grant in a CSV or JSON Lines file, or none
+    Import {
+        file: PathBuf,
+        /// Only read the file and print its rows
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        write: Write,
+    },
+    /// Replace a grant's key, ending the old key's requests and the children that it delegated
+    Rotate {
+        #[command(flatten)]
+        one: One,
+        /// Keep the children that the old key delegated
+        #[arg(long)]
+        keep_children: bool,
+        /// Let the old key's running requests finish
+        #[arg(long)]
+        keep_permits: bool,
+    },
+    /// Change when a grant expires
+    Extend {
+        #[command(flatten)]
+        one: One,
+        /// A duration from now, a date, a timestamp, or `never`
+        #[arg(long, value_name = "WHEN")]
+        expires: String,
+    },
+    /// Record a review, and set the next
+    Renew {
+        #[command(flatten)]
+        one: One,
+        /// A duration from now, a date, a timestamp, or `never` [default: the last interval]
+        #[arg(long, value_name = "WHEN")]
+        review: Option<String>,
+    },
+    /// Add tokens to a budget
+    TopUp {
+        #[command(flatten)]
+        one: One,
+        tokens: u64,
+    },
+    /// Replace a budget
+    SetBudget {
+        #[command(flatten)]
+        one: One,
+        /// A number, or `unlimited`
+        #[arg(value_parser = budget)]
+        tokens: Budget,
+    },
+    /// Hand a grant to a new owner
+    Transfer {
+        #[command(flatten)]
+        one: One,
+        #[arg(long, value_name = "WHO")]
+        owner: String,
+    },
+    /// End the quarantine that follows a restore
+    Release {
+        #[command(flatten)]
+        target: Target,
+        /// Release all below the named grant too
+        #[arg(long, conflicts_with_all = ["owner", "labels"])]
+        tree: bool,
+    },
+    /// Put an ended grant away, keeping its details
+    Archive(One),
+    /// Remove an ended grant's stored details, for good
+    Erase(One),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Budget(pub Option<u64>);
+
+#[derive(Args)]
+pub(super) struct Create {
+    /// One segment, or a path whose parent exists
+    pub name: String,
+    /// Who answers for it. Required for a root; a child has its parent's by default
+    #[arg(long, value_name = "WHO")]
+    pub owner: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    pub parent: Option<String>,
+    /// What it is for
+    #[arg(long, value_name = "TEXT")]
+    pub purpose: Option<String>,
+    /// A model that it may use; repeatable [default: its parent's, or all]
+    #[arg(long = "model", value_name = "MODEL")]
+    pub models: Vec<String>,
+    /// Repeatable
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+    pub labels: Vec<(String, String)>,
+    /// The most prompt and generated tokens, over it and all below it
+    #[arg(long, value_name = "TOKENS")]
+    pub budget: Option<u64>,
+    /// When it ends: a duration from now (2h), a date or a timestamp
+    #[arg(long, value_name = "WHEN")]
+    pub expires: Option<String>,
+    /// When it is held until an operator renews it
+    #[arg(long, value_name = "WHEN")]
+    pub review: Option<String>,
+    /// Adopt an existing API key, by its SHA-256
+    #[arg(long, value_name = "HEX")]
+    pub key_sha256: Option<String>,
+    #[command(flatten)]
+    pub write: Write,
+}
+
+#[derive(Args)]
+pub(super) struct List {
+    #[arg(long, value_name = "WHO")]
+    pub owner: Option<String>,
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub label: Option<String>,
+    /// Such as active, paused or revoked. Archived grants are listed only when asked for
+    #[arg(long, value_parser = state)]
+    pub state: Option<State>,
+    /// This grant and all below it
+    #[arg(long, value_name = "NAME")]
+    pub under: Option<String>,
+}
+
+pub(super) fn run(global: &Global, command: GrantCommand) -> Result<Report, Failure> {
+    let plain = ActionRequest::default();
+    let (action, one, request) = match command {
+        GrantCommand::Create(options) => return create(global, options),
+        GrantCommand::Show { name } => {
+            return global.report(&global.client()?.grant(&name)?, render::grant);
+        }
+        GrantCommand::List(options) => return list(global, options),
+        GrantCommand::Import { file, dry_run, write } => {
+            return import(global, &file, dry_run, write);
+        }
+        GrantCommand::Release { target, tree } => {
+            return stops::target(global, Action::Release, target, tree);
+        }
+        GrantCommand::Rotate { one, keep_children, keep_permits } => {
+            (Action::Rotate, one, ActionRequest { keep_children, keep_permits, ..plain })
+        }
+        GrantCommand::Extend { one, expires } => {
+            (Action::Extend, one, ActionRequest { expires: Some(expires), ..plain })
+        }
+        GrantCommand::Renew { one, review } => {
+            (Action::Renew, one, ActionRequest { review, ..plain })
+        }
+        GrantCommand::TopUp { one, tokens } => {
+            (Action::TopUp, one, ActionRequest { tokens: Some(tokens), ..plain })
+        }
+        GrantCommand::SetBudget { one, tokens: Budget(tokens) } => {
+            (Action::SetBudget, one, ActionRequest { tokens, unlimited: tokens.is_none(), ..plain })
+        }
+        GrantCommand::Transfer { one, owner } => {
+            (Action::Transfer, one, ActionRequest { owner: Some(owner), ..plain })
+        }
+        GrantCommand::Archive(one) => (Action::Archive, one, plain),
+        GrantCommand::Erase(one) => (Action::Erase, one, plain),
+    };
+    stops::one(global, action, one, request)
+}
+
+fn create(global: &Global, options: Create) -> Result<Report, Failure> {
+    let grant = NewGrant {
+        name: options.name,
+        parent: options.parent,
+        owner: options.owner,
+        purpose: options.purpose,
+        models: options.models,
+        labels: stops::labels(options.labels)?,
+        budget: options.budget,
+        expires: options.expires,
+        review: options.review,
+        key_sha256: options.key_sha256,
+    };
+    let created = global.writer(options.write)?.create_grant(&grant)?;
+    Ok(global.report(&created, render::created)?.complete_if(created.complete))
+}
+
+fn list(global: &Global, List { owner, label, state, under }: List) -> Result<Report, Failure> {
+    let query = GrantQuery { owner, label, state, under, ..GrantQuery::default() };
+    let page = GrantPage { grants: global.client()?.all_grants(&query)?, next: None };
+    global.report(&page, |page| render::grants(&page.grants))
+}
+
+fn import(global: &Global, file: &Path, dry_run: bool, write: Write) -> Result<Report, Failure> {
+    let import = Import { rows: import::read(file)? };
+    if dry_run {
+        return global.report(&import, |import| render::import_rows(&import.rows));
+    }
+    let imported = global.writer(write)?.import(&import)?;
+    Ok(global.report(&imported, render::imported)?.complete_if(imported.complete))
+}
+
+fn budget(text: &str) -> Result<Budget, &'static str> {
+    if text == "unlimited" {
+        return Ok(Budget(None));
+    }
+    Ok(Budget(Some(text.parse().map_err(|_| "write a whole number of tokens, or `unlimited`")?)))
+}
+
+fn state(text: &str) -> Result<State, serde::de::value::Error> {
+    State::deserialize(text.into_deserializer())
+}

@@ -1,0 +1,174 @@
+//! The `haltgate` command: a client of the JSON API, apart from `serve` and `restore`.
+//!
+//! Commands return a report and never print, so that all text passes through `render::text` or
+//! `render::json` and the exit status is decided in one place. Only streams write as they go.
+
+mod args;
+mod audit;
+mod grants;
+mod new_file;
+mod outcome;
+pub mod render;
+mod serve;
+mod stops;
+
+use std::io;
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+use gate_core::Config;
+
+use self::args::{Cli, Command, Global, TokenCommand, Write};
+use self::new_file::NewFile;
+use self::outcome::{Failure, Report, Status};
+use crate::api::types::{Action, ActionRequest, NewToken, Receipt};
+use crate::client::Client;
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    match Cli::try_parse() {
+        Ok(Cli { global, command }) => outcome::finish(run(&global, command), global.json),
+        Err(error) => outcome::finish_parsing(&error),
+    }
+}
+
+fn run(global: &Global, command: Command) -> Result<Report, Failure> {
+    match command {
+        Command::Serve(options) => serve::serve(options),
+        Command::Restore { file, data } => serve::restore(global, &file, &data),
+        Command::Grant(command) => grants::run(global, command),
+        Command::Revoke(target) => stops::target(global, Action::Revoke, target, false),
+        Command::Pause(switch) => stops::switch(global, Action::Pause, switch),
+        Command::Resume(switch) => stops::switch(global, Action::Resume, switch),
+        Command::Complete(one) => {
+            stops::one(global, Action::Complete, one, ActionRequest::default())
+        }
+        Command::Receipt { id } => global.receipt(&global.client()?.receipt(id)?),
+        Command::Gates => gates(global),
+        Command::Audit(audit) => audit::run(global, audit),
+        Command::Backup { file } => backup(global, &file),
+        Command::Token(command) => token(global, command),
+        Command::Whoami => global.report(&global.client()?.whoami()?, |identity| {
+            render::text(&format!("{} ({})", identity.name, identity.role))
+        }),
+    }
+}
+
+fn gates(global: &Global) -> Result<Report, Failure> {
+    let client = global.client()?;
+    let gates = client.gates()?;
+    let fleet = if global.json { None } else { Some(client.fleet()?) };
+    global.report(&gates, |gates| render::gates(&gates.gates, fleet.as_ref()))
+}
+
+fn token(global: &Global, command: TokenCommand) -> Result<Report, Failure> {
+    match command {
+        TokenCommand::Create { name, role, write } => {
+            global.receipt(&global.writer(write)?.create_token(&NewToken { name, role })?)
+        }
+        TokenCommand::List => {
+            global.report(&global.client()?.tokens()?, |list| render::tokens(&list.tokens))
+        }
+        TokenCommand::Revoke { name, reason, write } => {
+            global.receipt(&global.writer(write)?.revoke_token(&name, reason.as_deref())?)
+        }
+    }
+}
+
+fn backup(global: &Global, path: &Path) -> Result<Report, Failure> {
+    let client = global.client()?;
+    let mut file = NewFile::create(path)?;
+    let bytes = io::copy(&mut client.backup()?, &mut file).map_err(|error| {
+        let cure = "no file was kept; check the connection and the free space, and try again";
+        Failure::new(Status::Unwritten, format!("the backup was cut short ({error}); {cure}"))
+    })?;
+    file.keep()?;
+    let summary = serde_json::json!({ "file": path.to_string_lossy(), "bytes": bytes });
+    global.report(&summary, |_| {
+        render::text(&format!("Wrote {} to {}.", render::count(bytes, "byte"), path.display()))
+    })
+}
+
+impl Global {
+    fn client(&self) -> Result<Client, Failure> {
+        let mut config = Config::from_env().map_err(|error| Failure::new(Status::Usage, error))?;
+        if let Some(url) = &self.url {
+            config.url.clone_from(url);
+        }
+        Ok(Client::new(&config)?)
+    }
+
+    fn writer(&self, write: Write) -> Result<Client, Failure> {
+        let mut client = self.client()?;
+        if let Some(key) = write.idempotency_key {
+            client = client.with_idempotency_key(key);
+        }
+        Ok(write.wait.map(|wait| client.with_wait(wait)).unwrap_or(client))
+    }
+
+    /// `for_people` must return text that is already escaped.
+    fn report<T: serde::Serialize>(
+        &self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> Result<Report, Failure> {
+        let text = if self.json { render::json(value)? } else { for_people(value) };
+        Ok(Report { text, status: Status::Complete })
+    }
+
+    fn receipt(&self, receipt: &Receipt) -> Result<Report, Failure> {
+        Ok(self.report(receipt, render::receipt)?.complete_if(receipt.complete))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn parses(line: &str) -> bool {
+        Cli::try_parse_from(["haltgate"].into_iter().chain(line.split(' '))).is_ok()
+    }
+
+    #[test]
+    fn every_way_to_name_a_target_parses() {
+        Cli::command().debug_assert();
+        for line in [
+            "revoke team/agent --reason done --if-version 3 --json",
+            "revoke --owner ana --label a=b --label c=d --dry-run",
+            "pause --all --if-version 2 --wait 1s",
+            "resume --label a=b --idempotency-key k",
+            "grant release team --tree",
+            "grant release --owner ana --dry-run",
+            "grant set-budget team unlimited",
+            "audit verify --json",
+        ] {
+            assert!(parses(line), "{line}");
+        }
+    }
+
+    #[test]
+    fn an_option_that_would_be_ignored_is_refused() {
+        for line in [
+            "revoke",
+            "revoke --all",
+            "revoke --dry-run",
+            "revoke team --dry-run",
+            "revoke team --owner ana",
+            "revoke --owner ana --if-version 1",
+            "pause",
+            "pause --all --dry-run",
+            "pause --all team",
+            "resume --all --label a=b",
+            "complete team --dry-run",
+            "grant release team --dry-run",
+            "grant release --owner ana --tree",
+            "audit --grant team export",
+            "serve --data d --tls-client-ca ca.pem",
+        ] {
+            assert!(!parses(line), "{line}");
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Grants, alone and in lists.
+
+use super::layout::{count, fields, number, or_dash, paragraphs, table, time};
+use super::{incomplete, secret};
+use crate::api::types::{CreatedGrant, Grant, ImportRow, Imported, Labels};
+
+pub(crate) fn grant(grant: &Grant) -> String {
+    let models = if grant.models.is_empty() { "all".to_owned() } else { grant.models.join(", ") };
+    let unless_zero = |tokens: u64| (tokens > 0).then(|| number(tokens));
+    fields([
+        ("Name", Some(grant.name.clone())),
+        ("State", Some(state(grant))),
+        ("Owner", Some(grant.owner.clone())),
+        ("Purpose", grant.purpose.clone()),
+        ("Models", Some(models)),
+        ("Labels", labels(&grant.labels)),
+        ("Budget", Some(grant.budget.map_or_else(|| "none of its own".to_owned(), number))),
+        ("Spent", Some(number(grant.spent))),
+        ("Lent", unless_zero(grant.lent)),
+        ("Unaccounted", unless_zero(grant.unaccounted)),
+        ("Remaining", grant.remaining.map(number)),
+        ("Created", Some(time(grant.created_at))),
+        ("Delegated by", grant.parent.clone().filter(|_| grant.delegated)),
+        ("Expires", grant.expires_at.map(time)),
+        ("Review", grant.review_at.map(time)),
+        ("Version", Some(grant.version.to_string())),
+        ("Id", Some(grant.id.clone())),
+    ])
+}
+
+pub(crate) fn created(created: &CreatedGrant) -> String {
+    paragraphs([
+        Some(grant(&created.grant)),
+        incomplete(created.complete, created.receipt),
+        created.key.as_deref().map(|key| secret("key", key)),
+    ])
+}
+
+pub(crate) fn grants(grants: &[Grant]) -> String {
+    if grants.is_empty() {
+        return "No grants.".to_owned();
+    }
+    let rows = grants.iter().map(|grant| {
+        [
+            grant.name.clone(),
+            state(grant),
+            grant.owner.clone(),
+            number(grant.spent),
+            or_dash(grant.budget.map(number)),
+            or_dash(grant.expires_at.map(time)),
+            or_dash(labels(&grant.labels)),
+        ]
+    });
+    table(["NAME", "STATE", "OWNER", "SPENT", "BUDGET", "EXPIRES", "LABELS"], rows)
+}
+
+pub(crate) fn import_rows(rows: &[ImportRow]) -> String {
+    let header = [
+        "ROW", "NAME", "PARENT", "OWNER", "MODELS", "LABELS", "BUDGET", "EXPIRES", "REVIEW", "KEY",
+        "PURPOSE",
+    ];
+    let cells = rows.iter().map(|ImportRow { row, grant }| {
+        [
+            row.to_string(),
+            grant.name.clone(),
+            or_dash(grant.parent.clone()),
+            or_dash(grant.owner.clone()),
+            or_dash((!grant.models.is_empty()).then(|| grant.models.join(", "))),
+            or_dash(labels(&grant.labels)),
+            or_dash(grant.budget.map(number)),
+            or_dash(grant.expires.clone()),
+            or_dash(grant.review.clone()),
+            if grant.key_sha256.is_some() { "adopted" } else { "new" }.to_owned(),
+            or_dash(grant.purpose.clone()),
+        ]
+    });
+    let summary = format!("Dry run: read {}, and sent nothing.", count(rows.len() as u64, "row"));
+    paragraphs([Some(table(header, cells)), Some(summary)])
+}
+
+pub(crate) fn imported(imported: &Imported) -> String {
+    let rows = imported.grants.iter().map(|grant| {
+        [grant.name.clone(), grant.key.clone().unwrap_or_else(|| "(adopted)".to_owned())]
+    });
+    let grants = count(imported.grants.len() as u64, "grant");
+    let mut summary = format!("Imported {grants} (receipt {}).", imported.receipt);
+    if imported.grants.iter().any(|grant| grant.key.is_some()) {
+        summary.push_str(" The new keys are shown only this once.");
+    }
+    paragraphs([
+        Some(table(["NAME", "KEY"], rows)),
+        Some(summary),
+        incomplete(imported.complete, imported.receipt),
+    ])
+}
+
+fn state(grant: &Grant) -> String {
+    let state = grant.state.as_str();
+    match grant.state_from.as_deref() {
+        None => state.to_owned(),
+        Some("*") => format!("{state} (fleet)"),
+        Some(ancestor) => format!("{state} (from {ancestor})"),
+    }
+}
+
+fn labels(labels: &Labels) -> Option<String> {
+    let pairs: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    (!pairs.is_empty()).then(|| pairs.join(", "))
+}

@@ -1,0 +1,93 @@
+//! `haltgate serve` and `haltgate restore`, the commands that work on a data folder.
+
+use std::io::{self, IsTerminal};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+use super::args::Global;
+use super::outcome::{self, Failure, Report, Status};
+use super::render;
+use crate::server::{self, Options, Server, TlsFiles};
+
+#[derive(Args)]
+pub(super) struct Serve {
+    /// The data folder. The first start writes admin.token and gate.token there
+    #[arg(long, value_name = "DIR")]
+    pub data: PathBuf,
+    /// One port serves the gates and the API
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7411")]
+    pub listen: SocketAddr,
+    /// How long a gate may go without hearing from the control plane
+    #[arg(long, value_name = "DURATION", default_value = "500ms")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub lease: Duration,
+    /// Serve TLS with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Admit only clients with a certificate from this authority
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_client_ca: Option<PathBuf>,
+    /// Listen beyond loopback without TLS, exposing tokens and keys to the network
+    #[arg(long)]
+    pub insecure_allow_plaintext: bool,
+}
+
+pub(super) fn serve(serve: Serve) -> Result<Report, Failure> {
+    start_logging();
+    let mut options = Options::new(serve.data);
+    options.listen = serve.listen;
+    options.lease = serve.lease;
+    options.allow_plaintext = serve.insecure_allow_plaintext;
+    let client_ca = serve.tls_client_ca;
+    options.tls =
+        serve.tls_cert.zip(serve.tls_key).map(|(cert, key)| TlsFiles { cert, key, client_ca });
+    let announce = |url: &str| {
+        // Gates depend on this process, so it serves even if nobody can be told.
+        let _ = outcome::print(&format!("listening on {url}"));
+    };
+    let served = Server::start(options).and_then(|server| server.run_until_signal(announce));
+    served.map_err(|error| Failure::new(Status::Refused, error))?;
+    Ok(Report::SILENT)
+}
+
+pub(super) fn restore(global: &Global, file: &Path, data: &Path) -> Result<Report, Failure> {
+    let restored = server::restore(file, data);
+    global.report(&restored.map_err(|error| Failure::new(Status::Refused, error))?, |restored| {
+        let grants = render::count(restored.grants, "grant");
+        let mut lines = vec![format!("Restored {grants} to {}, as a new history.", data.display())];
+        if let Some(path) = &restored.replaced {
+            lines.push(format!("The store that was there is kept as {}.", path.display()));
+        }
+        if let Some(path) = &restored.admin_token {
+            lines.push(format!("An admin token is in {}.", path.display()));
+        }
+        lines.push(
+            "Stops made after the backup are not in it, so every grant is quarantined. Start \
+             `haltgate serve`, and `haltgate grant release` those that may go on."
+                .to_owned(),
+        );
+        lines.iter().map(|line| render::text(line)).collect::<Vec<_>>().join("\n")
+    })
+}
+
+fn start_logging() {
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .with_env_var("HALTGATE_LOG")
+        .from_env_lossy();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        // Its complaint about a closed stderr would go to stderr, and panic.
+        .log_internal_errors(false)
+        .init();
+}
