@@ -1,0 +1,163 @@
+//! The log as an audit trail, and the receipts kept beside it.
+
+use std::time::Duration;
+
+use axum::Json;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::caller::Caller;
+use super::http::{Path, Query};
+use super::types::{AuditEntry, AuditPage, AuditQuery, Receipt, Verification};
+use crate::driver::View;
+use crate::ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal};
+use crate::problem::Result;
+use crate::store::{Head, StoreError};
+use crate::when;
+
+const MAX_WAIT: Duration = Duration::from_secs(30);
+
+pub(super) async fn receipt(caller: Caller, Path(id): Path<u64>) -> Result<Json<Receipt>> {
+    caller.read(Permission::ReadFleet, move |view, _| view.stored_receipt(id)).await.map(Json)
+}
+
+/// Following is a long poll. Each page is authorized afresh, so a revoked token stops following.
+pub(super) async fn list(
+    caller: Caller,
+    Query(query): Query<AuditQuery>,
+) -> Result<Json<AuditPage>> {
+    let read = || {
+        let query = query.clone();
+        caller.read(Permission::ReadFleet, move |view, principal| page(view, &principal, &query))
+    };
+    let mut page = read().await?;
+    if page.head <= query.after && query.wait_ms > 0 {
+        let patience = Duration::from_millis(query.wait_ms).min(MAX_WAIT);
+        _ = tokio::time::timeout(patience, caller.driver.passed(query.after)).await;
+        page = read().await?;
+    }
+    Ok(Json(page))
+}
+
+pub(super) async fn verify(caller: Caller) -> Result<Json<Verification>> {
+    let end = caller.read(Permission::ReadFleet, |view, _| Ok(view.head.0)).await?;
+    let (mut verified, mut problem) = (Head::default(), None);
+    while problem.is_none() && verified.0 < end {
+        (verified, problem) =
+            caller.read(Permission::ReadFleet, move |view, _| verify_page(view, verified)).await?;
+    }
+    Ok(Json(Verification {
+        valid: problem.is_none(),
+        entries: verified.0,
+        hash: verified.1.to_string(),
+        problem,
+    }))
+}
+
+fn verify_page(view: &View<'_>, mut verified: Head) -> Result<(Head, Option<String>)> {
+    let problem = match view.store.verify_page(&mut verified, view.ledger()) {
+        Ok(()) if verified.0 >= view.head.0 && verified != view.head => {
+            Some("the log does not end where the running control plane left it".to_owned())
+        }
+        Ok(()) => None,
+        Err(StoreError::Damaged(problem)) => Some(problem),
+        Err(error) => return Err(error.into()),
+    };
+    Ok((verified, problem))
+}
+
+fn page(view: &View<'_>, principal: &Principal, query: &AuditQuery) -> Result<AuditPage> {
+    let filter = Filter::new(view, principal, query)?;
+    let mut page = AuditPage { entries: Vec::new(), next: view.head.0, head: view.head.0 };
+    for sealed in view.store.read(query.after)? {
+        page.next = sealed.revision;
+        let entry = sealed.open()?;
+        let actor = view.actor(&entry.header.actor);
+        if filter.passes(view, &entry, &actor) {
+            let events =
+                Vec::from_iter(entry.changes.iter().map(|change| describe(view, &entry, change)));
+            if query
+                .kind
+                .as_ref()
+                .is_none_or(|kind| events.iter().any(|event| event["kind"] == **kind))
+            {
+                page.entries.push(AuditEntry {
+                    revision: sealed.revision,
+                    at: entry.header.at,
+                    actor,
+                    reason: entry.note.and_then(|note| note.reason),
+                    events,
+                    body: sealed.body,
+                    hash: sealed.hash.to_string(),
+                });
+            }
+        }
+    }
+    Ok(page)
+}
+
+struct Filter<'a> {
+    grant: Option<GrantId>,
+    actor: Option<&'a str>,
+    times: std::ops::RangeInclusive<Timestamp>,
+    usage: bool,
+}
+
+impl<'a> Filter<'a> {
+    fn new(view: &View<'_>, principal: &Principal, query: &'a AuditQuery) -> Result<Self> {
+        let time = |field, text: &Option<String>| {
+            text.as_ref().map(|text| when::before(view.now.wall, field, text)).transpose()
+        };
+        let (since, until) = (time("since", &query.since)?, time("until", &query.until)?);
+        Ok(Self {
+            grant: query
+                .grant
+                .as_ref()
+                .map(|name| view.ledger().find(principal, name))
+                .transpose()?
+                .map(|grant| grant.id),
+            actor: query.actor.as_deref(),
+            times: since.unwrap_or(Timestamp::MIN)..=until.unwrap_or(Timestamp::MAX),
+            usage: query.usage || query.kind.as_deref() == Some("accounted"),
+        })
+    }
+
+    /// A grant's trail includes the grants below it.
+    fn passes(&self, view: &View<'_>, entry: &Entry, actor: &str) -> bool {
+        let events = || entry.changes.iter().map(|change| &change.event);
+        let is_under = |top| {
+            events().filter_map(Event::grant).any(|id| view.ledger().tree().is_within(id, top))
+        };
+        let is_actor = |wanted| {
+            actor == wanted || actor.split_once(':').is_some_and(|(_, name)| name == wanted)
+        };
+        self.times.contains(&entry.header.at)
+            && self.actor.is_none_or(is_actor)
+            && self.grant.is_none_or(is_under)
+            && (self.usage || !events().all(|event| matches!(event, Event::Accounted { .. })))
+    }
+}
+
+/// The event, with its grant's name and the text that it set.
+fn describe(view: &View<'_>, entry: &Entry, change: &Change) -> Value {
+    #[derive(Serialize)]
+    struct Described<'a> {
+        #[serde(flatten)]
+        event: &'a Event,
+        #[serde(flatten)]
+        details: Option<&'a Details>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        selector: Option<&'a String>,
+    }
+
+    let described = Described {
+        event: &change.event,
+        details: change.details.as_ref(),
+        name: change.event.grant().map(|id| view.ledger().name_of(id)),
+        selector: entry.note.as_ref().and_then(|note| note.selector.as_ref()),
+    };
+    serde_json::to_value(described).unwrap_or_default()
+}

@@ -1,0 +1,165 @@
+//! Who is calling. Every read and write goes through a [`Caller`], which names its permission.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, header};
+use hmac::{Hmac, KeyInit, Mac};
+use serde::de::DeserializeOwned;
+use sha2::Sha256;
+
+use super::types::{Code, IDEMPOTENCY_KEY, Problem, Wait};
+use super::{Api, http};
+use crate::driver::{Done, Handle, View};
+use crate::ledger::{Command, Digest, Idempotency, Permission, Principal, Request};
+use crate::limits::{self, Limit};
+use crate::problem::Result;
+use crate::secret;
+
+/// It holds the caller's secret, so it has no `Debug`.
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub(super) driver: Handle,
+    pub(super) credential: Digest,
+    /// Keyed with the secret, which is never stored.
+    mac: Hmac<Sha256>,
+    path: String,
+    idempotency_key: Option<Vec<u8>>,
+}
+
+/// One write, with what makes it safe to repeat.
+///
+/// A key that it issues is derived from the caller's secret, the idempotency key and a random nonce
+/// in the log. So a repeat returns the same key, though the store never holds it.
+pub(super) struct Attempt {
+    pub(super) caller: Caller,
+    pub(super) idempotency: Option<Idempotency>,
+    pub(super) nonce: Digest,
+    /// The idempotency key, or random bytes in its place.
+    seed: Vec<u8>,
+}
+
+pub(crate) fn bearer(headers: &HeaderMap) -> Result<&str> {
+    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    match value.and_then(|value| value.split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(token.trim()),
+        _ => Err(Code::Unauthenticated.because("no token; send `Authorization: Bearer TOKEN`")),
+    }
+}
+
+impl FromRequestParts<Api> for Caller {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
+        let secret = bearer(&parts.headers)?;
+        let idempotency_key = parts.headers.get(IDEMPOTENCY_KEY).map(|key| key.as_bytes().to_vec());
+        limits::IDEMPOTENCY_KEY_BYTES
+            .check("the idempotency key", idempotency_key.as_ref().map_or(0, Vec::len))?;
+        Ok(Self {
+            driver: api.driver.clone(),
+            credential: Digest::of(secret),
+            mac: Hmac::new_from_slice(secret.as_bytes())
+                .map_err(|_| Code::Unauthenticated.because("a malformed token"))?,
+            path: parts.uri.path().to_owned(),
+            idempotency_key: idempotency_key.filter(|key| !key.is_empty()),
+        })
+    }
+}
+
+impl Caller {
+    pub(super) async fn read<T: Send + 'static>(
+        &self,
+        permission: Permission,
+        read: impl FnOnce(&View<'_>, Principal) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let credential = self.credential;
+        self.driver
+            .read(move |view| read(view, view.ledger().authorize(&credential, permission)?))
+            .await
+    }
+
+    /// Begins a write, and parses its body.
+    pub(super) async fn attempt<T: DeserializeOwned>(
+        self,
+        permission: Permission,
+        body: Body,
+    ) -> Result<(Attempt, T)> {
+        let body = self.receive(permission, body, limits::BODY_BYTES).await?;
+        Ok((self.attempt_with(&body)?, http::parse(&body)?))
+    }
+
+    /// Reads a body only for a caller with that permission. The write itself checks again.
+    pub(super) async fn receive(
+        &self,
+        permission: Permission,
+        body: Body,
+        limit: Limit,
+    ) -> Result<axum::body::Bytes> {
+        let credential = self.credential;
+        self.driver.read(move |view| view.ledger().recognize(&credential, permission)).await?;
+        http::read_body(body, limit).await
+    }
+
+    pub(super) fn attempt_with(self, body: &[u8]) -> Result<Attempt> {
+        let random = || {
+            secret::random()
+                .map_err(|error| Code::Unavailable.because(format!("no random bytes: {error}")))
+        };
+        let idempotency = self.idempotency_key.as_ref().map(|key| self.identify(key, body));
+        let seed = self.idempotency_key.clone().map_or_else(|| random().map(Vec::from), Ok)?;
+        Ok(Attempt { caller: self, idempotency, nonce: Digest(random()?), seed })
+    }
+
+    fn identify(&self, key: &[u8], body: &[u8]) -> Idempotency {
+        Idempotency {
+            key: self.sign(&[b"idempotency", key]),
+            request: self.sign(&[b"request", key, self.path.as_bytes(), body]),
+        }
+    }
+
+    fn sign(&self, parts: &[&[u8]]) -> Digest {
+        let mut mac = self.mac.clone();
+        for part in parts {
+            mac.update(&(part.len() as u64).to_be_bytes());
+            mac.update(part);
+        }
+        Digest(mac.finalize().into_bytes().into())
+    }
+}
+
+impl Attempt {
+    /// Commits the command, and waits for the gates. The receipt has any secret that it issued.
+    pub(super) async fn write(&self, command: Command, wait: Wait) -> Result<Done> {
+        let prefix = command.issues();
+        let request = self.request(command);
+        let mut done =
+            self.caller.driver.write(request, wait.wait_ms.map(Duration::from_millis)).await?;
+        done.receipt.key = prefix.map(|prefix| self.secret(prefix, done.nonce, 0));
+        Ok(done)
+    }
+
+    pub(super) fn request(&self, command: Command) -> Request {
+        let fresh = command.issues().map(|prefix| Digest::of(self.secret(prefix, self.nonce, 0)));
+        Request {
+            credential: self.caller.credential,
+            command,
+            idempotency: self.idempotency,
+            nonce: self.nonce,
+            fresh_digest: fresh.unwrap_or_default(),
+        }
+    }
+
+    /// The write's secret of that number.
+    pub(super) fn secret(&self, prefix: &str, nonce: Digest, number: usize) -> String {
+        let parts: [&[u8]; 4] = [b"secret", &self.seed, &nonce.0, &(number as u64).to_be_bytes()];
+        secret::spell(prefix, self.caller.sign(&parts).0)
+    }
+
+    /// Makes the write repeatable by this process, even if its caller sent no idempotency key.
+    pub(super) fn repeatable(mut self) -> Self {
+        self.idempotency = self.idempotency.or_else(|| Some(self.caller.identify(&self.seed, &[])));
+        self
+    }
+}

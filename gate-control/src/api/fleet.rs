@@ -1,0 +1,51 @@
+//! The gates, the fleet-wide switch, and the health check.
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+
+use super::Api;
+use super::caller::Caller;
+use super::grants::find_action;
+use super::http::{Path, Query, written};
+use super::types::{Action, Fleet, Gates, Wait};
+use crate::ledger::{Command, Permission};
+use crate::problem::Result;
+
+/// Answered by the driver, so it fails when the store does.
+pub(super) async fn health(State(api): State<Api>) -> Result<&'static str> {
+    api.driver.read(|_| Ok("ok\n")).await
+}
+
+pub(super) async fn gates(caller: Caller) -> Result<Json<Gates>> {
+    caller
+        .read(Permission::ReadFleet, |view, _| {
+            Ok(Json(Gates { gates: view.plane.gates(view.now.clock) }))
+        })
+        .await
+}
+
+pub(super) async fn show(caller: Caller) -> Result<Json<Fleet>> {
+    let meta =
+        caller.read(Permission::ReadFleet, |view, _| Ok(view.ledger().meta().clone())).await?;
+    Ok(Json(Fleet {
+        paused: meta.fleet_paused,
+        version: meta.fleet_version,
+        lease_ms: meta.lease_ms,
+        revision: meta.revision,
+    }))
+}
+
+pub(super) async fn switch(
+    caller: Caller,
+    Path(action): Path<String>,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Response> {
+    let paused = find_action(&[Action::Pause, Action::Resume], &action)? == Action::Pause;
+    let (attempt, request) = caller.attempt(Permission::Operate, body).await?;
+    let receipt = attempt.write(Command::Fleet { paused, request }, wait).await?.receipt;
+    Ok(written(StatusCode::OK, receipt.complete, receipt))
+}

@@ -1,0 +1,109 @@
+//! Creates many grants, all or none, in steps small enough to delay no heartbeat or stop.
+//!
+//! Rows are first staged, which reserves their names and keys and shows nothing. One entry then
+//! accepts them all. The plane publishes what was accepted and discards what was not, after a crash
+//! too.
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+
+use super::Api;
+use super::caller::{Attempt, Caller};
+use super::http::{self, Query, written};
+use super::types::{Code, Import, ImportRow, Imported, ImportedGrant, Problem, Wait};
+use crate::driver::{Done, Handle};
+use crate::ledger::{Command, Digest, Permission};
+use crate::limits;
+use crate::plane::IMPORT_STEP;
+use crate::problem::{Result, refuse};
+use crate::secret::KEY_PREFIX;
+
+pub(super) async fn import(
+    State(api): State<Api>,
+    caller: Caller,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Response> {
+    let body = caller.receive(Permission::Operate, body, limits::IMPORT_BYTES).await?;
+    // Its own thread, since it must run to its end if the client leaves, and parsing is slow.
+    let runtime = tokio::runtime::Handle::current();
+    let job = tokio::task::spawn_blocking(move || {
+        let _only_one = api.importing.blocking_lock();
+        let Import { rows } = http::parse(&body)?;
+        limits::IMPORT_ROWS.check("the number of rows", rows.len())?;
+        if rows.is_empty() {
+            refuse!(Invalid, "the import has no rows");
+        }
+        let attempt = caller.attempt_with(&body)?.repeatable();
+        let done = runtime.block_on(run(&attempt, &rows, wait))?;
+        let grants =
+            rows.iter().enumerate().map(|(number, ImportRow { grant, .. })| ImportedGrant {
+                name: match &grant.parent {
+                    Some(parent) if !grant.name.contains('/') => format!("{parent}/{}", grant.name),
+                    _ => grant.name.clone(),
+                },
+                key: grant
+                    .key_sha256
+                    .is_none()
+                    .then(|| attempt.secret(KEY_PREFIX, done.nonce, number)),
+            });
+        let imported = Imported {
+            complete: done.receipt.complete,
+            receipt: done.receipt.id,
+            grants: grants.collect(),
+        };
+        Ok(written(StatusCode::CREATED, imported.complete, imported))
+    });
+    job.await.map_err(interrupted)?
+}
+
+async fn run(attempt: &Attempt, rows: &[ImportRow], wait: Wait) -> Result<Done> {
+    let (driver, idempotency) = (&attempt.caller.driver, attempt.idempotency);
+    let accept = Command::AcceptImport { grants: rows.len() };
+    until_nothing_is_staged(driver).await?;
+    if driver.read(move |view| view.ledger().earlier_write(idempotency)).await?.is_none() {
+        let staged = stage(attempt, rows).await;
+        let request = attempt.request(accept.clone());
+        let accepted = driver.change(move |plane, now| {
+            plane.handle_rows_ended();
+            staged.and_then(|()| plane.handle_write(&request, now))
+        });
+        let accepted = accepted.await;
+        let finished = until_nothing_is_staged(driver).await;
+        accepted?;
+        finished.map_err(interrupted)?;
+    }
+    // As a repeat, this waits until the gates have everything that was published.
+    attempt.write(accept, wait).await.map_err(interrupted)
+}
+
+async fn stage(attempt: &Attempt, rows: &[ImportRow]) -> Result<()> {
+    let credential = attempt.caller.credential;
+    let digest = |number| Digest::of(attempt.secret(KEY_PREFIX, attempt.nonce, number));
+    for (first, rows) in (0..).step_by(IMPORT_STEP).zip(rows.chunks(IMPORT_STEP)) {
+        let rows = Vec::from_iter(rows.iter().cloned().zip((first..).map(digest)));
+        attempt
+            .caller
+            .driver
+            .change(move |plane, now| plane.handle_rows(&credential, &rows, now))
+            .await?;
+    }
+    Ok(())
+}
+
+async fn until_nothing_is_staged(driver: &Handle) -> Result<()> {
+    while let (1.., revision) =
+        driver.read(|view| Ok((view.ledger().tree().staged().len(), view.head.0))).await?
+    {
+        driver.passed(revision).await;
+    }
+    Ok(())
+}
+
+fn interrupted(cause: impl std::fmt::Display) -> Problem {
+    Code::OutcomeUnknown.because(format!(
+        "the import was interrupted ({cause}); repeat it under the same idempotency key"
+    ))
+}

@@ -1,0 +1,165 @@
+//! Who a secret belongs to, and what they may do.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Actor, Digest, Grant, GrantId, Ledger};
+use crate::api::types::{Code, Role, State};
+use crate::problem::{Result, refuse};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Token {
+    pub(crate) name: String,
+    pub(crate) role: Role,
+    pub(crate) digest: Digest,
+    pub(crate) created_at: Timestamp,
+    pub(crate) revoked: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Principal {
+    Token {
+        name: String,
+        role: Role,
+    },
+    /// The holder of a grant's key.
+    Agent(GrantId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Permission {
+    Identify,
+    /// For an agent, within its own subtree.
+    ReadGrants,
+    /// Create, revoke and complete; for an agent, within its own subtree.
+    CreateAndEnd,
+    /// Gates, receipts, the audit trail and the fleet's switch.
+    ReadFleet,
+    Operate,
+    Administer,
+    Connect,
+}
+
+impl Permission {
+    fn roles(self) -> &'static [Role] {
+        match self {
+            Self::Identify => &[Role::Admin, Role::Operator, Role::Viewer, Role::Gate],
+            Self::ReadGrants | Self::ReadFleet => &[Role::Admin, Role::Operator, Role::Viewer],
+            Self::CreateAndEnd | Self::Operate => &[Role::Admin, Role::Operator],
+            Self::Administer => &[Role::Admin],
+            Self::Connect => &[Role::Gate],
+        }
+    }
+
+    fn is_open_to_agents(self) -> bool {
+        matches!(self, Self::Identify | Self::ReadGrants | Self::CreateAndEnd)
+    }
+}
+
+impl Principal {
+    pub(crate) fn agent(&self) -> Option<GrantId> {
+        match *self {
+            Self::Agent(grant) => Some(grant),
+            Self::Token { .. } => None,
+        }
+    }
+
+    pub(super) fn into_actor(self) -> Actor {
+        match self {
+            Self::Token { name, .. } => Actor::Token(name),
+            Self::Agent(grant) => Actor::Grant(grant),
+        }
+    }
+}
+
+impl Ledger {
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = &Token> {
+        self.tokens.values()
+    }
+
+    pub(crate) fn is_live_token(&self, name: &str) -> bool {
+        self.tokens.get(name).is_some_and(|token| !token.revoked)
+    }
+
+    pub(crate) fn authorize(
+        &self,
+        credential: &Digest,
+        permission: Permission,
+    ) -> Result<Principal> {
+        let principal = self.recognize(credential, permission)?;
+        if let Some(grant) = principal.agent() {
+            // A quarantined key may have been revoked after the backup was taken.
+            let (state, _) = self.state(grant);
+            if state.is_denied() || state == State::Quarantined {
+                refuse!(Unauthenticated, "this key's grant is {}; ask an operator", state.as_str());
+            }
+        }
+        Ok(principal)
+    }
+
+    /// Like `authorize`, but accepts the key of a stopped grant, which may be repeating the very
+    /// write that stopped it.
+    pub(crate) fn recognize(
+        &self,
+        credential: &Digest,
+        permission: Permission,
+    ) -> Result<Principal> {
+        let agent = self.tree.with_digest(credential).filter(|grant| !grant.is_staged());
+        let needed =
+            || Vec::from_iter(permission.roles().iter().map(|role| role.as_str())).join(" or ");
+        match (self.token_with(credential), agent) {
+            (Some(Token { revoked: true, .. }), _) => {
+                refuse!(Unauthenticated, "this token was revoked; ask an admin for a new one")
+            }
+            (Some(Token { name, role, .. }), _) if permission.roles().contains(role) => {
+                Ok(Principal::Token { name: name.clone(), role: *role })
+            }
+            (Some(Token { role, .. }), _) => {
+                refuse!(
+                    Forbidden,
+                    "this token's role is {}; use one with the role {}",
+                    role.as_str(),
+                    needed()
+                )
+            }
+            (None, Some(grant)) if permission.is_open_to_agents() => Ok(Principal::Agent(grant.id)),
+            (None, Some(_)) => {
+                refuse!(
+                    Forbidden,
+                    "a grant's key cannot do this; use a token with the role {}",
+                    needed()
+                )
+            }
+            (None, None) => refuse!(
+                Unauthenticated,
+                "unknown token; use one that this control plane issued, such as {} in its data folder",
+                if permission == Permission::Connect { "gate.token" } else { "admin.token" }
+            ),
+        }
+    }
+
+    /// The grant with that path or `id:HEX`. An agent learns nothing of what is outside its subtree.
+    pub(crate) fn find(&self, principal: &Principal, name: &str) -> Result<&Grant> {
+        let found = match name.strip_prefix("id:") {
+            Some(id) => GrantId::try_from(id.to_owned()).ok().and_then(|id| self.tree.get(id)),
+            None => self.tree.named(name),
+        };
+        let found = found.filter(|grant| !grant.is_staged());
+        if let Some(own) = principal.agent() {
+            let own_name = self.name_of(own);
+            let below = || name.strip_prefix(&own_name).is_some_and(|rest| rest.starts_with('/'));
+            if !found.map_or_else(below, |grant| self.tree.is_within(grant.id, own)) {
+                refuse!(Forbidden, "this key reaches only {own_name} and the grants below it");
+            }
+        }
+        found.ok_or_else(|| {
+            Code::NotFound.because(format!(
+                "no grant is named {name:?}; `haltgate grant list` shows the names"
+            ))
+        })
+    }
+
+    pub(super) fn token_with(&self, digest: &Digest) -> Option<&Token> {
+        self.tokens.values().find(|token| token.digest == *digest)
+    }
+}

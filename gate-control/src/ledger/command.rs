@@ -1,0 +1,249 @@
+//! A write, from the caller's secret to an entry. It is authorized in the same step that applies it,
+//! so nothing can slip in between a revocation and its effect.
+
+use jiff::Timestamp;
+
+use super::{
+    Change, Digest, Entry, Event, Grant, Idempotency, Ledger, Note, Permission, Principal, Write,
+    text,
+};
+use crate::api::types::{Action, ActionRequest, Labels, NewGrant, NewToken, Role};
+use crate::problem::{Result, refuse};
+use crate::secret::{KEY_PREFIX, TOKEN_PREFIX};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub(crate) credential: Digest,
+    pub(crate) command: Command,
+    pub(crate) idempotency: Option<Idempotency>,
+    pub(crate) nonce: Digest,
+    /// The digest of the key or token to issue, if the command issues one.
+    pub(crate) fresh_digest: Digest,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Command {
+    Create(NewGrant),
+    Act { name: String, action: Action, request: ActionRequest },
+    Select { action: Action, selector: Selector, reason: Option<String> },
+    Fleet { paused: bool, request: ActionRequest },
+    AcceptImport { grants: usize },
+    CreateToken(NewToken),
+    RevokeToken { name: String, request: ActionRequest },
+}
+
+#[derive(Debug)]
+pub(crate) enum Decision {
+    Applied(Entry),
+    /// The same write was applied before, at this revision.
+    Repeat(u64),
+}
+
+/// Matches the grants that have this owner and all of these labels.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Selector {
+    owner: Option<String>,
+    labels: Labels,
+}
+
+impl Selector {
+    pub(crate) fn new(owner: Option<&str>, labels: &Labels) -> Result<Self> {
+        let owner = owner.map(|owner| text::field("the owner", owner)).transpose()?;
+        Ok(Self { owner, labels: text::labels(labels)? })
+    }
+
+    pub(crate) fn matches(&self, grant: &Grant) -> bool {
+        self.owner.as_ref().is_none_or(|owner| text::same_owner(owner, &grant.details.owner))
+            && self.labels.iter().all(|(key, value)| grant.details.labels.get(key) == Some(value))
+    }
+
+    fn describe(&self) -> String {
+        let owner = self.owner.iter().map(|owner| format!("owner {owner}"));
+        let labels = self.labels.iter().map(|(key, value)| format!("label {key}={value}"));
+        Vec::from_iter(owner.chain(labels)).join(", ")
+    }
+}
+
+impl Command {
+    pub(crate) fn permission(&self) -> Permission {
+        match self {
+            Self::Create(_) => Permission::CreateAndEnd,
+            Self::Act { action, .. } => action.permission(),
+            Self::Select { .. } | Self::Fleet { .. } | Self::AcceptImport { .. } => {
+                Permission::Operate
+            }
+            Self::CreateToken(_) | Self::RevokeToken { .. } => Permission::Administer,
+        }
+    }
+
+    /// The prefix of the secret that it issues, if any.
+    pub(crate) fn issues(&self) -> Option<&'static str> {
+        match self {
+            Self::Create(NewGrant { key_sha256: None, .. })
+            | Self::Act { action: Action::Rotate, .. } => Some(KEY_PREFIX),
+            Self::CreateToken(_) => Some(TOKEN_PREFIX),
+            _ => None,
+        }
+    }
+
+    fn action(&self) -> &'static str {
+        match self {
+            Self::Create(_) => "create",
+            Self::Act { action, .. } | Self::Select { action, .. } => action.as_str(),
+            Self::Fleet { paused: true, .. } => "pause-all",
+            Self::Fleet { paused: false, .. } => "resume-all",
+            Self::AcceptImport { .. } => "import",
+            Self::CreateToken(_) => "create-token",
+            Self::RevokeToken { .. } => "revoke-token",
+        }
+    }
+
+    fn note(&self) -> Result<Option<Note>> {
+        let (reason, selector) = match self {
+            Self::Act { request, .. }
+            | Self::Fleet { request, .. }
+            | Self::RevokeToken { request, .. } => (request.reason.as_deref(), None),
+            Self::Select { reason, selector, .. } => (reason.as_deref(), Some(selector.describe())),
+            _ => (None, None),
+        };
+        let note = Note { reason: text::prose("the reason", reason)?, selector };
+        Ok(Some(note).filter(|note| *note != Note::default()))
+    }
+}
+
+impl Ledger {
+    /// Applies the write, or changes nothing.
+    pub(crate) fn execute(&mut self, request: &Request, now: Timestamp) -> Result<Decision> {
+        let Request { credential, command, idempotency, nonce, .. } = request;
+        self.recognize(credential, command.permission())?;
+        if let Some(revision) = self.earlier_write(*idempotency)? {
+            return Ok(Decision::Repeat(revision));
+        }
+        let principal = self.authorize(credential, command.permission())?;
+        let note = command.note()?;
+        let changes = self.decide(&principal, request, now)?;
+
+        let mut header = self.next_header(now, principal.into_actor());
+        header.write = Some(Write {
+            action: command.action().to_owned(),
+            nonce: *nonce,
+            idempotency: *idempotency,
+        });
+        let entry = Entry { header, changes, note };
+        self.apply(&entry);
+        Ok(Decision::Applied(entry))
+    }
+
+    /// The version of what the command was aimed at, right after its entry was applied.
+    pub(crate) fn version_after(&self, entry: &Entry, command: &Command) -> Option<u64> {
+        match command {
+            Command::Fleet { .. } => Some(self.meta.fleet_version),
+            Command::Create(_) | Command::Act { .. } => {
+                Some(self.tree.get(entry.changes.first()?.event.grant()?)?.version)
+            }
+            _ => None,
+        }
+    }
+
+    /// The revision of the write that already used this idempotency key.
+    pub(crate) fn earlier_write(&self, idempotency: Option<Idempotency>) -> Result<Option<u64>> {
+        match idempotency.and_then(|new| self.write_keys.get(&new.key)) {
+            Some(revision) if self.writes.get(revision) != idempotency.as_ref() => {
+                refuse!(
+                    Conflict,
+                    "that idempotency key was used for a different request; use a new one"
+                )
+            }
+            revision => Ok(revision.copied()),
+        }
+    }
+
+    /// The events of an action by selector.
+    pub(crate) fn select(&self, action: Action, selector: &Selector) -> Result<Vec<Event>> {
+        if selector.owner.is_none() && selector.labels.is_empty() {
+            refuse!(
+                Invalid,
+                "a selector needs an owner or a label; `pause --all` stops the whole fleet"
+            );
+        }
+        let running = |grant: &&Grant| grant.is_current() && !self.state(grant.id).0.is_ended();
+        let matching = Vec::from_iter(
+            self.tree.iter().filter(|grant| selector.matches(grant) && grant.is_current()),
+        );
+        // A stop covers what has already stopped, so that repeating it waits for the gates again.
+        let event = |it: &Grant| match action {
+            Action::Revoke => Some(Event::Revoked { grant: it.id }),
+            Action::Pause => Some(Event::Paused { grant: it.id }),
+            Action::Resume if running(&it) => Some(Event::Resumed { grant: it.id }),
+            Action::Release if running(&it) => Some(Event::Released { grant: it.id }),
+            _ => None,
+        };
+        Ok(matching.into_iter().filter_map(event).collect())
+    }
+
+    fn decide(
+        &self,
+        principal: &Principal,
+        request: &Request,
+        now: Timestamp,
+    ) -> Result<Vec<Change>> {
+        let digest = request.fresh_digest;
+        let event = match &request.command {
+            Command::Create(new) => {
+                return Ok(vec![self.create(principal, new, digest, false, now)?]);
+            }
+            Command::Act { name, action, request } => {
+                return self.change(self.find(principal, name)?, *action, request, digest, now);
+            }
+            Command::Select { action, selector, .. } => {
+                let events = self.select(*action, selector)?;
+                if events.is_empty() {
+                    // Success here would tell an operator with a typing slip that all had stopped.
+                    refuse!(
+                        NotFound,
+                        "no grant matches {}; check it with `haltgate grant list`",
+                        selector.describe()
+                    );
+                }
+                return Ok(events.into_iter().map(Change::from).collect());
+            }
+            Command::Fleet { paused, request } => {
+                request.check_fields(if *paused { Action::Pause } else { Action::Resume })?;
+                request.check_version("the fleet's switch", self.meta.fleet_version)?;
+                if *paused { Event::FleetPaused } else { Event::FleetResumed }
+            }
+            Command::AcceptImport { grants } if *grants == self.tree.staged().len() => {
+                Event::ImportAccepted { grants: *grants as u64 }
+            }
+            Command::AcceptImport { .. } => {
+                refuse!(Unavailable, "the import was interrupted; run it again")
+            }
+            Command::CreateToken(NewToken { name, role }) => {
+                text::name(name)?;
+                if self.tokens.contains_key(name) {
+                    refuse!(Conflict, "a token named {name} exists, or did; choose another name");
+                }
+                Event::TokenCreated { token: name.clone(), role: *role, digest }
+            }
+            Command::RevokeToken { name, request } => self.revoke_token(name, request)?,
+        };
+        Ok(vec![event.into()])
+    }
+
+    fn revoke_token(&self, name: &str, request: &ActionRequest) -> Result<Event> {
+        request.check_fields(Action::Revoke)?;
+        if request.if_version.is_some() {
+            refuse!(Invalid, "a token has no version; leave `if_version` out");
+        }
+        if !self.tokens.contains_key(name) {
+            refuse!(NotFound, "no token is named {name:?}; `haltgate token list` shows the names");
+        }
+        if !self
+            .tokens()
+            .any(|other| other.name != name && other.role == Role::Admin && !other.revoked)
+        {
+            refuse!(Conflict, "{name} is the last admin token; create another first");
+        }
+        Ok(Event::TokenRevoked { token: name.to_owned() })
+    }
+}

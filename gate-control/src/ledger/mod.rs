@@ -1,0 +1,119 @@
+//! The state that the log describes. Commands become events, and events become state; neither step
+//! does I/O or reads a clock.
+
+mod access;
+mod accounts;
+mod apply;
+mod change;
+mod command;
+mod create;
+mod entry;
+mod grant;
+mod ids;
+mod snapshot;
+#[cfg(test)]
+pub(crate) mod tests;
+mod text;
+mod tree;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::access::{Permission, Principal, Token};
+pub(crate) use self::accounts::{Account, Gate, Standing};
+pub(crate) use self::command::{Command, Decision, Request, Selector};
+pub(crate) use self::entry::*;
+pub(crate) use self::grant::{Grant, Stage};
+pub(crate) use self::ids::{Digest, GateId, GrantId};
+pub(crate) use self::snapshot::{Row, RowKey};
+use self::tree::Tree;
+use crate::api::types::State;
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    meta: Meta,
+    tree: Tree,
+    tokens: BTreeMap<String, Token>,
+    gates: BTreeMap<GateId, Gate>,
+    accounts: BTreeMap<(GateId, GrantId), Account>,
+    /// The accounts that have tokens out.
+    slices: BTreeSet<(GateId, GrantId)>,
+    /// Recent writes that had an idempotency key, by revision and by key.
+    writes: BTreeMap<u64, Idempotency>,
+    write_keys: HashMap<Digest, u64>,
+    /// What the next snapshot must write.
+    dirty: BTreeSet<RowKey>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Meta {
+    pub(crate) origin: u64,
+    pub(crate) history: u64,
+    pub(crate) revision: u64,
+    pub(crate) lease_ms: u64,
+    /// The longest lease that a gate may still hold.
+    pub(crate) longest_lease_ms: u64,
+    pub(crate) fleet_paused: bool,
+    pub(crate) fleet_version: u64,
+    pub(crate) fleet_stopped_at: u64,
+    pub(crate) import_accepted: bool,
+    grants_created: u64,
+}
+
+impl Ledger {
+    pub(crate) fn meta(&self) -> &Meta {
+        &self.meta
+    }
+
+    pub(crate) fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    /// A grant's state as gates see it, and the grant that imposes it: `None` for the fleet's switch.
+    pub(crate) fn state(&self, id: GrantId) -> (State, Option<&Grant>) {
+        let tightest = self.tree.lineage(id).min_by_key(|grant| u8::MAX - grant.state().severity());
+        match tightest.map_or(State::Erased, Grant::state) {
+            State::Active if self.meta.fleet_paused => (State::Paused, None),
+            state => (state, tightest),
+        }
+    }
+
+    /// A grant's name, whatever has become of it.
+    pub(crate) fn name_of(&self, id: GrantId) -> String {
+        self.tree.get(id).map_or_else(|| format!("id:{id}"), Grant::name)
+    }
+
+    /// Sorted.
+    pub(crate) fn names_of(&self, ids: &[GrantId]) -> Vec<String> {
+        let mut names = Vec::from_iter(ids.iter().map(|id| self.name_of(*id)));
+        names.sort();
+        names
+    }
+
+    /// Every expiry and review that has fallen due.
+    pub(crate) fn due(&self, now: Timestamp) -> Vec<Change> {
+        let mut changes = Vec::new();
+        for (_, grant) in self.tree.timers().take_while(|(due, _)| *due <= now) {
+            if !grant.expired && grant.expires_at.is_some_and(|at| at <= now) {
+                changes.push(Event::Expired { grant: grant.id }.into());
+            }
+            if !grant.review_due && grant.review.is_some_and(|review| review.at <= now) {
+                changes.push(Event::ReviewDue { grant: grant.id }.into());
+            }
+        }
+        changes
+    }
+
+    /// Applies changes that the control plane makes of its own accord.
+    pub(crate) fn record(&mut self, at: Timestamp, changes: Vec<Change>) -> Entry {
+        let entry = Entry { header: self.next_header(at, Actor::System), changes, note: None };
+        self.apply(&entry);
+        entry
+    }
+
+    fn next_header(&self, at: Timestamp, actor: Actor) -> Header {
+        Header { revision: self.meta.revision + 1, at, actor, write: None }
+    }
+}

@@ -1,0 +1,60 @@
+//! The rules for users' text, applied before any of it is stored.
+
+use crate::api::types::Labels;
+use crate::limits::{self, Limit};
+use crate::problem::{Result, refuse};
+use crate::secret;
+
+/// One segment of a grant's name, or a token's name. It is safe in a URL and a shell.
+pub(super) fn name(text: &str) -> Result<()> {
+    limits::NAME_BYTES.check("a name", text.len())?;
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-@+".contains(c);
+    if !text.starts_with(|c: char| c.is_ascii_alphanumeric()) || !text.chars().all(allowed) {
+        refuse!(
+            Invalid,
+            "the name {text:?} must start with an ASCII letter or digit, and hold only those and . _ - @ +"
+        );
+    }
+    Ok(())
+}
+
+/// Trimmed, and not empty.
+pub(super) fn field(what: &str, text: &str) -> Result<String> {
+    match checked(limits::FIELD_BYTES, what, text)? {
+        Some(text) => Ok(text),
+        None => refuse!(Invalid, "{what} is empty"),
+    }
+}
+
+/// Trimmed, and `None` if empty.
+pub(super) fn prose(what: &str, text: Option<&str>) -> Result<Option<String>> {
+    checked(limits::TEXT_BYTES, what, text.unwrap_or_default())
+}
+
+pub(super) fn labels(labels: &Labels) -> Result<Labels> {
+    limits::LABELS.check("the number of labels", labels.len())?;
+    let label = |(key, value): (&String, &String)| {
+        if key.contains('=') {
+            refuse!(Invalid, "a label's key cannot hold `=`");
+        }
+        Ok((field("a label's key", key)?, field("a label's value", value)?))
+    };
+    labels.iter().map(label).collect()
+}
+
+/// Whoever has left must be found however their name was typed.
+pub(super) fn same_owner(one: &str, other: &str) -> bool {
+    let fold = |text| str::chars(text).flat_map(char::to_lowercase);
+    fold(one).eq(fold(other))
+}
+
+fn checked(limit: Limit, what: &str, text: &str) -> Result<Option<String>> {
+    limit.check(what, text.len())?;
+    if secret::appears_in(text) {
+        refuse!(
+            Invalid,
+            "{what} holds a Haltgate key or token, which must not be stored; leave it out"
+        );
+    }
+    Ok(Some(text.trim().to_owned()).filter(|text| !text.is_empty()))
+}

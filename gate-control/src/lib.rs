@@ -1,0 +1,15 @@
+//! The Haltgate control plane, its client, and the `haltgate` command.
+
+pub mod api;
+pub mod cli;
+pub mod client;
+mod driver;
+pub mod import;
+mod ledger;
+pub mod limits;
+mod plane;
+mod problem;
+mod secret;
+pub mod server;
+mod store;
+pub mod when;

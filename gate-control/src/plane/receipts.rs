@@ -1,0 +1,196 @@
+//! Waits until each gate has confirmed a write or is fenced, and records which.
+
+use gate_core::protocol::{Instant, wire};
+use serde::{Deserialize, Serialize};
+
+use super::{Output, Plane, Written};
+use crate::api::types::{GateOutcome, Outcome};
+use crate::ledger::{Entry, Event, GateId, GrantId, Ledger};
+
+/// How many of the affected grants a receipt names.
+const NAMED_GRANTS: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct WaitId(u64);
+
+/// The part of a receipt that is not in the log. It names grants by id, so erasure reaches it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(crate) revision: u64,
+    pub(crate) complete: bool,
+    pub(crate) grants: Vec<GrantId>,
+    pub(crate) grants_affected: u64,
+    pub(crate) version: Option<u64>,
+    pub(crate) tokens_spent: u64,
+    pub(crate) gates: Vec<GateOutcome>,
+}
+
+#[derive(Debug)]
+pub(super) struct Wait {
+    record: Record,
+    /// The gate behind each of `record.gates`.
+    gates: Vec<GateId>,
+    /// The grants whose spending the receipt adds up.
+    tops: Vec<GrantId>,
+    through: u64,
+    arrived: Instant,
+    pub(super) fence: Instant,
+}
+
+impl Record {
+    /// What these events reach, with no word yet from any gate.
+    pub(crate) fn draft(ledger: &Ledger, revision: u64, events: &[&Event]) -> Self {
+        let (tree, tops) = (ledger.tree(), tops(ledger, events));
+        let mut record = Self { revision, tokens_spent: spent(ledger, &tops), ..Self::default() };
+        let retiring =
+            matches!(events.first(), Some(Event::Archived { .. } | Event::Erased { .. }));
+        for grant in tops.iter().flat_map(|top| tree.subtree(*top)) {
+            if grant.is_current() || retiring || tops.binary_search(&grant.id).is_ok() {
+                record.grants_affected += 1;
+                if record.grants.len() < NAMED_GRANTS {
+                    record.grants.push(grant.id);
+                }
+            }
+        }
+        if let [Event::ImportAccepted { grants }] = events {
+            record.grants_affected = *grants;
+        }
+        record
+    }
+
+    pub(crate) fn note_impact(&mut self, gate: GateId, impact: wire::Impact) {
+        let id = gate.to_string();
+        if let Some(outcome) = self.gates.iter_mut().find(|outcome| outcome.id == id) {
+            (outcome.cut, outcome.open) = (Some(impact.cut), Some(impact.open));
+        }
+    }
+}
+
+impl Entry {
+    pub(crate) fn events(&self) -> Vec<&Event> {
+        self.changes.iter().map(|change| &change.event).collect()
+    }
+}
+
+impl Plane {
+    /// Starts to wait for a committed write. `now` must have been read after the commit.
+    pub(crate) fn await_gates(
+        &mut self,
+        entry: &Entry,
+        written: Written,
+        arrived: Instant,
+        now: Instant,
+    ) -> WaitId {
+        let (revision, events) = (entry.header.revision, entry.events());
+        let mut record = Record::draft(&self.ledger, revision, &events);
+        record.version = written.version;
+        let mut gates = Vec::from_iter(self.ledger.leaseholders());
+        gates.sort_by_key(|gate| &gate.name);
+        record.gates = Vec::from_iter(gates.iter().map(|gate| GateOutcome {
+            gate: gate.name.clone(),
+            id: gate.id.to_string(),
+            outcome: Outcome::Pending,
+            latency_us: None,
+            cut: None,
+            open: None,
+        }));
+        let mut wait = Wait {
+            record,
+            gates: gates.iter().map(|gate| gate.id).collect(),
+            tops: tops(&self.ledger, &events),
+            through: written.through,
+            arrived,
+            fence: self.fence(now),
+        };
+        for gate in gates {
+            if self.has_confirmed(gate.id, wait.through) {
+                wait.confirm(gate.id, now);
+            }
+        }
+        self.next_wait += 1;
+        self.waits.insert(WaitId(self.next_wait), wait);
+        WaitId(self.next_wait)
+    }
+
+    /// The receipt so far of a write that is still waiting.
+    pub(crate) fn unfinished(&self, revision: u64) -> Option<Record> {
+        self.waits
+            .values()
+            .map(|wait| &wait.record)
+            .find(|record| record.revision == revision)
+            .cloned()
+    }
+
+    pub(super) fn confirm(&mut self, gate: GateId, revision: u64, now: Instant) {
+        self.roster.entry(gate).and_modify(|presence| presence.confirmed = Some(revision));
+        for wait in self.waits.values_mut().filter(|wait| wait.through <= revision) {
+            wait.confirm(gate, now);
+        }
+    }
+
+    pub(super) fn take_impact(&mut self, gate: GateId, impact: wire::Impact) {
+        for wait in self.waits.values_mut().filter(|wait| wait.record.revision == impact.revision) {
+            wait.record.note_impact(gate, impact);
+        }
+        self.outputs.push_back(Output::Impact(gate, impact));
+    }
+
+    /// A gate that has closed denies everything.
+    pub(super) fn stop_waiting_for(&mut self, gate: GateId) {
+        for wait in self.waits.values_mut() {
+            if let Some(index) = wait.pending(gate) {
+                wait.gates.remove(index);
+                wait.record.gates.remove(index);
+            }
+        }
+    }
+
+    pub(super) fn finish_waits(&mut self, now: Instant) {
+        let is_over = |_: &WaitId, wait: &mut Wait| {
+            now >= wait.fence
+                || wait.record.gates.iter().all(|gate| gate.outcome != Outcome::Pending)
+        };
+        for (id, Wait { mut record, tops, arrived, .. }) in self.waits.extract_if(.., is_over) {
+            for gate in record.gates.iter_mut().filter(|gate| gate.outcome == Outcome::Pending) {
+                (gate.outcome, gate.latency_us) = (Outcome::Fenced, micros(arrived, now));
+            }
+            (record.complete, record.tokens_spent) = (true, spent(&self.ledger, &tops));
+            self.outputs.push_back(Output::Complete(id, record));
+        }
+    }
+}
+
+impl Wait {
+    fn pending(&self, gate: GateId) -> Option<usize> {
+        let index = self.gates.iter().position(|id| *id == gate)?;
+        (self.record.gates[index].outcome == Outcome::Pending).then_some(index)
+    }
+
+    /// A gate reports what it cut before it confirms, so silence on that means none.
+    fn confirm(&mut self, gate: GateId, now: Instant) {
+        if let Some(index) = self.pending(gate) {
+            let gate = &mut self.record.gates[index];
+            (gate.outcome, gate.latency_us) = (Outcome::Confirmed, micros(self.arrived, now));
+            (gate.cut, gate.open) = (gate.cut.or(Some(0)), gate.open.or(Some(0)));
+        }
+    }
+}
+
+/// The topmost grants that the events reach, sorted.
+fn tops(ledger: &Ledger, events: &[&Event]) -> Vec<GrantId> {
+    if let [Event::FleetPaused | Event::FleetResumed] = events {
+        let roots =
+            ledger.tree().iter().filter(|grant| grant.parent.is_none() && grant.is_current());
+        return roots.filter(|root| root.ending.is_none()).map(|root| root.id).collect();
+    }
+    ledger.tree().topmost(events.iter().filter_map(|event| event.grant()))
+}
+
+fn spent(ledger: &Ledger, tops: &[GrantId]) -> u64 {
+    let tops = tops.iter().filter_map(|top| ledger.tree().get(*top));
+    tops.map(|grant| grant.usage.spent).fold(0, u64::saturating_add)
+}
+
+fn micros(from: Instant, to: Instant) -> Option<u64> {
+    to.since(from).as_micros().try_into().ok()
+}

@@ -1,0 +1,224 @@
+//! One gate's stream: who may open it, what may arrive on it, and when it ends.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use gate_core::protocol::wire::{self, down, up};
+use gate_core::protocol::{Instant, VERSION};
+
+use super::{Now, Output, Plane, millis};
+use crate::ledger::{Digest, Event, GateId, GrantId, Permission, Principal};
+use crate::{limits, secret};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct SessionId(pub(crate) u64);
+
+/// Why a stream is ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Dismissal {
+    Unauthorized(String),
+    /// It takes a person to mend it.
+    Incompatible(String),
+    Violation(&'static str),
+    Silent,
+    Replaced,
+    Closed,
+}
+
+#[derive(Debug)]
+pub(super) struct Session {
+    pub(super) gate: GateId,
+    pub(super) name: String,
+    token: String,
+    /// The revision that the gate will have once it applies what has been sent.
+    pub(super) sent: u64,
+    /// The last grant sent, in the order of changes.
+    pub(super) cursor: (u64, GrantId),
+    /// A gate that starts from nothing need not hear of what was archived up to this revision.
+    pub(super) skips_archived_to: u64,
+    pub(super) updates: u64,
+    /// Whether an update has been begun, or is owed, and not concluded.
+    pub(super) behind: bool,
+    /// For each part not yet confirmed, the revision that it concludes with.
+    pub(super) in_flight: VecDeque<Option<u64>>,
+    pub(super) confirmed: Option<u64>,
+    /// The nonce of the latest heartbeat not yet answered.
+    pub(super) heartbeat: Option<u64>,
+    pub(super) slices: BTreeMap<GrantId, wire::Slice>,
+    /// When the gate last showed that it is keeping up.
+    progress_at: Instant,
+}
+
+impl Plane {
+    /// `known_hash` is the log's hash at the revision that the gate names.
+    pub(crate) fn handle_hello(
+        &mut self,
+        id: SessionId,
+        credential: &Digest,
+        hello: &wire::Hello,
+        known_hash: Option<Digest>,
+        now: Instant,
+    ) {
+        let session = match self.open_session(credential, hello, known_hash, now) {
+            Ok(session) => session,
+            Err(dismissal) => return self.dismiss(id, dismissal),
+        };
+        let gate = session.gate;
+        if let Some((&old, _)) = self.sessions.iter().find(|(_, other)| other.gate == gate) {
+            self.dismiss(old, Dismissal::Replaced);
+        }
+        self.sessions.insert(id, session);
+        let meta = self.ledger.meta();
+        let welcome = wire::Welcome {
+            protocol: VERSION,
+            origin: meta.origin,
+            history: meta.history,
+            lease_ms: millis(self.lease),
+            known: self.ledger.gate(gate).is_some(),
+        };
+        self.send(id, down::Kind::Welcome(welcome));
+        // A budget may have shrunk while the gate was away, so it settles before its first lease.
+        for grant in self.ledger.slices_of(gate).collect::<Vec<_>>() {
+            self.recall(gate, grant, wire::Recall::All);
+        }
+    }
+
+    pub(crate) fn handle_message(&mut self, id: SessionId, message: wire::Up, now: Now) {
+        if let Err(dismissal) = self.receive(id, message, now) {
+            self.dismiss(id, dismissal);
+        }
+    }
+
+    /// The gate stays on the roster: it may still hold a lease.
+    pub(crate) fn handle_disconnected(&mut self, id: SessionId) {
+        if let Some(session) = self.sessions.remove(&id) {
+            self.lending.forget(session.gate);
+        }
+    }
+
+    pub(super) fn dismiss_unfit(&mut self, now: Instant) {
+        let unfit = self.sessions.iter().filter_map(|(&id, session)| {
+            if !self.ledger.is_live_token(&session.token) {
+                let message = "this token was revoked; ask an admin for a new one";
+                return Some((id, Dismissal::Unauthorized(message.to_owned())));
+            }
+            (now.since(session.progress_at) >= self.patience()).then_some((id, Dismissal::Silent))
+        });
+        for (id, dismissal) in unfit.collect::<Vec<_>>() {
+            self.dismiss(id, dismissal);
+        }
+    }
+
+    pub(super) fn session_of(&mut self, gate: GateId) -> Option<&mut Session> {
+        self.sessions.values_mut().find(|session| session.gate == gate)
+    }
+
+    pub(super) fn send(&mut self, id: SessionId, kind: down::Kind) {
+        self.outputs.push_back(Output::Send(id, wire::Down { kind: Some(kind) }));
+    }
+
+    fn dismiss(&mut self, id: SessionId, dismissal: Dismissal) {
+        self.handle_disconnected(id);
+        self.outputs.push_back(Output::Dismiss(id, dismissal));
+    }
+
+    fn open_session(
+        &self,
+        credential: &Digest,
+        hello: &wire::Hello,
+        known_hash: Option<Digest>,
+        now: Instant,
+    ) -> Result<Session, Dismissal> {
+        let incompatible = |message: &str| Err(Dismissal::Incompatible(message.to_owned()));
+        let token = match self.ledger.authorize(credential, Permission::Connect) {
+            Ok(Principal::Token { name, .. }) => name,
+            Ok(Principal::Agent(_)) => return Err(Dismissal::Violation("a key is no gate token")),
+            Err(problem) => return Err(Dismissal::Unauthorized(problem.message)),
+        };
+        if hello.protocol != VERSION {
+            return incompatible(
+                "it speaks another version of the protocol; upgrade the control plane first, then the gates",
+            );
+        }
+        if let Err(problem) = limits::FIELD_BYTES.check("the gate's name", hello.name.len()) {
+            return incompatible(&problem.message);
+        }
+        let meta = self.ledger.meta();
+        let resumed = match &hello.position {
+            Some(own) if own.origin != meta.origin => {
+                return incompatible(
+                    "it was synced from a different store; restart the gate to follow this one",
+                );
+            }
+            None => None,
+            Some(own) if own.history < meta.history => None,
+            Some(own)
+                if own.history == meta.history
+                    && known_hash.is_some_and(|hash| own.hash == hash.0) =>
+            {
+                Some(own.revision)
+            }
+            Some(_) => {
+                return incompatible(
+                    "the store's history does not extend the gate's, so an old copy was put back and stops may be \
+                     missing; put the current store back, or declare the copy with `haltgate restore`",
+                );
+            }
+        };
+        Ok(Session {
+            gate: GateId(Digest::of(&hello.secret).prefix()),
+            name: secret::redact(hello.name.clone()),
+            token,
+            sent: resumed.unwrap_or(0),
+            cursor: (resumed.unwrap_or(0), GrantId::MAX),
+            skips_archived_to: if resumed.is_some() { 0 } else { meta.revision },
+            updates: 0,
+            behind: true,
+            in_flight: VecDeque::new(),
+            confirmed: None,
+            heartbeat: None,
+            slices: BTreeMap::new(),
+            progress_at: now,
+        })
+    }
+
+    fn receive(&mut self, id: SessionId, message: wire::Up, now: Now) -> Result<(), Dismissal> {
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
+        let gate = session.gate;
+        match message.kind {
+            Some(up::Kind::Heartbeat(wire::Heartbeat { nonce })) => {
+                session.heartbeat = Some(nonce);
+                if session.in_flight.is_empty() {
+                    session.progress_at = now.clock;
+                }
+            }
+            Some(up::Kind::Confirm(wire::Confirm { revision })) => {
+                session.progress_at = now.clock;
+                match session.in_flight.pop_front() {
+                    Some(None) => {}
+                    Some(Some(expected)) if expected == revision => {
+                        session.confirmed = Some(revision);
+                        self.confirm(gate, revision, now.clock);
+                    }
+                    _ => return Err(Dismissal::Violation("it confirmed what it was not sent")),
+                }
+            }
+            Some(up::Kind::Report(wire::Report { accounts, impacts })) => {
+                accounts.iter().try_for_each(|account| self.take_statement(gate, account))?;
+                impacts.into_iter().for_each(|impact| self.take_impact(gate, impact));
+            }
+            Some(up::Kind::Goodbye(_)) => {
+                if self.ledger.gate(gate).is_some() {
+                    self.log_usage(now);
+                    self.record(now, [Event::GateClosed { gate }]);
+                    self.roster.remove(&gate);
+                    self.stop_waiting_for(gate);
+                }
+                return Err(Dismissal::Closed);
+            }
+            Some(up::Kind::Hello(_)) | None => {
+                return Err(Dismissal::Violation("an unexpected message"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! Why the control plane cannot start, or a backup cannot be restored: the cause, and the cure.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    #[error("the lease must be between {min:?} and {max:?}; pass another --lease")]
+    Lease { min: Duration, max: Duration },
+    #[error(
+        "{0} is beyond loopback, where tokens could be read and leases forged without TLS; \
+         pass --tls-cert and --tls-key, or accept that with --insecure-allow-plaintext"
+    )]
+    Plaintext(SocketAddr),
+    #[error(
+        "cannot set up TLS: {0}; check that the files are PEM, and that the key is the certificate's"
+    )]
+    Tls(String),
+    #[error("{0} is already in use; stop what is listening there, or pass another --listen")]
+    AddressInUse(SocketAddr),
+    #[error("cannot listen on {address}: {cause}; pass another --listen")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("{} is locked by another haltgate process; stop that one, or pass another --data", .0.display())]
+    Locked(PathBuf),
+    #[error("cannot use {}: {cause}; check the path, its permissions and the free space", path.display())]
+    Unusable { path: PathBuf, cause: String },
+    #[error(
+        "{} is damaged ({cause}) and was left as it is; bring back a sound backup with `haltgate restore`",
+        path.display()
+    )]
+    Damaged { path: PathBuf, cause: String },
+    #[error("{} is from a newer Haltgate ({cause}) and was left as it is; upgrade haltgate", path.display())]
+    Newer { path: PathBuf, cause: String },
+    #[error(
+        "{} has tokens but its store is missing; use `haltgate restore`, or delete the token files to start afresh",
+        .0.display()
+    )]
+    StoreMissing(PathBuf),
+    #[error("the control plane failed: {0}")]
+    System(#[from] io::Error),
+}
+
+impl StartError {
+    pub(super) fn listen(address: SocketAddr, cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::AddrInUse => Self::AddressInUse(address),
+            _ => Self::Listen { address, cause },
+        }
+    }
+
+    pub(super) fn store(path: &Path, error: impl Into<StoreError>) -> Self {
+        let error = error.into();
+        let (path, cause) = (path.to_owned(), error.to_string());
+        match error {
+            StoreError::Damaged(_) => Self::Damaged { path, cause },
+            StoreError::Newer(_) => Self::Newer { path, cause },
+            StoreError::Sqlite(_) | StoreError::Io(_) => Self::Unusable { path, cause },
+        }
+    }
+}

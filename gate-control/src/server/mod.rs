@@ -1,0 +1,158 @@
+//! `haltgate serve` as a library: one port for gates and the API, on threads of its own.
+
+mod data;
+mod error;
+mod grpc;
+mod listen;
+mod tls;
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{io, thread};
+
+use gate_core::protocol::MAX_LEASE;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+pub use self::data::{Restored, restore};
+pub use self::error::StartError;
+pub use self::tls::TlsFiles;
+use crate::api;
+use crate::driver::Driver;
+
+const MIN_LEASE: Duration = Duration::from_millis(50);
+
+/// How to serve.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Created if need be, and locked while serving.
+    pub data: PathBuf,
+    pub listen: SocketAddr,
+    /// The longest that a gate goes on allowing without the control plane. Whole milliseconds.
+    pub lease: Duration,
+    pub tls: Option<TlsFiles>,
+    /// Permits listening beyond loopback without TLS, where anyone on the path can forge a lease.
+    pub allow_plaintext: bool,
+}
+
+impl Options {
+    /// Loopback, port 7411, and a lease of 500 ms.
+    pub fn new(data: impl Into<PathBuf>) -> Self {
+        Self {
+            data: data.into(),
+            listen: (Ipv4Addr::LOCALHOST, 7411).into(),
+            lease: Duration::from_millis(500),
+            tls: None,
+            allow_plaintext: false,
+        }
+    }
+}
+
+/// A running control plane. Dropping it stops it.
+#[derive(Debug)]
+pub struct Server {
+    url: String,
+    runtime: tokio::runtime::Handle,
+    stop: CancellationToken,
+    thread: Option<thread::JoinHandle<thread::Result<()>>>,
+}
+
+impl Server {
+    /// Returns once the port is open and the store is loaded.
+    pub fn start(options: Options) -> Result<Self, StartError> {
+        let Options { data, listen, lease, tls, allow_plaintext } = options;
+        if !(MIN_LEASE..=MAX_LEASE).contains(&lease) {
+            return Err(StartError::Lease { min: MIN_LEASE, max: MAX_LEASE });
+        }
+        if tls.is_none() && !allow_plaintext && !listen.ip().is_loopback() {
+            return Err(StartError::Plaintext(listen));
+        }
+        let tls = tls.as_ref().map(TlsFiles::acceptor).transpose()?;
+        let folder = data::lock(&data)?;
+        let listener =
+            TcpListener::bind(listen).map_err(|source| StartError::listen(listen, source))?;
+        listener.set_nonblocking(true)?;
+        let url = format!(
+            "{}://{}",
+            if tls.is_some() { "https" } else { "http" },
+            listener.local_addr()?
+        );
+
+        let store = data::open(&folder)?;
+        let driver =
+            Driver::new(store, lease).map_err(|error| StartError::store(&folder.store(), error))?;
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+        let listener = {
+            let _context = runtime.enter();
+            tokio::net::TcpListener::from_std(listener)?
+        };
+        let (handle, driver) = driver.spawn(runtime.handle().clone())?;
+        let router = api::router(handle.clone(), &folder).merge(grpc::router(handle.clone()));
+
+        let (stop, runtime_handle) = (CancellationToken::new(), runtime.handle().clone());
+        let stopping = stop.clone();
+        let thread =
+            thread::Builder::new().name("haltgate-server".to_owned()).spawn(move || {
+                // The port stays open until the driver ends, so that gates can confirm the last writes.
+                let ended = async {
+                    tokio::select! {
+                        () = stopping.cancelled() => handle.stop().await,
+                        () = handle.ended() => {}
+                    }
+                };
+                runtime.block_on(listen::serve(listener, tls, router, ended));
+                let outcome = driver.join();
+                runtime.shutdown_background();
+                // Only now can no lease be granted, which the next holder of the lock relies on.
+                drop(folder);
+                outcome
+            })?;
+        Ok(Self { url, runtime: runtime_handle, stop, thread: Some(thread) })
+    }
+
+    /// What `HALTGATE_URL` should be.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Lets waiting writes finish, for five seconds at most, then stops. Gates go stale.
+    pub fn stop(self) {
+        drop(self);
+    }
+
+    /// Calls `ready` once SIGTERM and SIGINT are handled, then serves until one arrives.
+    pub fn run_until_signal(mut self, ready: impl FnOnce(&str)) -> Result<(), StartError> {
+        let (mut terminate, mut interrupt) = {
+            let _context = self.runtime.enter();
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+        };
+        let stop = self.stop.clone();
+        self.runtime.spawn(async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            tracing::info!("stopping");
+            stop.cancel();
+        });
+        ready(&self.url);
+        match self.thread.take().map(thread::JoinHandle::join) {
+            Some(Ok(Ok(()))) => Ok(()),
+            _ => Err(io::Error::other(
+                "a thread panicked; nothing acknowledged is lost, so start it again",
+            )
+            .into()),
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop.cancel();
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
+    }
+}
