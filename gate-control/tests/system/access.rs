@@ -1,0 +1,203 @@
+//! Every kind of caller on every route.
+
+use gate_control::api::types::{Action, Code, Fleet, Identity};
+use gate_core::{ConnectError, Gate, LinkError};
+use serde_json::{Value, json};
+
+use self::Caller::*;
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Caller {
+    Admin,
+    Operator,
+    Viewer,
+    GateRole,
+    /// The key of `team`, the parent of every grant that the table names.
+    Agent,
+    WrongToken,
+    NoToken,
+}
+
+const CALLERS: [Caller; 7] = [NoToken, WrongToken, Agent, GateRole, Viewer, Operator, Admin];
+const ADMIN: &[Caller] = &[Admin];
+const WRITERS: &[Caller] = &[Admin, Operator];
+const WRITERS_AND_AGENT: &[Caller] = &[Admin, Operator, Agent];
+const READERS: &[Caller] = &[Admin, Operator, Viewer];
+const READERS_AND_AGENT: &[Caller] = &[Admin, Operator, Viewer, Agent];
+const AUTHENTICATED: &[Caller] = &[Admin, Operator, Viewer, GateRole, Agent];
+
+/// In its path and body, `@` stands for a name that is new at each call.
+struct Route {
+    method: &'static str,
+    path: String,
+    body: Value,
+    allowed: &'static [Caller],
+}
+
+fn routes() -> Vec<Route> {
+    let route = |method, path: &str, body, allowed| Route {
+        method,
+        path: format!("/v1/{path}"),
+        body,
+        allowed,
+    };
+    let get = |path, allowed| route("GET", path, Value::Null, allowed);
+    let post = |path: &str, body, allowed| route("POST", path, body, allowed);
+    let row = json!({ "row": 1, "grant": { "name": "team/imported-@" } });
+    let mut routes = vec![
+        get("whoami", AUTHENTICATED),
+        get("grants", READERS_AND_AGENT),
+        get("grants/team%2F@", READERS_AND_AGENT),
+        get("fleet", READERS),
+        get("gates", READERS),
+        get("receipts/RECEIPT", READERS),
+        get("audit", READERS),
+        get("audit/verify", READERS),
+        get("tokens", ADMIN),
+        get("backup", ADMIN),
+        post("grants", json!({ "name": "new-@", "parent": "team" }), WRITERS_AND_AGENT),
+        post("imports", json!({ "rows": [row] }), WRITERS),
+        post("fleet/pause", Value::Null, WRITERS),
+        post("fleet/resume", Value::Null, WRITERS),
+        post("tokens", json!({ "name": "new-@", "role": "viewer" }), ADMIN),
+        post("tokens/@/revoke", Value::Null, ADMIN),
+    ];
+    for action in ["pause", "resume", "revoke", "release"] {
+        for dry_run in [false, true] {
+            let selection = json!({ "owner": "@", "dry_run": dry_run });
+            routes.push(post(&format!("selections/{action}"), selection, WRITERS));
+        }
+    }
+    routes.extend(Action::ALL.map(|action| {
+        let (body, allowed) = match action {
+            Action::Revoke | Action::Complete => (Value::Null, WRITERS_AND_AGENT),
+            Action::Erase => (Value::Null, ADMIN),
+            Action::Extend => (json!({ "expires": "2h" }), WRITERS),
+            Action::Renew => (json!({ "review": "7d" }), WRITERS),
+            Action::TopUp | Action::SetBudget => (json!({ "tokens": 5 }), WRITERS),
+            Action::Transfer => (json!({ "owner": "grace" }), WRITERS),
+            Action::Pause | Action::Resume | Action::Rotate | Action::Release | Action::Archive => {
+                (Value::Null, WRITERS)
+            }
+        };
+        post(&format!("grants/team%2F@/{}", action.as_str()), body, allowed)
+    }));
+    routes
+}
+
+#[test]
+fn each_route_serves_its_own_callers_and_changes_nothing_for_the_rest() {
+    let plane = Plane::start(LONG_LEASE);
+    let (admin, callers) = (plane.admin(), credentials(&plane));
+    let receipt = admin.act("team", "resume").id.to_string();
+    let revision = || admin.get("/v1/fleet").ok::<Fleet>().revision;
+    let mut names = (0..).map(|n| format!("n{n}"));
+    let mut faults = Vec::new();
+
+    for Route { method, path, body, allowed } in routes() {
+        let mut name = None;
+        for (caller, token) in &callers {
+            let target = name.get_or_insert_with(|| prepare(&admin, &path, names.next().unwrap()));
+            let body = serde_json::from_str(&body.to_string().replace('@', target)).unwrap();
+            let path = path.replace('@', target).replace("RECEIPT", &receipt);
+            let before = revision();
+
+            let answer = Api::new(plane.url(), token.as_deref()).send(method, &path, &body);
+
+            let as_expected = match caller {
+                _ if allowed.contains(caller) => answer.is_success(),
+                NoToken | WrongToken => answer.status == 401 && revision() == before,
+                _ => answer.status == 403 && revision() == before,
+            };
+            if !as_expected {
+                faults.push(format!("{caller:?} {method} {path}: {answer:?}"));
+            }
+            name.take_if(|_| answer.is_success() && method == "POST");
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn whoami_names_each_caller() {
+    let plane = Plane::start(LONG_LEASE);
+    let roles: Vec<String> = (credentials(&plane).iter())
+        .filter(|(caller, _)| AUTHENTICATED.contains(caller))
+        .map(|(_, token)| Api::new(plane.url(), token.as_deref()).get("/v1/whoami"))
+        .map(|answer| answer.ok::<Identity>().role)
+        .collect();
+    assert_eq!(roles, ["agent", "gate", "viewer", "operator", "admin"]);
+}
+
+#[test]
+fn stream_takes_the_gate_role_alone() {
+    let plane = Plane::start(LONG_LEASE);
+    for (caller, token) in credentials(&plane) {
+        let mut config = plane.config("gate");
+        config.token = token.unwrap_or_default();
+        match Gate::connect(config) {
+            Ok(_) => assert_eq!(caller, GateRole),
+            Err(ConnectError::Refused(LinkError::Unauthorized(_))) => assert_ne!(caller, GateRole),
+            Err(error) => panic!("{caller:?}: {error}"),
+        }
+    }
+}
+
+#[test]
+fn agents_key_reaches_nothing_outside_its_subtree() {
+    let plane = Plane::start(LONG_LEASE);
+    let admin = plane.admin();
+    admin.create("team");
+    let agent = plane.caller(&admin.create("team/a"));
+    agent.delegate(json!({ "name": "sub" }));
+    // One whose name merely starts like the agent's.
+    admin.create("team/ab");
+    admin.create("other");
+    let is_refused = |answer: Answer| matches!(answer.code(), Code::Forbidden | Code::NotFound);
+
+    for name in ["team", "team/ab", "other"] {
+        for name in [name.to_owned(), format!("id:{}", admin.show(name).id)] {
+            assert!(is_refused(agent.get(&grant_path(&name))), "{name}");
+            for action in ["revoke", "complete"] {
+                assert!(is_refused(agent.try_act(&name, action, Value::Null)), "{action} {name}");
+            }
+            let child = json!({ "name": "planted", "parent": name });
+            assert!(is_refused(agent.post("/v1/grants", child)), "{name}");
+        }
+        let listing = agent.get(&format!("/v1/grants?under={}", name.replace('/', "%2F")));
+        assert!(!listing.text.contains(&admin.show(name).id), "{listing:?}");
+    }
+    assert_eq!(agent.list(""), ["team/a", "team/a/sub"]);
+    assert_eq!(admin.list("?state=active").len(), 5);
+}
+
+/// Creates `team` too.
+fn credentials(plane: &Plane) -> [(Caller, Option<String>); 7] {
+    let admin = plane.admin();
+    CALLERS.map(|caller| {
+        let token = match caller {
+            Admin => plane.token("admin"),
+            Operator => admin.create_token("operator", "operator"),
+            Viewer => admin.create_token("viewer", "viewer"),
+            GateRole => plane.token("gate"),
+            Agent => admin.create("team"),
+            WrongToken => "not-a-token".to_owned(),
+            NoToken => return (caller, None),
+        };
+        (caller, Some(token))
+    })
+}
+
+/// Sets things up so that a call to `path` succeeds if it is allowed at all.
+fn prepare(admin: &Api, path: &str, name: String) -> String {
+    let grant = format!("team/{name}");
+    admin.create_with(&grant, json!({ "owner": name, "budget": 10 }));
+    if path.starts_with("/v1/tokens/") {
+        admin.create_token(&name, "viewer");
+    }
+    if path.ends_with("/archive") || path.ends_with("/erase") {
+        admin.act(&grant, "revoke");
+    }
+    name
+}

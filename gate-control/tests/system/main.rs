@@ -1,0 +1,25 @@
+//! The whole product, tested from outside: the real binary, real sockets, and gates in processes
+//! of their own where a test kills or freezes them.
+//!
+//! Tests wait for conditions and assert no speeds. The one bound on time is the lease, which is a
+//! safety property, and is judged from the gates' own records.
+
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod bad_input;
+mod budgets;
+mod clock;
+mod data_folder;
+mod delegation;
+mod feed;
+mod imports;
+mod leases;
+mod life_cycle;
+mod lost_update;
+mod records;
+mod stops;
+mod support;
+mod tls;
+mod writes;
