@@ -69,12 +69,12 @@ impl Permit {
 
     /// Resolves at the first `Deny`, `stale` included, so that a request idle in a queue ends too.
     pub async fn stopped(&self) -> Verdict {
-        self.until(|| self.check(), |verdict| matches!(verdict, Verdict::Deny(_))).await
+        self.until(|| self.standing(), |verdict| matches!(verdict, Verdict::Deny(_))).await
     }
 
     /// Resolves at the first `Hold` or `Deny`.
     pub async fn interrupted(&self) -> Verdict {
-        self.until(|| self.check(), |verdict| !verdict.is_allowed()).await
+        self.until(|| self.standing(), |verdict| !verdict.is_allowed()).await
     }
 
     /// Names this grant for another process of the same engine.
@@ -157,12 +157,19 @@ impl Permit {
 
     /// The verdict that repeating the last spend would get, without charging it.
     fn readiness(&self) -> Verdict {
-        match self.check() {
-            Verdict::Allow if self.slot.is_exhausted() => self.pass.end(Reason::Exhausted),
+        match self.standing() {
             Verdict::Allow if self.slot.claim.is_unmet() => {
                 self.cache.doorbell.ring();
                 Verdict::Hold(Reason::Refilling)
             }
+            verdict => verdict,
+        }
+    }
+
+    /// A check that also takes in a refused refill, which no later wake-up would announce.
+    fn standing(&self) -> Verdict {
+        match self.check() {
+            Verdict::Allow if self.slot.is_exhausted() => self.pass.end(Reason::Exhausted),
             verdict => verdict,
         }
     }

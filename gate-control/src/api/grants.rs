@@ -83,7 +83,7 @@ pub(super) async fn select(
 ) -> Result<Response> {
     let action =
         find_action(&[Action::Pause, Action::Resume, Action::Revoke, Action::Release], &action)?;
-    let (attempt, Selection { owner, labels, reason, dry_run }) =
+    let (attempt, Selection { owner, labels, reason, if_version, dry_run }) =
         caller.attempt(Permission::Operate, body).await?;
     let selector = Selector::new(owner.as_deref(), &labels)?;
     if dry_run {
@@ -92,7 +92,10 @@ pub(super) async fn select(
             .read(Permission::Operate, move |view, _| preview(view, action, &selector));
         return Ok(Json(preview.await?).into_response());
     }
-    let receipt = attempt.write(Command::Select { action, selector, reason }, wait).await?.receipt;
+    let receipt = attempt
+        .write(Command::Select { action, selector, reason, if_version }, wait)
+        .await?
+        .receipt;
     Ok(written(StatusCode::OK, receipt.complete, receipt))
 }
 
@@ -105,7 +108,13 @@ fn preview(view: &View<'_>, action: Action, selector: &Selector) -> Result<Previ
     let events = ledger.select(action, selector)?;
     let Record { grants, grants_affected, .. } = Record::draft(ledger, 0, &Vec::from_iter(&events));
     let grants = ledger.names_of(&grants);
-    Ok(Preview { dry_run: true, action: action.as_str().to_owned(), grants, grants_affected })
+    Ok(Preview {
+        dry_run: true,
+        action: action.as_str().to_owned(),
+        version: view.head.0,
+        grants,
+        grants_affected,
+    })
 }
 
 fn page(view: &View<'_>, principal: &Principal, query: &GrantQuery) -> Result<GrantPage> {

@@ -130,6 +130,9 @@ pub struct Selection {
     pub owner: Option<String>,
     pub labels: Labels,
     pub reason: Option<String>,
+    /// Refuse if a grant that matches has changed since this version, from a preview or from a
+    /// selection's receipt.
+    pub if_version: Option<u64>,
     /// Changes nothing, and answers with a [`Preview`] in place of a [`Receipt`].
     pub dry_run: bool,
 }
@@ -138,6 +141,8 @@ pub struct Selection {
 pub struct Preview {
     pub dry_run: bool,
     pub action: String,
+    /// A selection's version is a revision of the log.
+    pub version: u64,
     /// The first 1,000 of the grants that match, and of those below them.
     pub grants: Vec<String>,
     pub grants_affected: u64,
@@ -160,7 +165,7 @@ pub struct Receipt {
     /// The first 1,000 of the grants affected, those below the named ones included.
     pub grants: Vec<String>,
     pub grants_affected: u64,
-    /// The version that the write gave its grant, or the fleet's switch.
+    /// The version that the write gave its grant, its selection or the fleet's switch.
     pub version: Option<u64>,
     /// What those grants had spent, as far as gates had reported.
     pub tokens_spent: u64,
@@ -182,7 +187,8 @@ pub struct GateOutcome {
     pub latency_us: Option<u64>,
     /// Requests that were open when the stop reached this gate. Unknown until the gate says.
     pub cut: Option<u64>,
-    /// Of those, how many the engine has yet to end. They release nothing.
+    /// Of those, how many the engine has yet to end. They release nothing. Unknown if an earlier
+    /// stop had cut them all: that one's receipt keeps the count.
     pub open: Option<u64>,
 }
 

@@ -116,11 +116,10 @@ pub(super) struct Target {
     #[arg(group = "which", conflicts_with_all = ["owner", "labels", "dry_run"])]
     pub name: Option<String>,
     /// Every grant of this owner
-    #[arg(long, value_name = "WHO", group = "which", conflicts_with = "if_version")]
+    #[arg(long, value_name = "WHO", group = "which")]
     pub owner: Option<String>,
     /// Every grant with this label; repeat it to require several
-    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
-    #[arg(group = "which", conflicts_with = "if_version")]
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label, group = "which")]
     pub labels: Vec<(String, String)>,
     /// List what --owner and --label match, and change nothing
     #[arg(long)]

@@ -69,9 +69,14 @@ pub(super) fn restore(global: &Global, file: &Path, data: &Path) -> Result<Repor
         if let Some(path) = &restored.admin_token {
             lines.push(format!("An admin token is in {}.", path.display()));
         }
+        if !restored.tokens.is_empty() {
+            let tokens = restored.tokens.join(", ");
+            lines.push(format!("These tokens work; revoke any that should not: {tokens}."));
+        }
         lines.push(
-            "Stops made after the backup are not in it, so every grant is quarantined. Start \
-             `haltgate serve`, and `haltgate grant release` those that may go on."
+            "Stops, rotations and spending after the backup are not in it, so every grant is \
+             quarantined. Start `haltgate serve`, repeat what is missing, and \
+             `haltgate grant release` those that may go on."
                 .to_owned(),
         );
         lines.iter().map(|line| render::text(line)).collect::<Vec<_>>().join("\n")

@@ -28,11 +28,12 @@ pub(super) fn target(
         let request = ActionRequest { tree, ..ActionRequest::default() };
         return one(global, action, One { name, change }, request);
     }
-    let selection = Selection { owner, labels: labels(pairs)?, reason: change.reason, dry_run };
+    let Change { reason, if_version, write } = change;
+    let selection = Selection { owner, labels: labels(pairs)?, reason, if_version, dry_run };
     if dry_run {
         return global.report(&global.client()?.preview(action, &selection)?, render::preview);
     }
-    global.receipt(&global.writer(change.write)?.select(action, &selection)?)
+    global.receipt(&global.writer(write)?.select(action, &selection)?)
 }
 
 /// `action` is `Pause` or `Resume`.

@@ -21,10 +21,13 @@ pub(crate) struct Handle {
 /// Called once the step's append has succeeded or failed.
 pub(super) type Reply = Box<dyn FnOnce(Result<()>) + Send>;
 
+pub(super) type Change = Box<dyn FnOnce(&mut Plane, Now) -> Reply + Send>;
+pub(super) type Read = Box<dyn FnOnce(&View<'_>) + Send>;
+
 pub(super) enum Job {
     Write(Box<PendingWrite>),
-    Change(Box<dyn FnOnce(&mut Plane, Now) -> Reply + Send>),
-    Read(Box<dyn FnOnce(&View<'_>) + Send>),
+    Change(Change),
+    Read(Read),
     /// Lets waiting writes finish, then ends the driver.
     Stop,
 }

@@ -43,6 +43,11 @@ impl Driver {
         Ok(Self { store, lease, run })
     }
 
+    /// The longest lease that a gate may hold, from this run or an earlier one.
+    pub(crate) fn longest_lease(&self) -> Duration {
+        self.run.longest_lease()
+    }
+
     pub(crate) fn spawn(
         self,
         runtime: runtime::Handle,
@@ -61,6 +66,11 @@ impl Driver {
         let Self { mut store, lease, mut run } = self;
         while let Err(error) = run.serve(&mut store, &mut inbox) {
             tracing::error!(%error, "the store failed; gates will deny everything until it recovers");
+            if run.is_stopping() {
+                return;
+            }
+            // This ends every stream.
+            drop(run);
             run = loop {
                 if !inbox.refuse_all_for(RETRY_PERIOD) {
                     return;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gate_core::protocol::Instant;
 
-use super::handle::{Done, Downlink, Job, PendingWrite, Reply, outcome_unknown, unavailable};
+use super::handle::{Done, Downlink, Job, PendingWrite, Read, Reply, outcome_unknown, unavailable};
 use super::{Inbox, Input, Traffic, View};
 use crate::ledger::{Entry, Event};
 use crate::plane::{Dismissal, Now, Output, Plane, Record, SessionId, WaitId, Written};
@@ -33,7 +33,22 @@ pub(super) struct Run {
 struct Step {
     writes: Vec<(Box<PendingWrite>, Result<Written>)>,
     replies: Vec<Reply>,
-    read: Option<Box<dyn FnOnce(&View<'_>) + Send>>,
+    read: Option<Read>,
+}
+
+/// What one step learned about receipts.
+#[derive(Default)]
+struct Receipts {
+    changed: BTreeMap<u64, Record>,
+    completed: Vec<(WaitId, Record)>,
+}
+
+impl Receipts {
+    fn earlier(&mut self, store: &Store, revision: u64) -> Result<Option<Record>, StoreError> {
+        self.changed
+            .remove(&revision)
+            .map_or_else(|| store.receipt(revision), |record| Ok(Some(record)))
+    }
 }
 
 impl Run {
@@ -46,7 +61,7 @@ impl Run {
         Ok(run)
     }
 
-    pub(super) fn serve(mut self, store: &mut Store, inbox: &mut Inbox) -> Result<(), StoreError> {
+    pub(super) fn serve(&mut self, store: &mut Store, inbox: &mut Inbox) -> Result<(), StoreError> {
         let mut outcome = Ok(());
         while outcome.is_ok() && !self.is_drained() {
             outcome = self.step(store, inbox);
@@ -57,6 +72,14 @@ impl Run {
         self.plane.log_usage(Now::read());
         self.commit(store)?;
         self.snapshot(store)
+    }
+
+    pub(super) fn longest_lease(&self) -> Duration {
+        Duration::from_millis(self.plane.ledger().meta().longest_lease_ms)
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stop_at.is_some()
     }
 
     fn is_drained(&self) -> bool {
@@ -76,7 +99,7 @@ impl Run {
         }
 
         // Gates hear first; everything about receipts can wait those microseconds.
-        let mut receipts = BTreeMap::new();
+        let mut receipts = Receipts::default();
         self.deliver(store, &mut receipts)?;
         if !step.writes.is_empty() {
             for (write, written) in step.writes {
@@ -84,13 +107,15 @@ impl Run {
             }
             self.deliver(store, &mut receipts)?;
         }
+        // Stored first, so that no crash can make a receipt say less than its caller was told.
+        let Receipts { changed, completed } = receipts;
+        let saved = if changed.is_empty() { Ok(()) } else { store.save_receipts(&changed) };
+        completed.into_iter().for_each(|(id, record)| self.answer(store, id, record));
+        saved?;
         let now = Instant::now();
         self.answer_unfinished(store, |write| write.give_up_at.is_some_and(|at| now >= at));
         inbox.head.send_if_modified(|head| std::mem::replace(head, self.head.0) != self.head.0);
 
-        if !receipts.is_empty() {
-            store.save_receipts(&receipts)?;
-        }
         if let Some(read) = step.read {
             read(&self.view(store));
         }
@@ -201,16 +226,7 @@ impl Run {
         Ok(())
     }
 
-    fn deliver(
-        &mut self,
-        store: &Store,
-        receipts: &mut BTreeMap<u64, Record>,
-    ) -> Result<(), StoreError> {
-        let earlier =
-            |receipts: &mut BTreeMap<u64, Record>, revision| match receipts.remove(&revision) {
-                Some(record) => Ok(Some(record)),
-                None => store.receipt(revision),
-            };
+    fn deliver(&mut self, store: &Store, receipts: &mut Receipts) -> Result<(), StoreError> {
         for output in self.plane.poll_outputs(Instant::now()) {
             match output {
                 Output::Send(id, message) => {
@@ -233,14 +249,14 @@ impl Run {
                 }
                 Output::Complete(id, record) => {
                     // A repeat gets the first receipt, if that was ever completed.
-                    let record = earlier(receipts, record.revision)?.unwrap_or(record);
-                    receipts.insert(record.revision, record.clone());
-                    self.answer(store, id, record);
+                    let record = receipts.earlier(store, record.revision)?.unwrap_or(record);
+                    receipts.changed.insert(record.revision, record.clone());
+                    receipts.completed.push((id, record));
                 }
                 Output::Impact(gate, impact) => {
-                    if let Some(mut record) = earlier(receipts, impact.revision)? {
+                    if let Some(mut record) = receipts.earlier(store, impact.revision)? {
                         record.note_impact(gate, impact);
-                        receipts.insert(impact.revision, record);
+                        receipts.changed.insert(impact.revision, record);
                     }
                 }
             }

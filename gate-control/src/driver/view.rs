@@ -6,9 +6,6 @@ use crate::plane::{Now, Plane, Record};
 use crate::problem::{Result, refuse};
 use crate::store::{Head, Store, StoreError};
 
-const NOTICE: &str = "Output that was already delivered is not recalled, and output allowed just \
-                      before this stop may still be on its way.";
-
 #[derive(Debug)]
 pub(crate) struct View<'a> {
     pub(crate) plane: &'a Plane,
@@ -81,13 +78,6 @@ impl View<'_> {
     }
 
     pub(super) fn receipt(&self, entry: &Entry, record: Record) -> Receipt {
-        let is_stop = |event: &&Event| {
-            use Event::{Completed, FleetPaused, Paused, Revoked, Rotated};
-            matches!(
-                event,
-                Paused { .. } | Revoked { .. } | Completed { .. } | Rotated { .. } | FleetPaused
-            )
-        };
         Receipt {
             id: record.revision,
             action: entry
@@ -105,8 +95,27 @@ impl View<'_> {
             version: record.version,
             tokens_spent: record.tokens_spent,
             gates: record.gates,
-            notice: entry.events().iter().any(is_stop).then(|| NOTICE.to_owned()),
+            notice: entry.changes.first().and_then(|first| notice(&first.event)).map(str::to_owned),
             key: None,
         }
+    }
+}
+
+/// What a write does not do, though its name may suggest it.
+fn notice(event: &Event) -> Option<&'static str> {
+    match event {
+        Event::Paused { .. }
+        | Event::Revoked { .. }
+        | Event::Completed { .. }
+        | Event::Rotated { .. }
+        | Event::FleetPaused => Some(
+            "Output that was already delivered is not recalled, and output allowed just before \
+             this stop may still be on its way.",
+        ),
+        Event::Erased { .. } => Some(
+            "The text remains in earlier backups and exports, and in any replaced-*.db that a \
+             restore left in the data folder. The reason for this erasure is kept.",
+        ),
+        _ => None,
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Request {
 pub(crate) enum Command {
     Create(NewGrant),
     Act { name: String, action: Action, request: ActionRequest },
-    Select { action: Action, selector: Selector, reason: Option<String> },
+    Select { action: Action, selector: Selector, reason: Option<String>, if_version: Option<u64> },
     Fleet { paused: bool, request: ActionRequest },
     AcceptImport { grants: usize },
     CreateToken(NewToken),
@@ -33,6 +33,7 @@ pub(crate) enum Command {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is taken apart at once, and never stored")]
 pub(crate) enum Decision {
     Applied(Entry),
     /// The same write was applied before, at this revision.
@@ -138,6 +139,7 @@ impl Ledger {
     pub(crate) fn version_after(&self, entry: &Entry, command: &Command) -> Option<u64> {
         match command {
             Command::Fleet { .. } => Some(self.meta.fleet_version),
+            Command::Select { .. } => Some(self.meta.revision),
             Command::Create(_) | Command::Act { .. } => {
                 Some(self.tree.get(entry.changes.first()?.event.grant()?)?.version)
             }
@@ -166,19 +168,19 @@ impl Ledger {
                 "a selector needs an owner or a label; `pause --all` stops the whole fleet"
             );
         }
-        let running = |grant: &&Grant| grant.is_current() && !self.state(grant.id).0.is_ended();
-        let matching = Vec::from_iter(
-            self.tree.iter().filter(|grant| selector.matches(grant) && grant.is_current()),
-        );
+        // An accepted import's grants count, or they would go live just after the stop.
+        let exists = |it: &Grant| it.is_current() || (it.is_staged() && self.meta.import_accepted);
+        let matching = self.tree.iter().filter(|it| exists(it) && selector.matches(it));
+        let running = |it: &Grant| !self.state(it.id).0.is_ended();
         // A stop covers what has already stopped, so that repeating it waits for the gates again.
         let event = |it: &Grant| match action {
             Action::Revoke => Some(Event::Revoked { grant: it.id }),
             Action::Pause => Some(Event::Paused { grant: it.id }),
-            Action::Resume if running(&it) => Some(Event::Resumed { grant: it.id }),
-            Action::Release if running(&it) => Some(Event::Released { grant: it.id }),
+            Action::Resume if running(it) => Some(Event::Resumed { grant: it.id }),
+            Action::Release if running(it) => Some(Event::Released { grant: it.id }),
             _ => None,
         };
-        Ok(matching.into_iter().filter_map(event).collect())
+        Ok(matching.filter_map(event).collect())
     }
 
     fn decide(
@@ -195,8 +197,9 @@ impl Ledger {
             Command::Act { name, action, request } => {
                 return self.change(self.find(principal, name)?, *action, request, digest, now);
             }
-            Command::Select { action, selector, .. } => {
+            Command::Select { action, selector, if_version, .. } => {
                 let events = self.select(*action, selector)?;
+                if_version.map_or(Ok(()), |version| self.check_unchanged(&events, version))?;
                 if events.is_empty() {
                     // Success here would tell an operator with a typing slip that all had stopped.
                     refuse!(
@@ -228,6 +231,24 @@ impl Ledger {
             Command::RevokeToken { name, request } => self.revoke_token(name, request)?,
         };
         Ok(vec![event.into()])
+    }
+
+    fn check_unchanged(&self, events: &[Event], revision: u64) -> Result<()> {
+        if revision > self.meta.revision {
+            refuse!(
+                VersionMismatch,
+                "there is no version {revision} yet; a dry run shows the current one"
+            );
+        }
+        let mut grants = events.iter().filter_map(|event| self.tree.get(event.grant()?));
+        match grants.find(|grant| grant.changed_at > revision) {
+            Some(changed) => refuse!(
+                VersionMismatch,
+                "{} has changed since version {revision}; see how, then decide again",
+                changed.name()
+            ),
+            None => Ok(()),
+        }
     }
 
     fn revoke_token(&self, name: &str, request: &ActionRequest) -> Result<Event> {

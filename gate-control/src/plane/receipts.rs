@@ -4,7 +4,7 @@ use gate_core::protocol::{Instant, wire};
 use serde::{Deserialize, Serialize};
 
 use super::{Output, Plane, Written};
-use crate::api::types::{GateOutcome, Outcome};
+use crate::api::types::{GateOutcome, Outcome, State};
 use crate::ledger::{Entry, Event, GateId, GrantId, Ledger};
 
 /// How many of the affected grants a receipt names.
@@ -32,6 +32,8 @@ pub(super) struct Wait {
     gates: Vec<GateId>,
     /// The grants whose spending the receipt adds up.
     tops: Vec<GrantId>,
+    /// Zero, unless requests that an earlier stop cut may still be open.
+    open_if_none_cut: Option<u64>,
     through: u64,
     arrived: Instant,
     pub(super) fence: Instant,
@@ -44,14 +46,23 @@ impl Record {
         let mut record = Self { revision, tokens_spent: spent(ledger, &tops), ..Self::default() };
         let retiring =
             matches!(events.first(), Some(Event::Archived { .. } | Event::Erased { .. }));
-        for grant in tops.iter().flat_map(|top| tree.subtree(*top)) {
-            if grant.is_current() || retiring || tops.binary_search(&grant.id).is_ok() {
-                record.grants_affected += 1;
-                if record.grants.len() < NAMED_GRANTS {
-                    record.grants.push(grant.id);
-                }
+        let reached = |&top: &GrantId| {
+            tree.subtree(top).filter(move |grant| retiring || grant.is_current() || grant.id == top)
+        };
+        // A whole tree has a running count, so that stopping a large one delays no heartbeat.
+        let count = |top: &GrantId| match tree.get(*top) {
+            Some(root) if root.parent.is_none() && !retiring && tree.staged().len() == 0 => {
+                1 + tree.tree_size(*top)
             }
-        }
+            _ => reached(top).count() as u64,
+        };
+        let (alone, trees): (Vec<&Event>, Vec<&Event>) =
+            events.iter().partition(|event| reaches_one_grant(event));
+        let trees = self::tops(ledger, &trees);
+        let alone = alone.iter().filter_map(|event| event.grant());
+        let below = trees.iter().flat_map(reached).map(|grant| grant.id);
+        record.grants = alone.clone().chain(below).take(NAMED_GRANTS).collect();
+        record.grants_affected = alone.count() as u64 + trees.iter().map(count).sum::<u64>();
         if let [Event::ImportAccepted { grants }] = events {
             record.grants_affected = *grants;
         }
@@ -94,10 +105,12 @@ impl Plane {
             cut: None,
             open: None,
         }));
+        let tops = tops(&self.ledger, &events);
         let mut wait = Wait {
+            open_if_none_cut: (!were_stopped_before(&self.ledger, &tops, revision)).then_some(0),
             record,
             gates: gates.iter().map(|gate| gate.id).collect(),
-            tops: tops(&self.ledger, &events),
+            tops,
             through: written.through,
             arrived,
             fence: self.fence(now),
@@ -171,9 +184,20 @@ impl Wait {
         if let Some(index) = self.pending(gate) {
             let gate = &mut self.record.gates[index];
             (gate.outcome, gate.latency_us) = (Outcome::Confirmed, micros(self.arrived, now));
-            (gate.cut, gate.open) = (gate.cut.or(Some(0)), gate.open.or(Some(0)));
+            (gate.cut, gate.open) = (gate.cut.or(Some(0)), gate.open.or(self.open_if_none_cut));
         }
     }
+}
+
+/// Whether the grants below are left as they were, unless they have events of their own.
+fn reaches_one_grant(event: &Event) -> bool {
+    matches!(event, Event::Rotated { .. } | Event::Released { .. } | Event::Transferred { .. })
+}
+
+/// Whether a stop before that revision already reached any of these grants.
+fn were_stopped_before(ledger: &Ledger, tops: &[GrantId], revision: u64) -> bool {
+    let mut lineages = tops.iter().flat_map(|top| ledger.tree().lineage(*top));
+    lineages.any(|grant| grant.state() != State::Active && grant.stopped_at < revision)
 }
 
 /// The topmost grants that the events reach, sorted.

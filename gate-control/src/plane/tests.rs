@@ -234,6 +234,29 @@ fn an_expiry_that_has_fallen_due_reaches_the_gate_before_its_next_lease() {
 }
 
 #[test]
+fn a_receipt_names_no_child_that_the_write_left_alone() {
+    let mut world = World::with_grants(0, &[("a", None), ("a/b", None)]);
+    for action in [Action::Rotate, Action::Release, Action::Pause] {
+        world.write(&act("a", action, ActionRequest::default()));
+    }
+    world.step();
+    let counts = world.receipts.iter().map(|record| (record.grants.len(), record.grants_affected));
+    assert_eq!(Vec::from_iter(counts), [(1, 1), (1, 1), (2, 2)]);
+}
+
+#[test]
+fn a_second_stop_does_not_claim_that_nothing_is_open() {
+    let mut world = World::with_grants(1, &[("a", None)]);
+    let _stuck = world.admit(0, "a");
+    for _ in 0..2 {
+        world.write(&revoke("a"));
+        world.settle();
+    }
+    let counts = world.receipts.iter().map(|record| (record.gates[0].cut, record.gates[0].open));
+    assert_eq!(Vec::from_iter(counts), [(Some(1), Some(1)), (Some(0), None)]);
+}
+
+#[test]
 fn a_large_spend_is_served_whole_by_recalling_a_siblings_idle_slice() {
     let mut world =
         World::with_grants(2, &[("team", Some(1000)), ("team/a", None), ("team/b", None)]);

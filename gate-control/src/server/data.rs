@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::StartError;
 use crate::api::types::Role;
-use crate::ledger::{Digest, Event, Ledger};
+use crate::ledger::{Digest, Event, Ledger, Token};
 use crate::plane::with_drift;
 use crate::secret;
 use crate::store::{Folder, Head, Store, StoreError};
@@ -22,6 +22,8 @@ use crate::store::{Folder, Head, Store, StoreError};
 pub struct Restored {
     /// How many grants are now quarantined.
     pub grants: u64,
+    /// The backup's tokens that work again. Some may have been revoked in a store that is lost.
+    pub tokens: Vec<String>,
     /// A new admin token, written because the folder had none that the backup knows.
     pub admin_token: Option<PathBuf>,
     /// Where the store that was in the folder has been moved.
@@ -34,44 +36,57 @@ pub fn restore(backup: &Path, data: &Path) -> Result<Restored, StartError> {
     let mut source = File::open(backup).map_err(|error| StartError::store(backup, error))?;
     let folder = lock(data)?;
     let unusable = |error: StoreError| StartError::store(data, error);
-    (|| io::copy(&mut source, &mut Folder::blank(&folder.draft())?))()
-        .map_err(|error| unusable(error.into()))?;
-    let (store, mut ledger, head) = load_verified(&folder.draft()).map_err(|error| {
-        _ = Folder::discard(&folder.draft());
+    let draft = folder.restoring();
+    let copied = Folder::blank(&draft).and_then(|mut file| io::copy(&mut source, &mut file));
+    copied.map_err(|error| unusable(error.into()))?;
+    let (store, mut ledger, head) = load_verified(&draft).map_err(|error| {
+        _ = Folder::discard(&draft);
         StartError::store(backup, error)
     })?;
 
-    // Gates follow only a later history than their own, which may be that of the store being replaced.
-    let replaced = Store::open(&folder.store()).and_then(|store| store.load()).ok();
-    let metas = || replaced.iter().map(|(ledger, ..)| ledger.meta()).chain([ledger.meta()]);
+    let current = Store::open(&folder.store()).and_then(|store| store.load());
+    let current = current.ok().map(|(ledger, ..)| ledger);
+    let metas = || current.iter().chain([&ledger]).map(Ledger::meta);
+    // Gates follow only a later history than their own, which may be that of the current store.
     let history = metas().map(|meta| meta.history + 1).fold(history_now(), u64::max);
-    let lease_ms = metas().map(|meta| meta.longest_lease_ms).max().unwrap_or(0);
+    let leases = metas().map(|meta| Duration::from_millis(meta.longest_lease_ms));
+    let lease = leases.chain(folder.noted_lease()).max().unwrap_or_default();
 
     let mut events = vec![Event::Restored { history }];
-    let held = fs::read_to_string(folder.token("admin")).map(|token| Digest::of(token.trim()));
-    let is_held = |digest| held.as_ref().is_ok_and(|held| *held == digest);
+    let (revoked, live) = sort_tokens(&ledger, current.as_ref());
+    events.extend(revoked.iter().map(|token| Event::TokenRevoked { token: token.name.clone() }));
+    let held = fs::read_to_string(folder.token("admin")).ok().map(|token| Digest::of(token.trim()));
     let mut admin_token = None;
-    if !ledger
-        .tokens()
-        .any(|token| token.role == Role::Admin && !token.revoked && is_held(token.digest))
-    {
+    if !live.iter().any(|token| token.role == Role::Admin && Some(token.digest) == held) {
         let name = format!("admin-{history}");
-        let file = if held.is_ok() { name.as_str() } else { "admin" };
+        let file = if held.is_some() { name.as_str() } else { "admin" };
         let (event, path) = issue_token(&folder, file, &name, Role::Admin).map_err(unusable)?;
         events.push(event);
         admin_token = Some(path);
     }
+    let tokens = live.iter().map(|token| token.name.clone()).collect();
     finish(store, &mut ledger, head, events).map_err(unusable)?;
     // Gates that enrolled after the backup are in no log now, so their leases are waited out here.
-    thread::sleep(with_drift(Duration::from_millis(lease_ms)));
+    thread::sleep(with_drift(lease));
 
-    let replaced = set_aside(&folder, history).and_then(|old| folder.adopt_draft().map(|()| old));
+    let replaced = set_aside(&folder, history).and_then(|old| folder.adopt(&draft).map(|()| old));
+    let quarantined = ledger.tree().iter().filter(|grant| grant.quarantined && grant.is_current());
     Ok(Restored {
-        grants: ledger.tree().iter().filter(|grant| grant.quarantined && grant.is_current()).count()
-            as u64,
+        grants: quarantined.count() as u64,
+        tokens,
         admin_token,
         replaced: replaced.map_err(|error| unusable(error.into()))?,
     })
+}
+
+/// The backup's live tokens: those that `current` has since revoked, and the rest.
+fn sort_tokens<'a>(
+    backup: &'a Ledger,
+    current: Option<&Ledger>,
+) -> (Vec<&'a Token>, Vec<&'a Token>) {
+    let now = || current.into_iter().flat_map(Ledger::tokens);
+    let live = backup.tokens().filter(|token| !token.revoked);
+    live.partition(|token| now().any(|same| same.digest == token.digest && same.revoked))
 }
 
 pub(super) fn lock(data: &Path) -> Result<Folder, StartError> {
@@ -108,7 +123,7 @@ fn found(folder: &Folder) -> Result<(), StoreError> {
     }
     finish(store, &mut Ledger::default(), Head::default(), events)?;
     Folder::journals(&folder.store()).try_for_each(|journal| Folder::discard(&journal))?;
-    Ok(folder.adopt_draft()?)
+    Ok(folder.adopt(&folder.draft())?)
 }
 
 fn load_verified(path: &Path) -> Result<(Store, Ledger, Head), StoreError> {

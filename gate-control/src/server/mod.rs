@@ -83,6 +83,9 @@ impl Server {
         let store = data::open(&folder)?;
         let driver =
             Driver::new(store, lease).map_err(|error| StartError::store(&folder.store(), error))?;
+        folder
+            .note_lease(driver.longest_lease())
+            .map_err(|error| StartError::store(&data, error))?;
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
         let listener = {
             let _context = runtime.enter();

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// Holds the folder's lock until it is dropped, or the process dies.
 #[derive(Debug)]
@@ -32,9 +33,14 @@ impl Folder {
         self.path.join("haltgate.db")
     }
 
-    /// Where a store is built before it takes the real one's place.
+    /// Where the first store is built.
     pub(crate) fn draft(&self) -> PathBuf {
         self.path.join("haltgate.db.new")
+    }
+
+    /// Where a restored store is built. Not the draft, which says that there never was a store.
+    pub(crate) fn restoring(&self) -> PathBuf {
+        self.path.join("haltgate.db.restoring")
     }
 
     /// Where a backup is built before it is sent.
@@ -69,17 +75,32 @@ impl Folder {
     }
 
     pub(crate) fn write_token(&self, name: &str, token: &str) -> io::Result<PathBuf> {
-        // A temporary file is readable by this user alone.
-        let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
-        writeln!(file, "{token}")?;
-        file.persist(self.token(name))?.sync_all()?;
-        self.sync()?;
+        self.write_line(&self.token(name), token)?;
         Ok(self.token(name))
     }
 
-    pub(crate) fn adopt_draft(&self) -> io::Result<()> {
-        File::open(self.draft())?.sync_all()?;
-        fs::rename(self.draft(), self.store())?;
+    /// Kept outside the store too, since a restore needs it most when the store is unreadable.
+    pub(crate) fn note_lease(&self, lease: Duration) -> io::Result<()> {
+        self.write_line(&self.path.join("lease"), &humantime::format_duration(lease).to_string())
+    }
+
+    pub(crate) fn noted_lease(&self) -> Option<Duration> {
+        humantime::parse_duration(fs::read_to_string(self.path.join("lease")).ok()?.trim()).ok()
+    }
+
+    /// Makes that file the store.
+    pub(crate) fn adopt(&self, draft: &Path) -> io::Result<()> {
+        File::open(draft)?.sync_all()?;
+        fs::rename(draft, self.store())?;
+        self.sync()
+    }
+
+    fn write_line(&self, path: &Path, line: &str) -> io::Result<()> {
+        // A temporary file is readable by this user alone.
+        let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
+        writeln!(file, "{line}")?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
         self.sync()
     }
 

@@ -19,6 +19,7 @@ mod leases;
 mod life_cycle;
 mod lost_update;
 mod records;
+mod recovery;
 mod stops;
 mod support;
 mod tls;

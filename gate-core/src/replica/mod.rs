@@ -42,6 +42,8 @@ pub struct Replica {
     position: Option<wire::Position>,
     lease: Duration,
     leased: bool,
+    /// The end of the lease that was just replaced, which may have passed before its renewal landed.
+    replaced_lease: Option<Instant>,
     next_nonce: u64,
     stream: Option<Stream>,
     permits: Permits,
@@ -78,6 +80,7 @@ impl Replica {
             position: None,
             lease: MIN_SILENCE,
             leased: false,
+            replaced_lease: None,
             next_nonce: 0,
             stream: None,
             outbox: VecDeque::new(),
@@ -129,6 +132,9 @@ impl Replica {
         if self.leased && now >= self.cache.authority.lease.until() {
             // Only a courtesy to those who wait: checks read the clock themselves.
             self.leased = false;
+            self.cache.wake_waiters();
+        }
+        if self.replaced_lease.take().is_some_and(|until| now >= until) {
             self.cache.wake_waiters();
         }
         let mut heartbeat_due = false;
@@ -304,7 +310,9 @@ impl Replica {
         stream.heartbeat_at = stream.heartbeat_at.min(now + self.lease / HEARTBEATS_PER_LEASE);
         if let Some(&(_, sent)) = stream.heartbeats.iter().find(|(nonce, _)| *nonce == lease.nonce)
         {
-            let was_stale = now >= self.cache.authority.lease.until();
+            let replaced = self.cache.authority.lease.until();
+            let was_stale = now >= replaced;
+            self.replaced_lease = (!was_stale).then_some(replaced);
             // Counting from the sending means that a delayed answer extends nothing.
             let until = sent + self.lease;
             self.cache.authority.lease.set(until);

@@ -67,7 +67,11 @@ impl Permits {
         for record in records {
             let Some((cell, _)) = self.cache.grants.get(&record.id) else { continue };
             if record.key.is_none() {
-                self.accounts.remove(&record.id);
+                // Emptied, or a permit that arrives late would find tokens that no account explains.
+                self.accounts
+                    .remove(&record.id)
+                    .iter_mut()
+                    .for_each(|account| account.settle(true));
                 self.active.remove(&record.id);
             } else if cell.balance.is_metered() != record.metered {
                 let account = self.activate(&cell, now);

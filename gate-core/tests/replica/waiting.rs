@@ -139,6 +139,25 @@ fn ready_resolves_when_the_refill_is_refused() {
 }
 
 #[test]
+fn stopped_resolves_when_the_refill_is_refused() {
+    let (mut plane, permit) = refilling();
+    let refuse = || plane.push_slice(wire::Slice { available: Some(4), ..loan(1, 0) });
+    assert_eq!(woken_by(permit.stopped(), refuse), Poll::Ready(Deny(Exhausted)));
+}
+
+#[test]
+fn renewal_that_lands_after_the_old_lease_ends_wakes_waiters() {
+    let (mut plane, permit) = running();
+    plane.advance(Duration::from_millis(LEASE_MS - 1));
+    let nonce = plane.heartbeat();
+    plane.answer(nonce).unwrap();
+    assert_eq!(
+        woken_by(permit.stopped(), || plane.advance(Duration::from_millis(2))),
+        Poll::Pending
+    );
+}
+
+#[test]
 fn ready_resolves_when_the_budget_is_lifted() {
     let (mut plane, permit) = refilling();
     assert_eq!(woken_by(permit.ready(), || plane.push([grant(1)])), Poll::Ready(Allow));

@@ -61,7 +61,9 @@ pub fn receipt(receipt: &Receipt) -> String {
 
 pub(super) fn preview(preview: &Preview) -> String {
     let affected = count(preview.grants_affected, "grant");
-    let mut lines = vec![format!("Dry run: {} would affect {affected}.", preview.action)];
+    let Preview { action, version, .. } = preview;
+    let mut lines =
+        vec![format!("Dry run at version {version}: {action} would affect {affected}.")];
     lines.extend(preview.grants.iter().map(|name| format!("  {name}")));
     let unnamed = preview.grants_affected.saturating_sub(preview.grants.len() as u64);
     if unnamed > 0 {

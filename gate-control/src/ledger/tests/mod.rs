@@ -5,7 +5,7 @@ mod model;
 use jiff::Timestamp;
 
 use super::*;
-use crate::api::types::{Action, ActionRequest, Code, NewGrant, Role};
+use crate::api::types::{Action, ActionRequest, Code, ImportRow, NewGrant, Role};
 use crate::limits;
 use crate::problem::Result;
 
@@ -98,4 +98,35 @@ fn a_restore_never_reuses_an_id() {
         ledger.tree.named("a").unwrap().id
     };
     assert_ne!(id_after_restore(2), id_after_restore(3));
+}
+
+fn select(action: Action, if_version: Option<u64>) -> Request {
+    let selector = Selector::new(Some("ops"), &Default::default()).unwrap();
+    request("admin", Command::Select { action, selector, reason: None, if_version }, "")
+}
+
+#[test]
+fn a_late_resume_by_selector_cannot_undo_a_newer_pause() {
+    let (mut ledger, _) = founded();
+    run(&mut ledger, &create("a", None)).unwrap();
+    let seen = run(&mut ledger, &select(Action::Pause, None)).unwrap().header.revision;
+    let newer = run(&mut ledger, &act("a", Action::Pause, ActionRequest::default())).unwrap();
+
+    let late = run(&mut ledger, &select(Action::Resume, Some(seen)));
+    assert_eq!(late.unwrap_err().code, Code::VersionMismatch);
+    run(&mut ledger, &select(Action::Resume, Some(newer.header.revision))).unwrap();
+    assert_eq!(ledger.tree.named("a").unwrap().state(), State::Active);
+}
+
+#[test]
+fn a_selector_stops_an_import_that_is_accepted_and_not_yet_published() {
+    let (mut ledger, _) = founded();
+    let grant = NewGrant { name: "a".into(), owner: Some("ops".into()), ..NewGrant::default() };
+    let rows = [(ImportRow { row: 1, grant }, Digest::of("key"))];
+    assert_eq!(ledger.stage(&Digest::of("admin"), &rows, START).unwrap().1, None);
+    run(&mut ledger, &request("admin", Command::AcceptImport { grants: 1 }, "")).unwrap();
+
+    run(&mut ledger, &select(Action::Revoke, None)).unwrap();
+    ledger.record(START, vec![Event::ImportPublished { grants: 1 }.into()]);
+    assert_eq!(ledger.tree.named("a").unwrap().state(), State::Revoked);
 }
