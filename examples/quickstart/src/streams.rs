@@ -66,6 +66,10 @@ impl<'scope, 'env> Streams<'scope, 'env> {
             let generate = AssertUnwindSafe(|| engine::generate(model, permit, &request, release));
             // The reader waits for every stream's end, so a panic must be reported as one.
             let end = catch_unwind(generate).unwrap_or_else(|_| bail!("the engine panicked"));
+            // The watcher below may wake late, or sleep through a brief `stale`.
+            if matches!(end, Ok(End::Denied(_))) {
+                _ = sender.send((name, Event::Denial(Instant::now())));
+            }
             _ = sender.send((name, Event::End(end)));
         });
 
@@ -81,7 +85,8 @@ impl<'scope, 'env> Streams<'scope, 'env> {
 
     /// Shows every stream until the one called `name` satisfies `done`, or ends.
     pub fn show_until(&mut self, name: &'static str, done: impl Fn(&Record) -> bool) -> Result<()> {
-        while !self.records.get(name).is_some_and(|record| done(record) || record.is_over()) {
+        let is_enough = |record: &Record| done(record) || record.trace.end.is_some();
+        while !self.records.get(name).is_some_and(is_enough) {
             let (from, event) = self.events.recv()?;
             let record = self.records.entry(from).or_default();
             match event {
@@ -90,7 +95,7 @@ impl<'scope, 'env> Streams<'scope, 'env> {
                     record.text += &token.text;
                     self.screen.text(from, &token.text).context("cannot write the output")?;
                 }
-                Event::Denial(at) => record.first_denial = Some(at),
+                Event::Denial(at) => _ = record.first_denial.get_or_insert(at),
                 Event::End(end) => record.trace.end = Some(end.context("the model failed")?),
             }
         }
@@ -111,14 +116,5 @@ impl<'scope, 'env> Streams<'scope, 'env> {
 impl Drop for Streams<'_, '_> {
     fn drop(&mut self) {
         self.permits.iter().for_each(|permit| permit.close());
-    }
-}
-
-impl Record {
-    fn is_over(&self) -> bool {
-        match self.trace.end {
-            Some(End::Denied(_)) => self.first_denial.is_some(),
-            end => end.is_some(),
-        }
     }
 }
