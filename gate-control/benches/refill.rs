@@ -17,7 +17,9 @@ const TARGET_PERCENT: f64 = 0.1;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let data = tempfile::tempdir()?;
-    let server = Server::start(Options::new(data.path()))?;
+    let mut options = Options::new(data.path());
+    options.listen.set_port(0);
+    let server = Server::start(options)?;
     let config =
         |name| fs::read_to_string(data.path().join(name)).map(|t| Config::new(server.url(), t));
     let grant = Client::new(&config("admin.token")?)?.create_grant(&NewGrant {

@@ -1,0 +1,57 @@
+//! The audit trail.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// The query of `GET /v1/audit`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuditQuery {
+    /// Only later revisions: the previous page's `next`.
+    pub after: u64,
+    pub grant: Option<String>,
+    /// `token:NAME`, `grant:NAME`, `system`, or a bare name.
+    pub actor: Option<String>,
+    /// An event's `kind`, such as `revoked`.
+    pub kind: Option<String>,
+    /// A date or timestamp, or a duration ago.
+    pub since: Option<String>,
+    pub until: Option<String>,
+    /// Include entries that only record loans and usage.
+    pub usage: bool,
+    /// At the end of the log, wait up to this long (30 s at most) for it to grow.
+    pub wait_ms: u64,
+}
+
+/// The log has been read to its end when `next` equals `head`. A page before that can be empty.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AuditPage {
+    pub entries: Vec<AuditEntry>,
+    pub next: u64,
+    pub head: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AuditEntry {
+    pub revision: u64,
+    pub at: Timestamp,
+    pub actor: String,
+    pub reason: Option<String>,
+    /// Objects with a `kind`. One about a grant has `grant` (its id) and `name`, and any text that
+    /// it set, such as `owner`.
+    pub events: Vec<serde_json::Value>,
+    /// The exact bytes that are hashed. They hold digests of users' text, never the text.
+    pub body: String,
+    /// SHA-256 of the previous entry's hash (32 zero bytes for the first) followed by `body`.
+    pub hash: String,
+}
+
+/// `GET /v1/audit/verify`. A broken chain is an answer, not an error.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Verification {
+    pub valid: bool,
+    /// How many entries were found sound, and the hash of the last of them.
+    pub entries: u64,
+    pub hash: String,
+    pub problem: Option<String>,
+}
