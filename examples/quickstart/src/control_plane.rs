@@ -15,8 +15,6 @@ use gate_core::{Config, Gate};
 use tempfile::TempDir;
 
 pub const LEASE: Duration = Duration::from_millis(500);
-/// The lease and the control plane's allowance for clock drift, which is 1% and 2 ms.
-pub const FENCE: Duration = LEASE.saturating_add(Duration::from_millis(5 + 2));
 
 pub struct ControlPlane {
     // Declared first, so that it stops before its folder is removed.

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use gate_control::cli::render;
+use gate_control::server::with_drift;
 use gate_core::{Permit, Reason};
 
-use crate::control_plane::{ControlPlane, FENCE, LEASE};
+use crate::control_plane::{ControlPlane, LEASE};
 use crate::engine::End;
 use crate::evidence::{Evidence, verify_next_check};
 use crate::model::Model;
@@ -64,7 +65,7 @@ fn operate(
         bystander: bystander.trace,
         revoke_returned,
         control_plane_stopped,
-        fence: FENCE,
+        fence: with_drift(LEASE),
     };
     evidence.verify()?;
     streams.say(format!(

@@ -249,8 +249,8 @@ impl Plane {
     }
 }
 
-/// A gate's clock may run this much slower than ours: 1%, and 2 ms.
-pub(crate) fn with_drift(lease: Duration) -> Duration {
+/// How long a lease can last on a gate whose clock runs slow: 1% and 2 ms longer.
+pub fn with_drift(lease: Duration) -> Duration {
     lease + lease / 100 + Duration::from_millis(2)
 }
 

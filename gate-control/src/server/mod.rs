@@ -20,6 +20,7 @@ pub use self::error::StartError;
 pub use self::tls::TlsFiles;
 use crate::api;
 use crate::driver::Driver;
+pub use crate::plane::with_drift;
 
 const MIN_LEASE: Duration = Duration::from_millis(50);
 
