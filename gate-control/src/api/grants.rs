@@ -119,6 +119,12 @@ fn preview(view: &View<'_>, action: Action, selector: &Selector) -> Result<Previ
 
 fn page(view: &View<'_>, principal: &Principal, query: &GrantQuery) -> Result<GrantPage> {
     let (ledger, tree) = (view.ledger(), view.ledger().tree());
+    if query.state == Some(types::State::Erased) {
+        refuse!(
+            Invalid,
+            "erased grants have no names to list; `haltgate audit --kind erased` shows their ids"
+        );
+    }
     let labels = match query.label.as_deref().map(|label| label.split_once('=')) {
         Some(Some((key, value))) => Labels::from([(key.to_owned(), value.to_owned())]),
         Some(None) => refuse!(Invalid, "a label is written KEY=VALUE"),

@@ -91,6 +91,7 @@ fn erased_text_is_in_no_file_and_the_chain_still_verifies() {
             assert!(answer.is_success() && !answer.text.contains(MARK), "{path}");
         }
         assert_eq!(admin.show(&id).state, State::Erased);
+        assert_eq!(admin.get("/v1/grants?state=erased").code(), Code::Invalid);
         assert_eq!(admin.show("bystander").purpose.as_deref(), Some("stays"));
         assert!(admin.verify().valid);
         plane.restart();
