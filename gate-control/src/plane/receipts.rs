@@ -42,8 +42,12 @@ pub(super) struct Wait {
 impl Record {
     /// What these events reach, with no word yet from any gate.
     pub(crate) fn draft(ledger: &Ledger, revision: u64, events: &[&Event]) -> Self {
-        let (tree, tops) = (ledger.tree(), tops(ledger, events));
-        let mut record = Self { revision, tokens_spent: spent(ledger, &tops), ..Self::default() };
+        Self::draft_under(&tops(ledger, events), ledger, revision, events)
+    }
+
+    fn draft_under(tops: &[GrantId], ledger: &Ledger, revision: u64, events: &[&Event]) -> Self {
+        let tree = ledger.tree();
+        let mut record = Self { revision, tokens_spent: spent(ledger, tops), ..Self::default() };
         let retiring =
             matches!(events.first(), Some(Event::Archived { .. } | Event::Erased { .. }));
         let reached = |&top: &GrantId| {
@@ -58,7 +62,7 @@ impl Record {
         };
         let (alone, trees): (Vec<&Event>, Vec<&Event>) =
             events.iter().partition(|event| reaches_one_grant(event));
-        let trees = self::tops(ledger, &trees);
+        let trees = if alone.is_empty() { tops } else { &self::tops(ledger, &trees) };
         let alone = alone.iter().filter_map(|event| event.grant());
         let below = trees.iter().flat_map(reached).map(|grant| grant.id);
         record.grants = alone.clone().chain(below).take(NAMED_GRANTS).collect();
@@ -93,7 +97,8 @@ impl Plane {
         now: Instant,
     ) -> WaitId {
         let (revision, events) = (entry.header.revision, entry.events());
-        let mut record = Record::draft(&self.ledger, revision, &events);
+        let tops = tops(&self.ledger, &events);
+        let mut record = Record::draft_under(&tops, &self.ledger, revision, &events);
         record.version = written.version;
         let mut gates = Vec::from_iter(self.ledger.leaseholders());
         gates.sort_by_key(|gate| &gate.name);
@@ -105,7 +110,6 @@ impl Plane {
             cut: None,
             open: None,
         }));
-        let tops = tops(&self.ledger, &events);
         let mut wait = Wait {
             open_if_none_cut: (!were_stopped_before(&self.ledger, &tops, revision)).then_some(0),
             record,

@@ -68,10 +68,9 @@ impl Permits {
             let Some((cell, _)) = self.cache.grants.get(&record.id) else { continue };
             if record.key.is_none() {
                 // Emptied, or a permit that arrives late would find tokens that no account explains.
-                self.accounts
-                    .remove(&record.id)
-                    .iter_mut()
-                    .for_each(|account| account.settle(true));
+                if let Some(mut account) = self.accounts.remove(&record.id) {
+                    account.settle(true);
+                }
                 self.active.remove(&record.id);
             } else if cell.balance.is_metered() != record.metered {
                 let account = self.activate(&cell, now);
