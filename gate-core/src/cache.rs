@@ -3,16 +3,19 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{fmt, io};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_queue::SegQueue;
 use event_listener::Event;
 
+use crate::clock::Instant;
 use crate::error::LinkError;
 use crate::fork;
 use crate::key::KeyDigest;
 use crate::link::Doorbell;
+use crate::metrics::Counters;
 use crate::table::Table;
 use crate::ticket::Ticket;
 use crate::token_path::{Authority, Cell, Claim};
@@ -33,10 +36,12 @@ pub(crate) struct Cache {
     /// Fires when a verdict may have changed.
     pub(crate) changed: Event,
     pub(crate) problem: ArcSwapOption<LinkError>,
+    pub(crate) counters: Counters,
+    outage_grace: Duration,
 }
 
 impl Cache {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new(outage_grace: Duration) -> io::Result<Self> {
         fork::watch()?;
         Ok(Self {
             authority: Authority::new(),
@@ -48,6 +53,8 @@ impl Cache {
             doorbell: Doorbell::new()?,
             changed: Event::new(),
             problem: ArcSwapOption::empty(),
+            counters: Counters::default(),
+            outage_grace,
         })
     }
 
@@ -55,6 +62,12 @@ impl Cache {
     #[inline]
     pub(crate) fn is_forked(&self) -> bool {
         fork::generation() != self.fork_generation
+    }
+
+    /// How much longer a stale request is kept, or `None` while there is a lease.
+    pub(crate) fn grace_remaining(&self, now: Instant) -> Option<Duration> {
+        let until = self.authority.lease.until();
+        (now >= until).then(|| (until + self.outage_grace).since(now))
     }
 
     pub(crate) fn wake_waiters(&self) {

@@ -18,6 +18,8 @@ pub struct Config {
     pub name: String,
     /// How long `connect` waits for the first lease: 5 s by default.
     pub timeout: Duration,
+    /// How long running requests outlive the lease, releasing nothing, before an engine ends them.
+    pub outage_grace: Duration,
     /// Used when the URL is `https`.
     pub tls: Tls,
 }
@@ -25,6 +27,8 @@ pub struct Config {
 impl Config {
     /// Where `haltgate serve` listens unless told otherwise.
     pub const DEFAULT_URL: &str = "http://127.0.0.1:7411";
+    /// Long enough to ride out a restart of the control plane.
+    pub const DEFAULT_OUTAGE_GRACE: Duration = Duration::from_secs(3);
 
     /// The defaults, for this URL and token.
     pub fn new(url: impl Into<String>, token: impl Into<String>) -> Self {
@@ -35,14 +39,21 @@ impl Config {
             token: token.into().trim().to_owned(),
             name: format!("{}:{}", host.nodename().to_string_lossy(), std::process::id()),
             timeout: Duration::from_secs(5),
+            outage_grace: Self::DEFAULT_OUTAGE_GRACE,
             tls: Tls::default(),
         }
     }
 
     /// Reads `HALTGATE_URL`, `HALTGATE_TOKEN` or else `HALTGATE_TOKEN_FILE`, `HALTGATE_GATE_NAME`,
-    /// and the variables of [`Tls::from_env`].
+    /// `HALTGATE_OUTAGE_GRACE`, and the variables of [`Tls::from_env`].
     pub fn from_env() -> Result<Self, ConnectError> {
-        let token = match (variable("HALTGATE_TOKEN"), variable("HALTGATE_TOKEN_FILE")) {
+        Self::from_env_with(None, None)
+    }
+
+    /// [`from_env`](Self::from_env), where a URL or a token that is given takes precedence.
+    pub fn from_env_with(url: Option<String>, token: Option<String>) -> Result<Self, ConnectError> {
+        let token = token.or_else(|| variable("HALTGATE_TOKEN"));
+        let token = match (token, variable("HALTGATE_TOKEN_FILE")) {
             (Some(token), _) => Ok(token),
             (None, Some(path)) => fs::read_to_string(path).map_err(|error| {
                 format!("cannot read the file that HALTGATE_TOKEN_FILE names: {error}")
@@ -51,9 +62,15 @@ impl Config {
                 `haltgate serve` writes admin.token and gate.token to its data folder"
                 .to_owned()),
         };
-        let url = variable("HALTGATE_URL").unwrap_or_else(|| Self::DEFAULT_URL.to_owned());
+        let url = url.or_else(|| variable("HALTGATE_URL"));
+        let url = url.unwrap_or_else(|| Self::DEFAULT_URL.to_owned());
         let mut config = Self::new(url, token.map_err(ConnectError::Config)?);
         config.name = variable("HALTGATE_GATE_NAME").unwrap_or(config.name);
+        if let Some(grace) = variable("HALTGATE_OUTAGE_GRACE") {
+            config.outage_grace = humantime::parse_duration(&grace).map_err(|error| {
+                ConnectError::Config(format!("HALTGATE_OUTAGE_GRACE is no duration: {error}"))
+            })?;
+        }
         config.tls = Tls::from_env();
         Ok(config)
     }
@@ -61,11 +78,12 @@ impl Config {
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { url, name, timeout, tls, token: _ } = self;
+        let Self { url, name, timeout, outage_grace, tls, token: _ } = self;
         f.debug_struct("Config")
             .field("url", url)
             .field("name", name)
             .field("timeout", timeout)
+            .field("outage_grace", outage_grace)
             .field("tls", tls)
             .finish_non_exhaustive()
     }

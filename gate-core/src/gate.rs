@@ -1,6 +1,7 @@
 //! The library's instance in one process: admission, batches, and its life cycle.
 
 use std::borrow::Borrow;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,10 +13,12 @@ use crate::config::Config;
 use crate::error::{ConnectError, LinkError};
 use crate::key::{KeyDigest, MAX_KEY_BYTES};
 use crate::link::Link;
+use crate::metrics::Metrics;
 use crate::permit::Permit;
 use crate::replica::Replica;
 use crate::ticket::Ticket;
 use crate::verdict::{Denied, Reason, Verdict};
+use crate::wakeups::Wakeups;
 
 /// How many permits of a batch are tested with one branch.
 const RUN: usize = 8;
@@ -35,8 +38,10 @@ pub struct Gate {
 pub struct Status {
     /// Zero when the gate is stale or closed.
     pub lease_remaining: Duration,
-    /// How long ago the lease ran out, if it has. An engine's outage grace counts from there.
+    /// How long ago the lease ran out, if it has.
     pub stale_for: Option<Duration>,
+    /// While stale, what is left of [`Config::outage_grace`]. At zero, end running requests.
+    pub grace_remaining: Option<Duration>,
     /// The last revision applied.
     pub revision: u64,
     /// Why the stream last ended, until a lease is granted again.
@@ -69,7 +74,7 @@ impl Gate {
 
     /// Starts a gate without waiting. It is stale until it has synced.
     pub fn start(config: &Config) -> Result<Self, ConnectError> {
-        let replica = Replica::new(&config.name)?;
+        let replica = Replica::with_outage_grace(&config.name, config.outage_grace)?;
         let cache = Arc::clone(replica.cache());
         Ok(Self { cache, link: Some(Arc::new(Link::spawn(config, replica)?)) })
     }
@@ -134,9 +139,20 @@ impl Gate {
         Status {
             lease_remaining: if usable { until.since(now) } else { Duration::ZERO },
             stale_for: (now >= until).then(|| now.since(until)),
+            grace_remaining: self.cache.grace_remaining(now),
             revision: self.cache.applied.load().1,
             problem: self.cache.problem.load().as_deref().cloned(),
         }
+    }
+
+    /// The gate's status and counters. `to_string` gives Prometheus's text format.
+    pub fn metrics(&self) -> Metrics {
+        self.cache.counters.read(self.status())
+    }
+
+    /// A descriptor that wakes one event loop when a verdict may have changed.
+    pub fn wakeups(&self) -> io::Result<Wakeups> {
+        Wakeups::new(&self.cache)
     }
 
     /// Denies everything, then returns unspent tokens and tells the control plane, so that stops
@@ -157,6 +173,11 @@ impl Gate {
     }
 
     fn admit_for(&self, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
+        let count = |denied: &Denied| self.cache.counters.count_refusal(denied.reason());
+        self.judge_key(key, model).inspect_err(count)
+    }
+
+    fn judge_key(&self, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
         let cache = &self.cache;
         if cache.is_forked() {
             return Err(Denied(Reason::Forked));

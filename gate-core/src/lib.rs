@@ -30,19 +30,23 @@ mod fork;
 mod gate;
 mod key;
 mod link;
+mod metrics;
 mod permit;
 mod replica;
 mod table;
 mod ticket;
 mod token_path;
 mod verdict;
+mod wakeups;
 
 pub use config::{Config, Tls};
 pub use error::{ConnectError, LinkError};
 pub use gate::{Gate, Status};
+pub use metrics::Metrics;
 pub use permit::Permit;
 pub use ticket::{InvalidTicket, Ticket};
 pub use verdict::{Denied, Reason, Verdict};
+pub use wakeups::Wakeups;
 
 /// What the control plane and tests share with the gate. Engines need none of it.
 pub mod protocol {

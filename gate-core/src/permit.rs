@@ -77,6 +77,11 @@ impl Permit {
         self.until(|| self.standing(), |verdict| !verdict.is_allowed()).await
     }
 
+    /// While the gate is stale, what is left of its outage grace. At zero, end the request.
+    pub fn grace_remaining(&self) -> Option<Duration> {
+        self.cache.grace_remaining(Instant::now())
+    }
+
     /// Names this grant for another process of the same engine.
     pub fn ticket(&self) -> Ticket {
         self.slot.ticket

@@ -76,6 +76,16 @@ macro_rules! reasons {
         }
 
         impl Reason {
+            /// Every reason, in the order of their codes.
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            /// One sentence, for the person who was refused.
+            pub fn description(self) -> &'static str {
+                match self {
+                    $(Self::$name => $doc.trim_ascii_start(),)*
+                }
+            }
+
             /// The stable name, such as `unknown_key`.
             pub fn as_str(self) -> &'static str {
                 match self {
@@ -83,7 +93,8 @@ macro_rules! reasons {
                 }
             }
 
-            pub(crate) fn from_code(code: u64) -> Option<Self> {
+            /// The reason with this [`code`](Self::code).
+            pub fn from_code(code: u8) -> Option<Self> {
                 match code {
                     $($code => Some(Self::$name),)*
                     _ => None,
@@ -106,7 +117,7 @@ reasons! {
     Expired = 5 "expired",
     /// A budget cannot cover the tokens asked for.
     Exhausted = 6 "exhausted",
-    /// The gate was inherited through `fork`; connect a new one.
+    /// The gate was inherited through a fork; connect a new one.
     Forked = 7 "forked",
     /// The gate or the permit was closed.
     Closed = 8 "closed",
@@ -140,6 +151,17 @@ impl Reason {
     pub fn is_final(self) -> bool {
         self.code() < Self::Stale.code()
     }
+
+    /// The status with which an HTTP server refuses a request for this reason.
+    pub fn http_status(self) -> u16 {
+        match self {
+            Self::UnknownKey => 401,
+            Self::OutOfScope | Self::Revoked | Self::Completed | Self::Expired => 403,
+            Self::Exhausted => 429,
+            Self::Forked | Self::Closed | Self::Internal => 500,
+            _ => 503,
+        }
+    }
 }
 
 impl fmt::Display for Reason {
@@ -152,6 +174,12 @@ impl fmt::Display for Reason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("denied: {0}")]
 pub struct Denied(pub(crate) Reason);
+
+impl From<Reason> for Denied {
+    fn from(reason: Reason) -> Self {
+        Self(reason)
+    }
+}
 
 impl Denied {
     /// Why.

@@ -16,6 +16,7 @@ use self::permits::Permits;
 use self::update::{Conclusion, Part, Record};
 use crate::cache::Cache;
 use crate::clock::Instant;
+use crate::config::Config;
 use crate::error::LinkError;
 use crate::gate::Gate;
 use crate::protocol::wire::{self, down, up};
@@ -68,9 +69,13 @@ struct Stream {
 impl Replica {
     /// A replica that knows nothing, so its gate is stale.
     pub fn new(name: &str) -> io::Result<Self> {
+        Self::with_outage_grace(name, Config::DEFAULT_OUTAGE_GRACE)
+    }
+
+    pub(crate) fn with_outage_grace(name: &str, outage_grace: Duration) -> io::Result<Self> {
         let mut secret = [0; 16];
         getrandom::fill(&mut secret).map_err(io::Error::other)?;
-        let cache = Arc::new(Cache::new()?);
+        let cache = Arc::new(Cache::new(outage_grace)?);
         cache.authority.lease.set(Instant::now());
         Ok(Self {
             permits: Permits::new(Arc::clone(&cache)),

@@ -98,7 +98,7 @@ impl Permits {
     /// Notes which open permits each of these stops has cut.
     pub(super) fn count_cuts(&mut self, stops: &Stops, fleet_revision: u64, now: Instant) {
         self.collect_arrivals(now);
-        let mut cuts = Vec::new();
+        let (mut cuts, cache) = (Vec::new(), Arc::clone(&self.cache));
         self.each_active(|account| {
             let reaching: Vec<_> = (account.cell.lineage().enumerate())
                 .filter_map(|(level, cell)| {
@@ -110,6 +110,9 @@ impl Permits {
                 revisions.chain(stops.fleet.then_some(fleet_revision)).collect();
             for holder in account.holders.iter_mut().filter(|h| !h.ended && !h.slot.is_released()) {
                 holder.ended = reaching.iter().any(|stop| stop.is_final);
+                if !revisions.is_empty() {
+                    cache.counters.count_cut();
+                }
                 cuts.extend(revisions.iter().map(|&revision| (revision, Arc::clone(&holder.slot))));
             }
         });

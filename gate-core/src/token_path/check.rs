@@ -194,7 +194,8 @@ impl Pass {
 
     fn ended(&self) -> Option<Reason> {
         let word = self.word.load(Relaxed);
-        (word & ENDED != 0).then(|| Reason::from_code(word & 0xff).unwrap_or(Reason::Internal))
+        (word & ENDED != 0)
+            .then(|| Reason::from_code(word.to_le_bytes()[0]).unwrap_or(Reason::Internal))
     }
 
     fn generation(&self) -> u32 {

@@ -3,6 +3,7 @@
 mod budgets;
 mod impacts;
 mod lease;
+mod observing;
 mod permits;
 mod stream;
 #[path = "../support/mod.rs"]

@@ -1,0 +1,64 @@
+//! What a host can watch besides verdicts: the wake-up descriptor, the grace and the counters.
+
+use std::time::Duration;
+
+use gate_core::protocol::Restrictions;
+use gate_core::{Config, Reason, Wakeups};
+use rustix::net::{RecvFlags, recv};
+
+use crate::support::{Plane, grant, with};
+
+fn is_readable(wakeups: &Wakeups) -> bool {
+    recv(wakeups, &mut [0], RecvFlags::PEEK).is_ok()
+}
+
+#[test]
+fn each_change_wakes_every_descriptor_until_it_is_cleared() {
+    let mut plane = Plane::serving([grant(1)]);
+    let loops = [(); 2].map(|()| plane.gate.wakeups().expect("a descriptor"));
+    let changes: [fn(&mut Plane); 5] = [
+        |plane| plane.push([with(Restrictions::PAUSED, grant(1))]),
+        |plane| plane.push([grant(1)]),
+        Plane::lapse,
+        Plane::recover,
+        |plane| plane.gate.close(),
+    ];
+    for change in changes {
+        assert!(!loops.iter().any(is_readable));
+        change(&mut plane);
+        for wakeups in &loops {
+            assert!(is_readable(wakeups));
+            wakeups.clear();
+        }
+    }
+}
+
+#[test]
+fn the_grace_counts_from_the_end_of_the_lease() {
+    let mut plane = Plane::serving([grant(1)]);
+    let permit = plane.admit(1);
+    assert_eq!(permit.grace_remaining(), None);
+    plane.lapse();
+    let left = permit.grace_remaining().expect("an outage");
+    assert!(left <= Config::DEFAULT_OUTAGE_GRACE - Duration::from_secs(1));
+    plane.recover();
+    assert_eq!(plane.gate.status().grace_remaining, None);
+}
+
+#[test]
+fn metrics_count_refusals_apart_from_cut_streams() {
+    let mut plane = Plane::serving([grant(1), grant(2)]);
+    let _open = [plane.admit(1), plane.admit(1), plane.admit(2)];
+    plane.push([with(Restrictions::REVOKED, grant(1))]);
+    assert_eq!(plane.refusal(9), Some(Reason::UnknownKey));
+
+    let text = plane.gate.metrics().to_string();
+    for line in [
+        "haltgate_gate_streams_cut_total 2",
+        "haltgate_gate_refusals_total{reason=\"unknown_key\"} 1",
+        "haltgate_gate_refusals_total{reason=\"revoked\"} 0",
+        "haltgate_gate_revision 2",
+    ] {
+        assert!(text.lines().any(|found| found == line), "no {line} in {text}");
+    }
+}

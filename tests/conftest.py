@@ -1,0 +1,17 @@
+import pytest
+from harness import Plane
+
+
+@pytest.fixture
+def plane(tmp_path):
+    plane = Plane(tmp_path / "data")
+    yield plane
+    plane.kill()
+
+
+@pytest.fixture
+def gate(plane):
+    import haltgate
+
+    with haltgate.Gate.connect(plane.url, plane.gate_token, timeout=30) as gate:
+        yield gate
