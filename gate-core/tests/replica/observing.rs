@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gate_core::protocol::Restrictions;
+use gate_core::protocol::{Instant, Restrictions};
 use gate_core::{Config, Reason, Wakeups};
 use rustix::net::{RecvFlags, recv};
 
@@ -19,7 +19,11 @@ fn each_change_wakes_every_descriptor_until_it_is_cleared() {
     let changes: [fn(&mut Plane); 5] = [
         |plane| plane.push([with(Restrictions::PAUSED, grant(1))]),
         |plane| plane.push([grant(1)]),
-        Plane::lapse,
+        |plane| {
+            plane.lapse();
+            // By now the stream is silent too, which is an error.
+            _ = plane.replica.handle_timeout(Instant::now());
+        },
         Plane::recover,
         |plane| plane.gate.close(),
     ];
