@@ -34,9 +34,12 @@ impl Wakeups {
         }
         let mut slot = self.listener.lock().unwrap_or_else(PoisonError::into_inner);
         while self.socket.recv(&mut [0]).is_ok() {}
-        let listener = slot.insert(self.cache.changed.listen());
-        if Pin::new(listener).poll(&mut Context::from_waker(&self.waker)).is_ready() {
-            self.waker.wake_by_ref();
+        let mut context = Context::from_waker(&self.waker);
+        // A listener that has fired is polled before it is replaced: dropped unpolled, it would
+        // hand its notification on to the next.
+        while slot.as_mut().is_none_or(|listener| Pin::new(listener).poll(&mut context).is_ready())
+        {
+            *slot = Some(self.cache.changed.listen());
         }
     }
 
