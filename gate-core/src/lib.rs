@@ -32,6 +32,7 @@ mod key;
 mod link;
 mod metrics;
 mod permit;
+mod refusal;
 mod replica;
 mod table;
 mod ticket;
