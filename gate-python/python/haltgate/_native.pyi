@@ -1,0 +1,185 @@
+from collections.abc import Coroutine, Hashable, Sized
+from types import GenericAlias
+from typing import Any, Generic, TypeVar, final
+
+from typing_extensions import Self
+
+__all__ = ["Batch", "Gate", "Permit", "Refusal", "Status", "Verdict", "Wakeups"]
+
+_Id = TypeVar("_Id", bound=Hashable)
+_Output = TypeVar("_Output", bound=Sized)
+
+@final
+class Gate:
+    """A replica of the grants and a lease on it, kept fresh by a thread that never needs the GIL.
+
+    Any thread may use it. In a forked child it denies, as "forked"; connect a new one there.
+    """
+
+    @staticmethod
+    def connect(
+        url: str | None = None,
+        token: str | None = None,
+        timeout: float = 5.0,
+        *,
+        name: str | None = None,
+        outage_grace: float | None = None,
+    ) -> Gate:
+        """Blocks until the first lease, or raises `ConnectError`.
+
+        Whatever is not given comes from the `HALTGATE_` variables. Times are in seconds.
+        """
+
+    def admit(self, key: str | bytes, model: str | None = None) -> Permit:
+        """Admits one request, or raises `Denied`. Budgets are not consulted: spend the prompt next.
+
+        Without a model, only a grant that covers every model is admitted.
+        """
+
+    def admit_ignoring_scope(self, key: str | bytes) -> Permit:
+        """Admits before the model is known. Whatever runs it must then `attach` with its name."""
+
+    def attach(self, ticket: str, model: str | None = None) -> Permit:
+        """A permit for a request that another process admitted. Any refusal shows in its checks.
+
+        Give `model` unless admission tested it. Never accept a ticket from a client.
+        """
+
+    def batch(self) -> Batch[Any]:
+        """An empty batch, for permits of this gate."""
+
+    def wakeups(self) -> Wakeups:
+        """A descriptor that wakes one event loop when a verdict may have changed."""
+
+    def status(self) -> Status: ...
+    def metrics(self) -> str:
+        """The gate's status and counters, in Prometheus's text format."""
+
+    def close(self) -> None:
+        """Denies everything, returns unspent tokens, and tells the control plane.
+
+        This also happens when the gate is collected, and when the interpreter exits.
+        """
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Permit:
+    """One request's right to generate. Receipts count it as open until it is closed or dropped."""
+
+    def check(self) -> Verdict:
+        """May a token be released now? Ignores budgets, and never blocks."""
+
+    def spend(self, n: int = 1) -> Verdict:
+        """Checks, and on Allow charges all `n` tokens; otherwise charges nothing. Never blocks."""
+
+    def wait(self, timeout: float | None = None) -> Verdict:
+        """Blocks until Allow or a final Deny, or returns the current verdict after `timeout`.
+
+        After a held `spend` it also waits for the refill. It charges nothing, so spend again.
+        """
+
+    def wait_async(self, timeout: float | None = None) -> Coroutine[Any, Any, Verdict]:
+        """`wait`, for asyncio."""
+
+    def stopped(self) -> Coroutine[Any, Any, Verdict]:
+        """Resolves when the request must end: at a final Deny, or when stale past the grace."""
+
+    def ticket(self) -> str:
+        """Names this grant for `Gate.attach`, in another process of the same engine."""
+
+    def close(self) -> None:
+        """Ends the permit. Later checks deny, as "closed"."""
+
+    @property
+    def gate(self) -> Gate: ...
+    @property
+    def grant_id(self) -> str: ...
+    @property
+    def model(self) -> str | None:
+        """The model that it was admitted or attached for, if one was named."""
+
+    @property
+    def grace_remaining(self) -> float | None:
+        """While the gate is stale, the seconds left of its outage grace. At 0, end the request."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Verdict:
+    """The answer to a check. Only Allow is true."""
+
+    def __bool__(self) -> bool: ...
+    @property
+    def held(self) -> bool:
+        """Release nothing, and keep the request."""
+
+    @property
+    def final(self) -> bool:
+        """This permit will never allow again. "stale" is neither held nor final."""
+
+    @property
+    def reason(self) -> str | None: ...
+
+@final
+class Batch(Generic[_Id]):
+    """An engine's open requests by id, for one thread at a time.
+
+    Each call checks every permit in it with one clock read, and returns only those not allowed.
+    """
+
+    def check(self) -> dict[_Id, Verdict]: ...
+    def spend(self, tokens: dict[_Id, int] | None = None) -> dict[_Id, Verdict]:
+        """Charges these amounts, or one token each. An id that it does not hold is "internal"."""
+
+    def spend_outputs(self, ids: list[_Id], outputs: list[_Output]) -> dict[_Id, Verdict]:
+        """`spend`, charging each id the length of its output."""
+
+    def __setitem__(self, key: _Id, value: Permit, /) -> None: ...
+    def __getitem__(self, key: _Id, /) -> Permit: ...
+    def __delitem__(self, key: _Id, /) -> None: ...
+    def __contains__(self, key: object, /) -> bool: ...
+    def __len__(self) -> int: ...
+    @classmethod
+    def __class_getitem__(cls, key: Any) -> GenericAlias: ...
+
+@final
+class Wakeups:
+    """Readable when a verdict may have changed. Then call `clear`, and check the permits."""
+
+    def fileno(self) -> int: ...
+    def clear(self) -> None: ...
+
+@final
+class Status:
+    """How a gate is doing. Times are in seconds."""
+
+    @property
+    def lease_remaining(self) -> float: ...
+    @property
+    def stale_for(self) -> float | None: ...
+    @property
+    def grace_remaining(self) -> float | None: ...
+    @property
+    def revision(self) -> int: ...
+    @property
+    def problem(self) -> str | None:
+        """Why the link to the control plane last ended, until there is a lease again."""
+
+@final
+class Refusal:
+    """What an HTTP server answers for one reason."""
+
+    def __new__(cls, reason: str) -> Self: ...
+    @property
+    def retryable(self) -> bool: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def status(self) -> int: ...
+    @property
+    def headers(self) -> list[tuple[str, str]]: ...
+    @property
+    def body(self) -> str: ...
