@@ -34,6 +34,8 @@ mod metrics;
 mod permit;
 mod refusal;
 mod replica;
+#[cfg(feature = "server")]
+pub mod server;
 mod table;
 mod ticket;
 mod token_path;

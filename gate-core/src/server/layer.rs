@@ -1,0 +1,115 @@
+//! The middleware. On a route that is not listed as open, no byte of a response leaves unchecked.
+
+use std::future::ready;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use http::{Request, Response};
+use http_body::Body;
+use tower::{Layer, Service};
+
+use super::Admission;
+use super::response::{self, BoxError, GatedBody};
+use crate::{Denied, Gate, Reason};
+
+/// Admits requests by `Authorization: Bearer` or `x-api-key`, and gives each handler an
+/// [`Admission`] in the request's extensions.
+///
+/// It holds the response during a pause or an outage, and drops the handler or the body at a stop.
+/// An event stream then ends with an `error` event, and any other body is broken off. Add it to the
+/// outermost router after the last route, so that it covers them all and sees whole paths.
+#[derive(Clone, Debug)]
+pub struct GateLayer {
+    gate: Gate,
+    open_paths: Arc<Vec<String>>,
+}
+
+impl GateLayer {
+    /// Closes every route.
+    pub fn new(gate: Gate) -> Self {
+        Self { gate, open_paths: Arc::default() }
+    }
+
+    /// Lets requests for exactly this path through, with no key and no checks.
+    #[must_use]
+    pub fn open(mut self, path: impl Into<String>) -> Self {
+        Arc::make_mut(&mut self.open_paths).push(path.into());
+        self
+    }
+}
+
+impl<S> Layer<S> for GateLayer {
+    type Service = GateService<S>;
+
+    fn layer(&self, inner: S) -> GateService<S> {
+        GateService { layer: self.clone(), inner }
+    }
+}
+
+/// A service behind a [`GateLayer`].
+#[derive(Clone, Debug)]
+pub struct GateService<S> {
+    layer: GateLayer,
+    inner: S,
+}
+
+impl<S, In, Out> Service<Request<In>> for GateService<S>
+where
+    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
+    S::Error: Send + 'static,
+    Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<GatedBody>;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<Self::Response, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<In>) -> Self::Future {
+        let GateLayer { gate, open_paths } = &self.layer;
+        if open_paths.iter().any(|path| path == request.uri().path()) {
+            return self.inner.call(request).map_ok(response::boxed).boxed();
+        }
+        match Admission::new(gate, request.headers()) {
+            Ok(admission) => {
+                request.extensions_mut().insert(admission.clone());
+                supervise(admission, self.inner.call(request).map_ok(response::boxed)).boxed()
+            }
+            Err(denied) => ready(Ok(response::refusal(denied))).boxed(),
+        }
+    }
+}
+
+/// Runs the handler until it answers or the request ends.
+async fn supervise<E>(
+    admission: Admission,
+    handler: impl Future<Output = Result<Response<GatedBody>, E>>,
+) -> Result<Response<GatedBody>, E> {
+    let response = tokio::select! {
+        biased;
+        denied = admission.unclaimed_permit().ended() => return Ok(response::refusal(denied)),
+        response = handler => response?,
+    };
+    Ok(release(&admission, response).await.unwrap_or_else(response::refusal))
+}
+
+async fn release(
+    admission: &Admission,
+    response: Response<GatedBody>,
+) -> Result<Response<GatedBody>, Denied> {
+    let (permit, status) = (admission.unclaimed_permit(), response.status());
+    if status.is_client_error() || status.is_server_error() {
+        // A failure is not worth keeping through a pause, and may itself be that pause's refusal.
+        permit.check().into_result()?;
+    } else if admission.is_claimed() {
+        permit.pay(0).await?;
+    } else {
+        return Err(Reason::Internal.into());
+    }
+    Ok(response::gated(Arc::clone(permit), response))
+}

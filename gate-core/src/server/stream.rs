@@ -1,0 +1,109 @@
+//! A stream whose every item, and whose end, needs an `Allow`.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FusedStream, FuturesUnordered};
+use futures_util::{FutureExt, Stream, StreamExt};
+
+use crate::{Denied, Permit, Reason, Verdict};
+
+/// Yields a producer's items for as long as a permit allows them.
+///
+/// During a hold or an outage it keeps one item back, and asks for no more. When the request has
+/// [ended](Permit::ended) it drops the producer, even an idle one, and its last item is the error.
+/// Like any stream, it acts only while it is polled.
+#[must_use = "a stream does nothing until it is polled"]
+pub struct Gated<S: Stream>(Option<Running<S>>);
+
+impl<S: Stream> Gated<S> {
+    /// Checks each item, and charges nothing.
+    pub fn new(permit: Arc<Permit>, producer: S) -> Self {
+        Self::charging(permit, producer, |_| 0)
+    }
+
+    /// Checks each item, and charges its `cost` in tokens as it is released. Merge a request's
+    /// streams first: only one at a time may spend on a permit.
+    pub fn charging(permit: Arc<Permit>, producer: S, cost: fn(&S::Item) -> u64) -> Self {
+        let watched = Arc::clone(&permit);
+        let ended = [async move { watched.ended().await }.boxed()].into_iter().collect();
+        let producer = Box::pin(producer);
+        Self(Some(Running { producer, cost, permit, next: None, ready: None, ended }))
+    }
+}
+
+impl<S: Stream> Stream for Gated<S> {
+    type Item = Result<S::Item, Denied>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some(running) = &mut self.0 else { return Poll::Ready(None) };
+        let outcome = match running.poll_release(context) {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending => Err(ready!(running.poll_ended(context))),
+        };
+        if !matches!(outcome, Ok(Some(_))) {
+            // Lets go of the producer and the permit now, however long the reader keeps this.
+            self.0 = None;
+        }
+        Poll::Ready(outcome.transpose())
+    }
+}
+
+impl<S: Stream> FusedStream for Gated<S> {
+    fn is_terminated(&self) -> bool {
+        self.0.is_none()
+    }
+}
+
+// The producer is boxed, and an item is never pinned.
+impl<S: Stream> Unpin for Gated<S> {}
+
+impl<S: Stream> fmt::Debug for Gated<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gated").field("terminated", &self.is_terminated()).finish_non_exhaustive()
+    }
+}
+
+struct Running<S: Stream> {
+    producer: Pin<Box<S>>,
+    cost: fn(&S::Item) -> u64,
+    permit: Arc<Permit>,
+    /// What the producer said last, while it waits for an `Allow`. The end waits too, or a
+    /// producer that quits at a stop would look as if it had finished.
+    next: Option<Option<S::Item>>,
+    /// The wait for that `Allow`.
+    ready: Option<BoxFuture<'static, Verdict>>,
+    /// Only one future. The set polls it only once it was woken, which keeps the lock of the
+    /// gate's waiters away from each token.
+    ended: FuturesUnordered<BoxFuture<'static, Denied>>,
+}
+
+impl<S: Stream> Running<S> {
+    fn poll_release(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<S::Item>, Denied>> {
+        loop {
+            if let Some(wait) = &mut self.ready {
+                _ = ready!(wait.poll_unpin(context));
+                self.ready = None;
+            }
+            let next = match self.next.take() {
+                Some(next) => next,
+                None => ready!(self.producer.poll_next_unpin(context)),
+            };
+            match self.permit.ask(next.as_ref().map_or(0, self.cost)).into_result() {
+                Err(denied) if denied.is_retryable() => {
+                    let permit = Arc::clone(&self.permit);
+                    self.ready = Some(async move { permit.ready().await }.boxed());
+                    self.next = Some(next);
+                }
+                outcome => return Poll::Ready(outcome.map(|()| next)),
+            }
+        }
+    }
+
+    fn poll_ended(&mut self, context: &mut Context<'_>) -> Poll<Denied> {
+        self.ended.poll_next_unpin(context).map(|denied| denied.unwrap_or(Reason::Internal.into()))
+    }
+}

@@ -1,0 +1,313 @@
+//! Whom `GateLayer` admits, and what it lets out of a handler.
+
+use std::convert::Infallible;
+use std::task::Poll::{Pending, Ready};
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, pending};
+use futures_util::{FutureExt, StreamExt};
+use gate_core::protocol::wire;
+use gate_core::server::{Admission, GateLayer, Gated, GatedBody};
+use gate_core::{Denied, Reason};
+use http::{Request, Response, StatusCode};
+use http_body::{Body, Frame};
+use http_body_util::{BodyDataStream, BodyExt, StreamBody};
+use tokio::sync::mpsc::UnboundedSender;
+use tower::{Layer, Service, service_fn};
+
+use crate::probes::{GRACE, Task, paused, producer, revoked, stale_for};
+use crate::support::{MODEL, Plane, digest, grant, key, loan, metered};
+
+const EVENTS: &[(&str, &str)] = &[("content-type", "text/event-stream; charset=utf-8")];
+
+type Answer = BoxFuture<'static, Response<GatedBody>>;
+
+/// Sends one request through a layer on which only `/healthz` is open.
+fn send<B, F>(
+    plane: &Plane,
+    path: &str,
+    headers: &[(&str, &str)],
+    handler: impl FnOnce(Option<Admission>) -> F,
+) -> Answer
+where
+    B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
+    F: Future<Output = Response<B>> + Send + 'static,
+{
+    let mut handler = Some(handler);
+    let service = service_fn(|mut request: Request<()>| {
+        let handler = handler.take().expect("one request");
+        handler(request.extensions_mut().remove()).map(Ok::<_, Infallible>)
+    });
+    let request = headers.iter().fold(Request::post(path), |r, (k, v)| r.header(*k, *v));
+    let mut service = GateLayer::new(plane.gate.clone()).open("/healthz").layer(service);
+    service.call(request.body(()).expect("a request")).map(|Ok(response)| response).boxed()
+}
+
+/// Sends a request with the key of grant 1.
+fn admitted<B, F>(plane: &Plane, handler: impl FnOnce(Admission) -> F) -> Answer
+where
+    B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
+    F: Future<Output = Response<B>> + Send + 'static,
+{
+    send(plane, "/chat", &[("x-api-key", &key(1))], |found| handler(found.expect("an admission")))
+}
+
+async fn chat(admission: Admission) -> Response<String> {
+    admission.permit(MODEL).map_or_else(Denied::to_response, |_| Response::new("text".to_owned()))
+}
+
+fn now(answer: Answer) -> Response<GatedBody> {
+    answer.now_or_never().expect("an answer at once")
+}
+
+fn text(response: Response<GatedBody>) -> Bytes {
+    response.into_body().collect().now_or_never().expect("no wait").expect("no error").to_bytes()
+}
+
+#[track_caller]
+fn assert_refused(response: Response<GatedBody>, reason: Reason) {
+    let denied = Denied::from(reason);
+    assert_eq!(response.status(), reason.http_status());
+    for (name, value) in denied.http_headers().chain([("content-type", "application/json")]) {
+        assert_eq!(response.headers()[name], value);
+    }
+    assert_eq!(text(response), denied.to_json());
+}
+
+#[track_caller]
+fn assert_turned_away(plane: &Plane, path: &str, headers: &[(&str, &str)], reason: Reason) {
+    let handler = |_| -> BoxFuture<Response<String>> { panic!("{path} {headers:?} was let in") };
+    assert_refused(now(send(plane, path, headers, handler)), reason);
+}
+
+/// A response in progress, whose handler either charges for each frame or gates nothing.
+struct Streaming {
+    frames: UnboundedSender<&'static str>,
+    body: Task<BodyDataStream<GatedBody>>,
+}
+
+impl Streaming {
+    fn start(plane: &Plane, headers: &'static [(&str, &str)], charged: bool) -> Self {
+        let (frames, produced) = producer::<&'static str>();
+        let answer = admitted(plane, async move |admission| {
+            let permit = admission.permit(MODEL).expect("a permit");
+            let data = produced.map(|text| Frame::data(Bytes::from(text)));
+            let data = match charged {
+                true => Gated::charging(permit, data, |_| 1).boxed(),
+                false => data.map(Ok).boxed(),
+            };
+            let response = headers.iter().fold(Response::builder(), |r, (k, v)| r.header(*k, *v));
+            response.body(StreamBody::new(data)).expect("a response")
+        });
+        Self { frames, body: Task::new(now(answer).into_body().into_data_stream()) }
+    }
+
+    /// Produces `text`, and returns all that can then be read.
+    fn write(&mut self, text: &'static str) -> String {
+        self.frames.send(text).expect("a live producer");
+        self.read()
+    }
+
+    fn read(&mut self) -> String {
+        let mut read = String::new();
+        loop {
+            match self.body.poll() {
+                Ready(Some(Ok(data))) => read += &String::from_utf8_lossy(&data),
+                Ready(Some(Err(error))) => return format!("{read}<{error}>"),
+                Ready(None) => return read + "<end>",
+                Pending => return read,
+            }
+        }
+    }
+}
+
+fn last_event(reason: Reason) -> String {
+    format!("event: error\ndata: {}\n\n<end>", Denied::from(reason).to_json())
+}
+
+#[test]
+fn either_header_admits_and_both_do_when_they_agree() {
+    let (plane, key) = (Plane::serving([grant(1)]), key(1));
+    let (bearer, loose) = (format!("Bearer {key}"), format!("bEARER   {key}"));
+    for headers in [
+        &[("authorization", bearer.as_str())][..],
+        &[("authorization", &loose)],
+        &[("x-api-key", &key)],
+        &[("authorization", &bearer), ("x-api-key", &key)],
+    ] {
+        let response = now(send(&plane, "/chat", headers, |found| chat(found.unwrap())));
+        assert_eq!(text(response), "text");
+    }
+}
+
+#[test]
+fn missing_unknown_and_conflicting_credentials_never_reach_the_handler() {
+    let adopted_by_mistake = wire::Grant { key_digest: digest(""), ..grant(3) };
+    let plane = Plane::serving([grant(1), grant(2), adopted_by_mistake]);
+    let (one, two) = (key(1), key(2));
+    let (bearer_one, bearer_two) = (format!("Bearer {one}"), format!("Bearer {two}"));
+    for headers in [
+        &[][..],
+        &[("x-api-key", "")],
+        &[("authorization", "Bearer ")],
+        &[("x-api-key", &key(9))],
+        &[("authorization", &one)],
+        &[("authorization", &format!("Digest {one}"))],
+        &[("authorization", "Basic YTpi"), ("x-api-key", &one)],
+        &[("authorization", &bearer_one), ("x-api-key", &two)],
+        &[("authorization", &bearer_one), ("authorization", &bearer_two)],
+        &[("x-api-key", &one), ("x-api-key", &two)],
+    ] {
+        assert_turned_away(&plane, "/chat", headers, Reason::UnknownKey);
+    }
+}
+
+#[test]
+fn held_stale_and_revoked_keys_never_reach_the_handler() {
+    let (mut plane, key) = (Plane::serving(paused()), key(1));
+    assert_turned_away(&plane, "/chat", &[("x-api-key", &key)], Reason::Paused);
+    plane.push(revoked());
+    assert_turned_away(&plane, "/chat", &[("x-api-key", &key)], Reason::Revoked);
+    plane.lapse();
+    assert_turned_away(&plane, "/chat", &[("x-api-key", &key)], Reason::Stale);
+}
+
+#[test]
+fn only_the_exact_path_is_open_and_its_handler_gets_no_admission() {
+    let plane = Plane::serving([grant(1)]);
+    let health = async |found: Option<Admission>| Response::new(format!("{found:?}"));
+    let response = now(send(&plane, "/healthz?verbose", &[("x-api-key", &key(1))], health));
+    assert_eq!(text(response), "None");
+    assert_eq!(now(send(&Plane::new(), "/healthz", &[], health)).status(), 200);
+    for path in ["/", "/healthz/", "/healthzz", "/healthz/../chat", "/chat?/healthz", "/a/healthz"]
+    {
+        assert_turned_away(&plane, path, &[], Reason::UnknownKey);
+    }
+}
+
+#[test]
+fn a_model_out_of_scope_gets_no_permit_and_no_response() {
+    let plane = Plane::serving([wire::Grant { models: vec!["other".to_owned()], ..grant(1) }]);
+    assert_refused(now(admitted(&plane, chat)), Reason::OutOfScope);
+    let heedless = async |admission: Admission| {
+        assert!(admission.permit(MODEL).is_err());
+        Response::new("text".to_owned())
+    };
+    assert_refused(now(admitted(&plane, heedless)), Reason::Internal);
+}
+
+#[test]
+fn a_handler_that_forgets_the_model_can_only_fail() {
+    let plane = Plane::serving([grant(1)]);
+    let forgetful = |status| {
+        let response = Response::builder().status(status).body("text".to_owned());
+        now(admitted(&plane, async |_| response.unwrap()))
+    };
+    assert_refused(forgetful(StatusCode::OK), Reason::Internal);
+    assert_refused(forgetful(StatusCode::SWITCHING_PROTOCOLS), Reason::Internal);
+    assert_eq!(text(forgetful(StatusCode::BAD_REQUEST)), "text");
+}
+
+#[test]
+fn a_route_with_no_model_says_so_and_no_debug_form_shows_the_key() {
+    let plane = Plane::serving([wire::Grant { models: vec!["other".to_owned()], ..grant(1) }]);
+    let listing = async |admission: Admission| {
+        admission.permit_ignoring_scope();
+        Response::new(format!("{admission:?}"))
+    };
+    let ticket = plane.gate.admit(key(1), "other").unwrap().ticket();
+    assert_eq!(
+        text(now(admitted(&plane, listing))),
+        format!("Admission {{ ticket: {ticket:?}, .. }}")
+    );
+}
+
+#[test]
+fn a_stop_cancels_a_handler_that_has_yet_to_answer() {
+    let stops: [(fn(&mut Plane), _); 2] = [
+        (|plane| plane.push(revoked()), Reason::Revoked),
+        (|plane| stale_for(plane, GRACE), Reason::Stale),
+    ];
+    for (stop, reason) in stops {
+        let mut plane = Plane::serving([grant(1)]);
+        let (alive, work) = producer::<()>();
+        let endless = async |_| {
+            let _work = work;
+            pending::<Response<String>>().await
+        };
+        let mut task = Task::new(admitted(&plane, endless).into_stream());
+        assert!(task.poll().is_pending() && !alive.is_closed());
+        stop(&mut plane);
+        let Ready(Some(response)) = task.poll() else { panic!("no answer") };
+        assert_refused(response, reason);
+        assert!(alive.is_closed());
+    }
+}
+
+#[test]
+fn a_finished_answer_waits_for_a_resume_but_a_failure_does_not() {
+    let mut plane = Plane::serving([grant(1)]);
+    let finished = admitted(&plane, |admission| {
+        admission.permit(MODEL).unwrap();
+        async { Response::new("text".to_owned()) }
+    });
+    let late = admitted(&plane, chat);
+    plane.push(paused());
+    assert_refused(now(late), Reason::Paused);
+    let mut task = Task::new(finished.into_stream());
+    assert!(task.poll().is_pending());
+    plane.push([grant(1)]);
+    let Ready(Some(response)) = task.poll() else { panic!("no answer") };
+    assert_eq!(text(response), "text");
+}
+
+#[test]
+fn an_event_stream_is_held_and_ends_with_one_error_event_whether_or_not_its_handler_checks() {
+    for charged in [false, true] {
+        let mut plane = Plane::serving([grant(1)]);
+        let mut streaming = Streaming::start(&plane, EVENTS, charged);
+        plane.push(paused());
+        assert_eq!(streaming.write("data: 1\n\n"), "");
+        plane.push([grant(1)]);
+        assert_eq!(streaming.read(), "data: 1\n\n");
+        plane.push(revoked());
+        assert_eq!(streaming.write("data: [DONE]\n\n"), last_event(Reason::Revoked));
+        assert!(streaming.frames.is_closed());
+    }
+}
+
+#[test]
+fn all_that_was_paid_for_comes_before_the_end_of_a_budget() {
+    let mut plane = Plane::serving([metered(1)]);
+    let mut streaming = Streaming::start(&plane, EVENTS, true);
+    assert_eq!(streaming.write("data: 1\n\n") + &streaming.write("data: 2\n\n"), "");
+    plane.push_slice(loan(1, 1));
+    assert_eq!(streaming.read(), "data: 1\n\n");
+    plane.push_slice(wire::Slice { available: Some(0), ..loan(1, 1) });
+    assert_eq!(streaming.read(), last_event(Reason::Exhausted));
+}
+
+#[test]
+fn a_body_is_broken_off_where_an_error_event_could_not_be_read() {
+    let bodies: [(&[_], _); 3] = [
+        (&[("content-type", "application/x-ndjson")], "{}\n\n"),
+        (&[("content-type", "text/event-stream"), ("content-encoding", "gzip")], "\n\n"),
+        (EVENTS, "data: half an event\n"),
+    ];
+    for (headers, written) in bodies {
+        let mut plane = Plane::serving([grant(1)]);
+        let mut streaming = Streaming::start(&plane, headers, false);
+        assert_eq!(streaming.write(written), written);
+        plane.push(revoked());
+        assert_eq!(streaming.read(), "<denied: revoked>");
+    }
+}
+
+#[test]
+fn a_receipt_counts_a_request_once() {
+    let mut plane = Plane::serving([grant(1)]);
+    let _running = Streaming::start(&plane, EVENTS, true);
+    drop(Streaming::start(&plane, EVENTS, true));
+    plane.push(revoked());
+    assert_eq!(plane.gate.metrics().streams_cut, 1);
+}
