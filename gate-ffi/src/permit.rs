@@ -1,0 +1,103 @@
+//! One admitted request's handle. A permit that has panicked never allows again.
+
+use std::borrow::Borrow;
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use gate_core::{Permit, Verdict};
+
+use crate::boundary::{HALTGATE_FOREVER, copy_out, guard, whole_ms};
+use crate::reason::{FAILED, answer, haltgate_reason, haltgate_verdict};
+
+/// Room for any ticket and its NUL.
+pub const HALTGATE_TICKET_SIZE: usize = 128;
+
+/// The right of one request to generate, for as long as its checks allow.
+#[derive(Debug)]
+pub struct haltgate_permit(pub Permit);
+
+impl Borrow<Permit> for &haltgate_permit {
+    #[inline]
+    fn borrow(&self) -> &Permit {
+        &self.0
+    }
+}
+
+/// May a token be released now? Ignores budgets. Takes no lock, allocates nothing and does no I/O.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_check(
+    permit: Option<&haltgate_permit>,
+    reason: Option<&mut MaybeUninit<haltgate_reason>>,
+) -> haltgate_verdict {
+    answer(ask(permit, Permit::check), reason)
+}
+
+/// Checks, and on 1 charges all of `tokens`; otherwise charges nothing. It is as cheap as a check.
+///
+/// `refilling` means that the gate is fetching more of the budget: spend again later.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_spend(
+    permit: Option<&haltgate_permit>,
+    tokens: u64,
+    reason: Option<&mut MaybeUninit<haltgate_reason>>,
+) -> haltgate_verdict {
+    answer(ask(permit, |permit| permit.spend(tokens)), reason)
+}
+
+/// Blocks until the verdict is 1 or final, or for `timeout_ms`, and returns it. After a held spend
+/// it also waits for the refill. It charges nothing, so spend again.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_wait(
+    permit: Option<&haltgate_permit>,
+    timeout_ms: u64,
+    reason: Option<&mut MaybeUninit<haltgate_reason>>,
+) -> haltgate_verdict {
+    answer(ask(permit, |permit| permit.wait(Duration::from_millis(timeout_ms))), reason)
+}
+
+/// How much longer to keep a request through an outage. At 0, end it. `HALTGATE_FOREVER` while the
+/// gate has a lease.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_grace_remaining_ms(permit: Option<&haltgate_permit>) -> u64 {
+    let remaining = || Some(permit?.0.grace_remaining().map_or(HALTGATE_FOREVER, whole_ms));
+    guard(remaining).flatten().unwrap_or(0)
+}
+
+/// Copies out a ticket, which names this grant for `haltgate_gate_attach` in another process.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn haltgate_permit_ticket(
+    permit: Option<&haltgate_permit>,
+    buffer: *mut c_char,
+    capacity: usize,
+) -> usize {
+    // SAFETY: the header's rules for pointers bind the caller.
+    unsafe { copy_out(buffer, capacity, || Some(permit?.0.ticket().to_string())) }
+}
+
+/// Ends the permit: it denies as `closed`, and a wait on another thread returns.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_close(permit: Option<&haltgate_permit>) {
+    guard(|| permit.map(|permit| permit.0.close()));
+}
+
+/// Ends the permit and frees it. Receipts count its request as open until then.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_free(permit: Option<Box<haltgate_permit>>) {
+    guard(|| drop(permit));
+}
+
+#[inline]
+fn ask(permit: Option<&haltgate_permit>, question: impl FnOnce(&Permit) -> Verdict) -> Verdict {
+    let Some(permit) = permit else { return FAILED };
+    guard(|| question(&permit.0)).unwrap_or_else(|| condemn(permit))
+}
+
+/// Makes a denial after a panic as final as its reason says.
+#[cold]
+pub(crate) fn condemn(permit: &haltgate_permit) -> Verdict {
+    guard(|| permit.0.close());
+    FAILED
+}
