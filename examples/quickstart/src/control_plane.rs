@@ -3,8 +3,10 @@
 //! It shares this process, but the gate and the operator reach it only over loopback, as they
 //! would reach `haltgate serve`.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -25,7 +27,10 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     pub fn start() -> Result<Self> {
-        let folder = tempfile::tempdir()
+        let folder = tempfile::Builder::new()
+            .prefix("haltgate-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir()
             .context("cannot create a temporary folder; set TMPDIR to a writable one")?;
         let mut options = Options::new(folder.path());
         options.listen = (Ipv4Addr::LOCALHOST, 0).into();
@@ -37,6 +42,11 @@ impl ControlPlane {
 
     pub fn url(&self) -> &str {
         self.server.url()
+    }
+
+    /// Holds `admin.token`. Only its owner can enter it.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     /// Returns the new grant's key.

@@ -43,7 +43,7 @@ pub fn generate(
     request: &Request<'_>,
     mut release: impl FnMut(Token) -> Result<()>,
 ) -> Result<End> {
-    let mut sequence = model.reply_to(request.prompt)?;
+    let mut sequence = model.reply_to([("user", request.prompt)])?;
     if let Err(reason) = pay(permit, sequence.token_count().try_into()?) {
         return Ok(End::Denied(reason));
     }
