@@ -111,7 +111,8 @@ impl Gate {
     }
 
     /// [`Permit::spend`] for a whole step, in order, under the rules of
-    /// [`check_batch`](Self::check_batch).
+    /// [`check_batch`](Self::check_batch). An amount of zero only checks, so a permit that sits a
+    /// step out keeps its place in the queue for a refill.
     pub fn spend_batch<P: Borrow<Permit>>(
         &self,
         permits: &[P],
@@ -124,7 +125,7 @@ impl Gate {
         let now = Instant::now();
         let mut all_allowed = self.check_batch_at(now, permits, verdicts);
         for ((permit, &tokens), verdict) in permits.iter().zip(tokens).zip(verdicts) {
-            if verdict.is_allowed() {
+            if verdict.is_allowed() && tokens > 0 {
                 *verdict = permit.borrow().charge(tokens, now);
                 all_allowed &= verdict.is_allowed();
             }

@@ -82,6 +82,11 @@ impl Permit {
         self.cache.grace_remaining(Instant::now())
     }
 
+    /// Whether the grant's scope includes `model`. False while the gate is behind the ticket.
+    pub fn covers(&self, model: &str) -> bool {
+        matches!(self.slot.binding.get(), Some(Ok(cell)) if cell.covers(model))
+    }
+
     /// Names this grant for another process of the same engine.
     pub fn ticket(&self) -> Ticket {
         self.slot.ticket

@@ -65,6 +65,10 @@ impl Permit {
         waiting(slf.py())?.call_method1("stopped", (slf,))
     }
 
+    fn covers(&self, model: &str) -> bool {
+        self.core.covers(model)
+    }
+
     fn ticket(&self) -> String {
         self.core.ticket().to_string()
     }

@@ -86,6 +86,9 @@ class Permit:
     def stopped(self) -> Coroutine[Any, Any, Verdict]:
         """Resolves when the request must end: at a final Deny, or when stale past the grace."""
 
+    def covers(self, model: str) -> bool:
+        """Whether the grant's scope includes `model`."""
+
     def ticket(self) -> str:
         """Names this grant for `Gate.attach`, in another process of the same engine."""
 

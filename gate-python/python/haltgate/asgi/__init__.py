@@ -1,0 +1,12 @@
+"""Middleware for any ASGI inference server.
+
+    app = haltgate.asgi.Middleware(app, model="m")
+
+It cannot count tokens. To apply budgets, the app spends from `haltgate.asgi.permit_of(scope)`.
+"""
+
+from haltgate.asgi._exchange import permit_of
+from haltgate.asgi._middleware import Middleware
+from haltgate.asgi._routes import INFERENCE_ROUTES, KEYED_ROUTES, OPEN_ROUTES
+
+__all__ = ["INFERENCE_ROUTES", "KEYED_ROUTES", "OPEN_ROUTES", "Middleware", "permit_of"]

@@ -1,0 +1,131 @@
+"""One admitted request, from its first byte to its last. No write passes without an Allow."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from haltgate._errors import Denied
+from haltgate._native import Permit
+from haltgate.asgi._inbound import Inbound
+from haltgate.asgi._outbound import Outbound
+from haltgate.asgi._rejection import Rejected, Rejection
+from haltgate.asgi._types import App, Message, Receive, Scope, Send
+
+SCOPE_KEY = "haltgate.exchange"
+#: How long an app that listens for a disconnect has to tidy up, before it is cancelled.
+LINGER_S = 1.0
+KEEP_ALIVE_S = 15.0
+
+_log = logging.getLogger("haltgate")
+
+
+def permit_of(scope: Scope) -> Permit:
+    """The permit of the request that `scope` describes. Raises `Denied` if there is none."""
+    exchange: Exchange | None = scope.get(SCOPE_KEY)
+    if exchange is None:
+        raise Denied("internal")
+    return exchange.permit
+
+
+class Exchange:
+    def __init__(self, permit: Permit, scope: Scope, receive: Receive, send: Send) -> None:
+        self.permit = permit
+        self._scope = scope
+        self._outbound = Outbound(scope, send)
+        self._inbound = Inbound(scope, receive)
+        self._rejection: asyncio.Future[Rejection] = asyncio.get_running_loop().create_future()
+        self._start: Message | None = None
+
+    def reject(self, rejection: Rejection) -> None:
+        """Ends the request now. The first rejection is the one that the client sees."""
+        if not self._rejection.done():
+            self._rejection.set_result(rejection)
+
+    async def run(self, app: App) -> None:
+        work = asyncio.create_task(self._serve(app))
+        watch = asyncio.create_task(self._watch())
+        with self.permit, _cancelling(work, watch, asyncio.create_task(self._inbound.pump())):
+            endings: list[asyncio.Future[Any]] = [work, watch, self._rejection]
+            while not any(ending.done() for ending in endings):
+                await asyncio.wait(endings, timeout=KEEP_ALIVE_S, return_when="FIRST_COMPLETED")
+                if not self._rejection.done() and self.permit.check().held:
+                    with contextlib.suppress(OSError):
+                        await self._outbound.keep_alive()
+            if watch.done() and not self._rejection.done():
+                _log.error("cannot watch a request's permit", exc_info=watch.exception())
+                self.reject(Rejection.refusing("internal"))
+            if self._rejection.done() and not self._outbound.is_complete:
+                await self._cut(work)
+            else:
+                await work
+
+    async def _cut(self, work: "asyncio.Task[None]") -> None:
+        self.permit.close()
+        # Frameworks stop their own tasks on a disconnect, but may orphan them when cancelled.
+        listening = self._inbound.hang_up()
+        cancel = asyncio.get_running_loop().call_later(LINGER_S if listening else 0, work.cancel)
+        try:
+            with contextlib.suppress(OSError):
+                await self._outbound.end(self._rejection.result())
+        finally:
+            await asyncio.wait([work])
+            cancel.cancel()
+
+    async def _serve(self, app: App) -> None:
+        try:
+            await app({**self._scope, SCOPE_KEY: self}, self._inbound.receive, self._send)
+        except Rejected as rejected:
+            self.reject(rejected.rejection)
+        except Denied as denied:
+            self.reject(Rejection.refusing(denied.reason))
+        except Exception:
+            # A failed `send` comes back in whatever form the framework gives it.
+            if not (self._rejection.done() or self._inbound.left.done()):
+                raise
+            _log.debug("the app failed after its request had ended", exc_info=True)
+
+    async def _watch(self) -> None:
+        verdict = await self.permit.stopped()
+        self.reject(Rejection.refusing(verdict.reason or "internal"))
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            # Kept until there is a body, so that an early refusal still gets its own status.
+            self._start = message
+            return
+        if self._start is not None:
+            await self._until_allowed()
+            start, self._start = self._start, None
+            await self._outbound.write(start)
+        await self._until_allowed()
+        await self._outbound.write(message)
+
+    async def _until_allowed(self) -> None:
+        """Returns straight from an Allow, with no suspension in between."""
+        while not self._rejection.done():
+            verdict = self.permit.check()
+            if verdict:
+                return
+            if verdict.final:
+                self.reject(Rejection.refusing(verdict.reason or "internal"))
+            elif self._inbound.left.done():
+                break
+            else:
+                ready = asyncio.create_task(self.permit.wait_async())
+                events: list[asyncio.Future[Any]] = [ready, self._rejection, self._inbound.left]
+                with _cancelling(ready):
+                    await asyncio.wait(events, return_when="FIRST_COMPLETED")
+                    if ready.done():
+                        ready.result()
+        raise ConnectionAbortedError("the request has ended")
+
+
+@contextlib.contextmanager
+def _cancelling(*tasks: "asyncio.Task[Any]") -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()

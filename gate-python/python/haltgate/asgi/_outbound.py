@@ -1,0 +1,79 @@
+"""How far a response has got, which decides how it can still be ended."""
+
+import enum
+
+from haltgate._errors import HaltgateError
+from haltgate.asgi._rejection import Rejection
+from haltgate.asgi._types import Message, Scope, Send
+
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n", b"\r\r")
+
+
+class CutOff(HaltgateError):
+    """Raised to the server, so that it drops a connection whose body must not look complete."""
+
+
+class _Stage(enum.Enum):
+    UNANSWERED = enum.auto()
+    EVENT_STREAM = enum.auto()
+    OTHER_BODY = enum.auto()
+    WEBSOCKET = enum.auto()
+    COMPLETE = enum.auto()
+
+
+class Outbound:
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self._scope = scope
+        self._send = send
+        self._stage = _Stage.UNANSWERED
+        self._between_events = True
+        self._expects_trailers = False
+
+    @property
+    def is_complete(self) -> bool:
+        return self._stage is _Stage.COMPLETE
+
+    async def write(self, message: Message) -> None:
+        kind = message["type"]
+        if kind.endswith("http.response.start"):
+            self._stage = _Stage.EVENT_STREAM if _is_event_stream(message) else _Stage.OTHER_BODY
+            self._expects_trailers = message.get("trailers", False)
+        elif kind.endswith("http.response.body"):
+            if body := message.get("body"):
+                self._between_events = bytes(body[-4:]).endswith(_EVENT_ENDS)
+            if not message.get("more_body"):
+                self._stage = _Stage.OTHER_BODY if self._expects_trailers else _Stage.COMPLETE
+        elif kind == "websocket.accept":
+            self._stage = _Stage.WEBSOCKET
+        elif kind in ("websocket.close", "http.response.pathsend") or (
+            kind == "http.response.trailers" and not message.get("more_trailers")
+        ):
+            self._stage = _Stage.COMPLETE
+        await self._send(message)
+
+    async def keep_alive(self) -> None:
+        """Writes a comment to an event stream, so that no proxy takes a pause for a dead peer."""
+        if self._stage is _Stage.EVENT_STREAM and self._between_events:
+            await self._send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+
+    async def end(self, rejection: Rejection) -> None:
+        stage, self._stage = self._stage, _Stage.COMPLETE
+        if stage is _Stage.UNANSWERED:
+            await rejection.answer(self._scope, self._send)
+        elif stage is _Stage.EVENT_STREAM:
+            await rejection.end_event_stream(self._send, between_events=self._between_events)
+        elif stage is _Stage.WEBSOCKET:
+            await rejection.end_websocket(self._send)
+        elif stage is _Stage.OTHER_BODY:
+            raise CutOff(f"the response was cut off ({rejection.code})")
+
+
+def _is_event_stream(start: Message) -> bool:
+    """Whether a plain-text event can be appended to this response."""
+    headers = {name.lower(): value.lower() for name, value in start.get("headers", ())}
+    return (
+        start["type"] == "http.response.start"
+        and headers.get(b"content-type", b"").startswith(b"text/event-stream")
+        and b"content-encoding" not in headers
+        and b"content-length" not in headers
+    )

@@ -1,0 +1,75 @@
+"""Carries a client's grant from the front end to the scheduler, where no client can write."""
+
+import contextlib
+import hashlib
+import json
+import uuid
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from haltgate._native import Permit
+
+
+class Stamp(NamedTuple):
+    ticket: str
+    #: The base model's name in the grant's scope, where the server has several for it.
+    alias: str | None = None
+    #: The same for all the requests that share one prompt, which is charged once.
+    prompt: str | None = None
+
+    def encode(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def decode(cls, text: str) -> "Stamp":
+        return cls(*json.loads(text))
+
+
+class Call:
+    """One call by a client, which vLLM may turn into many requests, and may outlast."""
+
+    def __init__(self, permit: Permit, aliases: Sequence[str] = ()) -> None:
+        self.grant = permit.grant_id
+        #: Why the scheduler ended one of its requests, if it did.
+        self.refusal: str | None = None
+        self._stamp = Stamp(permit.ticket(), next(filter(permit.covers, aliases), None))
+        self._beams: dict[bytes, str] = {}
+        self._observers: list[Callable[[str], None]] = []
+
+    def stamp(self, sequences: int) -> Stamp:
+        return self._stamp._replace(prompt=uuid.uuid4().hex) if sequences > 1 else self._stamp
+
+    def stamp_beam(self, tokens: Sequence[int]) -> Stamp:
+        """Beam search resubmits its prompt at every step, longer by the token that it paid for."""
+        parent, whole = (hashlib.sha256(array("q", part)).digest() for part in (tokens[:-1], tokens))
+        self._beams[whole] = self._beams.get(parent) or uuid.uuid4().hex
+        return self._stamp._replace(prompt=self._beams[whole])
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+        while self._observers:
+            self._observers.pop()(self.refusal)
+
+    def on_refusal(self, observer: Callable[[str], None]) -> None:
+        self._observers.append(observer)
+        if self.refusal is not None:
+            self.refuse(self.refusal)
+
+    def forget(self, observer: Callable[[str], None]) -> None:
+        with contextlib.suppress(ValueError):
+            self._observers.remove(observer)
+
+
+current_call: ContextVar[Call | None] = ContextVar("haltgate_call", default=None)
+
+
+@contextlib.contextmanager
+def making(call: Call | None) -> Iterator[None]:
+    """Stamps what the block submits, and what the tasks that it starts submit later."""
+    token = current_call.set(call)
+    try:
+        yield
+    finally:
+        current_call.reset(token)

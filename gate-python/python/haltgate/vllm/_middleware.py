@@ -1,0 +1,89 @@
+"""The ASGI middleware, with vLLM's routes. The scheduler tests scope and applies budgets."""
+
+import os
+
+from haltgate import asgi
+from haltgate._errors import SetupError
+from haltgate.asgi._exchange import SCOPE_KEY
+from haltgate.asgi._rejection import Rejection
+from haltgate.asgi._types import App, Receive, Scope, Send
+from haltgate.vllm._calls import Call, making
+
+OPEN_ROUTES = ("GET /health", "GET /metrics", "GET /ping", "POST /ping")
+
+GRANT_ROUTES = (
+    "GET /v1/models",
+    "GET /v1/responses/{id}",
+    "GET /version",
+    "POST /classify",
+    "POST /cohere/v2/chat",
+    "POST /detokenize",
+    "POST /generative_scoring",
+    "POST /inference/v1/generate",
+    "POST /invocations",
+    "POST /pooling",
+    "POST /rerank",
+    "POST /score",
+    "POST /tokenize",
+    "POST /v1/audio/transcriptions",
+    "POST /v1/audio/translations",
+    "POST /v1/chat/completions",
+    "POST /v1/chat/completions/batch",
+    "POST /v1/completions",
+    "POST /v1/embeddings",
+    "POST /v1/messages",
+    "POST /v1/messages/count_tokens",
+    "POST /v1/rerank",
+    "POST /v1/responses",
+    "POST /v1/responses/{id}/cancel",
+    "POST /v1/score",
+    "POST /v2/embed",
+    "POST /v2/rerank",
+)
+
+
+class Middleware(asgi.Middleware):
+    """For `--middleware`, which passes no arguments: its settings are in the environment."""
+
+    def __init__(self, app: App) -> None:
+        super().__init__(
+            app,
+            open_routes=_routes("HALTGATE_OPEN_ROUTES", OPEN_ROUTES),
+            inference_routes=[*GRANT_ROUTES, *_routes("HALTGATE_EXTRA_GRANT_ROUTES", ())],
+            keyed_routes=(),
+            admin_key=os.environ.get("HALTGATE_ADMIN_KEY"),
+        )
+        self._aliases: list[str] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A server can hand a request the context of the one before it on the same connection.
+        with making(None):
+            await super().__call__(scope, receive, send)
+
+    async def _prepare(self, scope: Scope) -> None:
+        from haltgate.vllm import _internals
+
+        if "app" not in scope:
+            raise SetupError("give this middleware to `vllm serve --middleware`")
+        self._aliases = await _internals.gate_front_end(scope["app"])
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = scope[SCOPE_KEY]
+
+        def reject(reason: str) -> None:
+            exchange.reject(Rejection.refusing(reason))
+
+        call = Call(exchange.permit, self._aliases)
+        call.on_refusal(reject)
+        try:
+            with making(call):
+                await self.app(scope, receive, send)
+        finally:
+            call.forget(reject)
+
+
+def _routes(variable: str, default: tuple[str, ...]) -> tuple[str, ...]:
+    listed = os.environ.get(variable)
+    if listed is None:
+        return default
+    return tuple(route for route in listed.replace("\n", ",").split(",") if route.strip())

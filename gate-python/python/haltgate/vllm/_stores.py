@@ -1,0 +1,52 @@
+"""A stand-in for the dicts in which vLLM keeps responses, where each grant sees only its own."""
+
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Generic, TypeVar
+
+from haltgate._errors import Denied
+from haltgate.vllm._calls import Call, current_call
+
+Value = TypeVar("Value")
+
+
+class GrantStore(MutableMapping[str, Value], Generic[Value]):
+    """`stored(value, owner)` and `read(owner, reader)` run at each write and each read."""
+
+    def __init__(
+        self,
+        stored: Callable[[Value, Call], None] | None = None,
+        read: Callable[[Call, Call], None] | None = None,
+    ) -> None:
+        self._entries: dict[tuple[str, str], tuple[Value, Call]] = {}
+        self._stored = stored
+        self._read = read
+
+    def __getitem__(self, key: str) -> Value:
+        reader = _caller()
+        value, owner = self._entries[reader.grant, key]
+        if self._read is not None:
+            self._read(owner, reader)
+        return value
+
+    def __setitem__(self, key: str, value: Value) -> None:
+        owner = _caller()
+        self._entries[owner.grant, key] = (value, owner)
+        if self._stored is not None:
+            self._stored(value, owner)
+
+    def __delitem__(self, key: str) -> None:
+        del self._entries[_caller().grant, key]
+
+    def __iter__(self) -> Iterator[str]:
+        own = _caller().grant
+        return iter([key for grant, key in self._entries if grant == own])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _caller() -> Call:
+    call = current_call.get()
+    if call is None:
+        raise Denied("internal")
+    return call

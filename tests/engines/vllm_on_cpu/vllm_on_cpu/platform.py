@@ -1,0 +1,22 @@
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls):
+        # Any architecture that it knows would bring in Triton or oneDNN.
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def import_kernels(cls):
+        """There are none to import."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """Undoes the CPU backend's two departures from how vLLM runs on one GPU."""
+        scheduling, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
+        as_asked = scheduling.async_scheduling, parallel.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        scheduling.async_scheduling, parallel.distributed_executor_backend = as_asked
+        parallel.worker_cls = "vllm_on_cpu.kernels.CPUWorker"

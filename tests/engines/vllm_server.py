@@ -1,0 +1,101 @@
+"""Starts real vLLM on loopback."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+from harness import MODEL, PATIENCE_S, free_port, until
+from prometheus_client.parser import text_string_to_metric_families
+
+MIDDLEWARE = ["--middleware", "haltgate.vllm.Middleware"]
+SCHEDULER = ["--scheduler-cls", "haltgate.vllm.Scheduler"]
+ADMIN_KEY = "a-key-for-the-operator-alone"
+START_S = 500
+
+ENV = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+ENGINE = {
+    "dtype": "float32",
+    "kv_cache_memory_bytes": 400_000_000,
+    "max_model_len": 2048,
+    "max_num_batched_tokens": 64,
+    "max_num_seqs": 4,
+}
+
+
+class Server:
+    def __init__(self, log, env, *flags):
+        self.log = Path(log)
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S)
+        command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--enforce-eager"]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "m", "alias"]
+        command += ["--compilation-config", '{"custom_ops": ["none"]}']
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in ENGINE.items()]
+        with self.log.open("w") as output:
+            self.process = subprocess.Popen(
+                [*command, *flags],
+                env=os.environ | ENV | env,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        # Its own group, which has the engine's process too.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.http.close()
+
+    def comes_up(self):
+        """Waits until it answers or exits, and returns which."""
+
+        def is_up():
+            try:
+                return self.request("GET", "/health").is_success
+            except httpx.TransportError:
+                return False
+
+        def settled():
+            # Asking is not free, and it needs both cores to start.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.5)
+            return self.process.poll() is not None or is_up()
+
+        until(settled, "vLLM to start", START_S)
+        return self.process.poll() is None
+
+    def client(self, grant):
+        options = {"max_retries": 0, "timeout": PATIENCE_S}
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=grant.key, **options)
+
+    def request(self, method, path, key=None, **options):
+        headers = options.pop("headers", {}) | ({"Authorization": f"Bearer {key}"} if key else {})
+        return self.http.request(method, path, headers=headers, **options)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.request("GET", "/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        values = [sample.value for sample in samples if sample.name == f"vllm:{name}"]
+        assert values, f"vLLM has no metric {name}"
+        return sum(values)
+
+    def until_idle(self):
+        gauges = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        until(lambda: not any(map(self.metric, gauges)), "the engine to free everything")
