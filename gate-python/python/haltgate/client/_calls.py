@@ -1,0 +1,77 @@
+"""Turns one plan into a blocking method on `Client` and an awaitable one on `AsyncClient`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+from haltgate.client._exchange import Plan
+
+if TYPE_CHECKING:
+    from haltgate.client._clients import AsyncClient, Client
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: Sequence[T]
+    rest: Plan[Page[T]] | None
+
+
+class call(Generic[P, T]):
+    """Decorates the plan of a method that has one answer."""
+
+    def __init__(self, plan: Callable[Concatenate[Any, P], Plan[T]]) -> None:
+        @wraps(plan)
+        def blocking(client: Client, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return client._run(plan(client, *args, **kwargs))
+
+        @wraps(plan)
+        async def awaitable(client: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return await client._run(plan(client, *args, **kwargs))
+
+        self._blocking, self._awaitable = blocking, awaitable
+
+    @overload
+    def __get__(self, client: Client, owner: Any) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, client: AsyncClient, owner: Any) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __get__(self, client: None, owner: Any) -> Callable[..., Any]: ...
+    def __get__(self, client: object, owner: Any) -> Any:
+        return _bind(self._awaitable if owner._is_async else self._blocking, client)
+
+
+class paged(Generic[P, T]):
+    """Decorates the plan of a first page. The method fetches each page as it is reached."""
+
+    def __init__(self, plan: Callable[Concatenate[Any, P], Plan[Page[T]]]) -> None:
+        @wraps(plan)
+        def blocking(client: Client, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+            return client._walk(plan(client, *args, **kwargs))
+
+        @wraps(plan)
+        def awaitable(
+            client: AsyncClient, /, *args: P.args, **kwargs: P.kwargs
+        ) -> AsyncIterator[T]:
+            return client._walk(plan(client, *args, **kwargs))
+
+        self._blocking, self._awaitable = blocking, awaitable
+
+    @overload
+    def __get__(self, client: Client, owner: Any) -> Callable[P, Iterator[T]]: ...
+    @overload
+    def __get__(self, client: AsyncClient, owner: Any) -> Callable[P, AsyncIterator[T]]: ...
+    @overload
+    def __get__(self, client: None, owner: Any) -> Callable[..., Any]: ...
+    def __get__(self, client: object, owner: Any) -> Any:
+        return _bind(self._awaitable if owner._is_async else self._blocking, client)
+
+
+def _bind(function: Callable[..., object], client: object) -> Callable[..., object]:
+    return function if client is None else MethodType(function, client)

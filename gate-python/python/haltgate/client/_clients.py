@@ -1,0 +1,150 @@
+"""The two clients, which only carry plans out.
+
+They use httpx's bare transports, which know nothing of proxies, redirects, cookies or `.netrc`:
+the token goes to the URL that was named and nowhere else.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+import httpx
+
+from haltgate.client._calls import Page
+from haltgate.client._exchange import Endpoint, Plan
+from haltgate.client._reads import Reads
+from haltgate.client._settings import find_token, find_url, tls_context
+from haltgate.client._times import Duration, milliseconds
+from haltgate.client._writes import Writes
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T")
+
+# A write can wait for two of the longest leases: one to strike a gate off, one to outlast it.
+_TIMEOUT_S = 150.0
+# Each request has a connection of its own. So a stop never queues behind other calls, an idle
+# connection that has died cannot put a write in doubt, and no fork or event loop shares one.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+_LINK_ERRORS = (httpx.RequestError, OSError)
+
+
+class _Api(Reads, Writes):
+    _is_async = False
+
+    def __init__(self, url: str | None, token: str | None, timeout: Duration) -> None:
+        timeout_s = milliseconds("timeout", timeout) / 1000
+        self._endpoint = Endpoint(find_url(url), find_token(token), timeout_s)
+
+    @property
+    def url(self) -> str:
+        return self._endpoint.url
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a client holds a token, so it cannot be pickled")
+
+
+class Client(_Api):
+    """Manages grants under an operator's token, or delegates under a grant's key.
+
+    Whatever is not given comes from the `HALTGATE_` variables. Any thread may use it.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, timeout: Duration = _TIMEOUT_S
+    ) -> None:
+        super().__init__(url, token, timeout)
+        self._transport = httpx.HTTPTransport(verify=tls_context(self.url), limits=_LIMITS)
+
+    def close(self) -> None:
+        """Closes the connections of calls under way. An idle client has none."""
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _run(self, plan: Plan[T]) -> T:
+        reply = None
+        while True:
+            try:
+                step = plan.send(reply)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            reply = self._perform(step)
+
+    def _walk(self, plan: Plan[Page[T]] | None) -> Iterator[T]:
+        while plan:
+            page = self._run(plan)
+            yield from page.items
+            plan = page.rest
+
+    def _perform(self, step: httpx.Request | float) -> httpx.Response | Exception | None:
+        if not isinstance(step, httpx.Request):
+            time.sleep(step)
+            return None
+        try:
+            with closing(self._transport.handle_request(step)) as response:
+                response.read()
+        except _LINK_ERRORS as error:
+            return error
+        return response
+
+
+class AsyncClient(_Api):
+    """`Client`, for asyncio. A write that is cancelled may still be committed."""
+
+    _is_async = True
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, timeout: Duration = _TIMEOUT_S
+    ) -> None:
+        super().__init__(url, token, timeout)
+        self._transport = httpx.AsyncHTTPTransport(verify=tls_context(self.url), limits=_LIMITS)
+
+    async def aclose(self) -> None:
+        """Closes the connections of calls under way. An idle client has none."""
+        await self._transport.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await self.aclose()
+
+    async def _run(self, plan: Plan[T]) -> T:
+        reply = None
+        while True:
+            try:
+                step = plan.send(reply)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            reply = await self._perform(step)
+
+    async def _walk(self, plan: Plan[Page[T]] | None) -> AsyncIterator[T]:
+        while plan:
+            page = await self._run(plan)
+            for item in page.items:
+                yield item
+            plan = page.rest
+
+    async def _perform(self, step: httpx.Request | float) -> httpx.Response | Exception | None:
+        if not isinstance(step, httpx.Request):
+            await asyncio.sleep(step)
+            return None
+        try:
+            async with aclosing(await self._transport.handle_async_request(step)) as response:
+                await response.aread()
+        except _LINK_ERRORS as error:
+            return error
+        return response

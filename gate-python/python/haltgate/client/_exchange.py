@@ -1,0 +1,219 @@
+"""One request to the API, its retries, and what a failure proves. Nothing here does I/O."""
+
+import re
+import secrets
+import ssl
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import quote, urlencode
+
+import httpx
+import msgspec
+
+from haltgate.client._errors import (
+    REFUSALS,
+    ClientError,
+    Conflict,
+    Incomplete,
+    Invalid,
+    LimitExceeded,
+    NotFound,
+    OutcomeUnknown,
+    Refused,
+    Unreachable,
+    VersionMismatch,
+)
+from haltgate.client._results import CreatedGrant, Receipt
+from haltgate.client._settings import SECRET
+from haltgate.client._times import Duration, milliseconds
+
+T = TypeVar("T")
+Written = TypeVar("Written", Receipt, CreatedGrant)
+#: Those that are None are left out.
+Fields = Mapping[str, object]
+#: Yields a request to send or the seconds to sleep, and is sent the response or the link's error.
+Plan = Generator[httpx.Request | float, httpx.Response | Exception | None, T]
+
+_CONNECT_TIMEOUT_S = 5.0
+_RETRY_DELAYS_S = (0.05, 0.2, 0.75)
+_BODY_BYTES = 64 * 1024
+# The ledger looks the idempotency key up before it gives these, so they prove that an earlier
+# attempt failed too. `Unauthenticated` does not: a write can revoke the key that sent it.
+_CONCLUSIVE = (Conflict, Invalid, LimitExceeded, NotFound, VersionMismatch)
+# Under TLS 1.3, a client learns that its certificate was refused only after it has sent.
+_REFUSED_HANDSHAKE = re.compile(r"CERTIFICATE|UNKNOWN_CA|ALERT_DECRYPT_ERROR")
+
+
+class Endpoint:
+    """Plans requests to one control plane, under one token."""
+
+    def __init__(self, url: str, token: str, timeout_s: float) -> None:
+        self.url = url
+        self._token = token
+        self._timeout_s = timeout_s
+
+    def read(
+        self, kind: type[T], route: str, query: Fields | None = None, *, extra_s: float = 0
+    ) -> Plan[T]:
+        return self._attempts(kind, self._request(route, query or {}, None, extra_s))
+
+    def dry_run(self, kind: type[T], route: str, body: Fields) -> Plan[T]:
+        return self._attempts(kind, self._request(route, {}, {**body, "dry_run": True}))
+
+    def write(
+        self,
+        kind: type[Written],
+        route: str,
+        body: Fields,
+        *,
+        idempotency_key: str | None = None,
+        wait: Duration | None = None,
+    ) -> Plan[Written]:
+        key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
+        if not re.fullmatch(r"[!-~]+", key) or SECRET.search(key):
+            raise Invalid("an idempotency key is printable ASCII with no space or secret in it")
+        wait_ms = None if wait is None else milliseconds("wait", wait)
+        request = self._request(route, {"wait_ms": wait_ms}, body)
+        request.headers["Idempotency-Key"] = key
+        result = yield from self._attempts(kind, request, key)
+        if not result.complete:
+            raise Incomplete(result, key)
+        return result
+
+    def _request(
+        self, route: str, query: Fields, body: Fields | None, extra_s: float = 0
+    ) -> httpx.Request:
+        target = f"{route}?{urlencode(_present(query), errors='replace')}".removesuffix("?")
+        if SECRET.search(target):
+            raise Invalid("a key or token was given as a name or filter; it was not sent")
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
+        timeout = httpx.Timeout(self._timeout_s + extra_s, connect=_CONNECT_TIMEOUT_S)
+        try:
+            return httpx.Request(
+                "GET" if body is None else "POST",
+                f"{self.url}/v1/{target}",
+                headers=headers,
+                content=None if body is None else _encode(body),
+                extensions={"timeout": timeout.as_dict()},
+            )
+        except httpx.InvalidURL:
+            raise LimitExceeded("a name or filter is too long for a URL") from None
+
+    def _attempts(self, kind: type[T], request: httpx.Request, key: str | None = None) -> Plan[T]:
+        doubt = None
+        delays = iter(_RETRY_DELAYS_S)
+        while True:
+            outcome = self._interpret(kind, (yield request))
+            if not isinstance(outcome, _Failure):
+                return outcome
+            if outcome.may_have_committed:
+                doubt = doubt or outcome.cause
+            if not outcome.is_worth_retrying or (delay := next(delays, None)) is None:
+                break
+            yield delay
+        if key and doubt and not isinstance(outcome.error, _CONCLUSIVE):
+            raise OutcomeUnknown(doubt, key)
+        raise outcome.error
+
+    def _interpret(self, kind: type[T], reply: httpx.Response | Exception | None) -> "T | _Failure":
+        if not isinstance(reply, httpx.Response):
+            return self._broken_link(reply)
+        try:
+            if reply.is_success:
+                return msgspec.json.decode(reply.content, type=kind)
+            problem = msgspec.json.decode(reply.content, type=_ErrorBody).error
+        except (msgspec.DecodeError, UnicodeError):
+            # The parser's message is dropped, since it can quote the body, which can hold a key.
+            return self._foreign(reply.status_code)
+        message = self._printable(problem.message)
+        error = REFUSALS.get(problem.code, Refused)(message)
+        error.code = problem.code
+        if problem.code in REFUSALS or reply.is_client_error:
+            return _Failure(message, error, may_have_committed=False, is_worth_retrying=False)
+        if problem.code == "outcome_unknown":
+            return _Failure(message, error, may_have_committed=True, is_worth_retrying=True)
+        return self._foreign(reply.status_code)
+
+    def _foreign(self, status: int) -> "_Failure":
+        """An answer that the API never gives, perhaps from a proxy."""
+        cause = f"HTTP {status}, with a body that is not the API's"
+        return _Failure(
+            cause,
+            self._unreachable(cause, "that both run the same release"),
+            may_have_committed=not 300 <= status < 500,
+            is_worth_retrying=status >= 500,
+        )
+
+    def _broken_link(self, error: Exception | None) -> "_Failure":
+        cause = self._printable(str(error) or type(error).__name__)
+        refused = _is_refused_handshake(error)
+        unsent = refused or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+        cure = "that `haltgate serve` is running"
+        if refused:
+            cure = "HALTGATE_CA_FILE and, for mutual TLS, HALTGATE_CERT_FILE and HALTGATE_KEY_FILE"
+        return _Failure(
+            cause,
+            self._unreachable(cause, cure),
+            may_have_committed=not unsent,
+            # A time-out has used up the caller's patience already.
+            is_worth_retrying=not refused and not isinstance(error, httpx.TimeoutException),
+        )
+
+    def _unreachable(self, cause: str, cure: str) -> Unreachable:
+        return Unreachable(
+            f"cannot reach the control plane at {self.url} ({cause}); check the URL, and {cure}"
+        )
+
+    def _printable(self, text: str) -> str:
+        """Text from the network, with no secret and nothing that could steer a terminal."""
+        text = SECRET.sub("…", text.replace(self._token, "…"))
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def segment(name: str) -> str:
+    """A name as one segment of a path. Dots are encoded too, or ".." would climb the route."""
+    if not name:
+        raise Invalid("the name is empty; give one")
+    return quote(name, safe="", errors="replace").replace(".", "%2E")
+
+
+@dataclass(frozen=True)
+class _Failure:
+    cause: str
+    error: ClientError
+    may_have_committed: bool
+    is_worth_retrying: bool
+
+
+@dataclass(frozen=True)
+class _Problem:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class _ErrorBody:
+    error: _Problem
+
+
+def _present(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _encode(body: Fields) -> bytes:
+    try:
+        # Sorted, since a repeat under one idempotency key must have the same bytes.
+        content = msgspec.json.encode(_present(body), order="sorted")
+    except UnicodeError:
+        raise Invalid("some text is not valid Unicode") from None
+    # The control plane would hang up on a long upload, which leaves the outcome in doubt.
+    if len(content) > _BODY_BYTES:
+        raise LimitExceeded(f"the request is over the limit body_bytes, of {_BODY_BYTES}")
+    return content
+
+
+def _is_refused_handshake(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    return error is not None and bool(_REFUSED_HANDSHAKE.search(str(error)))

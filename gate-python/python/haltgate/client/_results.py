@@ -1,0 +1,185 @@
+"""What the API answers. Unknown fields are ignored and states stay text, so it can add to both."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """The authority to generate. Its counts cover the grants below it too."""
+
+    #: The whole path, or "id:HEX" once erased.
+    name: str
+    id: str
+    parent: str | None
+    #: Its own state or an ancestor's, whichever is more restricted.
+    state: str
+    #: The ancestor that imposes `state`, or "*" for the fleet's switch.
+    state_from: str | None
+    version: int
+    owner: str
+    purpose: str | None
+    #: Empty means every model.
+    models: tuple[str, ...]
+    labels: Mapping[str, str] = field(hash=False)
+    budget: int | None
+    spent: int
+    #: Held by live gates, and not yet spent.
+    lent: int
+    #: Held by gates that have gone, and never lent again.
+    unaccounted: int
+    #: What the tightest budget on or above it still allows.
+    remaining: int | None
+    created_at: datetime
+    expires_at: datetime | None
+    review_at: datetime | None
+    key_generation: int
+    #: Whether its parent's key created it.
+    delegated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CreatedGrant(Grant):
+    """A new grant, with the key that is never shown again."""
+
+    #: None when an existing key was adopted.
+    key: str | None = field(repr=False)
+    complete: bool
+    #: The id of its receipt.
+    receipt: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOutcome:
+    """What a write achieved at one gate."""
+
+    gate: str
+    id: str
+    #: "confirmed", "fenced" or "pending".
+    outcome: str
+    latency_us: int | None
+    #: Requests that were open when the stop reached this gate.
+    cut: int | None
+    #: Of those, how many the engine has yet to end.
+    open: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """What a write achieved. It is true only if it is complete."""
+
+    #: The write's revision in the audit trail.
+    id: int
+    action: str
+    at: datetime
+    actor: str
+    reason: str | None
+    #: Whether every gate has confirmed or is fenced.
+    complete: bool
+    #: The first 1,000 of the grants affected.
+    grants: tuple[str, ...]
+    grants_affected: int
+    #: The version that the write gave its grant, its selection or the fleet's switch.
+    version: int | None
+    tokens_spent: int
+    gates: tuple[GateOutcome, ...]
+    notice: str | None
+    #: The new key, from `rotate`.
+    key: str | None = field(default=None, repr=False)
+
+    def __bool__(self) -> bool:
+        return self.complete
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview:
+    """What a write by selector would affect. Pass `version` on as its `if_version`."""
+
+    action: str
+    version: int
+    #: The first 1,000 of the grants that match, and of those below them.
+    grants: tuple[str, ...]
+    grants_affected: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet:
+    """The fleet-wide switch."""
+
+    paused: bool
+    version: int
+    lease_ms: int
+    revision: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateInfo:
+    """A gate, as the control plane sees it."""
+
+    gate: str
+    id: str
+    #: "live", "syncing", "silent", "struck_off" or "lost".
+    state: str
+    connected: bool
+    revision: int | None
+    last_lease_ms: int | None
+    #: Tokens that it has borrowed, and neither spent nor returned.
+    holding: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Whom a token or key belongs to."""
+
+    name: str
+    #: A token's role, or "agent" for a grant's key.
+    role: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditEntry:
+    """One revision of the log."""
+
+    revision: int
+    at: datetime
+    actor: str
+    reason: str | None
+    #: Each has a "kind", and a "name" if it is about a grant.
+    events: tuple[Mapping[str, Any], ...] = field(hash=False)
+    #: The exact text that is hashed.
+    body: str
+    hash: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """A check of the log's hash chain. It is true only if the chain is sound."""
+
+    valid: bool
+    #: How many entries were found sound, and the hash of the last of them.
+    entries: int
+    hash: str
+    problem: str | None
+
+    def __bool__(self) -> bool:
+        return self.valid
+
+
+@dataclass(frozen=True)
+class Gates:
+    gates: list[GateInfo]
+
+
+@dataclass(frozen=True)
+class GrantPage:
+    grants: list[Grant]
+    next: str | None
+
+
+@dataclass(frozen=True)
+class AuditPage:
+    entries: list[AuditEntry]
+    next: int
+    head: int
