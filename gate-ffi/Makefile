@@ -7,7 +7,6 @@ LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
 PROFILE ?= release
 CARGO ?= cargo
-NM ?= nm
 OBJCOPY ?= objcopy
 CARGO_TARGET_DIR ?= ../target
 
@@ -33,21 +32,19 @@ $(OUT)/libgate_ffi.a: FORCE
 
 # Cargo's archive has thousands of global symbols, Rust's runtime among them, which would clash with
 # any other Rust library in the host. So it becomes one object, in which only the exports are global.
-# Section groups are dissolved, or a later link would swap ours for the other library's.
-# Imports that only discarded code used are stripped, since ld leaves even the weak ones as strong.
+#  - Section groups are dissolved, or a later link would swap ours for the other library's.
+#  - Embedded bitcode is dropped, since it is no longer valid once joined.
 $(BUILD)/haltgate.o: $(OUT)/libgate_ffi.a include/haltgate.h Makefile
 	mkdir -p $(BUILD)
-	@$(LD) -r --gc-sections --force-group-allocation $(EXPORTS:%=--require-defined=%) -o $@ $<
-	$(NM) --undefined-only --format=just-symbols $@ > $(BUILD)/imports
-	$(OBJCOPY) --wildcard --keep-global-symbol='haltgate_*' --strip-unneeded-symbols=$(BUILD)/imports \
-		--remove-section=.llvmbc --remove-section=.llvmcmd $@
+	@$(LD) -r --force-group-allocation $(EXPORTS:%=--require-defined=%) -o $@ $<
+	$(OBJCOPY) --wildcard --keep-global-symbol='haltgate_*' -R .llvmbc -R .llvmcmd $@
 
 $(BUILD)/libhaltgate.a: $(BUILD)/haltgate.o
 	$(AR) rcs $@ $<
 
 # nodelete: the link's thread and the fork handler may outlive a dlclose.
 $(BUILD)/$(SONAME): $(BUILD)/haltgate.o
-	$(CC) -shared $(LDFLAGS) -Wl,-soname,$(SONAME),-z,defs,-z,nodelete,-z,relro,-z,now \
+	$(CC) -shared $(LDFLAGS) -Wl,--gc-sections,-soname,$(SONAME),-z,defs,-z,nodelete,-z,relro,-z,now \
 		-o $@ $< $(SYSTEM_LIBS)
 
 install: all
