@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderValue};
 
 use crate::{Denied, Gate, Permit, Reason};
 
@@ -65,13 +65,14 @@ impl fmt::Debug for Admission {
     }
 }
 
-/// The key on which all credentials agree. With two, a proxy and the gate could each trust another.
+/// The one key that the request presents. With two, a proxy and the gate could each trust another.
 fn only_key(headers: &HeaderMap) -> Option<&[u8]> {
-    let bearers = headers.get_all(AUTHORIZATION).iter().map(|value| bearer(value.as_bytes()));
-    let api_keys = headers.get_all("x-api-key").iter().map(|value| Some(value.as_bytes()));
-    let mut keys = bearers.chain(api_keys).map(|key| key.map(<[u8]>::trim_ascii));
-    let key = keys.next()??;
-    (!key.is_empty() && keys.all(|other| other == Some(key))).then_some(key)
+    let bearers =
+        headers.get_all(AUTHORIZATION).iter().filter_map(|value| bearer(value.as_bytes()));
+    let api_keys = headers.get_all("x-api-key").iter().map(HeaderValue::as_bytes);
+    let mut keys = bearers.chain(api_keys).map(<[u8]>::trim_ascii).filter(|key| !key.is_empty());
+    let key = keys.next()?;
+    keys.all(|other| other == key).then_some(key)
 }
 
 fn bearer(authorization: &[u8]) -> Option<&[u8]> {

@@ -134,6 +134,8 @@ fn either_header_admits_and_both_do_when_they_agree() {
         &[("authorization", &loose)],
         &[("x-api-key", &key)],
         &[("authorization", &bearer), ("x-api-key", &key)],
+        &[("authorization", &bearer), ("x-api-key", "")],
+        &[("authorization", "Basic YTpi"), ("x-api-key", &key)],
     ] {
         let response = now(send(&plane, "/chat", headers, |found| chat(found.unwrap())));
         assert_eq!(text(response), "text");
@@ -153,7 +155,6 @@ fn missing_unknown_and_conflicting_credentials_never_reach_the_handler() {
         &[("x-api-key", &key(9))],
         &[("authorization", &one)],
         &[("authorization", &format!("Digest {one}"))],
-        &[("authorization", "Basic YTpi"), ("x-api-key", &one)],
         &[("authorization", &bearer_one), ("x-api-key", &two)],
         &[("authorization", &bearer_one), ("authorization", &bearer_two)],
         &[("x-api-key", &one), ("x-api-key", &two)],
