@@ -1,20 +1,70 @@
-# Everything here needs only cargo and a C compiler. cargo fetches the rest.
+# `make test` needs only cargo and a C compiler. The other targets say what more they need.
+# Whatever they fetch goes under CACHE.
 
-.PHONY: test test-quickstart lint bench
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/haltgate
+PYTHON ?= python3
+export CARGO_TARGET_DIR ?= $(CURDIR)/target
+# Without bytecode, every start of vLLM would compile it anew.
+export PYTHONDONTWRITEBYTECODE :=
+
+VENV := $(CACHE)/venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --quiet
+
+.PHONY: test test-bindings test-engines test-quickstart lint bench install
+.PHONY: control-plane python-package engines quickstart
 
 test:
 	cargo test --locked
+
+# Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind and openssl.
+test-bindings: control-plane python-package
+	$(PYTEST) tests/python tests/c
+
+# vLLM, transformers, llama.cpp and the quick start's server, on a real model.
+# Needs micromamba as well, and 9 GB of disk.
+test-engines: control-plane engines quickstart
+	$(PYTEST) tests/engines
 
 # Downloads the model, and fails if any token follows a stop.
 test-quickstart:
 	cargo test --locked --release -p quickstart
 	cargo run --locked --release -p quickstart
 
-lint:
+lint: engines
 	cargo fmt --all --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --workspace --exclude quickstart --all-targets -- -D warnings
 	cargo clippy --locked --release -p quickstart --all-targets --no-deps -- -D warnings
+	$(BIN)/ruff format --check --no-cache
+	$(BIN)/ruff check --no-cache
+	$(BIN)/mypy --cache-dir $(CACHE)/mypy
 
-bench:
+bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines
+bench: control-plane engines
 	cargo bench --locked -p gate-core --bench token_path
 	cargo bench --locked -p gate-control --bench refill
+	$(BIN)/python gate-python/benches/token_path.py
+	$(BIN)/python gate-python/benches/vllm_step.py
+	$(MAKE) -C gate-ffi bench
+	$(MAKE) -C examples/llama-cpp bench PYTHON=$(BIN)/python
+
+# libhaltgate, its headers, and its pkg-config and CMake files: make install PREFIX=/opt/haltgate
+install:
+	$(MAKE) -C gate-ffi install
+
+control-plane:
+	cargo build --locked
+
+quickstart:
+	cargo build --locked --release -p quickstart
+
+python-package: $(VENV)/tools
+	$(BIN)/pip install --quiet ./gate-python
+
+engines: python-package
+	tests/engines/setup $(VENV)
+
+$(VENV)/tools: tests/requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@

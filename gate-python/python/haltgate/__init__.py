@@ -8,7 +8,8 @@
 Importing this package starts nothing.
 """
 
-from typing import TYPE_CHECKING
+import copyreg
+from typing import TYPE_CHECKING, NoReturn
 
 from haltgate._errors import ConnectError, Denied, HaltgateError, SetupError
 from haltgate._native import Batch, Gate, Permit, Status, Verdict, Wakeups
@@ -25,6 +26,14 @@ else:
 
         return getattr(client, name)
 
+
+def _refuse_to_pickle(handle: object) -> NoReturn:
+    kind = type(handle).__name__
+    raise TypeError(f"a {kind} cannot leave its process: send `permit.ticket()` instead")
+
+
+for _handle in (Batch, Gate, Permit, Status, Verdict, Wakeups):
+    copyreg.pickle(_handle, _refuse_to_pickle)
 
 __all__ = [
     "AsyncClient",

@@ -43,7 +43,9 @@ class Call:
 
     def stamp_beam(self, tokens: Sequence[int]) -> Stamp:
         """Beam search resubmits its prompt at every step, longer by the token that it paid for."""
-        parent, whole = (hashlib.sha256(array("q", part)).digest() for part in (tokens[:-1], tokens))
+        parent, whole = (
+            hashlib.sha256(array("q", part)).digest() for part in (tokens[:-1], tokens)
+        )
         self._beams[whole] = self._beams.get(parent) or uuid.uuid4().hex
         return self._stamp._replace(prompt=self._beams[whole])
 

@@ -291,7 +291,9 @@ async def gate_front_end(app: Any) -> list[str]:
     _require(app.state, "args", "engine_client")
     args, engines = app.state.args, getattr(app.state.engine_client, "engine_core", None)
     if args.api_key or os.environ.get("VLLM_API_KEY"):
-        raise SetupError("remove `--api-key` and VLLM_API_KEY: clients present grants' keys instead")
+        raise SetupError(
+            "remove `--api-key` and VLLM_API_KEY: clients present grants' keys instead"
+        )
     _require(engines, "call_utility_all_async")
     try:
         gated = all(await engines.call_utility_all_async(_HANDSHAKE))  # type: ignore[union-attr]

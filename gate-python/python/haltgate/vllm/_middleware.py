@@ -30,6 +30,7 @@ GRANT_ROUTES = (
     "POST /v1/chat/completions",
     "POST /v1/chat/completions/batch",
     "POST /v1/completions",
+    "POST /v1/decisions",
     "POST /v1/embeddings",
     "POST /v1/messages",
     "POST /v1/messages/count_tokens",
@@ -37,6 +38,7 @@ GRANT_ROUTES = (
     "POST /v1/responses",
     "POST /v1/responses/{id}/cancel",
     "POST /v1/score",
+    "POST /v1/systemone",
     "POST /v2/embed",
     "POST /v2/rerank",
 )

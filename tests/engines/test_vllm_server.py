@@ -1,0 +1,432 @@
+"""The real `vllm serve`, with the official clients, under both of its schedulers."""
+
+import contextlib
+import re
+import threading
+import time
+
+import anthropic
+import openai
+import psutil
+import pytest
+from harness import PATIENCE_S, Plane, until
+from vllm_server import ADMIN_KEY, MIDDLEWARE, SCHEDULER, Server
+
+PROMPT = "Once upon a time, in a land far away,"
+CHAT = [{"role": "user", "content": "Tell me a very long story."}]
+ENDLESS = 1500
+GRACE_S = 6
+FLAGS = {"sync": "--no-async-scheduling", "async": "--async-scheduling"}
+
+# What the middleware alone decides does not depend on the scheduler.
+once = pytest.mark.parametrize("server", ["async"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """Started side by side, since starting takes a minute of one core."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for name, flag in FLAGS.items():
+            folder = tmp_path_factory.mktemp(name)
+            plane = Plane(folder / "data")
+            stack.callback(plane.kill)
+            env = plane.gate_env | {
+                "HALTGATE_ADMIN_KEY": ADMIN_KEY,
+                "HALTGATE_OUTAGE_GRACE": f"{GRACE_S}s",
+                "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+                "VLLM_SERVER_DEV_MODE": "1",
+            }
+            if name == "sync":
+                # Leaves out Haltgate's plugin, on which no check may depend.
+                env["VLLM_PLUGINS"] = "vllm_on_cpu"
+            server = Server(folder / "log", env, *MIDDLEWARE, *SCHEDULER, flag)
+            started[name] = stack.enter_context(server)
+            server.plane = plane
+        for server in started.values():
+            assert server.comes_up(), server.log.read_text()
+        yield started
+
+
+@pytest.fixture(params=FLAGS)
+def server(request, servers):
+    server = servers[request.param]
+    yield server
+    server.plane.start()
+    gates = lambda: server.plane.call("gates")["gates"]  # noqa: E731
+    until(lambda: sum(gate["connected"] for gate in gates()) == 2, "both gates")
+    key = server.plane.grant().key
+    until(lambda: server.request("GET", "/v1/models", key).is_success, "a lease")
+    server.until_idle()
+
+
+class Stream(threading.Thread):
+    """A greedy completion, read in the background."""
+
+    def __init__(self, server, grant, max_tokens=ENDLESS, prompt=PROMPT, **options):
+        super().__init__(daemon=True)
+        self.tokens, self.text, self.finishes, self.error, self.last_at = [], "", [], None, None
+        self.create = lambda: server.client(grant).completions.create(
+            **{"model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+            | options,
+            stream=True,
+            extra_body={"ignore_eos": True, "return_token_ids": True},
+        )
+        self.start()
+
+    def run(self):
+        try:
+            for chunk in self.create():
+                for choice in chunk.choices:
+                    self.last_at = time.monotonic()
+                    self.text += choice.text
+                    self.finishes += [choice.finish_reason] if choice.finish_reason else []
+                    self.tokens += choice.token_ids
+        except openai.APIError as error:
+            self.error = error
+
+    def flowing(self, tokens=3):
+        enough = len(self.tokens) + tokens
+        until(lambda: len(self.tokens) >= enough or not self.is_alive(), "tokens")
+        assert self.is_alive(), self.error
+        return self
+
+    def ended(self):
+        self.join(PATIENCE_S)
+        assert not self.is_alive()
+        return self
+
+    def assert_refused(self, reason):
+        assert self.ended().error is not None
+        assert (self.error.code, self.finishes) == (reason, [])
+
+
+def prompt_tokens(server, prompt=PROMPT):
+    key = server.plane.grant().key
+    return server.request("POST", "/tokenize", key, json={"prompt": prompt}).json()["count"]
+
+
+def until_spent(grant, tokens):
+    until(lambda: grant.spent() >= tokens, f"a report of {tokens} tokens")
+    assert grant.spent() == tokens
+
+
+def refusal(call):
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as raised:
+        call()
+    response = raised.value.response
+    assert response.headers["x-haltgate-reason"] == response.json()["error"]["code"]
+    advice = response.headers.get("x-should-retry") or f"in {response.headers['retry-after']}"
+    return response.status_code, response.json()["error"]["code"], advice
+
+
+def complete(server, grant, max_tokens=2, **options):
+    request = {"model": "m", "prompt": PROMPT, "max_tokens": max_tokens, "temperature": 0}
+    return server.client(grant).completions.create(**request | options)
+
+
+def test_no_token_follows_a_revoke_and_other_grants_are_unharmed(server):
+    parent, bystander = server.plane.grant(), server.plane.grant()
+    child = server.plane.grant(parent=parent.name)
+    expected = Stream(server, bystander, 16).ended().tokens
+    generated_before = server.metric("generation_tokens_total")
+    stopped = Stream(server, child).flowing()
+    unharmed = Stream(server, bystander, 16).flowing(1)
+
+    parent.act("revoke")
+    # A gate reports its spending before it confirms a stop.
+    allowed = child.spent() - prompt_tokens(server)
+
+    stopped.assert_refused("revoked")
+    assert (unharmed.ended().tokens, unharmed.finishes) == (expected, ["length"])
+    server.until_idle()
+    assert len(stopped.tokens) <= allowed
+    assert server.metric("generation_tokens_total") - generated_before - 16 <= allowed
+    assert refusal(lambda: complete(server, child)) == (403, "revoked", "false")
+
+
+def test_queued_prefilling_and_decoding_requests_each_get_one_error(server):
+    grant = server.plane.grant()
+    streams = [Stream(server, grant) for _ in range(3)]
+    for stream in streams:
+        stream.flowing(1)
+    # Thirty steps' worth, and unlike any prompt in the prefix cache.
+    prefilling = Stream(server, grant, prompt=grant.name + " word" * 1900, max_tokens=50)
+    until(lambda: server.metric("num_requests_running") == 4, "the prefill to start")
+    queued = Stream(server, grant)
+    until(lambda: server.metric("num_requests_waiting") == 1, "a queue")
+
+    grant.act("revoke")
+
+    for stream in [*streams, prefilling, queued]:
+        stream.assert_refused("revoked")
+    for unanswered in (prefilling, queued):
+        assert unanswered.tokens == []
+        assert isinstance(unanswered.error, openai.PermissionDeniedError)
+
+
+def test_a_paused_stream_frees_its_memory_and_resumes_with_the_same_text(server):
+    grant, bystander = server.plane.grant(), server.plane.grant()
+    paused = Stream(server, grant, 30).flowing()
+    grant.act("pause")
+    allowed = grant.spent() - prompt_tokens(server)
+    until(lambda: server.metric("kv_cache_usage_perc") == 0, "its memory to be freed")
+    assert refusal(lambda: complete(server, grant)) == (503, "paused", "in 1")
+
+    unpaused = Stream(server, bystander, 30).ended()
+    assert len(paused.tokens) <= allowed < 30
+    grant.act("resume")
+
+    assert (paused.ended().text, paused.finishes) == (unpaused.text, ["length"])
+    until_spent(grant, prompt_tokens(server) + 30)
+
+
+def test_a_revoke_ends_a_paused_stream(server):
+    grant = server.plane.grant()
+    stream = Stream(server, grant).flowing()
+    grant.act("pause")
+    until(lambda: server.metric("kv_cache_usage_perc") == 0, "its memory to be freed")
+    grant.act("revoke")
+    stream.assert_refused("revoked")
+
+
+def kill_and_outlast_the_lease(server, grant):
+    server.plane.kill()
+    lease_end = time.monotonic() + server.plane.lease_s
+    until(lambda: time.monotonic() > lease_end, "one lease")
+    assert refusal(lambda: complete(server, grant)) == (503, "stale", "in 1")
+    return lease_end
+
+
+def test_a_stream_survives_a_restart_inside_the_grace(server):
+    grant = server.plane.grant()
+    stream = Stream(server, grant, 80).flowing()
+    kill_and_outlast_the_lease(server, grant)
+    assert stream.is_alive()
+    server.plane.start()
+    assert (len(stream.ended().tokens), stream.finishes) == (80, ["length"])
+    until_spent(grant, prompt_tokens(server) + 80)
+
+
+def test_an_outage_stops_output_with_the_lease_and_ends_the_stream_after_the_grace(server):
+    grant = server.plane.grant()
+    stream = Stream(server, grant).flowing()
+    lease_end = kill_and_outlast_the_lease(server, grant)
+    stream.assert_refused("stale")
+    on_its_way_s = 1
+    assert stream.last_at < lease_end + on_its_way_s
+    server.until_idle()
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_budget_holds_exactly(server, n):
+    budget = prompt_tokens(server) + 11
+    grant = server.plane.grant(budget=budget)
+    stream = Stream(server, grant, n=n, temperature=1)
+    stream.assert_refused("exhausted")
+    assert len(stream.tokens) == 11
+    until_spent(grant, budget)
+    assert refusal(lambda: complete(server, grant)) == (429, "exhausted", "false")
+
+
+def test_a_request_that_fits_its_budget_exactly_completes(server):
+    grant = server.plane.grant(budget=prompt_tokens(server) + 3 * 4)
+    completion = complete(server, grant, 4, n=3, temperature=1, extra_body={"ignore_eos": True})
+    assert [choice.finish_reason for choice in completion.choices] == ["length"] * 3
+    until_spent(grant, completion.usage.total_tokens)
+
+
+def test_beam_search_pays_for_its_prompt_once_and_for_every_beam(server):
+    beams = {"n": 2, "extra_body": {"use_beam_search": True, "ignore_eos": True}}
+    # One request at the first of four steps, and two at each of the rest.
+    cost = prompt_tokens(server) + 1 + 3 * 2
+    enough, short = server.plane.grant(budget=cost), server.plane.grant(budget=cost - 1)
+    assert len(complete(server, enough, 4, **beams).choices) == 2
+    until_spent(enough, cost)
+    assert refusal(lambda: complete(server, short, 4, **beams)) == (429, "exhausted", "false")
+    until_spent(short, cost - 1)
+
+
+def test_a_client_that_leaves_frees_its_request_and_is_charged_once(server):
+    grant = server.plane.grant(budget=100_000)
+    before = server.metric("generation_tokens_total")
+    with complete(server, grant, ENDLESS, stream=True, extra_body={"ignore_eos": True}) as stream:
+        for _ in zip(range(5), stream, strict=False):
+            pass
+    server.until_idle()
+    until(lambda: grant.show()["lent"] == 0, "the slice to go back")
+    # The front end does not count what the engine sent while the abort was on its way.
+    on_its_way = 3
+    counted = server.metric("generation_tokens_total") - before
+    assert 5 <= counted <= grant.spent() - prompt_tokens(server) <= counted + on_its_way
+
+
+def test_a_client_that_leaves_while_paused_frees_its_request(server):
+    grant = server.plane.grant()
+    with complete(server, grant, ENDLESS, stream=True, extra_body={"ignore_eos": True}) as stream:
+        next(stream)
+        receipt = grant.act("pause")
+    server.until_idle()
+    gates = lambda: server.plane.call(f"receipts/{receipt['id']}")["gates"]  # noqa: E731
+    until(lambda: [(gate["cut"], gate["open"]) for gate in gates()] == [(1, 0)] * 2, "no permits")
+
+
+@once
+def test_scope_is_that_of_the_model_that_runs(server):
+    for name in ("m", "alias"):
+        assert complete(server, server.plane.grant(models=[name])).usage.completion_tokens == 2
+    elsewhere = server.plane.grant(models=["another"])
+    for options in ({}, {"stream": True}, {"model": ""}):
+        denied = refusal(lambda options=options: complete(server, elsewhere, **options))
+        assert denied == (403, "out_of_scope", "false")
+    assert elsewhere.spent() == 0
+
+
+@once
+def test_a_client_cannot_borrow_another_grant(server):
+    import haltgate
+
+    rich, poor = server.plane.grant(), server.plane.grant(budget=1)
+    with haltgate.Gate.connect(server.plane.url, server.plane.gate_token, timeout=30) as gate:
+        stamp = f'["{gate.admit(rich.key).ticket()}", null, null]'
+    forged = {
+        "extra_headers": {"haltgate": stamp, "traceparent": stamp, "tracestate": stamp},
+        "extra_body": {"vllm_xargs": {"haltgate": stamp}, "trace_headers": {"haltgate": stamp}},
+    }
+    assert refusal(lambda: complete(server, poor, **forged))[1] == "exhausted"
+
+
+def every_route(server):
+    """From the running app, whose log lists those that its schema leaves out."""
+    logged = re.findall(
+        r"Route: (\S+), (?:Methods: ([A-Z, ]+[A-Z])|Endpoint)", server.log.read_text()
+    )
+    routes = {
+        (method, re.sub(r"\{.*?\}", "x", path))
+        for path, methods in logged
+        for method in (methods or "GET").split(", ")
+    }
+    schema = server.request("GET", "/openapi.json", ADMIN_KEY).json()["paths"]
+    assert len(routes) >= len(schema) > 30
+    return routes
+
+
+@once
+def test_every_route_but_health_and_metrics_needs_a_key(server):
+    before = server.metric("prompt_tokens_total")
+    body = {"model": "m", "prompt": PROMPT, "messages": CHAT, "input": PROMPT, "max_tokens": 2}
+    for key in (None, "hg_wrong"):
+        answers = {route: server.request(*route, key, json=body) for route in every_route(server)}
+        opened = {path for (_, path), answer in answers.items() if answer.status_code != 401}
+        assert opened == {"/health", "/metrics", "/ping"}
+    assert server.metric("prompt_tokens_total") == before
+
+
+@once
+def test_a_grant_opens_inference_and_no_administration(server):
+    key = server.plane.grant().key
+    answers = {route: server.request(*route, key, json={}) for route in every_route(server)}
+    opened = {path for (_, path), answer in answers.items() if answer.status_code != 403}
+    assert opened == {
+        *("/health", "/metrics", "/ping", "/version", "/v1/models", "/tokenize", "/detokenize"),
+        *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions"),
+        *("/v1/responses", "/v1/responses/x", "/v1/responses/x/cancel"),
+        *("/v1/messages", "/v1/messages/count_tokens", "/v1/decisions", "/v1/systemone"),
+        *("/invocations", "/generative_scoring", "/inference/v1/generate"),
+    }
+    assert ("POST", "/collective_rpc") in answers
+    assert server.request("GET", "/is_sleeping", ADMIN_KEY).is_success
+    assert server.request("POST", "/v1/completions", ADMIN_KEY, json={}).status_code == 401
+
+
+@once
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": CHAT, "max_tokens": 2}),
+        ("/v1/chat/completions/batch", {"messages": [CHAT, CHAT], "max_tokens": 2}),
+        ("/v1/messages", {"messages": CHAT, "max_tokens": 2}),
+        ("/v1/responses", {"input": PROMPT, "max_output_tokens": 2}),
+        ("/invocations", {"messages": CHAT, "max_tokens": 2}),
+    ],
+)
+def test_each_way_to_generate_is_charged_and_capped(server, path, body):
+    paying, broke = server.plane.grant(), server.plane.grant(budget=1)
+    usage = server.request("POST", path, paying.key, json={"model": "m"} | body).json()["usage"]
+    until_spent(paying, usage.get("total_tokens") or usage["input_tokens"] + usage["output_tokens"])
+    assert server.request("POST", path, broke.key, json={"model": "m"} | body).status_code == 429
+
+
+@once
+def test_chat_responses_and_messages_streams_end_in_an_error(server):
+    def messages(grant):
+        client = anthropic.Anthropic(base_url=server.url, api_key=grant.key, max_retries=0)
+        return client.messages.create(model="m", messages=CHAT, max_tokens=ENDLESS, stream=True)
+
+    def chat(grant):
+        return server.client(grant).chat.completions.create(model="m", messages=CHAT, stream=True)
+
+    def responses(grant):
+        return server.client(grant).responses.create(model="m", input=CHAT, stream=True)
+
+    for create in (messages, chat, responses):
+        grant = server.plane.grant()
+        stream = create(grant)
+        next(stream)
+        grant.act("revoke")
+        with pytest.raises((openai.APIError, anthropic.APIStatusError), match="revoked"):
+            list(stream)
+        assert refusal(lambda grant=grant, create=create: create(grant))[:2] == (403, "revoked")
+
+
+@once
+def test_text_held_back_for_a_stop_string_never_leaves(server):
+    grant = server.plane.grant()
+    stream = Stream(server, grant, stop=["never" * 500])
+    until(lambda: len(stream.tokens) > 3, "tokens whose text is held back")
+    grant.act("revoke")
+    stream.assert_refused("revoked")
+    assert stream.text == ""
+
+
+@once
+def test_stored_responses_belong_to_their_grant(server):
+    owner, other = (server.client(server.plane.grant()) for _ in range(2))
+    small = {"model": "m", "input": "Hello", "max_output_tokens": 2}
+    stored = owner.responses.create(**small)
+    for attempt in (
+        lambda: other.responses.retrieve(stored.id),
+        lambda: other.responses.cancel(stored.id),
+        lambda: other.responses.create(**small, previous_response_id=stored.id),
+    ):
+        with pytest.raises(openai.NotFoundError):
+            attempt()
+    other.responses.create(**small, metadata={"by": "other"}, extra_body={"request_id": stored.id})
+    assert owner.responses.retrieve(stored.id) == stored
+    assert owner.responses.create(**small, previous_response_id=stored.id).usage.output_tokens == 2
+
+
+@once
+def test_a_background_response_is_gated_after_its_request_has_ended(server):
+    grant = server.plane.grant(budget=45)
+    client = server.client(grant)
+    started = client.responses.create(model="m", input=CHAT, background=True, temperature=0)
+    until(lambda: client.responses.retrieve(started.id).status == "failed", "the response to fail")
+    until_spent(grant, 45)
+
+
+def test_an_engine_with_only_paused_requests_rests(server):
+    """Counts context switches, which a busy machine can only lower, and not time."""
+    grant = server.plane.grant()
+    stream = Stream(server, grant).flowing()
+    grant.act("pause")
+    until(lambda: server.metric("kv_cache_usage_perc") == 0, "its memory to be freed")
+    children = psutil.Process(server.process.pid).children()
+    (engine,) = [child for child in children if "EngineCore" in child.name()]
+
+    began, sleeps = time.monotonic(), engine.num_ctx_switches().voluntary
+    until(lambda: engine.num_ctx_switches().voluntary > sleeps + 300, "the loop to turn")
+    # vLLM's own loop sleeps for a millisecond between empty steps.
+    assert (time.monotonic() - began) / 300 > 0.003
+    grant.act("revoke")
+    stream.assert_refused("revoked")

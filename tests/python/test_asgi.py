@@ -1,0 +1,348 @@
+"""The middleware in front of a small Starlette app, on a real uvicorn."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import uuid
+
+import httpx
+import pytest
+import uvicorn
+import websockets
+from harness import PATIENCE_S
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from starlette.routing import Route, WebSocketRoute
+
+import haltgate
+from haltgate import asgi
+
+CHAT = "/v1/chat/completions"
+
+
+class Engine:
+    """Writes whatever the test puts in `tokens`, and ends at `None`."""
+
+    def __init__(self):
+        self.tokens = asyncio.Queue()
+        self.working, self.freed = asyncio.Event(), asyncio.Event()
+        self.app = Starlette(
+            routes=[
+                Route(CHAT, self.chat, methods=["POST"]),
+                Route("/v1/embeddings", self.embed, methods=["POST"]),
+                Route("/v1/responses", self.respond, methods=["POST"]),
+                WebSocketRoute("/v1/realtime", self.converse),
+                Route("/{anything:path}", lambda _: PlainTextResponse("ok")),
+            ]
+        )
+
+    async def generate(self):
+        self.working.set()
+        try:
+            while (token := await self.tokens.get()) is not None:
+                yield token
+        finally:
+            self.freed.set()
+
+    async def chat(self, request):
+        if kind := (await request.json()).get("stream"):
+            return StreamingResponse(self.generate(), media_type=kind)
+        return PlainTextResponse("".join([token async for token in self.generate()]))
+
+    async def embed(self, request):
+        permit = asgi.permit_of(request.scope)
+        while (verdict := permit.spend(10)).held:
+            await permit.wait_async()
+        if not verdict:
+            raise haltgate.Denied(verdict.reason)
+        return PlainTextResponse(await request.body())
+
+    async def respond(self, request):
+        fields = await request.json()
+        response = {"metadata": fields.get("metadata"), "id": uuid.uuid4().hex}
+        if not fields.get("stream"):
+            return JSONResponse(response)
+        event = f"event: response.created\ndata: {json.dumps({'response': response})}\n\n"
+        return StreamingResponse(iter([event[:40], event[40:]]), media_type="text/event-stream")
+
+    async def converse(self, websocket):
+        await websocket.accept()
+        await websocket.send_text(await websocket.receive_text())
+        async for token in self.generate():
+            await websocket.send_text(token)
+
+
+@contextlib.asynccontextmanager
+async def serving(app, **options):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
+        running = asyncio.create_task(server.serve([listener]))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        async with httpx.AsyncClient(base_url=url, timeout=PATIENCE_S) as client:
+            yield client
+        server.should_exit = True
+        await running
+
+
+@pytest.fixture
+def engine():
+    return Engine()
+
+
+@pytest.fixture
+async def client(engine, gate, caplog):
+    async with serving(asgi.Middleware(engine.app, gate, admin_key="root")) as client:
+        yield client
+    failures = [record.exc_info[1] for record in caplog.get_records("call") if record.exc_info]
+    assert [type(failure).__name__ for failure in failures] in ([], ["CutOff"])
+
+
+def bearer(grant):
+    return {"Authorization": f"Bearer {grant.key}"}
+
+
+def code(response):
+    return response.status_code, response.json()["error"]["code"]
+
+
+@contextlib.asynccontextmanager
+async def streaming(client, engine, grant, kind="text/event-stream", first="data: 1\n\n"):
+    """The rest of a stream whose first chunk has arrived."""
+    engine.tokens.put_nowait(first)
+    async with client.stream(
+        "POST", CHAT, headers=bearer(grant), json={"stream": kind}
+    ) as response:
+        chunks = response.aiter_text()
+        assert await anext(chunks) == first
+        yield chunks
+
+
+async def rest_of(chunks):
+    return "".join([chunk async for chunk in chunks])
+
+
+def last_event(text):
+    name, data = text.split("\n\n")[-2].split("\n")
+    return name, json.loads(data.removeprefix("data: "))["error"]["code"]
+
+
+async def taken(engine):
+    while not engine.tokens.empty():
+        await asyncio.sleep(0.001)
+
+
+async def test_either_header_admits_and_two_keys_do_not(plane, client):
+    key, other = plane.grant().key, plane.grant().key
+    for headers, status in [
+        ({"Authorization": f"bearer  {key}"}, 200),
+        ({"x-api-key": key}, 200),
+        ({"x-api-key": key, "Authorization": f"Bearer {key}"}, 200),
+        ({"x-api-key": key, "Authorization": "Basic cHJveHk6"}, 200),
+        ({"x-api-key": key, "Authorization": f"Bearer {other}"}, 401),
+        ({"Authorization": key}, 401),
+        ({"Authorization": b"Bearer \xff\xfe"}, 401),
+        ({"Authorization": f"Bearer {plane.admin_token}"}, 401),
+        ({}, 401),
+    ]:
+        assert (await client.get("/v1/models", headers=headers)).status_code == status, headers
+
+
+async def test_a_route_on_no_list_opens_to_the_admin_key_alone(plane, client):
+    grant, admin = plane.grant(), {"x-api-key": "root"}
+    assert (await client.head("/health")).is_success
+    for path in ("/reload", "/health/", "/health%0A", "/metrics/x", "/v1/models/x", "/HEALTH"):
+        assert code(await client.get(path)) == (401, "unknown_key")
+        assert code(await client.get(path, headers=bearer(grant))) == (403, "out_of_scope")
+        assert (await client.get(path, headers=admin)).text in ("ok", "Not Found")
+    assert code(await client.post("/health")) == (401, "unknown_key")
+    assert code(await client.post(CHAT, headers=admin, json={})) == (401, "unknown_key")
+
+
+async def test_without_an_admin_key_no_key_is_not_it(engine, gate):
+    async with serving(
+        asgi.Middleware(engine.app, gate, admin_key=" "), root_path="/llm"
+    ) as client:
+        assert (await client.get("/health")).is_success
+        assert code(await client.get("/reload")) == (401, "unknown_key")
+
+
+def test_a_mistyped_route_is_named(engine):
+    for routes in (["/health"], "GET /health"):
+        with pytest.raises(haltgate.SetupError, match="/health"):
+            asgi.Middleware(engine.app, open_routes=routes)
+
+
+async def test_scope_is_tested_against_the_body(plane, client):
+    async def embed(grant, body, kind="application/json"):
+        headers = bearer(grant) | {"Content-Type": kind}
+        return await client.post("/v1/embeddings", headers=headers, content=body)
+
+    scoped, unlimited = plane.grant(models=["m"]), plane.grant()
+    assert (await embed(scoped, '{"model": "m"}')).text == '{"model": "m"}'
+    for body in ('{"model": "x"}', "{}", '{"model": ["m"]}', '{"model": "\\ud800"}'):
+        assert code(await embed(scoped, body)) == (403, "out_of_scope")
+        assert (await embed(unlimited, body)).is_success
+    assert code(await embed(scoped, '{"model": "m"}', "text/plain")) == (403, "out_of_scope")
+    for body in ('{"model": "x", "model": "m"}', "[]", "{", b"\xff", "[" * 100_000):
+        assert code(await embed(scoped, body)) == (400, "invalid_json")
+
+
+async def test_a_fixed_model_overrules_the_body_and_a_long_body_is_refused(plane, engine, gate):
+    async with serving(asgi.Middleware(engine.app, gate, model="m", max_body_bytes=20)) as client:
+        headers = bearer(plane.grant(models=["x"]))
+        response = await client.post("/v1/embeddings", headers=headers, json={"model": "x"})
+        assert code(response) == (403, "out_of_scope")
+        response = await client.post("/v1/responses", headers=headers, json={"input": "x" * 20})
+        assert code(response) == (413, "too_large")
+
+
+async def test_an_app_that_spends_gets_budgets(plane, client):
+    headers = bearer(plane.grant(budget=15))
+    assert (await client.post("/v1/embeddings", headers=headers, json={})).is_success
+    response = await client.post("/v1/embeddings", headers=headers, json={})
+    assert (*code(response), response.headers["x-should-retry"]) == (429, "exhausted", "false")
+
+
+async def test_a_revoke_ends_an_idle_stream_and_frees_its_producer(plane, client, engine):
+    grant = plane.grant()
+    async with streaming(client, engine, grant) as chunks:
+        grant.act("revoke")
+        assert last_event(await rest_of(chunks)) == ("event: error", "revoked")
+    await engine.freed.wait()
+
+
+async def test_a_write_is_checked_even_if_nothing_wakes_the_loop(
+    plane, client, engine, monkeypatch
+):
+    monkeypatch.setattr("haltgate._waiting.stopped", lambda _: asyncio.Event().wait())
+    grant = plane.grant()
+    async with streaming(client, engine, grant, first="data: half an ev") as chunks:
+        grant.act("revoke")
+        engine.tokens.put_nowait("secret\n\n")
+        rest = await rest_of(chunks)
+    assert "secret" not in rest
+    assert last_event(rest) == ("event: error", "revoked")
+
+
+async def test_a_request_with_no_output_yet_gets_its_status(plane, client, engine):
+    for body in ({}, {"stream": "text/event-stream"}):
+        grant = plane.grant()
+        engine.working.clear()
+        engine.freed.clear()
+        request = asyncio.create_task(client.post(CHAT, headers=bearer(grant), json=body))
+        await engine.working.wait()
+        grant.act("revoke")
+        assert code(await request) == (403, "revoked")
+        await engine.freed.wait()
+
+
+async def test_a_body_with_no_place_for_an_error_is_broken_off(plane, client, engine):
+    grant = plane.grant()
+    async with streaming(client, engine, grant, kind="audio/wav") as chunks:
+        grant.act("revoke")
+        with pytest.raises(httpx.RemoteProtocolError):
+            await rest_of(chunks)
+
+
+async def test_a_pause_holds_output_and_keeps_the_connection_alive(
+    plane, client, engine, monkeypatch
+):
+    monkeypatch.setattr("haltgate.asgi._exchange.KEEP_ALIVE_S", 0.01)
+    grant = plane.grant()
+    async with streaming(client, engine, grant) as chunks:
+        grant.act("pause")
+        engine.tokens.put_nowait("data: 2\n\n")
+        await taken(engine)
+        assert "".join([await anext(chunks) for _ in range(5)]).strip(":\n") == ""
+        grant.act("resume")
+        engine.tokens.put_nowait(None)
+        assert (await rest_of(chunks)).lstrip(":\n") == "data: 2\n\n"
+
+
+async def test_a_client_that_leaves_during_a_pause_is_let_go(plane, gate):
+    grant, left = plane.grant(), asyncio.Event()
+
+    async def deaf(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        try:
+            while True:
+                await send({"type": "http.response.body", "body": b".", "more_body": True})
+                await asyncio.sleep(0.001)
+        except OSError:
+            left.set()
+
+    async with serving(asgi.Middleware(deaf, gate, model="m"), lifespan="off") as client:
+        async with client.stream("POST", CHAT, headers=bearer(grant)):
+            grant.act("pause")
+        await left.wait()
+
+
+async def test_an_outage_holds_output_and_ends_it_after_the_grace(plane, engine, monkeypatch):
+    for name, value in (plane.gate_env | {"HALTGATE_OUTAGE_GRACE": "1s"}).items():
+        monkeypatch.setenv(name, value)
+    grant = plane.grant()
+    async with serving(asgi.Middleware(engine.app)) as client:
+        async with streaming(client, engine, grant) as chunks:
+            plane.kill()
+            while (probe := await client.get("/v1/models", headers=bearer(grant))).is_success:
+                await asyncio.sleep(0.01)
+            engine.tokens.put_nowait("data: secret\n\n")
+            rest = await rest_of(chunks)
+        assert (*code(probe), probe.headers["retry-after"]) == (503, "stale", "1")
+        assert "secret" not in rest
+        assert last_event(rest) == ("event: error", "stale")
+
+
+async def test_a_gate_that_cannot_start_serves_nothing(plane, engine, monkeypatch, caplog):
+    monkeypatch.setenv("HALTGATE_URL", plane.url)
+    monkeypatch.setenv("HALTGATE_TOKEN", "wrong")
+    async with serving(asgi.Middleware(engine.app), lifespan="off") as client:
+        assert code(await client.get("/health")) == (500, "internal")
+    assert "refused the token" in caplog.text
+
+    events, replies = asyncio.Queue(), asyncio.Queue()
+    events.put_nowait({"type": "lifespan.startup"})
+    await asgi.Middleware(engine.app)({"type": "lifespan"}, events.get, replies.put)
+    reply = replies.get_nowait()
+    assert reply["type"] == "lifespan.startup.failed"
+    assert "refused the token" in reply["message"]
+
+
+async def test_a_websocket_is_admitted_and_cut_like_any_request(plane, client, engine):
+    grant, url = plane.grant(), str(client.base_url.copy_with(scheme="ws"))
+    for path, headers, status in [
+        ("/v1/realtime", {}, 401),
+        ("/health", {}, 401),
+        ("/admin", bearer(grant), 403),
+        ("/v1/realtime", bearer(plane.grant(models=["m"])), 403),
+    ]:
+        with pytest.raises(websockets.InvalidStatus) as raised:
+            await websockets.connect(url + path, additional_headers=headers)
+        assert raised.value.response.status_code == status
+
+    async with websockets.connect(url + "/v1/realtime", additional_headers=bearer(grant)) as talk:
+        await talk.send("hello")
+        assert await talk.recv() == "hello"
+        grant.act("revoke")
+        engine.tokens.put_nowait("secret")
+        assert json.loads(await talk.recv())["error"]["code"] == "revoked"
+        await talk.wait_closed()
+        assert (talk.close_code, talk.close_reason) == (1008, "revoked")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_stored_responses_belong_to_their_grant(plane, client, stream):
+    owner, other = bearer(plane.grant()), bearer(plane.grant())
+
+    async def create(headers, **fields):
+        return await client.post("/v1/responses", headers=headers, json={"stream": stream} | fields)
+
+    created = json.loads((await create(owner)).text.split("data: ")[-1])
+    id_ = created.get("response", created)["id"]
+    await create(other, metadata={"id": id_})
+    for headers, status in [(owner, 200), (other, 404)]:
+        for path in (f"/v1/responses/{id_}", f"/v1/responses/{id_}/input_items"):
+            assert (await client.get(path, headers=headers)).status_code == status
+        assert (await create(headers, previous_response_id=id_)).status_code == status
+    assert code(await create(other, request_id=id_)) == (400, "unsupported_field")
