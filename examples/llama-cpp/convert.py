@@ -75,7 +75,8 @@ def tensors(config: Json, checkpoint: bytes) -> Iterator[tuple[str, Weights]]:
     """Each tensor, under ggml's name and in its layout."""
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
-    for key, tensor in sorted(safetensors.deserialize(checkpoint)):
+    stored = safetensors.deserialize(checkpoint)  # type: ignore[no-untyped-call]
+    for key, tensor in sorted(stored):
         raw = np.frombuffer(tensor["data"], np.uint8)
         weights = gguf.dequantize(raw, Format[tensor["dtype"]]).reshape(tensor["shape"])
         if key.endswith(("q_proj.weight", "k_proj.weight")):

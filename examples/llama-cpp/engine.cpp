@@ -4,6 +4,9 @@
 
 using namespace std::chrono_literals;
 
+// A prompt with more is refused unread, since tokenizing it would hold up every sequence.
+constexpr size_t max_bytes_per_token = 16;
+
 void Engine::submit(const Request &request) {
     Sequence sequence;
     sequence.request = request.id;
@@ -14,8 +17,10 @@ void Engine::submit(const Request &request) {
                       {{"reason", refusal.name()}, {"message", refusal.description()}});
     }
 
-    sequence.prompt = model_.tokenize(request.prompt);
-    const int room = model_.options().context - int(sequence.prompt.size());
+    const int context = model_.options().context;
+    if (request.prompt.size() <= context * max_bytes_per_token)
+        sequence.prompt = model_.tokenize(request.prompt);
+    const int room = context - int(sequence.prompt.size());
     if (sequence.prompt.empty() || room < 1)
         return report(request.id, "refused",
                       {{"reason", "bad_request"},

@@ -92,7 +92,7 @@ def test_pause_holds_one_sequence_and_resumes_the_same_text(engine, plane):
         grant.act("revoke")
         stream.wait("end")
         assert stream.text == undisturbed_text(program, plane, stream)
-    # A check that began just before the resume may have ended after it, but none was let out.
+    # By the time of writing, since a check that began just before the resume may rightly allow.
     assert [t for t in stream.checked_between(pause_ns) if t["at_ns"] < resume_ns] == []
 
 
@@ -190,6 +190,7 @@ def test_bad_requests_are_refused_and_the_next_is_served(engine, plane):
             program.send(b'{"key": "' + key.encode()),
             program.send(b'{"key": 7, "prompt": "\xff"}'),
             program.request(key, "x" * (2 << 20)),
+            program.request(key, " " * (256 * 16 + 1), 1),
             program.request(key, max_tokens=0),
             program.request(key, ""),
             program.request(key, prompt_of(256)),
