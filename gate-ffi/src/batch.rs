@@ -97,22 +97,29 @@ impl Batch<'_> {
                 (next, all_allowed) = (next + 1, false);
                 continue;
             }
-            all_allowed &= guard(|| judge(run.clone(), permits, verdicts)).unwrap_or_else(|| {
+            let allowed = guard(|| judge(run.clone(), permits, verdicts)).unwrap_or_else(|| {
                 permits.iter().zip(&mut *verdicts).for_each(|(permit, out)| *out = condemn(permit));
                 false
             });
-            self.write(run.start, verdicts);
-            next = run.end;
+            if allowed {
+                self.write(run.start, verdicts.iter().map(|_| Verdict::Allow));
+            } else {
+                self.write(run.start, verdicts.iter().copied());
+            }
+            (next, all_allowed) = (run.end, all_allowed && allowed);
         }
         all_allowed.into()
     }
 
+    /// Generic, so that a run that is all allowed compiles to two fills.
     #[inline]
-    fn write(&mut self, start: usize, verdicts: &[Verdict]) {
-        for (out, verdict) in self.verdicts.iter_mut().skip(start).zip(verdicts) {
+    fn write(&mut self, start: usize, verdicts: impl Iterator<Item = Verdict> + Clone) {
+        let outputs = self.verdicts.get_mut(start..).unwrap_or_default();
+        for (out, verdict) in outputs.iter_mut().zip(verdicts.clone()) {
             out.write(verdict.is_allowed().into());
         }
-        for (out, verdict) in self.reasons.iter_mut().skip(start).zip(verdicts) {
+        let outputs = self.reasons.get_mut(start..).unwrap_or_default();
+        for (out, verdict) in outputs.iter_mut().zip(verdicts) {
             out.write(encode(verdict.reason()));
         }
     }
@@ -121,7 +128,12 @@ impl Batch<'_> {
 /// The permits before the first NULL, and no more than a run.
 #[inline]
 fn leading_run<'a>(entries: &'a [Option<&'a haltgate_permit>]) -> &'a [&'a haltgate_permit] {
-    let length = entries.iter().take(RUN).take_while(|entry| entry.is_some()).count();
+    let entries = &entries[..entries.len().min(RUN)];
+    // A scan that cannot stop early is vectorised, and most runs have no NULL.
+    let length = match entries.iter().fold(true, |full, entry| full & entry.is_some()) {
+        true => entries.len(),
+        false => entries.iter().take_while(|entry| entry.is_some()).count(),
+    };
     // SAFETY: that many entries are `Some`, and `Some(&T)` is laid out as `&T`.
     unsafe { slice::from_raw_parts(entries.as_ptr().cast(), length) }
 }
