@@ -3,10 +3,12 @@
 import functools
 import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from harness import until
+from harness import PATIENCE_S, until
 from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 from vllm_loop import PROMPT, STOP, TOKEN, Loop
@@ -163,6 +165,68 @@ def test_a_last_token_in_flight_waits_out_a_pause(plane, loop, stamp, then, toke
         grant.act(then)
     drain(loop)
     assert (loop.tokens("a"), loop.endings("a")) == (tokens, endings)
+
+
+def test_a_grants_pause_does_not_hold_up_vllms_own(plane, loop, stamp):
+    grant = plane.grant()
+    loop.add("a", stamp(grant), max_tokens=2)
+    loop.schedule()
+    grant.act("pause")
+    loop.update()
+    loop.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    assert not loop.scheduler.has_requests()
+    loop.scheduler.set_pause_state(PauseState.UNPAUSED)
+    grant.act("resume")
+    drain(loop)
+    assert (loop.tokens("a"), loop.endings("a")) == ([TOKEN] * 2, ["length"])
+
+
+def test_with_every_request_paused_a_step_waits_for_a_change(plane, loop, stamp, monkeypatch):
+    grant = plane.grant()
+    loop.add("a", stamp(grant))
+    grant.act("pause")
+    for _ in range(3):
+        loop.step()
+    monkeypatch.setattr(loop.scheduler, "_rest_s", PATIENCE_S)
+    with ThreadPoolExecutor() as pool:
+        step = pool.submit(loop.scheduler.schedule)
+        assert not wait([step], timeout=0.2).done
+        grant.act("resume")
+        assert list(step.result().num_scheduled_tokens) == ["a"]
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+def test_an_outage_keeps_memory_for_the_grace_and_then_ends_the_request(plane, overlapping):
+    grant, loops = plane.grant(), []
+    for grace in (PATIENCE_S * 2, 0.5):
+        gate = haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace)
+        loop = Loop(functools.partial(_internals.gated_scheduler, gate), overlapping)
+        permit = gate.admit(grant.key)
+        loop.add("a", Stamp(permit.ticket()).encode(), max_tokens=10)
+        step_until(loop, lambda loop=loop: loop.tokens("a"))
+        loops.append((loop, permit, loop.tokens("a")))
+    plane.kill()
+    until(lambda: not any(permit.check() for _, permit, _ in loops), "the leases to end")
+
+    (patient, _, kept), (hasty, _, cut) = loops
+    drain(hasty)
+    assert (hasty.tokens("a"), hasty.endings("a")) == (cut, ["haltgate:stale"])
+    for _ in range(3):
+        patient.step()
+    assert patient.tokens("a") == kept
+    assert not any(step.num_scheduled_tokens for step, _ in patient.in_flight)
+    assert patient.scheduler.get_kv_cache_usage() > 0
+    plane.start()
+    drain(patient)
+    assert (len(patient.tokens("a")), patient.endings("a")) == (10, ["length"])
+
+
+def test_an_id_can_be_used_again_straight_after_an_abort(plane, loop, stamp):
+    loop.add("a", stamp(plane.grant()))
+    loop.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+    loop.add("a", stamp(plane.grant()), max_tokens=1)
+    drain(loop)
+    assert loop.endings("a") == ["length"]
 
 
 def test_an_adapter_needs_its_own_name_in_scope(plane, loop, stamp):

@@ -2,12 +2,12 @@
 
 import contextlib
 import re
+import signal
 import threading
 import time
 
 import anthropic
 import openai
-import psutil
 import pytest
 from harness import PATIENCE_S, Plane, until
 from vllm_server import ADMIN_KEY, MIDDLEWARE, SCHEDULER, Server
@@ -415,18 +415,17 @@ def test_a_background_response_is_gated_after_its_request_has_ended(server):
     until_spent(grant, 45)
 
 
-def test_an_engine_with_only_paused_requests_rests(server):
-    """Counts context switches, which a busy machine can only lower, and not time."""
-    grant = server.plane.grant()
+@once
+def test_tokens_waiting_in_the_front_end_at_a_revoke_never_leave(server):
+    grant, prompt = server.plane.grant(), prompt_tokens(server)
     stream = Stream(server, grant).flowing()
-    grant.act("pause")
-    until(lambda: server.metric("kv_cache_usage_perc") == 0, "its memory to be freed")
-    children = psutil.Process(server.process.pid).children()
-    (engine,) = [child for child in children if "EngineCore" in child.name()]
-
-    began, sleeps = time.monotonic(), engine.num_ctx_switches().voluntary
-    until(lambda: engine.num_ctx_switches().voluntary > sleeps + 300, "the loop to turn")
-    # vLLM's own loop sleeps for a millisecond between empty steps.
-    assert (time.monotonic() - began) / 300 > 0.003
-    grant.act("revoke")
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        until(lambda: grant.spent() - prompt > len(stream.tokens) + 10, "tokens to pile up")
+        written = len(stream.tokens)
+        grant.act("revoke")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
     stream.assert_refused("revoked")
+    # The freeze can fall between one check and its write.
+    assert len(stream.tokens) <= written + 1

@@ -21,7 +21,9 @@ def main(report, capped_key, free_key):
 
     def generate():
         params = SamplingParams(max_tokens=20, ignore_eos=True)
-        (output,) = llm.generate({"prompt_token_ids": [1, 2, 3]}, params)[0].outputs
+        (result,) = llm.generate({"prompt_token_ids": [1, 2, 3]}, params)
+        (output,) = result.outputs
+        assert (result.error is None) == (output.finish_reason == "length")
         return [len(output.token_ids), output.finish_reason]
 
     def generate_under(key):

@@ -14,6 +14,7 @@ from harness import PATIENCE_S
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocket
 
 import haltgate
 from haltgate import asgi
@@ -204,6 +205,39 @@ async def test_an_app_that_spends_gets_budgets(plane, client):
     assert (*code(response), response.headers["x-should-retry"]) == (429, "exhausted", "false")
 
 
+async def test_an_app_refuses_by_raising_and_its_own_failures_still_show(plane, gate):
+    async def fail(request):
+        group = ExceptionGroup("tasks", [haltgate.Denied("out_of_scope")])  # noqa: F821
+        raise [haltgate.Denied("out_of_scope"), group, KeyError()][await request.json()]
+
+    app = asgi.Middleware(Starlette(routes=[Route(CHAT, fail, methods=["POST"])]), gate, model="m")
+    async with serving(app) as client:
+        headers = bearer(plane.grant())
+        plain, grouped, crash = [await client.post(CHAT, headers=headers, json=n) for n in range(3)]
+    assert code(plain) == code(grouped) == (403, "out_of_scope")
+    assert (crash.status_code, crash.text) == (500, "Internal Server Error")
+
+
+async def test_a_paused_websocket_can_start_no_work(plane, client, engine, monkeypatch):
+    grant, url = plane.grant(), str(client.base_url.copy_with(scheme="ws"))
+    heard, receive_text = [], WebSocket.receive_text
+
+    async def note(websocket):
+        heard.append(await receive_text(websocket))
+        return heard[-1]
+
+    monkeypatch.setattr(WebSocket, "receive_text", note)
+    async with websockets.connect(url + "/v1/realtime", additional_headers=bearer(grant)) as talk:
+        grant.act("pause")
+        await talk.send("work")
+        # Another request's round trip, behind that message on the same loop.
+        await client.get("/health")
+        assert heard == []
+        grant.act("resume")
+        assert await talk.recv() == "work"
+        engine.tokens.put_nowait(None)
+
+
 async def test_a_revoke_ends_an_idle_stream_and_frees_its_producer(plane, client, engine):
     grant = plane.grant()
     async with streaming(client, engine, grant) as chunks:
@@ -345,4 +379,5 @@ async def test_stored_responses_belong_to_their_grant(plane, client, stream):
         for path in (f"/v1/responses/{id_}", f"/v1/responses/{id_}/input_items"):
             assert (await client.get(path, headers=headers)).status_code == status
         assert (await create(headers, previous_response_id=id_)).status_code == status
-    assert code(await create(other, request_id=id_)) == (400, "unsupported_field")
+    for fields in ({"request_id": id_}, {"input": [{"id": id_}]}, {"conversation": "shared"}):
+        assert code(await create(other, **fields)) == (400, "unsupported_field")

@@ -34,9 +34,10 @@ class Exchange:
         self.permit = permit
         self._scope = scope
         self._outbound = Outbound(scope, send)
-        self._inbound = Inbound(scope, receive)
+        self._inbound = Inbound(scope, receive, self._until_allowed)
         self._rejection: asyncio.Future[Rejection] = asyncio.get_running_loop().create_future()
         self._start: Message | None = None
+        self._crash_page: Message | None = None
 
     def reject(self, rejection: Rejection) -> None:
         """Ends the request now. The first rejection is the one that the client sees."""
@@ -66,25 +67,26 @@ class Exchange:
         # Frameworks stop their own tasks on a disconnect, but may orphan them when cancelled.
         listening = self._inbound.hang_up()
         cancel = asyncio.get_running_loop().call_later(LINGER_S if listening else 0, work.cancel)
-        try:
-            with contextlib.suppress(OSError):
-                await self._outbound.end(self._rejection.result())
-        finally:
-            await asyncio.wait([work])
-            cancel.cancel()
+        with contextlib.suppress(OSError):
+            await self._outbound.end(self._rejection.result())
+        await asyncio.wait([work])
+        cancel.cancel()
 
     async def _serve(self, app: App) -> None:
         try:
             await app({**self._scope, SCOPE_KEY: self}, self._inbound.receive, self._send)
-        except Rejected as rejected:
-            self.reject(rejected.rejection)
-        except Denied as denied:
-            self.reject(Rejection.refusing(denied.reason))
-        except Exception:
-            # A failed `send` comes back in whatever form the framework gives it.
-            if not (self._rejection.done() or self._inbound.left.done()):
+        except Exception as error:
+            if rejection := _rejection_in(error):
+                self.reject(rejection)
+            elif self._rejection.done() or self._inbound.left.done():
+                # A failed `send` comes back in whatever form the framework gives it.
+                _log.debug("the app failed after its request had ended", exc_info=True)
+            else:
                 raise
-            _log.debug("the app failed after its request had ended", exc_info=True)
+        finally:
+            if self._crash_page is not None:
+                with contextlib.suppress(OSError):
+                    await self._write(self._crash_page)
 
     async def _watch(self) -> None:
         verdict = await self.permit.stopped()
@@ -94,7 +96,13 @@ class Exchange:
         if message["type"] == "http.response.start":
             # Kept until there is a body, so that an early refusal still gets its own status.
             self._start = message
-            return
+        elif self._start and self._start["status"] == 500 and not message.get("more_body"):
+            # Frameworks send this page before they raise, and what they raise may be a `Denied`.
+            self._crash_page = message
+        else:
+            await self._write(message)
+
+    async def _write(self, message: Message) -> None:
         if self._start is not None:
             await self._until_allowed()
             start, self._start = self._start, None
@@ -120,6 +128,15 @@ class Exchange:
                     if ready.done():
                         ready.result()
         raise ConnectionAbortedError("the request has ended")
+
+
+def _rejection_in(error: BaseException) -> Rejection | None:
+    if isinstance(error, Rejected):
+        return error.rejection
+    if isinstance(error, Denied):
+        return Rejection.refusing(error.reason)
+    # Python 3.10 has exception groups only from a library.
+    return next(filter(None, map(_rejection_in, getattr(error, "exceptions", ()))), None)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 from haltgate.asgi._types import Message, Receive, Scope
 
@@ -10,7 +11,12 @@ _log = logging.getLogger("haltgate")
 
 
 class Inbound:
-    def __init__(self, scope: Scope, receive: Receive) -> None:
+    """Input starts work, so it too waits for `allowed`, which raises if the request has ended."""
+
+    def __init__(
+        self, scope: Scope, receive: Receive, allowed: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._allowed = allowed
         self._receive = receive
         self._disconnect = f"{scope['type']}.disconnect"
         self._messages: deque[Message] = deque()
@@ -37,12 +43,18 @@ class Inbound:
         try:
             while not (self._messages or self.left.done()):
                 await self._changed.wait()
+            if self._messages:
+                try:
+                    await self._allowed()
+                except ConnectionAbortedError:
+                    self.hang_up()
         finally:
             self._listeners -= 1
-        if not self._messages:
-            return self.left.result()
-        self._notify()
-        return self._messages.popleft()
+        if self._messages:
+            self._notify()
+            return self._messages.popleft()
+        # Unless it has left, another of the app's tasks took the message meanwhile.
+        return self.left.result() if self.left.done() else await self.receive()
 
     def hang_up(self) -> bool:
         """Tells the app that the client has gone, and returns whether it was listening."""

@@ -26,10 +26,12 @@ class Owners:
 
     def check_fields(self, fields: dict[str, Any], grant: str) -> None:
         # One lets a client pick the id that it stores under, and the other names a shared store.
-        for field in ("request_id", "conversation"):
-            if fields.get(field) is not None:
-                message = f"`{field}` is not accepted here, since it could name another's response."
-                raise Rejected(Rejection.invalid(400, "unsupported_field", message))
+        found = [field for field in ("request_id", "conversation") if fields.get(field) is not None]
+        if isinstance(items := fields.get("input"), list) and any(map(_is_reference, items)):
+            found.append("item_reference")
+        if found:
+            message = f"`{found[0]}` is not accepted here, since it could name another's response."
+            raise Rejected(Rejection.invalid(400, "unsupported_field", message))
         if (previous := fields.get("previous_response_id")) is not None:
             self._check(previous, grant)
 
@@ -63,3 +65,12 @@ class Owners:
         if not isinstance(response, str) or self._grants.get(response) != grant:
             message = "This grant has no response with that id."
             raise Rejected(Rejection.invalid(404, "not_found", message))
+
+
+def _is_reference(item: object) -> bool:
+    """A reference may leave its type out."""
+    return (
+        isinstance(item, dict)
+        and "id" in item
+        and (item.get("type") or item.get("role")) in (None, "item_reference")
+    )

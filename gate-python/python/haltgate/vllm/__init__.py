@@ -38,21 +38,29 @@ def gated(llm: Any, permit: Permit) -> Iterator[None]:
     """
     from haltgate.vllm import _internals
 
+    _internals.gate_offline(llm)
     call = Call(permit)
-    with _internals.offline(llm, call), making(call):
-        yield
+    try:
+        with making(call):
+            yield
+    except Exception as error:
+        # Beam search and scoring trip over a sequence that was stopped.
+        if call.refusal is None:
+            raise
+        raise Denied(call.refusal) from error
     if call.refusal is not None:
         raise Denied(call.refusal)
 
 
 def install_plugin() -> None:
-    """Run by vLLM in each of its processes, to stop a server that lacks the middleware.
+    """Run by vLLM in each of its processes, so that a half-gated set-up fails more plainly.
 
-    Nothing else depends on it, since `VLLM_PLUGINS` can turn it off.
+    No check depends on it, since `VLLM_PLUGINS` can turn it off.
     """
     if os.environ.get("HALTGATE_TOKEN") or os.environ.get("HALTGATE_TOKEN_FILE"):
         # A server that does ask for gating meets this error again.
         with contextlib.suppress(SetupError):
             from haltgate.vllm import _internals
 
+            _internals.hook_front_end()
             _internals.require_middleware(Middleware)

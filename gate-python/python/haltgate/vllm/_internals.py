@@ -25,6 +25,7 @@ TESTED = ("0.35.0",)
 REST_S = 0.02
 
 _STAMP = "haltgate"
+_ERROR_CODE = "haltgate"
 _REFUSED = "haltgate:"
 _HANDSHAKE = "haltgate_is_gated"
 _MIDDLEWARE_FLAG = "`--middleware haltgate.vllm.Middleware`"
@@ -68,12 +69,13 @@ try:
     import torch
     from vllm.outputs import RequestError
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.core.sched.interface import PauseState
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason, async_llm
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.engine.llm_engine import LLMEngine
-    from vllm.v1.engine.output_processor import RequestOutputCollector
+    from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
     from vllm.v1.request import Request, RequestStatus
 except ImportError as error:
     raise _unexpected(error) from error
@@ -91,6 +93,7 @@ def check_hooks() -> None:
     _require_hook(EngineCore, "step_with_batch_queue", uses=["schedule", "update_from_output"])
     _require_hook(InputProcessor, "assign_request_id", "request")
     _require_hook(LLMEngine, "add_request", uses=["assign_request_id"])
+    _require_hook(OutputProcessor, "process_outputs", "engine_core_outputs")
     _require_hook(LLMEngine, "step", uses=["process_outputs"])
     submits = ["assign_request_id", "RequestOutputCollector"]
     _require_hook(async_llm.AsyncLLM, "add_request", uses=submits)
@@ -133,7 +136,7 @@ class _Gating(Scheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         warden = self._warden
-        warden.finished(self.finished_req_ids)
+        warden.finished(filter(self._is_over, self.finished_req_ids))
         if not (self._errors or self.finished_req_ids):
             warden.rest(self._rest_s)
         warden.survey()
@@ -167,7 +170,9 @@ class _Gating(Scheduler):
         return finished
 
     def has_requests(self) -> bool:
-        return bool(super().has_requests() or self._errors or self._warden.has_debts)
+        # vLLM's own pause waits for this to be false, and a debt can last as long as ours.
+        owing = self._warden.has_debts and self.pause_state == PauseState.UNPAUSED
+        return bool(super().has_requests() or self._errors or owing)
 
     def shutdown(self) -> None:
         self._warden.shut_down()
@@ -176,6 +181,10 @@ class _Gating(Scheduler):
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         ready = super()._handle_blocked_waiting_request(request)
         return bool(ready) and self._warden.may_start(request.request_id)
+
+    def _is_over(self, id_: str) -> bool:
+        """False if a new request has taken the id, which vLLM can be set to allow."""
+        return id_ not in self.requests or self.requests[id_].is_finished()
 
     def _open(self, request: Request, stamp: Stamp) -> None:
         base = stamp.alias or self.vllm_config.model_config.served_model_name
@@ -209,7 +218,11 @@ class _GatedAsyncScheduler(_Gating, AsyncScheduler):
 
 
 def gated_scheduler(gate: Gate, vllm_config: Any, *args: Any, **kwargs: Any) -> Scheduler:
-    setattr(EngineCore, _HANDSHAKE, lambda engine: isinstance(engine.scheduler, _Gating))
+    def confirm_gated(engine: EngineCore) -> None:
+        if not isinstance(engine.scheduler, _Gating):
+            raise SetupError(_UNGATED)
+
+    setattr(EngineCore, _HANDSHAKE, confirm_gated)
     kind = _GatedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else _Gating
     return kind(gate, vllm_config, *args, **kwargs)
 
@@ -220,7 +233,7 @@ def _error(request: Request, message: str) -> EngineCoreOutput:
         [],
         finish_reason=FinishReason.ERROR,
         stop_reason=message,
-        error=RequestError("haltgate", message),
+        error=RequestError(_ERROR_CODE, message),
         # Offline, vLLM tells a pooling request's output by this field, and crashes without it.
         pooling_output=torch.empty(0) if request.pooling_params else None,
     )
@@ -238,6 +251,7 @@ def _shortened(output: EngineCoreOutput, tokens: int) -> EngineCoreOutput:
 # The front end's process
 
 _assign_request_id = InputProcessor.assign_request_id
+_process_outputs = OutputProcessor.process_outputs
 
 
 def _stamp_and_assign(request: Any) -> None:
@@ -247,13 +261,39 @@ def _stamp_and_assign(request: Any) -> None:
         params, tokens = request.sampling_params, request.prompt_token_ids
         if params is None:
             stamp = call.stamp(1)
-        elif params.max_tokens == 1 and params.logprobs and not params.detokenize and params.n == 1:
-            stamp = call.stamp(1) if tokens is None else call.stamp_beam(tokens)
+        elif tokens is not None and _is_like_a_beam(params):
+            stamp = call.stamp_beam(tokens)
         else:
             stamp = call.stamp(params.n)
         headers[_STAMP] = stamp.encode()
     request.trace_headers = headers or None
     _assign_request_id(request)
+
+
+def _is_like_a_beam(params: Any) -> bool:
+    ranks_tokens = params.logprobs or params.logprob_token_ids
+    return bool(ranks_tokens) and params.max_tokens == params.n == 1 and not params.detokenize
+
+
+def _process_with_refusals(processor: Any, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """Does for our errors what vLLM leaves undone, since its own come before any work."""
+    errors = {}
+    for output in outputs:
+        if output.error is None or output.error.code != _ERROR_CODE:
+            continue
+        if (state := processor.request_states.get(output.request_id)) is None:
+            continue
+        if state.queue is not None:
+            processor.lora_states.request_finished(output.request_id, state.lora_name)
+        else:
+            # Offline, where this runs within the call, and where vLLM would drop the error.
+            errors[state.external_req_id] = output.error
+            if (call := current_call.get()) is not None:
+                call.refuse(_reason(output.error.message) or "internal")
+    processed = _process_outputs(processor, outputs, *args, **kwargs)
+    for result in processed.request_outputs if errors else ():
+        result.error = errors.get(result.request_id, result.error)
+    return processed
 
 
 def _reason(message: str) -> str | None:
@@ -286,28 +326,30 @@ class _Collector(RequestOutputCollector):
         return await super().get()
 
 
+def hook_front_end() -> None:
+    """Changes nothing for a request that is outside any call and that no scheduler refuses."""
+    InputProcessor.assign_request_id = staticmethod(_stamp_and_assign)
+    OutputProcessor.process_outputs = _process_with_refusals
+    async_llm.RequestOutputCollector = _Collector
+
+
 async def gate_front_end(app: Any) -> list[str]:
     """Hooks an API server, if all of its engines are gated. Returns the base model's names."""
     _require(app.state, "args", "engine_client")
-    args, engines = app.state.args, getattr(app.state.engine_client, "engine_core", None)
+    args = app.state.args
+    engines: Any = getattr(app.state.engine_client, "engine_core", None)
     if args.api_key or os.environ.get("VLLM_API_KEY"):
         raise SetupError(
             "remove `--api-key` and VLLM_API_KEY: clients present grants' keys instead"
         )
     _require(engines, "call_utility_all_async")
-    try:
-        gated = all(await engines.call_utility_all_async(_HANDSHAKE))  # type: ignore[union-attr]
-    except Exception as error:
-        raise SetupError(_UNGATED) from error
-    if not gated:
-        raise SetupError(_UNGATED)
-
-    InputProcessor.assign_request_id = staticmethod(_stamp_and_assign)
-    async_llm.RequestOutputCollector = _Collector
+    with _as_ungated():
+        await engines.call_utility_all_async(_HANDSHAKE)
+    hook_front_end()
     if any(getattr(route, "path", "") == "/v1/responses" for route in app.routes):
         _require(app.state, "openai_serving_responses")
         _separate_stores(app.state.openai_serving_responses)
-    return list(args.served_model_name or ())
+    return list(args.served_model_name or [args.model])
 
 
 def require_middleware(middleware: type) -> None:
@@ -344,30 +386,21 @@ def _separate_stores(serving: Any) -> None:
         serving.background_tasks = GrantStore()
 
 
-@contextlib.contextmanager
-def offline(llm: Any, call: Call) -> Iterator[None]:
-    """Hooks an `LLM` for the length of one call, if its engine is gated."""
-    client, processor = llm.llm_engine.engine_core, llm.llm_engine.output_processor
-    try:
+def gate_offline(llm: Any) -> None:
+    """Hooks an `LLM`, if its engine is gated."""
+    client = llm.llm_engine.engine_core
+    with _as_ungated():
         if hasattr(client, "call_utility"):
-            gated = client.call_utility(_HANDSHAKE)
+            client.call_utility(_HANDSHAKE)
         else:
-            gated = getattr(client.engine_core, _HANDSHAKE)()
-    except Exception as error:
-        raise SetupError(_UNGATED) from error
-    if not gated:
-        raise SetupError(_UNGATED)
-    InputProcessor.assign_request_id = staticmethod(_stamp_and_assign)
-    process = processor.process_outputs
+            getattr(client.engine_core, _HANDSHAKE)()
+    hook_front_end()
 
-    def note_refusals(outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any) -> Any:
-        for output in outputs:
-            if output.error is not None and output.error.code == "haltgate":
-                call.refuse(_reason(output.error.message) or "internal")
-        return process(outputs, *args, **kwargs)
 
-    processor.process_outputs = note_refusals
+@contextlib.contextmanager
+def _as_ungated() -> Iterator[None]:
+    """Only a gated engine answers the handshake."""
     try:
         yield
-    finally:
-        processor.process_outputs = process
+    except Exception as error:
+        raise SetupError(_UNGATED) from error
