@@ -19,7 +19,8 @@ use crate::metrics::Counters;
 use crate::table::Table;
 use crate::ticket::Ticket;
 use crate::token_path::{Authority, Cell, Claim};
-use crate::verdict::Reason;
+use crate::verdict::Reason::{self, Completed, Expired, Revoked};
+use crate::verdict::Verdict;
 
 pub(crate) struct Cache {
     pub(crate) authority: Authority,
@@ -124,6 +125,7 @@ pub(crate) struct Slot {
     pub(crate) claim: Claim,
     exhausted: AtomicBool,
     released: AtomicBool,
+    saw_stop: AtomicBool,
 }
 
 impl Slot {
@@ -134,6 +136,7 @@ impl Slot {
             claim: Claim::new(),
             exhausted: AtomicBool::new(false),
             released: AtomicBool::new(false),
+            saw_stop: AtomicBool::new(false),
         }
     }
 
@@ -147,7 +150,11 @@ impl Slot {
         self.exhausted.load(Relaxed)
     }
 
-    pub(crate) fn release(&self) {
+    /// `ending` is the permit's last verdict.
+    pub(crate) fn release(&self, ending: Verdict) {
+        let saw_stop = matches!(ending, Verdict::Deny(Revoked | Completed | Expired));
+        // Relaxed: published by the store below, and read only behind it.
+        self.saw_stop.store(saw_stop, Relaxed);
         // Release: the replica's last reading of the balance must include this permit's spends.
         self.released.store(true, Release);
     }
@@ -155,5 +162,12 @@ impl Slot {
     pub(crate) fn is_released(&self) -> bool {
         // Acquire: pairs with `release`.
         self.released.load(Acquire)
+    }
+
+    /// Whether no stop can have cut it. A prompt engine releases a permit before the replica has
+    /// counted the stop that ended it.
+    pub(crate) fn ended_by_itself(&self) -> bool {
+        // Relaxed: see `release`.
+        self.is_released() && !self.saw_stop.load(Relaxed)
     }
 }

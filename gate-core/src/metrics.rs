@@ -16,6 +16,8 @@ pub struct Metrics {
     pub refusals: Vec<(Reason, u64)>,
     /// Open permits that a stop or a pause reached.
     pub streams_cut: u64,
+    /// How often the lease has run out, however briefly.
+    pub lapses: u64,
 }
 
 impl fmt::Display for Metrics {
@@ -26,6 +28,8 @@ impl fmt::Display for Metrics {
         writeln!(f, "{name} {}", self.status.revision)?;
         let name = family(f, "streams_cut_total", "counter", "Open permits that a stop reached.")?;
         writeln!(f, "{name} {}", self.streams_cut)?;
+        let name = family(f, "lapses_total", "counter", "Times that the lease ran out.")?;
+        writeln!(f, "{name} {}", self.lapses)?;
         let name = family(f, "refusals_total", "counter", "Admissions refused.")?;
         self.refusals.iter().try_for_each(|(why, n)| writeln!(f, "{name}{{reason=\"{why}\"}} {n}"))
     }
@@ -48,6 +52,7 @@ fn family(
 pub(crate) struct Counters {
     refusals: [AtomicU64; Reason::ALL.len()],
     streams_cut: AtomicU64,
+    lapses: AtomicU64,
 }
 
 impl Counters {
@@ -61,10 +66,14 @@ impl Counters {
         self.streams_cut.fetch_add(1, Relaxed);
     }
 
+    pub(crate) fn count_lapse(&self) {
+        self.lapses.fetch_add(1, Relaxed);
+    }
+
     pub(crate) fn read(&self, status: Status) -> Metrics {
         let refusals = self.by_reason().map(|(reason, count)| (reason, count.load(Relaxed)));
-        let streams_cut = self.streams_cut.load(Relaxed);
-        Metrics { status, refusals: refusals.collect(), streams_cut }
+        let (streams_cut, lapses) = (self.streams_cut.load(Relaxed), self.lapses.load(Relaxed));
+        Metrics { status, refusals: refusals.collect(), streams_cut, lapses }
     }
 
     fn by_reason(&self) -> impl Iterator<Item = (Reason, &AtomicU64)> {

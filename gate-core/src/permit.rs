@@ -199,8 +199,7 @@ impl Permit {
     }
 
     fn release(&self) {
-        _ = self.pass.end(Reason::Closed);
-        self.slot.release();
+        self.slot.release(self.pass.end(Reason::Closed));
     }
 }
 

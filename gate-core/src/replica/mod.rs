@@ -137,6 +137,7 @@ impl Replica {
         if self.leased && now >= self.cache.authority.lease.until() {
             // Only a courtesy to those who wait: checks read the clock themselves.
             self.leased = false;
+            self.cache.counters.count_lapse();
             self.cache.wake_waiters();
         }
         if self.replaced_lease.take().is_some_and(|until| now >= until) {
@@ -317,6 +318,10 @@ impl Replica {
         {
             let replaced = self.cache.authority.lease.until();
             let was_stale = now >= replaced;
+            if was_stale && self.leased {
+                // This thread was starved or frozen, so no timer saw the lease end.
+                self.cache.counters.count_lapse();
+            }
             self.replaced_lease = (!was_stale).then_some(replaced);
             // Counting from the sending means that a delayed answer extends nothing.
             let until = sent + self.lease;

@@ -108,7 +108,9 @@ impl Permits {
             let revisions = reaching.iter().map(|stop| stop.revision);
             let revisions: BTreeSet<_> =
                 revisions.chain(stops.fleet.then_some(fleet_revision)).collect();
-            for holder in account.holders.iter_mut().filter(|h| !h.ended && !h.slot.is_released()) {
+            for holder in
+                account.holders.iter_mut().filter(|h| !h.ended && !h.slot.ended_by_itself())
+            {
                 holder.ended = reaching.iter().any(|stop| stop.is_final);
                 if !revisions.is_empty() {
                     cache.counters.count_cut();
@@ -195,7 +197,7 @@ impl Permits {
                         continue;
                     }
                     let account = self.activate(cell, now);
-                    if !slot.is_released() {
+                    if !slot.ended_by_itself() {
                         account.hold(slot, now);
                     }
                 }

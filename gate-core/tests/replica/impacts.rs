@@ -1,7 +1,11 @@
 //! What a gate says that each stop did to its requests.
 
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
+use gate_core::Permit;
 use gate_core::protocol::Restrictions;
 use gate_core::protocol::wire::{self, up};
 
@@ -67,4 +71,24 @@ fn fleet_pause_cuts_every_request_and_says_so_again_after_a_reconnect() {
     plane.connect();
     plane.push([]);
     assert_eq!(impacts(&mut plane), [[2, 2, 2]]);
+}
+
+#[test]
+fn request_that_ends_the_instant_it_is_stopped_still_counts() {
+    struct PromptEngine(Mutex<Option<Permit>>);
+
+    impl Wake for PromptEngine {
+        fn wake(self: Arc<Self>) {
+            let permit = self.0.lock().expect("no panic").take();
+            assert!(permit.expect("one wake-up").check().is_final());
+        }
+    }
+
+    let mut plane = Plane::serving([grant(1), grant(2)]);
+    let waker = Waker::from(Arc::new(PromptEngine(Mutex::new(Some(plane.admit(1))))));
+    let bystander = plane.admit(2);
+    let mut waiting = pin!(bystander.stopped());
+    assert!(waiting.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    plane.push([with(Restrictions::REVOKED, grant(1))]);
+    assert_eq!(impacts(&mut plane), [[2, 1, 0]]);
 }

@@ -66,3 +66,21 @@ fn metrics_count_refusals_apart_from_cut_streams() {
         assert!(text.lines().any(|found| found == line), "no {line} in {text}");
     }
 }
+
+#[test]
+fn a_lapse_is_counted_once_whether_or_not_a_timer_saw_it() {
+    for timer_ran in [false, true] {
+        let mut plane = Plane::serving([grant(1)]);
+        plane.lapse();
+        assert_eq!(plane.gate.metrics().lapses, 0);
+        if timer_ran {
+            plane.recover();
+        } else {
+            plane.now = plane.now + Duration::from_millis(300);
+            let nonce = plane.heartbeat();
+            plane.now = Instant::now();
+            plane.answer(nonce).expect("a lease");
+        }
+        assert_eq!(plane.gate.metrics().lapses, 1);
+    }
+}
