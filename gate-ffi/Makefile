@@ -21,6 +21,8 @@ BUILD := $(OUT)/libhaltgate
 CARGO_FLAGS := --locked -p gate-ffi --target-dir $(CARGO_TARGET_DIR)
 FILL := sed -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@INCLUDEDIR@|$(INCLUDEDIR)|' \
 	-e 's|@VERSION@|$(VERSION)|' -e 's|@SONAME@|$(SONAME)|' -e 's|@SYSTEM_LIBS@|$(SYSTEM_LIBS)|'
+# Outputs appear whole, since cargo's lock does not keep two makes out of each other's way.
+DRAFT := $(BUILD)/draft-$(shell echo $$PPID)
 
 .PHONY: all install header bench FORCE
 .DELETE_ON_ERROR:
@@ -36,16 +38,19 @@ $(OUT)/libgate_ffi.a: FORCE
 #  - Embedded bitcode is dropped, since it is no longer valid once joined.
 $(BUILD)/haltgate.o: $(OUT)/libgate_ffi.a include/haltgate.h Makefile
 	mkdir -p $(BUILD)
-	@$(LD) -r --force-group-allocation $(EXPORTS:%=--require-defined=%) -o $@ $<
-	$(OBJCOPY) --wildcard --keep-global-symbol='haltgate_*' -R .llvmbc -R .llvmcmd $@
+	@$(LD) -r --force-group-allocation $(EXPORTS:%=--require-defined=%) -o $(DRAFT).o $<
+	$(OBJCOPY) --wildcard --keep-global-symbol='haltgate_*' -R .llvmbc -R .llvmcmd $(DRAFT).o
+	mv $(DRAFT).o $@
 
 $(BUILD)/libhaltgate.a: $(BUILD)/haltgate.o
-	$(AR) rcs $@ $<
+	$(AR) rcs $(DRAFT).a $<
+	mv $(DRAFT).a $@
 
 # nodelete: the link's thread and the fork handler may outlive a dlclose.
 $(BUILD)/$(SONAME): $(BUILD)/haltgate.o
 	$(CC) -shared $(LDFLAGS) -Wl,--gc-sections,-soname,$(SONAME),-z,defs,-z,nodelete,-z,relro,-z,now \
-		-o $@ $< $(SYSTEM_LIBS)
+		-o $(DRAFT).so $< $(SYSTEM_LIBS)
+	mv $(DRAFT).so $@
 
 install: all
 	$(if $(filter-out /%,$(LIBDIR) $(INCLUDEDIR)),$(error PREFIX must be absolute, with no spaces))

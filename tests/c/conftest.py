@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import ROOT
+from harness import ROOT, Plane
 
 
 @pytest.fixture(scope="session")
@@ -36,6 +36,14 @@ def flags(prefix):
         return [*given, f"-Wl,-rpath,{prefix}/lib"]
 
     return flags
+
+
+@pytest.fixture
+def plane(request, tmp_path):
+    """Valgrind on a busy machine can stall for seconds, so only outages get a short lease."""
+    plane = Plane(tmp_path / "data", lease_s=4 if "outage" in request.node.name else 60)
+    yield plane
+    plane.kill()
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ static int link_socket(void) {
     return -1;
 }
 
-static void broken_connection_raises_no_sigpipe(void) {
+static void outage_raises_no_sigpipe(void) {
     signal(SIGPIPE, SIG_DFL);
     haltgate_gate *gate = connected();
     haltgate_permit *permit = admitted(gate, ask("grant", "{}").text);
@@ -80,7 +80,7 @@ static void forked_child_denies_and_connects_again(void) {
 }
 
 int main(int argc, char **argv) {
-    SCENARIO(broken_connection_raises_no_sigpipe);
+    SCENARIO(outage_raises_no_sigpipe);
     SCENARIO(hosts_signals_stay_with_the_host);
     SCENARIO(forked_child_denies_and_connects_again);
     return 2;
