@@ -78,7 +78,9 @@ std::vector<llama_seq_id> Engine::settle() {
         if (std::exchange(sequence.held_for, HALTGATE_REASON_NONE) != HALTGATE_REASON_NONE)
             report(sequence.request, "resumed");
         if (sequence.next) release(sequence, checked_ns);
-        if (sequence.released == sequence.max_tokens)
+        if (sequence.is_finished)
+            end(slots[i], "stop");
+        else if (sequence.released == sequence.max_tokens)
             end(slots[i], "length");
         else
             allowed.push_back(slots[i]);
@@ -130,10 +132,10 @@ void Engine::prefill(llama_seq_id slot) {
 }
 
 void Engine::accept(llama_seq_id slot, llama_token token) {
-    if (model_.ends_text(token)) return end(slot, "stop");
     Sequence &sequence = sequences_.at(slot);
-    sequence.next = token;
-    sequence.owed = 1;
+    sequence.is_finished = model_.ends_text(token);
+    sequence.next = sequence.is_finished ? std::nullopt : std::optional(token);
+    sequence.owed = sequence.next ? 1 : 0;
 }
 
 void Engine::end(llama_seq_id slot, const char *reason) {

@@ -37,6 +37,7 @@ class Engine {
 
         uint64_t owed = 0;               // for the prompt, or for `next`
         std::optional<llama_token> next; // predicted, and yet to be released
+        bool is_finished = false;        // its end, too, needs an Allow
         int released = 0;
         std::string unsent; // the start of a character
         haltgate_reason held_for = HALTGATE_REASON_NONE;

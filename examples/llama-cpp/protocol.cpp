@@ -15,7 +15,9 @@ constexpr size_t max_line_bytes = 1 << 20;
 
 // The parser's own errors are not used, since they quote the line, and so the key.
 std::optional<Request> parse(int id, const std::string &line) {
-    Json json = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    // Only top-level values are kept: copying a deep one would overflow the stack.
+    const auto is_shallow = [](int depth, Json::parse_event_t, Json &) { return depth <= 1; };
+    Json json = Json::parse(line, is_shallow, /*allow_exceptions=*/false);
     if (!json.is_object()) return std::nullopt;
     json.emplace("max_tokens", 256);
     if (!json["key"].is_string() || !json["prompt"].is_string()) return std::nullopt;

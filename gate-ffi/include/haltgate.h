@@ -48,8 +48,8 @@
 // Changes, with the soname, only when a program built for the last version would break.
 #define HALTGATE_ABI_VERSION 1
 
-// The most permits in a batch. With a larger count the call returns 0 and touches no array.
-#define HALTGATE_MAX_BATCH 65536
+// A larger count can only be a mistake, so the call returns 0 and touches no array.
+#define HALTGATE_MAX_BATCH 16777216
 
 // The longest key, model, ticket or option. A longer one is refused without being read.
 #define HALTGATE_MAX_TEXT_BYTES 4096

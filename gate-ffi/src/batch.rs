@@ -11,8 +11,8 @@ use crate::gate::haltgate_gate;
 use crate::permit::{condemn, haltgate_permit};
 use crate::reason::{FAILED, HALTGATE_REASON_INTERNAL, encode, haltgate_reason, haltgate_verdict};
 
-/// The most permits in a batch. With a larger count the call returns 0 and touches no array.
-pub const HALTGATE_MAX_BATCH: usize = 65536;
+/// A larger count can only be a mistake, so the call returns 0 and touches no array.
+pub const HALTGATE_MAX_BATCH: usize = 16777216;
 
 /// How many permits share a clock read.
 const RUN: usize = 256;

@@ -5,13 +5,21 @@ from time import monotonic_ns
 
 import pytest
 from engines.llama_program import COUNTING, Program, prompt_of
-from harness import MODEL, ROOT
+from harness import MODEL, ROOT, Plane
 
 
 @pytest.fixture(scope="module")
 def command():
     make = ["make", "--silent", "-j2", "-C", ROOT / "examples/llama-cpp", "PROFILE=dev", "command"]
     return subprocess.check_output(make, text=True).splitlines()[-2:]
+
+
+@pytest.fixture
+def plane(request, tmp_path):
+    """Only outages get a lease that a busy machine could let lapse."""
+    plane = Plane(tmp_path / "data", lease_s=3 if "outage" in request.node.name else 60)
+    yield plane
+    plane.kill()
 
 
 @pytest.fixture
@@ -48,6 +56,15 @@ def test_converted_model_knows_what_the_original_does(engine, plane):
     assert (capital.text, counting.text) == (" Paris", " 6, 7, 8,")
     assert set(split.text) == {"🦀"}
     assert len(split.text) < split.tokens
+
+
+def test_a_reply_that_ends_by_itself_is_charged_for_its_text(engine, plane):
+    grant = plane.grant()
+    chat = "<|im_start|>user\nWhat is 2+2?<|im_end|>\n<|im_start|>assistant\n2 + 2 ="
+    with engine() as program:
+        stream = program.request(grant.key, chat, 200)
+        assert stream.wait("end")["reason"] == "stop"
+    assert grant.spent() == stream.prompt_tokens + stream.tokens
 
 
 def test_revoke_frees_one_sequence_while_the_rest_finish(engine, plane):
@@ -189,6 +206,7 @@ def test_bad_requests_are_refused_and_the_next_is_served(engine, plane):
         bad = [
             program.send(b'{"key": "' + key.encode()),
             program.send(b'{"key": 7, "prompt": "\xff"}'),
+            program.send(b'{"a": ' + b"[" * 200_000 + b"]" * 200_000 + b"}"),
             program.request(key, "x" * (2 << 20)),
             program.request(key, " " * (256 * 16 + 1), 1),
             program.request(key, max_tokens=0),

@@ -5,6 +5,7 @@ chosen, which is the last moment at which it must still win.
 """
 
 import copy
+import time
 from concurrent.futures import ThreadPoolExecutor, TimeoutError
 
 import pytest
@@ -202,6 +203,30 @@ def test_a_batch_that_is_refused_runs_no_forward_pass(run, gate, plane, streamer
     assert outcomes(run(permits, steps)) == [([], "revoked"), ([], "exhausted")]
     assert (steps.count, streamer.puts, streamer.ends) == (0, [], 1)
     assert spent(gate, [revoked, poor]) == [0, 0]
+
+
+def test_the_model_never_reads_a_refused_rows_prompt(run, model, gate, plane, tokenizer, ungated):
+    read = []
+    permits = [admit(gate, plane.grant(budget=2)), admit(gate, plane.grant())]
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0])):
+        refused, served = run(permits)
+    assert (refused.stop_reason, served.tokens) == ("exhausted", ungated[1])
+    assert {token for ids in read for token in ids[0].tolist()} == {tokenizer.pad_token_id}
+
+
+def test_time_held_does_not_count_towards_max_time(run, grants, permits, ungated, monkeypatch):
+    held = [0]
+
+    def hour_long_pause(permit, timeout):
+        held[0] += 3600
+        grants[0].act("resume")
+
+    for clock in ("time", "monotonic"):
+        real = getattr(time, clock)
+        monkeypatch.setattr(time, clock, lambda real=real: real() + held[0])
+    monkeypatch.setattr(haltgate.Permit, "wait", hour_long_pause)
+    rows = run(permits, Steps(1, lambda: grants[0].act("pause")), max_time=1800)
+    assert (held, [row.tokens for row in rows]) == ([3600], ungated)
 
 
 def test_a_pause_holds_the_batch_and_resumes_with_the_same_text(

@@ -4,11 +4,12 @@ transformers is never given the streamer, and its result is thrown away. Both ar
 a step that bypassed the gate would release nothing.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
-from transformers import StoppingCriteriaList, StopStringCriteria
+from transformers import MaxTimeCriteria, StoppingCriteriaList, StopStringCriteria
 
 from haltgate import Permit
 from haltgate.transformers import _engine
@@ -71,7 +72,7 @@ class _GatedCriteria(StoppingCriteriaList):
         rows = self._rows
         # This waits for the device, so it comes before the check.
         tokens = input_ids[:, -1].tolist()
-        rows.charge([1] * len(tokens))
+        _charge_off_the_clock(rows, [1] * len(tokens), self)
         if running := rows.running():
             for row in running:
                 row.released.append(tokens[row.index])
@@ -99,11 +100,16 @@ def _gated_loop(rows: Rows, streamer: Streamer | None) -> Callable[..., None]:
         if pad is None and len(input_ids) > 1:
             raise ValueError("a batch needs a pad_token_id, to fill the rows that have ended")
         copies = generation_config.num_return_sequences
-        rows.charge(_prompt_tokens(input_ids, model_kwargs.get("attention_mask"), copies))
+        prompts = _prompt_tokens(input_ids, model_kwargs.get("attention_mask"), copies)
+        _charge_off_the_clock(rows, prompts, stopping_criteria)
         if not rows.running():
             return
         if streamer is not None:
             streamer.put(input_ids.cpu())
+        if refused := [row.index for row in rows.all if not row.is_running]:
+            # The model must not read a prompt that was not allowed.
+            input_ids = input_ids.clone()
+            input_ids[refused] = torch.tensor(pad, dtype=input_ids.dtype)
         _engine.sample(
             model,
             input_ids,
@@ -113,6 +119,15 @@ def _gated_loop(rows: Rows, streamer: Streamer | None) -> Callable[..., None]:
         )
 
     return loop
+
+
+def _charge_off_the_clock(rows: Rows, tokens: list[int], criteria: StoppingCriteriaList) -> None:
+    """Or one row's pause would use up `max_time`, and cut the others short as if they were done."""
+    began = time.monotonic()
+    rows.charge(tokens)
+    for criterion in criteria:
+        if isinstance(criterion, MaxTimeCriteria):
+            criterion.initial_timestamp += time.monotonic() - began
 
 
 def _permit_for_each_row(

@@ -56,11 +56,10 @@ class _Account:
         self._scope = None if permit.model == model else permit.gate.attach(permit.ticket(), model)
 
     def check(self) -> Verdict:
-        if self._scope is not None and self.permit.check():
-            if not (verdict := self._scope.check()):
-                return verdict
+        verdict = self.permit.check()
+        if verdict and self._scope is not None and (verdict := self._scope.check()):
             self._scope = None
-        return self.permit.check()
+        return verdict
 
     def pay(self) -> Verdict:
         if verdict := self.permit.spend(self.owed):
