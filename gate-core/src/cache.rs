@@ -41,13 +41,13 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
-    pub(crate) fn new(outage_grace: Duration) -> io::Result<Self> {
+    pub(crate) fn new(outage_grace: Duration, shards: usize) -> io::Result<Self> {
         fork::watch()?;
         Ok(Self {
             authority: Authority::new(),
             fork_generation: fork::generation(),
-            keys: Table::new(),
-            grants: Table::new(),
+            keys: Table::new(shards),
+            grants: Table::new(shards),
             applied: ArcSwap::default(),
             arrivals: SegQueue::new(),
             doorbell: Doorbell::new()?,

@@ -83,13 +83,13 @@ impl Gate {
     ///
     /// A held grant is refused, as retryable. Budgets are not consulted: spend the prompt next.
     pub fn admit(&self, key: impl AsRef<[u8]>, model: &str) -> Result<Permit, Denied> {
-        self.admit_for(key.as_ref(), Some(model))
+        self.admit_at(Instant::now(), key.as_ref(), Some(model))
     }
 
     /// Admits without testing the model, for a front end that does not know it yet. Whatever runs
     /// the model must then [`attach`](Self::attach) with its name.
     pub fn admit_ignoring_scope(&self, key: impl AsRef<[u8]>) -> Result<Permit, Denied> {
-        self.admit_for(key.as_ref(), None)
+        self.admit_at(Instant::now(), key.as_ref(), None)
     }
 
     /// A permit for a request that another process of this engine admitted. Any refusal shows in
@@ -118,31 +118,12 @@ impl Gate {
         tokens: &[u64],
         verdicts: &mut [Verdict],
     ) -> bool {
-        if tokens.len() != permits.len() {
-            return deny_all(verdicts);
-        }
-        let now = Instant::now();
-        let mut all_allowed = self.check_batch_at(now, permits, verdicts);
-        for ((permit, &tokens), verdict) in permits.iter().zip(tokens).zip(verdicts) {
-            if verdict.is_allowed() {
-                *verdict = permit.borrow().charge(tokens, now);
-                all_allowed &= verdict.is_allowed();
-            }
-        }
-        all_allowed
+        self.spend_batch_at(Instant::now(), permits, tokens, verdicts)
     }
 
     /// The lease, the revision, and what is wrong with the link, if anything.
     pub fn status(&self) -> Status {
-        let (now, until) = (Instant::now(), self.cache.authority.lease.until());
-        let usable = now < until && !self.has_ended();
-        Status {
-            lease_remaining: if usable { until.since(now) } else { Duration::ZERO },
-            stale_for: (now >= until).then(|| now.since(until)),
-            grace_remaining: self.cache.grace_remaining(now),
-            revision: self.cache.applied.load().1,
-            problem: self.cache.problem.load().as_deref().cloned(),
-        }
+        self.status_at(Instant::now())
     }
 
     /// The gate's status and counters. `to_string` gives Prometheus's text format.
@@ -168,21 +149,62 @@ impl Gate {
         Self { cache, link: None }
     }
 
+    pub(crate) fn issued(&self, permit: &Permit) -> bool {
+        permit.belongs_to(&self.cache)
+    }
+
+    pub(crate) fn status_at(&self, now: Instant) -> Status {
+        let until = self.cache.authority.lease.until();
+        let usable = now < until && !self.has_ended();
+        Status {
+            lease_remaining: if usable { until.since(now) } else { Duration::ZERO },
+            stale_for: (now >= until).then(|| now.since(until)),
+            grace_remaining: self.cache.grace_remaining(now),
+            revision: self.cache.applied.load().1,
+            problem: self.cache.problem.load().as_deref().cloned(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn spend_batch_at<P: Borrow<Permit>>(
+        &self,
+        now: Instant,
+        permits: &[P],
+        tokens: &[u64],
+        verdicts: &mut [Verdict],
+    ) -> bool {
+        if tokens.len() != permits.len() {
+            return deny_all(verdicts);
+        }
+        let mut all_allowed = self.check_batch_at(now, permits, verdicts);
+        for ((permit, &tokens), verdict) in permits.iter().zip(tokens).zip(verdicts) {
+            if verdict.is_allowed() {
+                *verdict = permit.borrow().charge(tokens, now);
+                all_allowed &= verdict.is_allowed();
+            }
+        }
+        all_allowed
+    }
+
+    pub(crate) fn admit_at(
+        &self,
+        now: Instant,
+        key: &[u8],
+        model: Option<&str>,
+    ) -> Result<Permit, Denied> {
+        let count = |denied: &Denied| self.cache.counters.count_refusal(denied.reason());
+        self.judge_key(now, key, model).inspect_err(count)
+    }
+
     fn has_ended(&self) -> bool {
         self.cache.is_forked() || self.cache.authority.ending().is_some()
     }
 
-    fn admit_for(&self, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
-        let count = |denied: &Denied| self.cache.counters.count_refusal(denied.reason());
-        self.judge_key(key, model).inspect_err(count)
-    }
-
-    fn judge_key(&self, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
+    fn judge_key(&self, now: Instant, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
         let cache = &self.cache;
         if cache.is_forked() {
             return Err(Denied(Reason::Forked));
         }
-        let now = Instant::now();
         if let Some(reason) = cache.authority.view(now, |view| view.outage()) {
             return Err(Denied(reason));
         }

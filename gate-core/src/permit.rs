@@ -36,11 +36,7 @@ impl Permit {
     /// [`wait`](Self::wait) or at the next step. Like `check`, it never blocks.
     #[inline]
     pub fn spend(&self, tokens: u64) -> Verdict {
-        let now = Instant::now();
-        match self.check_at(now) {
-            Verdict::Allow => self.charge(tokens, now),
-            refusal => refusal,
-        }
+        self.spend_at(Instant::now(), tokens)
     }
 
     /// Blocks until `Allow` or a final `Deny`, or returns the current verdict after `timeout`.
@@ -124,6 +120,14 @@ impl Permit {
     #[inline]
     pub(crate) fn check_at(&self, now: Instant) -> Verdict {
         self.cache.authority.view(now, |view| self.check_in(view))
+    }
+
+    #[inline]
+    pub(crate) fn spend_at(&self, now: Instant, tokens: u64) -> Verdict {
+        match self.check_at(now) {
+            Verdict::Allow => self.charge(tokens, now),
+            refusal => refusal,
+        }
     }
 
     /// `view` must be of this permit's own gate.

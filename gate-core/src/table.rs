@@ -8,17 +8,11 @@ use arc_swap::ArcSwap;
 use crate::key::KeyDigest;
 
 /// At a million entries, an edit copies about 250 of them.
-const SHARDS: usize = 4096;
+pub(crate) const SHARDS: usize = 4096;
 
 /// A key whose bits are already evenly spread.
 pub(crate) trait Spread: Copy + Ord {
     fn bits(&self) -> u64;
-
-    #[inline]
-    #[expect(clippy::cast_possible_truncation, reason = "only the low bits are used")]
-    fn shard(&self) -> usize {
-        self.bits() as usize % SHARDS
-    }
 }
 
 impl Spread for u64 {
@@ -44,14 +38,15 @@ pub(crate) struct Table<K, V> {
 }
 
 impl<K: Spread, V: Clone> Table<K, V> {
-    pub(crate) fn new() -> Self {
+    /// `shards` must be a power of two.
+    pub(crate) fn new(shards: usize) -> Self {
         let empty = Arc::new(Vec::new());
-        Self { shards: (0..SHARDS).map(|_| ArcSwap::new(Arc::clone(&empty))).collect() }
+        Self { shards: (0..shards).map(|_| ArcSwap::new(Arc::clone(&empty))).collect() }
     }
 
     #[inline]
     pub(crate) fn get(&self, key: &K) -> Option<V> {
-        let shard = self.shards[key.shard()].load();
+        let shard = self.shards[self.shard_of(key)].load();
         let index = shard.binary_search_by(|(other, _)| other.cmp(key)).ok()?;
         Some(shard[index].1.clone())
     }
@@ -68,7 +63,7 @@ impl<K: Spread, V: Clone> Table<K, V> {
     pub(crate) fn apply(&self, edits: Edits<K, V>) {
         let mut by_shard = BTreeMap::<usize, Edits<K, V>>::new();
         for (key, value) in edits {
-            by_shard.entry(key.shard()).or_default().insert(key, value);
+            by_shard.entry(self.shard_of(&key)).or_default().insert(key, value);
         }
         for (index, edits) in by_shard {
             let old = self.shards[index].load();
@@ -78,5 +73,11 @@ impl<K: Spread, V: Clone> Table<K, V> {
             new.sort_by_key(|(key, _)| *key);
             self.shards[index].store(Arc::new(new));
         }
+    }
+
+    #[inline]
+    #[expect(clippy::cast_possible_truncation, reason = "only the low bits are used")]
+    fn shard_of(&self, key: &K) -> usize {
+        key.bits() as usize & (self.shards.len() - 1)
     }
 }

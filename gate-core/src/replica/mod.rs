@@ -3,6 +3,7 @@
 //! The lease is renewed in one place, and only behind every change that its answer names.
 
 mod account;
+mod at;
 mod grants;
 mod permits;
 mod update;
@@ -12,6 +13,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::at::GateAt;
 use self::permits::Permits;
 use self::update::{Conclusion, Part, Record};
 use crate::cache::Cache;
@@ -21,6 +23,7 @@ use crate::error::LinkError;
 use crate::gate::Gate;
 use crate::protocol::wire::{self, down, up};
 use crate::protocol::{MAX_LEASE, VERSION};
+use crate::table::SHARDS;
 
 const HEARTBEATS_PER_LEASE: u32 = 5;
 /// An answer to an older heartbeat than these would grant a lease that has already run out.
@@ -75,9 +78,13 @@ impl Replica {
     pub(crate) fn with_outage_grace(name: &str, outage_grace: Duration) -> io::Result<Self> {
         let mut secret = [0; 16];
         getrandom::fill(&mut secret).map_err(io::Error::other)?;
-        let cache = Arc::new(Cache::new(outage_grace)?);
-        cache.authority.lease.set(Instant::now());
-        Ok(Self {
+        Ok(Self::around(Cache::new(outage_grace, SHARDS)?, name, secret, Instant::now()))
+    }
+
+    fn around(cache: Cache, name: &str, secret: [u8; 16], now: Instant) -> Self {
+        let cache = Arc::new(cache);
+        cache.authority.lease.set(now);
+        Self {
             permits: Permits::new(Arc::clone(&cache)),
             cache,
             name: name.to_owned(),
@@ -89,7 +96,7 @@ impl Replica {
             next_nonce: 0,
             stream: None,
             outbox: VecDeque::new(),
-        })
+        }
     }
 
     /// The gate that this replica feeds.
