@@ -4,48 +4,63 @@
 //! store means silence, and a failed one ends every stream until it can be written again.
 
 mod handle;
+mod host;
 mod run;
 mod view;
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 use std::{io, thread};
 
+use gate_core::protocol::Instant;
 use tokio::runtime;
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use self::handle::{Done, Handle, Traffic};
 use self::handle::{Job, unavailable};
+use self::host::{Host, Inbox, Input};
 use self::run::Run;
 pub(crate) use self::view::View;
-use crate::plane::SessionId;
-use crate::store::{Store, StoreError};
+use crate::plane::{Now, Pace};
+use crate::store::{Storage, Store, StoreError};
 
 const QUEUE: usize = 4096;
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
-pub(crate) struct Driver {
-    store: Store,
-    lease: Duration,
-    run: Run,
+pub(crate) struct Driver<S = Store> {
+    store: S,
+    settings: Settings,
+    state: State,
 }
 
-struct Inbox {
-    jobs: mpsc::Receiver<Job>,
-    traffic: mpsc::Receiver<(SessionId, Traffic)>,
-    head: watch::Sender<u64>,
-    runtime: runtime::Handle,
+#[derive(Clone, Copy, Debug)]
+struct Settings {
+    lease: Duration,
+    pace: Pace,
+    /// A snapshot follows this many entries or changed rows, which bounds it and the next replay.
+    snapshot_after: u64,
+}
+
+enum State {
+    Serving(Box<Run>),
+    /// The store has failed, and everything is refused.
+    Failed {
+        retry_at: Instant,
+    },
 }
 
 impl Driver {
     /// Loads the store, and logs this start.
-    pub(crate) fn new(mut store: Store, lease: Duration) -> Result<Self, StoreError> {
-        let run = Run::begin(&mut store, lease)?;
-        Ok(Self { store, lease, run })
+    pub(crate) fn new(store: Store, lease: Duration) -> Result<Self, StoreError> {
+        Self::begin(store, Settings::new(lease), Now::read)
     }
 
     /// The longest lease that a gate may hold, from this run or an earlier one.
     pub(crate) fn longest_lease(&self) -> Duration {
-        self.run.longest_lease()
+        match &self.state {
+            State::Serving(run) => run.longest_lease(),
+            State::Failed { .. } => gate_core::protocol::MAX_LEASE,
+        }
     }
 
     pub(crate) fn spawn(
@@ -62,63 +77,64 @@ impl Driver {
         Ok((Handle { jobs, traffic, head }, thread))
     }
 
-    fn serve(self, mut inbox: Inbox) {
-        let Self { mut store, lease, mut run } = self;
-        while let Err(error) = run.serve(&mut store, &mut inbox) {
-            tracing::error!(%error, "the store failed; gates will deny everything until it recovers");
-            if run.is_stopping() {
-                return;
-            }
-            // This ends every stream.
-            drop(run);
-            run = loop {
-                if !inbox.refuse_all_for(RETRY_PERIOD) {
-                    return;
-                }
-                match Run::begin(&mut store, lease) {
-                    Ok(run) => break run,
-                    Err(error) => tracing::debug!(%error, "the store is still failing"),
-                }
-            };
-            tracing::info!("the store has recovered");
-        }
-        if let Err(error) = store.close() {
+    fn serve(mut self, mut inbox: Inbox) {
+        while self.turn(&mut inbox).is_continue() {}
+        if let State::Serving(_) = self.state
+            && let Err(error) = self.store.close()
+        {
             tracing::warn!(%error, "the store was not closed cleanly; the next start recovers it");
         }
     }
 }
 
-enum Input {
-    Job(Job),
-    Traffic(SessionId, Traffic),
-}
-
-impl Inbox {
-    /// Gates come first, so that a busy API cannot delay their heartbeats.
-    fn next(&mut self, patience: Duration) -> Option<Input> {
-        if patience.is_zero() {
-            return None;
-        }
-        self.runtime.block_on(async {
-            tokio::select! {
-                biased;
-                Some((id, traffic)) = self.traffic.recv() => Some(Input::Traffic(id, traffic)),
-                job = self.jobs.recv() => Some(Input::Job(job.unwrap_or(Job::Stop))),
-                () = tokio::time::sleep(patience) => None,
-            }
-        })
+impl<S: Storage> Driver<S> {
+    fn begin(mut store: S, settings: Settings, now: impl Fn() -> Now) -> Result<Self, StoreError> {
+        let state = State::Serving(Box::new(Run::begin(&mut store, settings, now)?));
+        Ok(Self { store, settings, state })
     }
 
-    /// Returns false when told to stop. Dropping a job or a downlink tells its sender.
-    fn refuse_all_for(&mut self, period: Duration) -> bool {
-        let start = std::time::Instant::now();
-        while let Some(input) = self.next(period.saturating_sub(start.elapsed())) {
-            match input {
-                Input::Job(Job::Stop) => return false,
-                Input::Job(Job::Write(write)) => _ = write.reply.send(Err(unavailable())),
-                _ => {}
-            }
+    /// One step, or one move towards recovery. It breaks when the driver has been stopped.
+    fn turn(&mut self, host: &mut impl Host) -> ControlFlow<()> {
+        let run = match &mut self.state {
+            State::Serving(run) => run,
+            &mut State::Failed { retry_at } => return self.recover(retry_at, host),
+        };
+        let error = match run.advance(&mut self.store, host) {
+            Ok(flow) => return flow,
+            Err(error) => error,
+        };
+        tracing::error!(%error, "the store failed; gates will deny everything until it recovers");
+        let flow = if run.is_stopping() { Break(()) } else { Continue(()) };
+        // Dropping the run ends every stream.
+        self.state = State::Failed { retry_at: host.now().clock + RETRY_PERIOD };
+        flow
+    }
+
+    /// Dropping a job or a downlink tells its sender.
+    fn recover(&mut self, retry_at: Instant, host: &mut impl Host) -> ControlFlow<()> {
+        match host.next(retry_at.since(host.now().clock)) {
+            Some(Input::Job(Job::Stop)) => return Break(()),
+            Some(Input::Job(Job::Write(write))) => _ = write.reply.send(Err(unavailable())),
+            _ => {}
         }
-        true
+        if host.now().clock >= retry_at {
+            self.state = match Run::begin(&mut self.store, self.settings, || host.now()) {
+                Ok(run) => {
+                    tracing::info!("the store has recovered");
+                    State::Serving(Box::new(run))
+                }
+                Err(error) => {
+                    tracing::debug!(%error, "the store is still failing");
+                    State::Failed { retry_at: host.now().clock + RETRY_PERIOD }
+                }
+            };
+        }
+        Continue(())
+    }
+}
+
+impl Settings {
+    fn new(lease: Duration) -> Self {
+        Self { lease, pace: Pace::default(), snapshot_after: 256 }
     }
 }

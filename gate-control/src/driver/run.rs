@@ -1,21 +1,20 @@
 //! One plane's life, step by step, from a successful start to a stop or a failure of the store.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use gate_core::protocol::Instant;
 
 use super::handle::{Done, Downlink, Job, PendingWrite, Read, Reply, outcome_unknown, unavailable};
-use super::{Inbox, Input, Traffic, View};
+use super::{Host, Input, Settings, Traffic, View};
 use crate::ledger::{Entry, Event};
 use crate::plane::{Dismissal, Now, Output, Plane, Record, SessionId, WaitId, Written};
 use crate::problem::Result;
-use crate::store::{Head, Store, StoreError};
+use crate::store::{Head, Storage, StoreError};
 
 /// Writes that share one sync of the log.
 const WRITES_PER_STEP: usize = 32;
-/// A snapshot follows this many entries or changed rows, which bounds it and the next start's replay.
-const SNAPSHOT_AFTER: u64 = 256;
 /// How long a stop lets waiting writes finish.
 const DRAIN: Duration = Duration::from_secs(5);
 
@@ -23,6 +22,7 @@ pub(super) struct Run {
     plane: Plane,
     head: Head,
     snapshot_at: u64,
+    snapshot_after: u64,
     downlinks: HashMap<SessionId, Downlink>,
     waiting: BTreeMap<WaitId, (Entry, Box<PendingWrite>)>,
     stop_at: Option<Instant>,
@@ -44,7 +44,11 @@ struct Receipts {
 }
 
 impl Receipts {
-    fn earlier(&mut self, store: &Store, revision: u64) -> Result<Option<Record>, StoreError> {
+    fn earlier(
+        &mut self,
+        store: &impl Storage,
+        revision: u64,
+    ) -> Result<Option<Record>, StoreError> {
         self.changed
             .remove(&revision)
             .map_or_else(|| store.receipt(revision), |record| Ok(Some(record)))
@@ -52,26 +56,42 @@ impl Receipts {
 }
 
 impl Run {
-    pub(super) fn begin(store: &mut Store, lease: Duration) -> Result<Self, StoreError> {
+    pub(super) fn begin(
+        store: &mut impl Storage,
+        settings: Settings,
+        now: impl Fn() -> Now,
+    ) -> Result<Self, StoreError> {
+        let Settings { lease, pace, snapshot_after } = settings;
         let (ledger, head, snapshot_at) = store.load()?;
-        let plane = Plane::new(ledger, head.1, lease, Now::read());
-        let (downlinks, waiting) = Default::default();
-        let mut run = Self { plane, head, snapshot_at, downlinks, waiting, stop_at: None };
-        run.commit(store)?;
+        let plane = Plane::new(ledger, head.1, lease, pace, now());
+        let (downlinks, waiting, stop_at) = Default::default();
+        let mut run =
+            Self { plane, head, snapshot_at, snapshot_after, downlinks, waiting, stop_at };
+        run.commit(store, now())?;
         Ok(run)
     }
 
-    pub(super) fn serve(&mut self, store: &mut Store, inbox: &mut Inbox) -> Result<(), StoreError> {
-        let mut outcome = Ok(());
-        while outcome.is_ok() && !self.is_drained() {
-            outcome = self.step(store, inbox);
+    /// One step. After a break or an error, the run is over.
+    pub(super) fn advance(
+        &mut self,
+        store: &mut impl Storage,
+        host: &mut impl Host,
+    ) -> Result<ControlFlow<()>, StoreError> {
+        let outcome = self.step(store, host);
+        let is_drained = |at| self.waiting.is_empty() || host.now().clock >= at;
+        if outcome.is_ok() && !self.stop_at.is_some_and(is_drained) {
+            return Ok(ControlFlow::Continue(()));
         }
         // These are committed, whatever has happened since.
-        self.answer_unfinished(store, |_| true);
+        self.answer_unfinished(store, host.now(), |_| true);
         outcome?;
-        self.plane.log_usage(Now::read());
-        self.commit(store)?;
-        self.snapshot(store)
+        self.plane.log_usage(host.now());
+        self.commit(store, host.now())?;
+        self.snapshot(store).map(ControlFlow::Break)
+    }
+
+    pub(super) fn view<'a>(&'a self, store: &'a impl Storage, now: Now) -> View<'a> {
+        View { plane: &self.plane, store, head: self.head, now }
     }
 
     pub(super) fn longest_lease(&self) -> Duration {
@@ -82,13 +102,10 @@ impl Run {
         self.stop_at.is_some()
     }
 
-    fn is_drained(&self) -> bool {
-        self.stop_at.is_some_and(|at| self.waiting.is_empty() || Instant::now() >= at)
-    }
-
-    fn step(&mut self, store: &mut Store, inbox: &mut Inbox) -> Result<(), StoreError> {
+    fn step(&mut self, store: &mut impl Storage, host: &mut impl Host) -> Result<(), StoreError> {
         let mut step = Step::default();
-        let committed = self.gather(store, inbox, &mut step).and_then(|()| self.commit(store));
+        let committed =
+            self.gather(store, host, &mut step).and_then(|()| self.commit(store, host.now()));
         let outcome = committed.as_ref().copied().map_err(outcome_unknown);
         step.replies.into_iter().for_each(|reply| reply(outcome.clone()));
         if let Err(problem) = outcome {
@@ -100,27 +117,29 @@ impl Run {
 
         // Gates hear first; everything about receipts can wait those microseconds.
         let mut receipts = Receipts::default();
-        self.deliver(store, &mut receipts)?;
+        self.deliver(store, host.now().clock, &mut receipts)?;
         if !step.writes.is_empty() {
             for (write, written) in step.writes {
-                self.await_gates(store, write, written)?;
+                self.await_gates(store, write, written, host.now().clock)?;
             }
-            self.deliver(store, &mut receipts)?;
+            self.deliver(store, host.now().clock, &mut receipts)?;
         }
         // Stored first, so that no crash can make a receipt say less than its caller was told.
         let Receipts { changed, completed } = receipts;
         let saved = if changed.is_empty() { Ok(()) } else { store.save_receipts(&changed) };
-        completed.into_iter().for_each(|(id, record)| self.answer(store, id, record));
+        let now = host.now();
+        completed.into_iter().for_each(|(id, record)| self.answer(store, now, id, record));
         saved?;
-        let now = Instant::now();
-        self.answer_unfinished(store, |write| write.give_up_at.is_some_and(|at| now >= at));
-        inbox.head.send_if_modified(|head| std::mem::replace(head, self.head.0) != self.head.0);
+        self.answer_unfinished(store, now, |write| {
+            write.give_up_at.is_some_and(|at| now.clock >= at)
+        });
+        host.publish_head(self.head.0);
 
         if let Some(read) = step.read {
-            read(&self.view(store));
+            read(&self.view(store, now));
         }
         let backlog = (self.head.0 - self.snapshot_at).max(self.plane.ledger().dirty_rows() as u64);
-        if backlog >= SNAPSHOT_AFTER {
+        if backlog >= self.snapshot_after {
             self.snapshot(store)?;
         }
         store.scrub()
@@ -129,50 +148,53 @@ impl Run {
     /// Waits for one input, then takes what else is queued, up to the first read.
     fn gather(
         &mut self,
-        store: &Store,
-        inbox: &mut Inbox,
+        store: &impl Storage,
+        host: &mut impl Host,
         step: &mut Step,
     ) -> Result<(), StoreError> {
-        let now = Now::read();
+        let now = host.now();
         let impatient = self.waiting.values().filter_map(|(_, write)| write.give_up_at);
         let sleep = impatient
             .map(|at| at.since(now.clock))
             .fold(self.plane.poll_timeout(now), Duration::min);
-        match inbox.next(sleep) {
-            Some(Input::Traffic(id, traffic)) => self.take_traffic(store, id, traffic)?,
-            Some(Input::Job(job)) => self.take_job(job, step),
+        match host.next(sleep) {
+            Some(Input::Traffic(id, traffic)) => {
+                self.take_traffic(store, host.now(), id, traffic)?
+            }
+            Some(Input::Job(job)) => self.take_job(job, host.now(), step),
             None => {}
         }
-        for _ in 0..inbox.traffic.len() {
-            let Ok((id, traffic)) = inbox.traffic.try_recv() else { break };
-            self.take_traffic(store, id, traffic)?;
+        for _ in 0..host.queued_traffic() {
+            let Some((id, traffic)) = host.try_traffic() else { break };
+            self.take_traffic(store, host.now(), id, traffic)?;
         }
         while step.read.is_none()
             && step.replies.is_empty()
             && step.writes.len() < WRITES_PER_STEP
-            && let Ok(job) = inbox.jobs.try_recv()
+            && let Some(job) = host.try_job()
         {
-            self.take_job(job, step);
+            self.take_job(job, host.now(), step);
         }
         Ok(())
     }
 
-    fn take_job(&mut self, job: Job, step: &mut Step) {
+    fn take_job(&mut self, job: Job, now: Now, step: &mut Step) {
         match job {
             Job::Write(write) if self.stop_at.is_some() => _ = write.reply.send(Err(unavailable())),
             Job::Write(write) => {
-                let written = self.plane.handle_write(&write.request, Now::read());
+                let written = self.plane.handle_write(&write.request, now);
                 step.writes.push((write, written));
             }
-            Job::Change(change) => step.replies.push(change(&mut self.plane, Now::read())),
+            Job::Change(change) => step.replies.push(change(&mut self.plane, now)),
             Job::Read(read) => step.read = Some(read),
-            Job::Stop => _ = self.stop_at.get_or_insert(Instant::now() + DRAIN),
+            Job::Stop => _ = self.stop_at.get_or_insert(now.clock + DRAIN),
         }
     }
 
     fn take_traffic(
         &mut self,
-        store: &Store,
+        store: &impl Storage,
+        now: Now,
         id: SessionId,
         traffic: Traffic,
     ) -> Result<(), StoreError> {
@@ -183,16 +205,16 @@ impl Run {
                     None => None,
                 };
                 self.downlinks.insert(id, downlink);
-                self.plane.handle_hello(id, &credential, &hello, known_hash, Instant::now());
+                self.plane.handle_hello(id, &credential, &hello, known_hash, now.clock);
             }
-            Traffic::Message(message) => self.plane.handle_message(id, message, Now::read()),
+            Traffic::Message(message) => self.plane.handle_message(id, message, now),
             Traffic::Disconnected => self.disconnect(id),
         }
         Ok(())
     }
 
-    fn commit(&mut self, store: &mut Store) -> Result<(), StoreError> {
-        let entries = self.plane.prepare(Now::read());
+    fn commit(&mut self, store: &mut impl Storage, now: Now) -> Result<(), StoreError> {
+        let entries = self.plane.prepare(now);
         if !entries.is_empty() || self.plane.needs_head() {
             self.head = store.append(self.head, &entries)?;
             self.plane.committed(self.head.1);
@@ -201,16 +223,17 @@ impl Run {
         Ok(())
     }
 
-    fn snapshot(&mut self, store: &mut Store) -> Result<(), StoreError> {
+    fn snapshot(&mut self, store: &mut impl Storage) -> Result<(), StoreError> {
         self.snapshot_at = self.head.0;
         store.snapshot(self.plane.ledger_mut().take_dirty_rows())
     }
 
     fn await_gates(
         &mut self,
-        store: &Store,
+        store: &impl Storage,
         write: Box<PendingWrite>,
         written: Result<Written>,
+        now: Instant,
     ) -> Result<(), StoreError> {
         match written {
             Ok(written) => {
@@ -218,7 +241,7 @@ impl Run {
                 let entry = entry.ok_or_else(|| {
                     StoreError::Damaged("a committed entry is missing".to_owned())
                 })?;
-                let id = self.plane.await_gates(&entry, written, write.arrived, Instant::now());
+                let id = self.plane.await_gates(&entry, written, write.arrived, now);
                 self.waiting.insert(id, (entry, write));
             }
             Err(problem) => _ = write.reply.send(Err(problem)),
@@ -226,8 +249,13 @@ impl Run {
         Ok(())
     }
 
-    fn deliver(&mut self, store: &Store, receipts: &mut Receipts) -> Result<(), StoreError> {
-        for output in self.plane.poll_outputs(Instant::now()) {
+    fn deliver(
+        &mut self,
+        store: &impl Storage,
+        now: Instant,
+        receipts: &mut Receipts,
+    ) -> Result<(), StoreError> {
+        for output in self.plane.poll_outputs(now) {
             match output {
                 Output::Send(id, message) => {
                     // After a message that did not fit, nothing more may follow on that stream.
@@ -265,20 +293,25 @@ impl Run {
     }
 
     /// Answers with the receipt so far. The plane goes on waiting, and the receipt is kept.
-    fn answer_unfinished(&mut self, store: &Store, is_due: impl Fn(&PendingWrite) -> bool) {
+    fn answer_unfinished(
+        &mut self,
+        store: &impl Storage,
+        now: Now,
+        is_due: impl Fn(&PendingWrite) -> bool,
+    ) {
         let due = self.waiting.iter().filter(|(_, (_, write))| is_due(write));
         let records = due.filter_map(|(id, (entry, _))| {
             Some((*id, self.plane.unfinished(entry.header.revision)?))
         });
         for (id, record) in records.collect::<Vec<_>>() {
-            self.answer(store, id, record);
+            self.answer(store, now, id, record);
         }
     }
 
-    fn answer(&mut self, store: &Store, id: WaitId, record: Record) {
+    fn answer(&mut self, store: &impl Storage, now: Now, id: WaitId, record: Record) {
         if let Some((entry, write)) = self.waiting.remove(&id) {
             _ = write.reply.send(Ok(Done {
-                receipt: self.view(store).receipt(&entry, record),
+                receipt: self.view(store, now).receipt(&entry, record),
                 nonce: entry.header.write.as_ref().map_or(write.request.nonce, |first| first.nonce),
                 grant: entry.changes.first().and_then(|change| change.event.grant()),
             }));
@@ -288,10 +321,6 @@ impl Run {
     fn disconnect(&mut self, id: SessionId) {
         self.downlinks.remove(&id);
         self.plane.handle_disconnected(id);
-    }
-
-    fn view<'a>(&'a self, store: &'a Store) -> View<'a> {
-        View { plane: &self.plane, store, head: self.head, now: Now::read() }
     }
 }
 

@@ -4,12 +4,12 @@ use crate::api::types::{self, Code, Problem, Receipt};
 use crate::ledger::{Actor, Entry, Event, Grant, Ledger};
 use crate::plane::{Now, Plane, Record};
 use crate::problem::{Result, refuse};
-use crate::store::{Head, Store, StoreError};
+use crate::store::{Head, Storage, StoreError};
 
 #[derive(Debug)]
 pub(crate) struct View<'a> {
     pub(crate) plane: &'a Plane,
-    pub(crate) store: &'a Store,
+    pub(crate) store: &'a dyn Storage,
     pub(crate) head: Head,
     pub(crate) now: Now,
 }

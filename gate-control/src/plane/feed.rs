@@ -10,11 +10,21 @@ use super::session::Session;
 use super::{Output, Plane, millis};
 use crate::ledger::{Digest, Grant, GrantId, Ledger};
 
-const GRANTS_PER_PART: usize = 512;
-/// Parts that one gate may have unconfirmed. Past that, its changes gather in the ledger.
-const WINDOW: usize = 16;
-/// Parts of first syncs sent in one step, over all gates, so that they delay no heartbeat or stop.
-const SYNC_PARTS_PER_STEP: usize = 4;
+/// How much is sent at a time.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pace {
+    pub(crate) grants_per_part: usize,
+    /// Parts that one gate may have unconfirmed. Past that, its changes gather in the ledger.
+    pub(crate) window: usize,
+    /// Parts of first syncs in one step, over all gates, so that they delay no heartbeat or stop.
+    pub(crate) sync_parts_per_step: usize,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self { grants_per_part: 512, window: 16, sync_parts_per_step: 4 }
+    }
+}
 
 impl Plane {
     pub(super) fn feed(&mut self, now: Instant) {
@@ -30,9 +40,11 @@ impl Plane {
                 || self.ledger.tree().changed_after(session.cursor).next().is_some();
 
             let enrolled = self.ledger.is_enrolled(session.gate);
-            if session.can_continue() && (enrolled || sync_parts < SYNC_PARTS_PER_STEP) {
+            if session.can_continue(self.pace)
+                && (enrolled || sync_parts < self.pace.sync_parts_per_step)
+            {
                 sync_parts += usize::from(!enrolled);
-                send(down::Kind::Update(session.next_part(&self.ledger, self.hash)));
+                send(down::Kind::Update(session.next_part(&self.ledger, self.hash, self.pace)));
             }
             // Only behind every change that was committed before the heartbeat arrived.
             if wants_lease
@@ -52,20 +64,20 @@ impl Plane {
 }
 
 impl Session {
-    pub(super) fn can_continue(&self) -> bool {
-        self.behind && self.in_flight.len() < WINDOW
+    pub(super) fn can_continue(&self, pace: Pace) -> bool {
+        self.behind && self.in_flight.len() < pace.window
     }
 
     pub(super) fn is_idle(&self) -> bool {
         !self.behind && self.in_flight.is_empty()
     }
 
-    fn next_part(&mut self, ledger: &Ledger, hash: Digest) -> wire::Update {
+    fn next_part(&mut self, ledger: &Ledger, hash: Digest, pace: Pace) -> wire::Update {
         let mut update =
             wire::Update { from: self.sent, sequence: self.updates, ..Default::default() };
         self.updates += 1;
         let mut changed = ledger.tree().changed_after(self.cursor);
-        for grant in changed.by_ref().take(GRANTS_PER_PART) {
+        for grant in changed.by_ref().take(pace.grants_per_part) {
             self.cursor = (grant.changed_at, grant.id);
             if grant.is_current() || grant.changed_at > self.skips_archived_to {
                 update.grants.push(record(ledger, grant));

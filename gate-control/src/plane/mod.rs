@@ -20,6 +20,7 @@ use std::time::Duration;
 use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
 
+pub(crate) use self::feed::Pace;
 use self::lending::Lending;
 use self::receipts::Wait;
 pub(crate) use self::receipts::{Record, WaitId};
@@ -76,6 +77,7 @@ pub(crate) struct Plane {
     /// Applied to the ledger, and not yet handed to the store.
     journal: Vec<Entry>,
     lease: Duration,
+    pace: Pace,
     /// When every lease from before this start has run out.
     inherited_fence: Instant,
     /// Gates are sent at least this revision at once, because a write waits for them.
@@ -92,7 +94,7 @@ pub(crate) struct Plane {
 
 impl Plane {
     /// Takes over from whatever ran before, which must have stopped granting leases.
-    pub(crate) fn new(ledger: Ledger, hash: Digest, lease: Duration, now: Now) -> Self {
+    pub(crate) fn new(ledger: Ledger, hash: Digest, lease: Duration, pace: Pace, now: Now) -> Self {
         let inherited = Duration::from_millis(ledger.meta().longest_lease_ms);
         let mut plane = Self {
             roster: ledger.gates().map(|gate| (gate.id, Presence::new(now.clock))).collect(),
@@ -100,6 +102,7 @@ impl Plane {
             hash,
             journal: Vec::new(),
             lease,
+            pace,
             inherited_fence: now.clock + with_drift(inherited),
             awaited: 0,
             sessions: BTreeMap::new(),
@@ -189,7 +192,8 @@ impl Plane {
 
     /// How long the driver may sleep if nothing arrives.
     pub(crate) fn poll_timeout(&self, now: Now) -> Duration {
-        if self.import_can_advance() || self.sessions.values().any(|session| session.can_continue())
+        if self.import_can_advance()
+            || self.sessions.values().any(|session| session.can_continue(self.pace))
         {
             return Duration::ZERO;
         }

@@ -42,7 +42,7 @@ impl World {
             let replica = Replica::new(&format!("gate-{number}")).unwrap();
             Peer { gate: replica.gate(), replica, session: None, inbox: VecDeque::new() }
         });
-        let plane = Plane::new(ledger, hash_at(1), LEASE, now);
+        let plane = Plane::new(ledger, hash_at(1), LEASE, Pace::default(), now);
         let mut world = Self {
             plane,
             log: vec![first],
@@ -89,7 +89,8 @@ impl World {
         (0..self.peers.len()).for_each(|peer| self.cut(peer));
         let mut ledger = Ledger::default();
         self.log.iter().for_each(|entry| ledger.apply(entry));
-        self.plane = Plane::new(ledger, hash_at(self.log.len() as u64), lease, self.now);
+        self.plane =
+            Plane::new(ledger, hash_at(self.log.len() as u64), lease, Pace::default(), self.now);
     }
 
     fn downstream(&mut self, index: usize) {

@@ -2,6 +2,7 @@
 
 mod folder;
 mod seal;
+mod storage;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +17,8 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::folder::Folder;
 pub(crate) use self::seal::Sealed;
-use crate::ledger::{Details, Digest, Entry, Event, GrantId, Ledger, Row, RowKey, Stage};
+pub(crate) use self::storage::Storage;
+use crate::ledger::{Details, Digest, Entry, Event, GrantId, Ledger, Row, RowKey};
 
 const FORMAT: i64 = 1;
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Halt");
@@ -167,17 +169,7 @@ impl Store {
 
     /// Checks the page of the log after `verified`, and moves that along as far as it is sound.
     pub(crate) fn verify_page(&self, verified: &mut Head, ledger: &Ledger) -> Result<()> {
-        let page = self.read(verified.0)?;
-        if page.is_empty() {
-            return Err(StoreError::Damaged(format!("revision {} is missing", verified.0 + 1)));
-        }
-        for sealed in page {
-            sealed.verify(*verified, |id| {
-                ledger.tree().get(id).is_none_or(|grant| grant.stage == Stage::Erased)
-            })?;
-            *verified = (sealed.revision, sealed.hash);
-        }
-        Ok(())
+        Storage::verify_page(self, verified, ledger)
     }
 
     pub(crate) fn entry(&self, revision: u64) -> Result<Option<Entry>> {

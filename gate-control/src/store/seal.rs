@@ -16,7 +16,7 @@ use crate::secret;
 /// The slot of an entry's note. The details of its first change are in the next, and so on.
 pub(super) const NOTE_SLOT: usize = 0;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Sealed {
     pub(crate) revision: u64,
     pub(crate) body: String,
@@ -41,7 +41,7 @@ struct Salted<T> {
 }
 
 impl Sealed {
-    pub(super) fn new(entry: &Entry, previous: Digest) -> Result<Self, StoreError> {
+    pub(crate) fn new(entry: &Entry, previous: Digest) -> Result<Self, StoreError> {
         let mut texts = BTreeMap::new();
         if let Some(note) = &entry.note {
             texts.insert(NOTE_SLOT, salt(note)?);

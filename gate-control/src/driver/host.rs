@@ -1,0 +1,75 @@
+//! All that the driver takes from its process, the store aside: the clocks and the queues.
+
+use std::time::Duration;
+
+use tokio::runtime;
+use tokio::sync::{mpsc, watch};
+
+use super::handle::{Job, Traffic};
+use crate::plane::{Now, SessionId};
+
+pub(super) enum Input {
+    Job(Job),
+    Traffic(SessionId, Traffic),
+}
+
+/// The driver reads no clock and waits for nothing except through this, so that it can be simulated.
+pub(super) trait Host {
+    fn now(&self) -> Now;
+
+    /// Waits for one input. Gates come first, so that a busy API cannot delay their heartbeats.
+    fn next(&mut self, patience: Duration) -> Option<Input>;
+
+    fn queued_traffic(&self) -> usize;
+
+    fn try_traffic(&mut self) -> Option<(SessionId, Traffic)>;
+
+    fn try_job(&mut self) -> Option<Job>;
+
+    /// Tells those who wait that the log has reached this revision.
+    fn publish_head(&mut self, revision: u64);
+}
+
+/// The driver's ends of a [`Handle`](super::Handle)'s channels.
+pub(super) struct Inbox {
+    pub(super) jobs: mpsc::Receiver<Job>,
+    pub(super) traffic: mpsc::Receiver<(SessionId, Traffic)>,
+    pub(super) head: watch::Sender<u64>,
+    pub(super) runtime: runtime::Handle,
+}
+
+impl Host for Inbox {
+    fn now(&self) -> Now {
+        Now::read()
+    }
+
+    fn next(&mut self, patience: Duration) -> Option<Input> {
+        if patience.is_zero() {
+            return None;
+        }
+        self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                Some((id, traffic)) = self.traffic.recv() => Some(Input::Traffic(id, traffic)),
+                job = self.jobs.recv() => Some(Input::Job(job.unwrap_or(Job::Stop))),
+                () = tokio::time::sleep(patience) => None,
+            }
+        })
+    }
+
+    fn queued_traffic(&self) -> usize {
+        self.traffic.len()
+    }
+
+    fn try_traffic(&mut self) -> Option<(SessionId, Traffic)> {
+        self.traffic.try_recv().ok()
+    }
+
+    fn try_job(&mut self) -> Option<Job> {
+        self.jobs.try_recv().ok()
+    }
+
+    fn publish_head(&mut self, revision: u64) {
+        self.head.send_if_modified(|head| std::mem::replace(head, revision) != revision);
+    }
+}

@@ -1,0 +1,89 @@
+//! What the driver needs of a store, whichever engine keeps it.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use super::{Head, Result, Sealed, Store, StoreError};
+use crate::ledger::{Digest, Entry, Ledger, Row, RowKey, Stage};
+use crate::plane::Record;
+
+/// An ordered, durable log with a conditional append, a snapshot of it, and the receipts.
+///
+/// Each write is atomic, and durable once it returns. One that fails may still have happened.
+pub(crate) trait Storage: Debug {
+    /// The snapshot with the log's tail replayed over it, and the snapshot's revision.
+    fn load(&self) -> Result<(Ledger, Head, u64)>;
+
+    /// Appends only if the log ends at `head`. With no entries, this is a fresh read of the head.
+    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Head>;
+
+    fn entry(&self, revision: u64) -> Result<Option<Entry>>;
+
+    fn hash_at(&self, revision: u64) -> Result<Option<Digest>>;
+
+    /// The next page of the log after that revision. Empty at the end.
+    fn read(&self, after: u64) -> Result<Vec<Sealed>>;
+
+    /// The rows must describe the ledger at a revision that is already in the log.
+    fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<()>;
+
+    fn receipt(&self, revision: u64) -> Result<Option<Record>>;
+
+    fn save_receipts(&mut self, receipts: &BTreeMap<u64, Record>) -> Result<()>;
+
+    /// Removes what copies of erased text remain. Called after every step.
+    fn scrub(&mut self) -> Result<()>;
+
+    /// Checks the page of the log after `verified`, and moves that along as far as it is sound.
+    fn verify_page(&self, verified: &mut Head, ledger: &Ledger) -> Result<()> {
+        let page = self.read(verified.0)?;
+        if page.is_empty() {
+            return Err(StoreError::Damaged(format!("revision {} is missing", verified.0 + 1)));
+        }
+        for sealed in page {
+            sealed.verify(*verified, |id| {
+                ledger.tree().get(id).is_none_or(|grant| grant.stage == Stage::Erased)
+            })?;
+            *verified = (sealed.revision, sealed.hash);
+        }
+        Ok(())
+    }
+}
+
+impl Storage for Store {
+    fn load(&self) -> Result<(Ledger, Head, u64)> {
+        self.load()
+    }
+
+    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Head> {
+        self.append(head, entries)
+    }
+
+    fn entry(&self, revision: u64) -> Result<Option<Entry>> {
+        self.entry(revision)
+    }
+
+    fn hash_at(&self, revision: u64) -> Result<Option<Digest>> {
+        self.hash_at(revision)
+    }
+
+    fn read(&self, after: u64) -> Result<Vec<Sealed>> {
+        self.read(after)
+    }
+
+    fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<()> {
+        self.snapshot(rows)
+    }
+
+    fn receipt(&self, revision: u64) -> Result<Option<Record>> {
+        self.receipt(revision)
+    }
+
+    fn save_receipts(&mut self, receipts: &BTreeMap<u64, Record>) -> Result<()> {
+        self.save_receipts(receipts)
+    }
+
+    fn scrub(&mut self) -> Result<()> {
+        self.scrub()
+    }
+}
