@@ -34,6 +34,20 @@ limits! {
     /// An import's file, and its request.
     IMPORT_BYTES "import_bytes" = 128 << 20;
     IMPORT_ROWS "import_rows" = 250_000;
+    HEADER_BYTES "header_bytes" = 64 << 10;
+    /// Reads, and again writes, of one token or of all the keys of one tree.
+    OPEN_REQUESTS "open_requests" = 256;
+    /// Writes that wait for a gate, whether or not their callers still do.
+    WAITING_WRITES "waiting_writes" = 4096;
+    /// Where agents are refused already, which leaves the rest to operators.
+    WAITING_AGENT_WRITES "waiting_agent_writes" = 1024;
+    /// In each of three classes, apart from those that carry gates.
+    CONNECTIONS "connections" = 1024;
+    GATES "gates" = 10_000;
+    /// These three hold the largest report that a gate makes.
+    GATE_MESSAGE_BYTES "gate_message_bytes" = 512 << 10;
+    REPORT_ACCOUNTS "report_accounts" = 4096;
+    REPORT_IMPACTS "report_impacts" = 256;
 }
 
 impl Limit {
@@ -42,6 +56,16 @@ impl Limit {
             Ok(amount) if amount <= self.max => Ok(()),
             _ => Err(self.exceeded(what)),
         }
+    }
+
+    pub fn count(self) -> usize {
+        self.max.try_into().unwrap_or(usize::MAX)
+    }
+
+    /// For a limit on what is under way, which the same request may be within later.
+    pub fn reached(self, what: &str) -> Problem {
+        let Self { name, max } = self;
+        Code::Busy.because(format!("{what} is at the limit {name} ({max}); try again shortly"))
     }
 
     pub fn exceeded(self, what: &str) -> Problem {

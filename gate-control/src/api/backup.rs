@@ -19,7 +19,7 @@ use crate::store::{Folder, Store, StoreError};
 pub(super) async fn download(State(api): State<Api>, caller: Caller) -> Result<Response> {
     caller.read(Permission::Administer, |_, _| Ok(())).await?;
     // So that the copy has all the usage that gates have reported.
-    let log_usage = api.driver.change(|plane, now| {
+    let log_usage = caller.driver.change(|plane, now| {
         plane.log_usage(now);
         Ok(())
     });

@@ -1,5 +1,6 @@
 //! Who is calling. Every read and write goes through a [`Caller`], which names its permission.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -9,12 +10,13 @@ use axum::http::{HeaderMap, header};
 use hmac::{Hmac, KeyInit, Mac};
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::types::{Code, IDEMPOTENCY_KEY, Problem, Wait};
 use super::{Api, http};
 use crate::driver::{Done, Handle, View};
 use crate::ledger::{Command, Digest, Idempotency, Permission, Principal, Request};
-use crate::limits::{self, Limit};
+use crate::limits;
 use crate::problem::Result;
 use crate::secret;
 
@@ -27,6 +29,7 @@ pub(super) struct Caller {
     mac: Hmac<Sha256>,
     path: String,
     idempotency_key: Option<Vec<u8>>,
+    _open: Arc<OwnedSemaphorePermit>,
 }
 
 /// One write, with what makes it safe to repeat.
@@ -54,12 +57,15 @@ impl FromRequestParts<Api> for Caller {
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
         let secret = bearer(&parts.headers)?;
+        let credential = Digest::of(secret);
+        let driver = api.driver.acting_for(&credential)?;
         let idempotency_key = parts.headers.get(IDEMPOTENCY_KEY).map(|key| key.as_bytes().to_vec());
         limits::IDEMPOTENCY_KEY_BYTES
             .check("the idempotency key", idempotency_key.as_ref().map_or(0, Vec::len))?;
         Ok(Self {
-            driver: api.driver.clone(),
-            credential: Digest::of(secret),
+            _open: Arc::new(driver.open_request(!parts.method.is_safe())?),
+            driver,
+            credential,
             mac: Hmac::new_from_slice(secret.as_bytes())
                 .map_err(|_| Code::Unauthenticated.because("a malformed token"))?,
             path: parts.uri.path().to_owned(),
@@ -86,20 +92,14 @@ impl Caller {
         permission: Permission,
         body: Body,
     ) -> Result<(Attempt, T)> {
-        let body = self.receive(permission, body, limits::BODY_BYTES).await?;
+        self.may(permission).await?;
+        let body = http::read_body(body, limits::BODY_BYTES).await?;
         Ok((self.attempt_with(&body)?, http::parse(&body)?))
     }
 
-    /// Reads a body only for a caller with that permission. The write itself checks again.
-    pub(super) async fn receive(
-        &self,
-        permission: Permission,
-        body: Body,
-        limit: Limit,
-    ) -> Result<axum::body::Bytes> {
-        let credential = self.credential;
-        self.driver.read(move |view| view.ledger().recognize(&credential, permission)).await?;
-        http::read_body(body, limit).await
+    /// Call before reading a body. The write itself checks again.
+    pub(super) async fn may(&self, permission: Permission) -> Result<()> {
+        self.driver.recognize(self.credential, permission).await
     }
 
     pub(super) fn attempt_with(self, body: &[u8]) -> Result<Attempt> {

@@ -16,7 +16,8 @@ use crate::limits::{self, Limit};
 use crate::problem::Result;
 use crate::secret;
 
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
@@ -31,6 +32,7 @@ impl IntoResponse for Problem {
             Code::NotFound => StatusCode::NOT_FOUND,
             Code::Conflict => StatusCode::CONFLICT,
             Code::VersionMismatch => StatusCode::PRECONDITION_FAILED,
+            Code::Busy => StatusCode::TOO_MANY_REQUESTS,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             Code::OutcomeUnknown => StatusCode::INTERNAL_SERVER_ERROR,
         };
@@ -59,11 +61,11 @@ pub(super) fn written(status: StatusCode, complete: bool, body: impl Serialize) 
 /// Refuses a body that declares itself too long without reading it.
 pub(super) async fn read_body(body: Body, limit: Limit) -> Result<Bytes> {
     limit.check("the body", body.size_hint().lower())?;
-    let read = to_bytes(body, limit.max.try_into().unwrap_or(usize::MAX));
-    match tokio::time::timeout(BODY_TIMEOUT, read).await {
+    let patience = if limit.max > limits::BODY_BYTES.max { IMPORT_TIMEOUT } else { BODY_TIMEOUT };
+    match tokio::time::timeout(patience, to_bytes(body, limit.count())).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(_)) => Err(limit.exceeded("the body was cut short, or")),
-        Err(_) => Err(Code::Invalid.because("the body took over a minute to arrive")),
+        Err(_) => Err(Code::Invalid.because(format!("the body took over {patience:?} to arrive"))),
     }
 }
 

@@ -26,11 +26,14 @@ pub(super) async fn import(
     Query(wait): Query<Wait>,
     body: Body,
 ) -> Result<Response> {
-    let body = caller.receive(Permission::Operate, body, limits::IMPORT_BYTES).await?;
+    caller.may(Permission::Operate).await?;
+    // Taken before the body is, so that only one is in memory.
+    let only_one = api.importing.lock_owned().await;
+    let body = http::read_body(body, limits::IMPORT_BYTES).await?;
     // Its own thread, since it must run to its end if the client leaves, and parsing is slow.
     let runtime = tokio::runtime::Handle::current();
     let job = tokio::task::spawn_blocking(move || {
-        let _only_one = api.importing.blocking_lock();
+        let _only_one = only_one;
         let Import { rows } = http::parse(&body)?;
         limits::IMPORT_ROWS.check("the number of rows", rows.len())?;
         if rows.is_empty() {

@@ -6,12 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use super::args::Global;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
+use crate::limits;
 use crate::server::{self, Options, Server, TlsFiles};
 
 #[derive(Args)]
@@ -42,6 +44,7 @@ pub(super) struct Serve {
 
 pub(super) fn serve(serve: Serve) -> Result<Report, Failure> {
     start_logging();
+    allow_all_connections();
     let mut options = Options::new(serve.data);
     options.listen = serve.listen;
     options.lease = serve.lease;
@@ -81,6 +84,18 @@ pub(super) fn restore(global: &Global, file: &Path, data: &Path) -> Result<Repor
         );
         lines.iter().map(|line| render::text(line)).collect::<Vec<_>>().join("\n")
     })
+}
+
+/// The usual soft limit is 1,024 descriptors, which idle strangers could use up.
+fn allow_all_connections() {
+    let wanted = limits::GATES.max + 4 * limits::CONNECTIONS.max;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let raised = Rlimit { current: Some(wanted.min(maximum.unwrap_or(wanted))), maximum };
+    if current.is_some_and(|current| current < wanted)
+        && (setrlimit(Resource::Nofile, raised).is_err() || raised.current < Some(wanted))
+    {
+        tracing::warn!("many connections could shut out a stop; raise `ulimit -Hn` to {wanted}");
+    }
 }
 
 fn start_logging() {

@@ -214,7 +214,7 @@ impl Failure {
     /// A time-out is not, since it has used up the caller's patience already.
     fn is_worth_retrying(&self) -> bool {
         match self {
-            Self::Refused(problem) => problem.code == Code::OutcomeUnknown,
+            Self::Refused(problem) => matches!(problem.code, Code::OutcomeUnknown | Code::Busy),
             Self::Link { error: ureq::Error::Timeout(_), .. } => false,
             Self::Link { error, .. } => !is_handshake_failure(error),
             Self::Foreign { status } => *status >= 500,

@@ -1,21 +1,41 @@
-//! How the network's tasks reach the driver's thread. Both queues are bounded.
+//! How the network's tasks reach the driver's thread.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use gate_core::protocol::{Instant, wire};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::runtime;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::time::timeout;
 
-use super::View;
-use crate::api::types::{Code, Problem, Receipt};
-use crate::ledger::{Digest, GrantId, Request};
+use super::queues::{GATE_WINDOW, Senders, Share};
+use super::{Directory, View};
+use crate::api::types::{Code, Problem, Receipt, Role};
+use crate::ledger::{Digest, GrantId, Permission, Request};
+use crate::limits;
 use crate::plane::{Dismissal, Now, Plane, SessionId};
-use crate::problem::Result;
+use crate::problem::{Result, refuse};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Twice the longest lease, so that only a stalled store reaches it.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Handle {
-    pub(super) jobs: mpsc::Sender<Job>,
-    pub(super) traffic: mpsc::Sender<(SessionId, Traffic)>,
-    pub(super) head: watch::Receiver<u64>,
+    senders: Senders,
+    directory: Arc<Directory>,
+    head: watch::Receiver<u64>,
+    runtime: runtime::Handle,
+    /// These two are the caller's, in a handle that acts for one.
+    role: Option<Role>,
+    share: Arc<Share>,
+}
+
+/// One gate's way to the driver.
+pub(crate) struct Relay {
+    senders: Senders,
+    session: SessionId,
+    window: Arc<Semaphore>,
 }
 
 /// Called once the step's append has succeeded or failed.
@@ -59,17 +79,64 @@ pub(crate) enum Traffic {
 }
 
 impl Handle {
+    pub(super) fn new(
+        senders: Senders,
+        directory: Arc<Directory>,
+        head: watch::Receiver<u64>,
+        runtime: runtime::Handle,
+    ) -> Self {
+        Self { senders, directory, head, runtime, role: None, share: Arc::default() }
+    }
+
+    /// A handle whose jobs wait their turn as that caller's. A stranger costs the driver nothing.
+    pub(crate) fn acting_for(&self, credential: &Digest) -> Result<Self> {
+        let Some((role, share)) = self.directory.find(credential) else {
+            refuse!(
+                Unauthenticated,
+                "unknown token; use one that this control plane issued, such as admin.token in its \
+                 data folder or, for a gate, gate.token"
+            );
+        };
+        Ok(Self { role, share, ..self.clone() })
+    }
+
+    pub(crate) fn is_operator(&self) -> bool {
+        self.has_role_for(Permission::Operate)
+    }
+
+    /// Counts one of this caller's requests as open, for as long as the result is kept.
+    pub(crate) fn open_request(&self, is_write: bool) -> Result<OwnedSemaphorePermit> {
+        let open = Arc::clone(if is_write { &self.share.writes } else { &self.share.reads });
+        open.try_acquire_owned().map_err(|_| limits::OPEN_REQUESTS.reached("this caller"))
+    }
+
+    /// Refuses a caller before it costs any more. What it then asks for is authorized again.
+    pub(crate) async fn recognize(&self, credential: Digest, permission: Permission) -> Result<()> {
+        if !self.has_role_for(permission) {
+            self.read(move |view| view.ledger().recognize(&credential, permission)).await?;
+        }
+        Ok(())
+    }
+
     /// Commits a write, and waits for the gates: to the end, or for `patience`.
     pub(crate) async fn write(&self, request: Request, patience: Option<Duration>) -> Result<Done> {
         let (reply, answer) = oneshot::channel();
         let arrived = Instant::now();
         let give_up_at = patience.map(|patience| arrived + patience);
-        self.submit(Job::Write(Box::new(PendingWrite { request, arrived, give_up_at, reply })))
-            .await?;
-        answer.await.map_err(|_| outcome_unknown("the control plane stopped"))?
+        let job = Job::Write(Box::new(PendingWrite { request, arrived, give_up_at, reply }));
+        let done = async {
+            if self.is_operator() {
+                self.submit_urgent(job).await
+            } else {
+                self.submit(job).await
+            }?;
+            answer.await.map_err(|_| outcome_unknown("the control plane stopped"))?
+        };
+        timeout(WRITE_TIMEOUT, done).await.map_err(|_| outcome_unknown("the store is stalled"))?
     }
 
-    /// Runs `change` inside a step, and returns once that step is committed.
+    /// Runs `change` inside a step, and returns once that step is committed. It has no time-out,
+    /// since an import that skipped a step would leave its rows staged.
     pub(crate) async fn change<T: Send + 'static>(
         &self,
         change: impl FnOnce(&mut Plane, Now) -> Result<T> + Send + 'static,
@@ -89,13 +156,21 @@ impl Handle {
         read: impl FnOnce(&View<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        self.submit(Job::Read(Box::new(|view| _ = reply.send(read(view))))).await?;
-        answer.await.map_err(|_| unavailable())?
+        let done = async {
+            self.submit(Job::Read(Box::new(|view| _ = reply.send(read(view))))).await?;
+            answer.await.map_err(|_| unavailable())?
+        };
+        timeout(READ_TIMEOUT, done).await.map_err(|_| unavailable())?
     }
 
-    /// Whether the driver took it.
-    pub(crate) async fn relay(&self, session: SessionId, traffic: Traffic) -> bool {
-        self.traffic.send((session, traffic)).await.is_ok()
+    pub(crate) fn relay(&self, session: SessionId) -> Relay {
+        let window = Arc::new(Semaphore::new(GATE_WINDOW as usize));
+        Relay { senders: self.senders.clone(), session, window }
+    }
+
+    /// The runtime that serves only the driver and the gates.
+    pub(crate) fn runtime(&self) -> &runtime::Handle {
+        &self.runtime
     }
 
     /// Returns when the log has passed that revision, or the driver has ended.
@@ -105,20 +180,51 @@ impl Handle {
 
     /// Returns when the driver has ended.
     pub(crate) async fn ended(&self) {
-        self.jobs.closed().await;
+        self.senders.urgent.closed().await;
     }
 
     pub(crate) async fn stop(&self) {
-        _ = self.submit(Job::Stop).await;
+        _ = self.submit_urgent(Job::Stop).await;
         self.ended().await;
     }
 
+    fn has_role_for(&self, permission: Permission) -> bool {
+        self.role.is_some_and(|role| permission.roles().contains(&role))
+    }
+
+    async fn submit_urgent(&self, job: Job) -> Result<()> {
+        self.senders.urgent.send(job).await.map_err(|_| unavailable())
+    }
+
     async fn submit(&self, job: Job) -> Result<()> {
-        self.jobs.send(job).await.map_err(|_| unavailable())
+        let turn = Arc::clone(&self.share.turn).acquire_owned().await.map_err(|_| unavailable())?;
+        self.senders.shared.send((job, turn)).await.map_err(|_| unavailable())
     }
 }
 
-pub(super) fn unavailable() -> Problem {
+impl PendingWrite {
+    /// Writes pile up while a gate is silent, and the last places are kept for tokens.
+    pub(super) fn check_room(&self, plane: &Plane) -> Result<()> {
+        let is_token = plane.ledger().tree().with_digest(&self.request.credential).is_none();
+        let limit = if is_token { limits::WAITING_WRITES } else { limits::WAITING_AGENT_WRITES };
+        if plane.waiting_writes() >= limit.count() {
+            return Err(limit.reached("the queue of writes that wait for a gate"));
+        }
+        Ok(())
+    }
+}
+
+impl Relay {
+    /// Waits while the driver has yet to take this gate's earlier messages.
+    pub(crate) async fn send(&self, traffic: Traffic) {
+        if let Ok(room) = Arc::clone(&self.window).acquire_many_owned(traffic.weight()).await {
+            // If the driver has ended, it has dropped the downlink, which ends the stream.
+            _ = self.senders.traffic.send(((self.session, traffic), room)).await;
+        }
+    }
+}
+
+pub(crate) fn unavailable() -> Problem {
     Code::Unavailable.because(
         "the control plane is stopping, or cannot use its store; see its log, and try again",
     )

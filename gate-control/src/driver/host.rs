@@ -1,11 +1,15 @@
 //! All that the driver takes from its process, the store aside: the clocks and the queues.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
+use super::directory::Directory;
 use super::handle::{Job, Traffic};
+use super::queues::{Jobs, Uplinks};
+use crate::ledger::Ledger;
 use crate::plane::{Now, SessionId};
 
 pub(super) enum Input {
@@ -28,12 +32,16 @@ pub(super) trait Host {
 
     /// Tells those who wait that the log has reached this revision.
     fn publish_head(&mut self, revision: u64);
+
+    /// Tells those who screen callers which secrets this committed ledger knows.
+    fn publish_secrets(&mut self, _ledger: &Ledger) {}
 }
 
 /// The driver's ends of a [`Handle`](super::Handle)'s channels.
 pub(super) struct Inbox {
-    pub(super) jobs: mpsc::Receiver<Job>,
-    pub(super) traffic: mpsc::Receiver<(SessionId, Traffic)>,
+    pub(super) jobs: Jobs,
+    pub(super) traffic: Uplinks,
+    pub(super) directory: Arc<Directory>,
     pub(super) head: watch::Sender<u64>,
     pub(super) runtime: runtime::Handle,
 }
@@ -44,6 +52,7 @@ impl Host for Inbox {
     }
 
     fn next(&mut self, patience: Duration) -> Option<Input> {
+        self.jobs.begin_step();
         if patience.is_zero() {
             return None;
         }
@@ -67,6 +76,10 @@ impl Host for Inbox {
 
     fn try_job(&mut self) -> Option<Job> {
         self.jobs.try_recv().ok()
+    }
+
+    fn publish_secrets(&mut self, ledger: &Ledger) {
+        self.directory.follow(ledger);
     }
 
     fn publish_head(&mut self, revision: u64) {

@@ -3,28 +3,31 @@
 //! Heartbeats are answered on this thread, after its own append or read of the head. So a stalled
 //! store means silence, and a failed one ends every stream until it can be written again.
 
+mod directory;
 mod handle;
 mod host;
+mod queues;
 mod run;
 mod view;
 
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
 use gate_core::protocol::Instant;
 use tokio::runtime;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
-pub(crate) use self::handle::{Done, Handle, Traffic};
-use self::handle::{Job, unavailable};
+use self::directory::Directory;
+use self::handle::Job;
+pub(crate) use self::handle::{Done, Handle, Relay, Traffic, unavailable};
 use self::host::{Host, Inbox, Input};
 use self::run::Run;
 pub(crate) use self::view::View;
 use crate::plane::{Now, Pace};
 use crate::store::{Storage, Store, StoreError};
 
-const QUEUE: usize = 4096;
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
 pub(crate) struct Driver<S = Store> {
@@ -67,14 +70,18 @@ impl Driver {
         self,
         runtime: runtime::Handle,
     ) -> io::Result<(Handle, thread::JoinHandle<()>)> {
-        let ((jobs, job_queue), (traffic, traffic_queue)) =
-            (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
+        let (senders, jobs, traffic) = queues::open();
+        let directory = Arc::<Directory>::default();
+        if let State::Serving(run) = &self.state {
+            directory.follow(run.view(&self.store, Now::read()).ledger());
+        }
         let (publisher, head) = watch::channel(0);
-        let inbox = Inbox { jobs: job_queue, traffic: traffic_queue, head: publisher, runtime };
+        let handle = Handle::new(senders, Arc::clone(&directory), head, runtime.clone());
+        let inbox = Inbox { jobs, traffic, directory, head: publisher, runtime };
         let thread = thread::Builder::new()
             .name("haltgate-driver".to_owned())
             .spawn(|| self.serve(inbox))?;
-        Ok((Handle { jobs, traffic, head }, thread))
+        Ok((handle, thread))
     }
 
     fn serve(mut self, mut inbox: Inbox) {

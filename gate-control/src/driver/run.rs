@@ -118,6 +118,7 @@ impl Run {
         // Gates hear first; everything about receipts can wait those microseconds.
         let mut receipts = Receipts::default();
         self.deliver(store, host.now().clock, &mut receipts)?;
+        host.publish_secrets(self.plane.ledger());
         if !step.writes.is_empty() {
             for (write, written) in step.writes {
                 self.await_gates(store, write, written, host.now().clock)?;
@@ -181,6 +182,9 @@ impl Run {
     fn take_job(&mut self, job: Job, now: Now, step: &mut Step) {
         match job {
             Job::Write(write) if self.stop_at.is_some() => _ = write.reply.send(Err(unavailable())),
+            Job::Write(write) if let Err(busy) = write.check_room(&self.plane) => {
+                _ = write.reply.send(Err(busy));
+            }
             Job::Write(write) => {
                 let written = self.plane.handle_write(&write.request, now);
                 step.writes.push((write, written));

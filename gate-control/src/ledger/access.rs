@@ -41,7 +41,7 @@ pub(crate) enum Permission {
 }
 
 impl Permission {
-    fn roles(self) -> &'static [Role] {
+    pub(crate) fn roles(self) -> &'static [Role] {
         match self {
             Self::Identify => &[Role::Admin, Role::Operator, Role::Viewer, Role::Gate],
             Self::ReadGrants | Self::ReadFleet => &[Role::Admin, Role::Operator, Role::Viewer],

@@ -129,6 +129,10 @@ impl Plane {
         WaitId(self.next_wait)
     }
 
+    pub(crate) fn waiting_writes(&self) -> usize {
+        self.waits.len()
+    }
+
     /// The receipt so far of a write that is still waiting.
     pub(crate) fn unfinished(&self, revision: u64) -> Option<Record> {
         self.waits

@@ -1,36 +1,47 @@
 //! Carries each gate's stream to and from the driver.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::HeaderMap;
+use gate_core::protocol::MAX_LEASE;
 use gate_core::protocol::wire::feed_server::{Feed, FeedServer};
 use gate_core::protocol::wire::{Down, Up, up};
-use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{sleep, timeout};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::connections::Connection;
+use super::listen::REFUSAL_DELAY;
 use crate::api::bearer;
-use crate::api::types::Code;
-use crate::driver::{Handle, Traffic};
+use crate::api::types::{Code, Problem};
+use crate::driver::{Handle, Relay, Traffic, unavailable};
 use crate::ledger::{Digest, Permission};
+use crate::limits;
 use crate::plane::{Dismissal, SessionId};
 
 /// Several times the feed's window. A gate that fills it is not reading, and is dropped.
 const DOWNLINK: usize = 64;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
+type Downlink = mpsc::WeakSender<Result<Down, Dismissal>>;
+
 pub(super) fn router(driver: Handle) -> Router {
-    let service = FeedServer::new(Service { driver, sessions: AtomicU64::new(0) });
+    let seats = Arc::new(Semaphore::new(limits::GATES.count()));
+    let service = FeedServer::new(Service { driver, seats, sessions: AtomicU64::new(0) })
+        .max_decoding_message_size(limits::GATE_MESSAGE_BYTES.count());
     Router::new().route_service("/haltgate.v1.Feed/Follow", service)
 }
 
 struct Service {
     driver: Handle,
+    seats: Arc<Semaphore>,
     sessions: AtomicU64,
 }
 
@@ -42,41 +53,87 @@ impl Feed for Service {
         &self,
         request: Request<Streaming<Up>>,
     ) -> Result<Response<BoxStream<Down>>, Status> {
-        let (metadata, _, mut uplink) = request.into_parts();
-        let authorized = async {
-            let credential = Digest::of(bearer(metadata.as_ref())?);
-            let authorize = move |view: &crate::driver::View<'_>| {
-                view.ledger().authorize(&credential, Permission::Connect)
-            };
-            self.driver.read(authorize).await.map(|_| credential)
-        };
-        let credential = authorized.await.map_err(|problem| match problem.code {
-            Code::Unauthenticated => Status::unauthenticated(problem.message),
-            Code::Forbidden => Status::permission_denied(problem.message),
-            _ => Status::unavailable(problem.message),
-        })?;
+        let stream = self.open(request).await;
+        if stream.is_err() {
+            sleep(REFUSAL_DELAY).await;
+        }
+        stream.map(Response::new)
+    }
+}
+
+impl Service {
+    async fn open(&self, request: Request<Streaming<Up>>) -> Result<BoxStream<Down>, Status> {
+        let (metadata, extensions, mut uplink) = request.into_parts();
+        let credential = self.authenticate(metadata.as_ref()).await.map_err(refusal)?;
         let Ok(Ok(Some(Up { kind: Some(up::Kind::Hello(hello)) }))) =
             timeout(HELLO_TIMEOUT, uplink.message()).await
         else {
             return Err(Status::invalid_argument("a stream must open with Hello"));
         };
+        let seat = Arc::clone(&self.seats).try_acquire_owned();
+        let seat = seat.map_err(|_| refusal(limits::GATES.reached("the number of gates")))?;
+        let carrying = extensions.get::<Arc<Connection>>().map(Connection::carry_gate);
 
         // Relaxed: the number only has to be unique.
-        let id = SessionId(self.sessions.fetch_add(1, Relaxed));
+        let relay = self.driver.relay(SessionId(self.sessions.fetch_add(1, Relaxed)));
         let (downlink, messages) = mpsc::channel(DOWNLINK);
-        let driver = self.driver.clone();
-        tokio::spawn(async move {
-            let mut traffic = Traffic::Hello { credential, hello, downlink };
-            while driver.relay(id, traffic).await
-                && let Ok(Some(message)) = uplink.message().await
+        self.driver.runtime().spawn(async move {
+            let (_held, weak) = ((seat, carrying), downlink.downgrade());
+            relay.send(Traffic::Hello { credential, hello, downlink }).await;
+            if let Err(what) = carry(uplink, &relay, &weak).await
+                && let Some(downlink) = weak.upgrade()
             {
-                traffic = Traffic::Message(message);
+                tracing::warn!(what, "ended a gate's stream");
+                _ = downlink.try_send(Err(Dismissal::Violation(what)));
             }
-            driver.relay(id, Traffic::Disconnected).await;
+            relay.send(Traffic::Disconnected).await;
         });
-        Ok(Response::new(Box::pin(
-            ReceiverStream::new(messages).map(|message| message.map_err(status)),
-        )))
+        // The driver lets go without a word when its store fails, or when it stops.
+        let last_word = tokio_stream::once(Err(refusal(unavailable())));
+        let messages = ReceiverStream::new(messages).map(|message| message.map_err(status));
+        Ok(Box::pin(messages.chain(last_word)))
+    }
+
+    /// The driver checks the token again, with the Hello.
+    async fn authenticate(&self, headers: &HeaderMap) -> Result<Digest, Problem> {
+        let credential = Digest::of(bearer(headers)?);
+        self.driver.acting_for(&credential)?.recognize(credential, Permission::Connect).await?;
+        Ok(credential)
+    }
+}
+
+/// Relays until the stream ends, or the driver has let go of it. An error is a broken limit.
+async fn carry(
+    mut uplink: Streaming<Up>,
+    relay: &Relay,
+    downlink: &Downlink,
+) -> Result<(), &'static str> {
+    while downlink.strong_count() > 0 {
+        let message = match timeout(MAX_LEASE, uplink.message()).await {
+            Ok(Ok(Some(message))) => message,
+            Ok(Err(status)) if status.code() == tonic::Code::OutOfRange => {
+                return Err("a message is over the limit gate_message_bytes");
+            }
+            _ => break,
+        };
+        if let Some(up::Kind::Report(report)) = &message.kind {
+            if report.accounts.len() > limits::REPORT_ACCOUNTS.count() {
+                return Err("a report is over the limit report_accounts");
+            }
+            if report.impacts.len() > limits::REPORT_IMPACTS.count() {
+                return Err("a report is over the limit report_impacts");
+            }
+        }
+        relay.send(Traffic::Message(message)).await;
+    }
+    Ok(())
+}
+
+fn refusal(problem: Problem) -> Status {
+    match problem.code {
+        Code::Unauthenticated => Status::unauthenticated(problem.message),
+        Code::Forbidden => Status::permission_denied(problem.message),
+        _ => Status::unavailable(problem.message),
     }
 }
 

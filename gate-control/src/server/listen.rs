@@ -1,72 +1,187 @@
 //! Accepts connections, and speaks HTTP/1 or HTTP/2 on each.
+//!
+//! Every connection starts on the API's runtime. One that turns out to carry a gate moves to the
+//! gates' runtime, where no flood of requests or handshakes can come before a heartbeat.
 
+use std::io;
+use std::net::SocketAddr;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use axum::{Extension, Router};
+use hyper::rt::Executor;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectWriter;
 
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+use super::connections::{Class, Connection, Connections};
+use crate::api::bearer;
+use crate::driver::Handle;
+use crate::ledger::Digest;
+use crate::limits;
+
+/// Connections that the kernel holds for us, as when a whole fleet returns at once.
+const BACKLOG: u32 = 4096;
+const STREAMS_PER_CONNECTION: u32 = 32;
+/// A client that is refused and tries again at once gets no more than one try in this time.
+pub(super) const REFUSAL_DELAY: Duration = Duration::from_millis(50);
 /// Answers that are already decided get this long to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(1);
 
-pub(super) async fn serve(
-    listener: TcpListener,
-    tls: Option<TlsAcceptor>,
-    router: Router,
-    ended: impl Future<Output = ()>,
-) {
-    let (connections, mut ended) = (GracefulShutdown::new(), pin!(ended));
-    loop {
-        tokio::select! {
-            () = &mut ended => break,
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => _ = tokio::spawn(greet(stream, tls.clone(), router.clone(), connections.watcher())),
+/// Call within the gates' runtime, so that it is the one to hear of their sockets.
+pub(super) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+pub(super) struct Port {
+    pub(super) listener: TcpListener,
+    pub(super) tls: Option<TlsAcceptor>,
+    pub(super) api_runtime: runtime::Handle,
+}
+
+impl Port {
+    /// Runs within the gates' runtime.
+    pub(super) async fn serve(self, router: Router, driver: Handle, ended: impl Future) {
+        let router = router.layer(middleware::from_fn_with_state(driver, receive));
+        let (connections, shutdown) = (Arc::<Connections>::default(), GracefulShutdown::new());
+        let mut ended = pin!(ended);
+        loop {
+            let stream = tokio::select! {
+                _ = &mut ended => break,
+                stream = self.accept(&connections) => stream,
+            };
+            let tasks = Tasks {
+                connection: connections.admit(),
+                api: self.api_runtime.clone(),
+                gates: runtime::Handle::current(),
+            };
+            let connection = Arc::clone(&tasks.connection);
+            let talk =
+                greet(stream, self.tls.clone(), router.clone(), tasks.clone(), shutdown.watcher());
+            tasks.execute(async move {
+                tokio::select! {
+                    () = talk => {}
+                    () = connection.outstayed() => tracing::debug!("closed a connection"),
+                }
+            });
+        }
+        drop(self);
+        _ = timeout(FAREWELL, shutdown.shutdown()).await;
+    }
+
+    async fn accept(&self, connections: &Connections) -> TcpStream {
+        loop {
+            connections.room().await;
+            match self.listener.accept().await {
+                Ok((stream, _)) => return stream,
                 Err(error) => {
                     // Most likely out of descriptors, which retrying at once cannot mend.
                     tracing::warn!(%error, "cannot accept a connection");
                     sleep(Duration::from_millis(100)).await;
                 }
-            },
+            }
         }
     }
-    drop(listener);
-    _ = timeout(FAREWELL, connections.shutdown()).await;
 }
 
-async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router, watcher: Watcher) {
+/// Runs the tasks of one connection.
+#[derive(Clone)]
+struct Tasks {
+    connection: Arc<Connection>,
+    api: runtime::Handle,
+    gates: runtime::Handle,
+}
+
+impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Tasks {
+    fn execute(&self, task: F) {
+        let (moved, gates) = (self.connection.carries_a_gate.clone(), self.gates.clone());
+        let mut task = Box::pin(task);
+        self.api.spawn(async move {
+            if moved.run_until_cancelled(&mut task).await.is_none() {
+                gates.spawn(task);
+            }
+        });
+    }
+}
+
+async fn greet(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    tasks: Tasks,
+    watcher: Watcher,
+) {
     // A stop must not wait for Nagle's algorithm.
     _ = stream.set_nodelay(true);
+    let connection = Arc::clone(&tasks.connection);
+    let stream = InspectWriter::new(stream, move |_: &[u8]| connection.note_write());
     match tls {
-        Some(tls) => match timeout(GREETING_TIMEOUT, tls.accept(stream)).await {
-            Ok(Ok(stream)) => converse(stream, router, watcher).await,
-            Ok(Err(error)) => tracing::warn!(%error, "a TLS handshake failed"),
-            Err(_) => {}
+        Some(tls) => match tls.accept(stream).await {
+            Ok(stream) => converse(stream, router, tasks, watcher).await,
+            // Not a warning, or anyone could fill the log.
+            Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
         },
-        None if timeout(GREETING_TIMEOUT, stream.readable()).await.is_ok() => {
-            converse(stream, router, watcher).await
-        }
-        None => {}
+        None => converse(stream, router, tasks, watcher).await,
     }
 }
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     router: Router,
+    tasks: Tasks,
     watcher: Watcher,
 ) {
-    let mut http = auto::Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new());
-    http.http2().timer(TokioTimer::new()).keep_alive_interval(GREETING_TIMEOUT);
-    let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
-    if let Err(error) = watcher.watch(connection).await {
+    let (router, connection) = (TowerToHyperService::new(router), Arc::clone(&tasks.connection));
+    let service = service_fn(move |mut request: Request<_>| {
+        request.extensions_mut().insert(Arc::clone(&connection));
+        router.call(request)
+    });
+    let mut http = auto::Builder::new(tasks);
+    http.http1().max_buf_size(limits::HEADER_BYTES.count());
+    http.http2()
+        .max_header_list_size(limits::HEADER_BYTES.max.try_into().unwrap_or(u32::MAX))
+        .max_concurrent_streams(STREAMS_PER_CONNECTION);
+    if let Err(error) = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await {
         tracing::debug!(%error, "a connection failed");
     }
+}
+
+/// Classes each request's connection by its caller, and slows down those that are turned away.
+async fn receive(
+    State(driver): State<Handle>,
+    Extension(connection): Extension<Arc<Connection>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let secret = bearer(request.headers()).ok();
+    let class = match secret.and_then(|secret| driver.acting_for(&Digest::of(secret)).ok()) {
+        Some(caller) if caller.is_operator() => Class::Operator,
+        Some(_) => Class::Guest,
+        None => Class::Stranger,
+    };
+    let _serving = connection.serve(class);
+    let response = next.run(request).await;
+    let status = response.status();
+    if status == StatusCode::TOO_MANY_REQUESTS
+        || (status.is_client_error() && class != Class::Operator)
+    {
+        sleep(REFUSAL_DELAY).await;
+    }
+    response
 }

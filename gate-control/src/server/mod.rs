@@ -1,12 +1,13 @@
 //! `haltgate serve` as a library: one port for gates and the API, on threads of its own.
 
+mod connections;
 mod data;
 mod error;
 mod grpc;
 mod listen;
 mod tls;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{io, thread};
@@ -17,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::data::{Restored, restore};
 pub use self::error::StartError;
+use self::listen::Port;
 pub use self::tls::TlsFiles;
 use crate::api;
 use crate::driver::Driver;
@@ -64,17 +66,17 @@ impl Server {
     /// Returns once the port is open and the store is loaded.
     pub fn start(options: Options) -> Result<Self, StartError> {
         let Options { data, listen, lease, tls, allow_plaintext } = options;
-        if !(MIN_LEASE..=MAX_LEASE).contains(&lease) {
-            return Err(StartError::Lease { min: MIN_LEASE, max: MAX_LEASE });
-        }
+        check_lease(lease)?;
         if tls.is_none() && !allow_plaintext && !listen.ip().is_loopback() {
             return Err(StartError::Plaintext(listen));
         }
         let tls = tls.as_ref().map(TlsFiles::acceptor).transpose()?;
         let folder = data::lock(&data)?;
-        let listener =
-            TcpListener::bind(listen).map_err(|source| StartError::listen(listen, source))?;
-        listener.set_nonblocking(true)?;
+        let (runtime, api_runtime) = (runtime("haltgate-gates")?, runtime("haltgate-api")?);
+        let listener = {
+            let _context = runtime.enter();
+            listen::bind(listen).map_err(|source| StartError::listen(listen, source))?
+        };
         let url = format!(
             "{}://{}",
             if tls.is_some() { "https" } else { "http" },
@@ -87,11 +89,7 @@ impl Server {
         folder
             .note_lease(driver.longest_lease())
             .map_err(|error| StartError::store(&data, error))?;
-        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-        let listener = {
-            let _context = runtime.enter();
-            tokio::net::TcpListener::from_std(listener)?
-        };
+        let port = Port { listener, tls, api_runtime: api_runtime.handle().clone() };
         let (handle, driver) = driver.spawn(runtime.handle().clone())?;
         let router = api::router(handle.clone(), &folder).merge(grpc::router(handle.clone()));
 
@@ -106,8 +104,9 @@ impl Server {
                         () = handle.ended() => {}
                     }
                 };
-                runtime.block_on(listen::serve(listener, tls, router, ended));
+                runtime.block_on(port.serve(router, handle.clone(), ended));
                 let outcome = driver.join();
+                api_runtime.shutdown_background();
                 runtime.shutdown_background();
                 // Only now can no lease be granted, which the next holder of the lock relies on.
                 drop(folder);
@@ -150,6 +149,15 @@ impl Server {
             .into()),
         }
     }
+}
+
+pub(crate) fn check_lease(lease: Duration) -> Result<(), StartError> {
+    let is_allowed = (MIN_LEASE..=MAX_LEASE).contains(&lease);
+    is_allowed.then_some(()).ok_or(StartError::Lease { min: MIN_LEASE, max: MAX_LEASE })
+}
+
+fn runtime(name: &str) -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread().thread_name(name).enable_all().build()
 }
 
 impl Drop for Server {

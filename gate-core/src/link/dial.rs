@@ -1,6 +1,7 @@
 //! Opens the gRPC stream, and explains its failures.
 
 use std::error::Error;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -14,6 +15,9 @@ use crate::protocol::wire::feed_client::FeedClient;
 use crate::protocol::wire::{Down, Up};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// The replica gives up on a silent stream by itself. This frees a connection that cannot even be
+/// closed, because its peer has stopped reading.
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 pub(super) struct Dialer {
     endpoint: Endpoint,
@@ -28,7 +32,10 @@ impl Dialer {
             .filter(|endpoint| matches!(endpoint.uri().scheme_str(), Some("http" | "https")))
             .ok_or_else(|| {
                 invalid("the URL must look like http://127.0.0.1:7411 or https://host:7411")
-            })?;
+            })?
+            .http2_keep_alive_interval(KEEP_ALIVE)
+            .keep_alive_timeout(KEEP_ALIVE)
+            .keep_alive_while_idle(true);
         if endpoint.uri().scheme_str() == Some("https") {
             let mut tls = match config.tls.authorities()? {
                 Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),

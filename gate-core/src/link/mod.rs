@@ -5,7 +5,7 @@ mod dial;
 mod doorbell;
 
 use std::future::pending;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError, mpsc as blocking};
 use std::time::Duration;
@@ -30,6 +30,8 @@ const MAX_BACK_OFF: Duration = Duration::from_secs(1);
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A stream that is this many messages behind is as good as dead.
 const SEND_QUEUE: usize = 1024;
+/// Each dial that is given up can leave a name look-up stuck, on a thread in the host's process.
+const LOOK_UP_THREADS: usize = 4;
 
 /// The host's handle on the link thread. Dropping it closes the gate.
 #[derive(Debug)]
@@ -73,15 +75,17 @@ impl Drop for Link {
 }
 
 fn run(replica: Replica, dialer: &Dialer) -> io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.max_blocking_threads(LOOK_UP_THREADS).enable_all().build()?;
+    let drive = async {
         let bell = replica.cache().doorbell.listen()?;
         Driver { replica, bell, back_off: FIRST_BACK_OFF }.run(dialer).await;
         Ok(())
-    });
-    // A name look-up may be stuck, and must not hold up the host's exit.
+    };
+    let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(drive)));
+    // A name look-up may be stuck, and must hold up neither the host's exit nor word of a panic.
     runtime.shutdown_background();
-    outcome
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// Why the link stopped what it was doing.

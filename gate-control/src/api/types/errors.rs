@@ -35,6 +35,8 @@ pub enum Code {
     Conflict,
     /// 412
     VersionMismatch,
+    /// 429: too much is under way. Try again shortly.
+    Busy,
     /// 503
     Unavailable,
     /// 500: the store failed during the write. Repeat it under the same idempotency key.

@@ -1,0 +1,117 @@
+//! The order in which the driver is given work, so that no sender can crowd out another.
+//!
+//! Gates come first, then operators' writes. Everything else gets one job into each step, and its
+//! callers take turns. A sender that has used its room waits in its own task, and not in a queue.
+
+use std::sync::Arc;
+
+use gate_core::protocol::wire::up;
+use tokio::sync::mpsc::error::TryRecvError;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::handle::{Job, Traffic};
+use crate::limits;
+use crate::plane::SessionId;
+
+const CAPACITY: usize = 4096;
+/// The most work that one gate has queued: a full report, or 16 small messages.
+pub(super) const GATE_WINDOW: u32 = 1024;
+
+/// Holds its sender's room until the driver takes it.
+type Queued<T> = (T, OwnedSemaphorePermit);
+
+#[derive(Clone, Debug)]
+pub(super) struct Senders {
+    pub(super) urgent: mpsc::Sender<Job>,
+    pub(super) shared: mpsc::Sender<Queued<Job>>,
+    pub(super) traffic: mpsc::Sender<Queued<(SessionId, Traffic)>>,
+}
+
+/// What one caller may have under way.
+#[derive(Debug)]
+pub(super) struct Share {
+    pub(super) turn: Arc<Semaphore>,
+    /// Counted apart, so that a token's own readers cannot shut out its stop.
+    pub(super) reads: Arc<Semaphore>,
+    pub(super) writes: Arc<Semaphore>,
+}
+
+pub(super) struct Jobs {
+    urgent: mpsc::Receiver<Job>,
+    shared: mpsc::Receiver<Queued<Job>>,
+    has_shared: bool,
+}
+
+pub(super) struct Uplinks(mpsc::Receiver<Queued<(SessionId, Traffic)>>);
+
+pub(super) fn open() -> (Senders, Jobs, Uplinks) {
+    let (urgent, shared, traffic) =
+        (mpsc::channel(CAPACITY), mpsc::channel(CAPACITY), mpsc::channel(CAPACITY));
+    (
+        Senders { urgent: urgent.0, shared: shared.0, traffic: traffic.0 },
+        Jobs { urgent: urgent.1, shared: shared.1, has_shared: false },
+        Uplinks(traffic.1),
+    )
+}
+
+impl Default for Share {
+    fn default() -> Self {
+        let requests = || Arc::new(Semaphore::new(limits::OPEN_REQUESTS.count()));
+        Self { turn: Arc::new(Semaphore::new(1)), reads: requests(), writes: requests() }
+    }
+}
+
+impl Jobs {
+    pub(super) fn begin_step(&mut self) {
+        self.has_shared = false;
+    }
+
+    pub(super) async fn recv(&mut self) -> Option<Job> {
+        tokio::select! {
+            biased;
+            job = self.urgent.recv() => job,
+            Some((job, _turn)) = self.shared.recv() => {
+                self.has_shared = true;
+                Some(job)
+            }
+        }
+    }
+
+    pub(super) fn try_recv(&mut self) -> Result<Job, TryRecvError> {
+        match self.urgent.try_recv() {
+            Err(_) if !self.has_shared => {
+                let (job, _turn) = self.shared.try_recv()?;
+                self.has_shared = true;
+                Ok(job)
+            }
+            urgent => urgent,
+        }
+    }
+}
+
+impl Uplinks {
+    pub(super) async fn recv(&mut self) -> Option<(SessionId, Traffic)> {
+        self.0.recv().await.map(|(traffic, _room)| traffic)
+    }
+
+    pub(super) fn try_recv(&mut self) -> Result<(SessionId, Traffic), TryRecvError> {
+        self.0.try_recv().map(|(traffic, _room)| traffic)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl Traffic {
+    /// Roughly its cost to the driver, in accounts. An impact reads and writes the store.
+    pub(super) fn weight(&self) -> u32 {
+        let items = match self {
+            Self::Message(message) if let Some(up::Kind::Report(report)) = &message.kind => {
+                report.accounts.len() + 16 * report.impacts.len()
+            }
+            _ => 0,
+        };
+        u32::try_from(items + 64).map_or(GATE_WINDOW, |weight| weight.min(GATE_WINDOW))
+    }
+}
