@@ -89,8 +89,13 @@ impl Cache {
 
     /// The cell that a ticket names, or `None` while this gate is behind it.
     pub(crate) fn resolve(&self, ticket: &Ticket, model: Option<&str>) -> Option<Binding> {
-        if **self.applied.load() < (ticket.history, ticket.revision) {
+        let (history, revision) = **self.applied.load();
+        if (history, revision) < (ticket.history, ticket.revision) {
             return None;
+        }
+        // After a restore, the ticket's generation may belong to another key.
+        if ticket.history < history {
+            return Some(Err(Reason::Revoked));
         }
         Some(match self.grants.get(&ticket.grant) {
             Some((cell, _)) if model.is_none_or(|model| cell.covers(model)) => Ok(cell),

@@ -73,7 +73,7 @@ pub(super) fn apply(
         while let Some(parent) = line.last().and_then(|last| records.remove(&last.parent?)) {
             line.push(parent);
         }
-        line.into_iter().rev().try_for_each(|record| edits.store(cache, record))?;
+        line.into_iter().rev().try_for_each(|record| edits.store(cache, record, from_scratch))?;
     }
     Ok(edits)
 }
@@ -106,7 +106,12 @@ impl TableEdits {
         self.keys.entry(key).or_insert(None);
     }
 
-    fn store(&mut self, cache: &Cache, record: Record) -> Result<(), LinkError> {
+    fn store(
+        &mut self,
+        cache: &Cache,
+        record: Record,
+        from_scratch: bool,
+    ) -> Result<(), LinkError> {
         let Some(key) = record.key else {
             self.forget(cache, record.id);
             return Ok(());
@@ -118,11 +123,12 @@ impl TableEdits {
         });
         let parent = parent.transpose()?;
 
-        // A restored history can revive a grant. It gets a new cell: permits on the old one, and
-        // below it, have ended for good.
-        let existing = self.find(cache, record.id).filter(|(cell, _)| {
+        // A restored history can revive a grant, or give another key a generation that was used
+        // before. The grant gets a new cell: permits on the old one, and below it, end for good.
+        let existing = self.find(cache, record.id).filter(|(cell, old_key)| {
             let lifted = cell.state().restrictions().without(record.restrictions);
             !lifted.intersects(Restrictions::PERMANENT)
+                && (!from_scratch || *old_key == key)
                 && cell.parent.as_ref().map(Arc::as_ptr) == parent.as_ref().map(Arc::as_ptr)
         });
         let cell = match existing {

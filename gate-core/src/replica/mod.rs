@@ -67,6 +67,8 @@ struct Stream {
     records: Vec<Record>,
     /// Whether a whole update has arrived, which brings the recalls that fell due while away.
     synced: bool,
+    /// Whether any part of the unfinished update has stopped something.
+    has_stops: bool,
 }
 
 impl Replica {
@@ -255,6 +257,7 @@ impl Replica {
             self.cache.authority.set_fleet_paused(true);
         }
         if !stops.is_empty() {
+            stream.has_stops = true;
             self.cache.wake_waiters();
             let fleet_stopped_at = part.conclusion.as_ref().map_or(0, |end| end.fleet_stopped_at);
             self.permits.count_cuts(&stops, fleet_stopped_at, now);
@@ -271,7 +274,8 @@ impl Replica {
             }
             confirmed = to.revision;
             self.conclude(std::mem::take(&mut stream.records), end, from_scratch, now)?;
-            self.report(!stops.is_empty() || !stream.synced);
+            // Ahead of the confirmation, since the control plane takes silence to mean no cuts.
+            self.report(std::mem::take(&mut stream.has_stops) || !stream.synced);
             stream.synced = true;
         }
         self.outbox.push_back(up::Kind::Confirm(wire::Confirm { revision: confirmed }));
