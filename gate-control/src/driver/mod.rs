@@ -8,6 +8,8 @@ mod handle;
 mod host;
 mod queues;
 mod run;
+#[cfg(test)]
+mod simulation;
 mod view;
 
 use std::ops::ControlFlow::{self, Break, Continue};

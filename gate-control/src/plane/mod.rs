@@ -11,8 +11,6 @@ mod lending;
 mod receipts;
 mod roster;
 mod session;
-#[cfg(test)]
-mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -57,6 +55,7 @@ pub(crate) struct Written {
     through: u64,
     /// Read at once, so that a caller cannot mistake a later write's version for its own.
     version: Option<u64>,
+    is_repeat: bool,
 }
 
 #[derive(Debug)]
@@ -129,6 +128,7 @@ impl Plane {
         self.log_usage_before(&request.command, now);
         let decision = self.ledger.execute(request, now.wall)?;
         self.awaited = self.ledger.meta().revision;
+        let is_repeat = matches!(decision, Decision::Repeat(_));
         let (revision, version) = match decision {
             Decision::Repeat(revision) => (revision, None),
             Decision::Applied(entry) => {
@@ -137,7 +137,7 @@ impl Plane {
                 (self.awaited, version)
             }
         };
-        Ok(Written { revision, through: self.awaited, version })
+        Ok(Written { revision, through: self.awaited, version, is_repeat })
     }
 
     /// Stages the next rows of an import.
@@ -253,9 +253,9 @@ impl Plane {
     }
 }
 
-/// How long a lease can last on a gate whose clock runs slow: 1% and 2 ms longer.
+/// How long a lease can last on a gate whose clock counts only 99% of the time, and 2 ms more.
 pub fn with_drift(lease: Duration) -> Duration {
-    lease + lease / 100 + Duration::from_millis(2)
+    lease + lease / 99 + Duration::from_millis(2)
 }
 
 pub(crate) fn millis(duration: Duration) -> u64 {

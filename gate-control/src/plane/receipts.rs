@@ -32,8 +32,10 @@ pub(super) struct Wait {
     gates: Vec<GateId>,
     /// The grants whose spending the receipt adds up.
     tops: Vec<GrantId>,
-    /// Zero, unless requests that an earlier stop cut may still be open.
-    open_if_none_cut: Option<u64>,
+    /// Zero, unless this is a repeat: gates may have told the first attempt what they cut.
+    cut_if_unsaid: Option<u64>,
+    /// Also unknown if requests that an earlier stop cut may still be open.
+    open_if_unsaid: Option<u64>,
     through: u64,
     arrived: Instant,
     pub(super) fence: Instant,
@@ -110,8 +112,11 @@ impl Plane {
             cut: None,
             open: None,
         }));
+        let cut_if_unsaid = (!written.is_repeat).then_some(0);
         let mut wait = Wait {
-            open_if_none_cut: (!were_stopped_before(&self.ledger, &tops, revision)).then_some(0),
+            cut_if_unsaid,
+            open_if_unsaid: cut_if_unsaid
+                .filter(|_| !were_stopped_before(&self.ledger, &tops, revision)),
             record,
             gates: gates.iter().map(|gate| gate.id).collect(),
             tops,
@@ -192,7 +197,8 @@ impl Wait {
         if let Some(index) = self.pending(gate) {
             let gate = &mut self.record.gates[index];
             (gate.outcome, gate.latency_us) = (Outcome::Confirmed, micros(self.arrived, now));
-            (gate.cut, gate.open) = (gate.cut.or(Some(0)), gate.open.or(self.open_if_none_cut));
+            (gate.cut, gate.open) =
+                (gate.cut.or(self.cut_if_unsaid), gate.open.or(self.open_if_unsaid));
         }
     }
 }

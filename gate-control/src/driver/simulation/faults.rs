@@ -1,0 +1,222 @@
+//! What goes wrong, and when. Each seed allows its own few kinds, so that none drowns the others.
+
+use std::time::Duration;
+
+use gate_core::LinkError;
+use jiff::SignedDuration;
+
+use super::gate::{FAST, SLOW, TRUE};
+use super::machine::{Mishap, Site, Trap};
+use super::network::{DOWN, UP};
+use super::oracle::{Deed, Order, SPARE};
+use super::server::Swap;
+use super::trace::Seen;
+use super::world::{Event, MILLISECOND, Micros, World};
+use crate::driver::Job;
+use crate::plane::Pace;
+
+pub(super) const LEASES: [Micros; 4] =
+    [200 * MILLISECOND, 500 * MILLISECOND, 500 * MILLISECOND, 1200 * MILLISECOND];
+
+pub(super) struct Weather {
+    faults: Vec<Fault>,
+    /// The longest time from one to the next.
+    lull: Micros,
+}
+
+macro_rules! faults {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub(super) enum Fault {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Fault {
+            pub(super) const ALL: &[Self] = &[$(Self::$name,)*];
+        }
+    };
+}
+
+faults! {
+    DelayUp,
+    DelayDown,
+    BlockUp,
+    BlockDown,
+    SwallowUp,
+    SwallowDown,
+    Partition,
+    Reset,
+    DropMessage,
+    SlowReader,
+    FreezeGate,
+    /// The engine goes on checking.
+    FreezeLink,
+    KillGate,
+    CloseGate,
+    /// A gate is cut off with a whole lease in hand, and a stop follows at once.
+    Ambush,
+    Crash,
+    Stall,
+    StoreError,
+    FullDisk,
+    Shutdown,
+    ChangeLease,
+    StepWallClock,
+    Restore,
+    OldCopy,
+}
+
+impl World {
+    /// Starts gates, engines and an operator, and lets faults strike them.
+    pub(super) fn start_storm(&mut self) {
+        let share = self.pick(&[2, 3, 6]);
+        let faults = Vec::from_iter(Fault::ALL.iter().copied().filter(|_| self.one_in(share)));
+        let lull = self.pick(&[1, 2, 4]) * self.server.lease();
+        if self.one_in(2) {
+            let [grants_per_part, window] = [3, 4].map(|most| 1 + self.index(most));
+            self.server.settings.pace = Pace { grants_per_part, window, sync_parts_per_step: 1 };
+        }
+        self.server.settings.snapshot_after = self.pick(&[3, 16, 256]);
+        trace!(self, "{faults:?}, with {:?}", self.server.settings);
+        self.weather = Some(Weather { faults, lull });
+
+        for grant in 0..SPARE {
+            let order = Order::On(grant, self.invent_creation());
+            self.give(order);
+        }
+        (0..self.dice.u8(1..=3)).for_each(|_| self.start_engine());
+        self.plan_within(self.server.lease(), Event::Operator);
+        self.plan_within(lull, Event::Fault);
+    }
+
+    /// No new fault strikes, and those in force are lifted. Streams that they broke stay broken.
+    pub(super) fn end_storm(&mut self) {
+        trace!(self, "the faults end");
+        self.weather = None;
+        self.server.traps.clear();
+        self.server.full_until = 0;
+        if self.oracle.is_on_old_copy() || self.server.swap.is_some() {
+            self.swap_store(Swap::Restore);
+        }
+        for number in Vec::from_iter(self.gates.keys().copied()) {
+            let gate = self.gate(number);
+            (gate.routes, gate.is_stalked, gate.link_frozen_until) = Default::default();
+            self.wake_link(number, self.now);
+        }
+    }
+
+    pub(super) fn strike_at_random(&mut self) {
+        let Some(Weather { faults, lull }) = &self.weather else { return };
+        let (lull, fault) = (*lull, self.dice.choice(faults).copied());
+        if let Some(fault) = fault {
+            let (gate, lease) = (self.any_gate(), self.server.lease());
+            let most = self.pick(&[lease / 2, 2 * lease, 2 * lease, 7 * lease]);
+            let time = self.dice.u64(..most);
+            trace!(self, "FAULT {fault:?} (gate-{gate}, {} ms)", time / MILLISECOND);
+            self.trace.count(Seen::Fault(fault));
+            self.strike(fault, gate, time);
+        }
+        if self.one_in(4) && !self.oracle.is_on_old_copy() && self.server.swap.is_none() {
+            trace!(self, "server: backed up");
+            self.back_up();
+        }
+        self.plan_within(lull, Event::Fault);
+    }
+
+    /// Not every fault has a use for a gate or a time.
+    pub(super) fn strike(&mut self, fault: Fault, number: usize, time: Micros) {
+        let (until, lease) = (self.now + time, self.server.lease());
+        let gate = self.gates.get_mut(&number).unwrap();
+        match fault {
+            Fault::DelayUp | Fault::DelayDown => {
+                let route = &mut gate.routes[if fault == Fault::DelayUp { UP } else { DOWN }];
+                (route.delay, route.delayed_until) = (time.min(2 * lease), until + 2 * lease);
+            }
+            Fault::BlockUp => gate.routes[UP].blocked_until = until,
+            Fault::BlockDown => gate.routes[DOWN].blocked_until = until,
+            Fault::SwallowUp => gate.routes[UP].swallows_until = until,
+            Fault::SwallowDown => gate.routes[DOWN].swallows_until = until,
+            Fault::Partition => gate.routes.iter_mut().for_each(|it| it.swallows_until = until),
+            Fault::Reset => self.hang_up(number, LinkError::Unreachable("reset".to_owned())),
+            Fault::DropMessage => gate.routes[DOWN].drops_next = true,
+            Fault::SlowReader => {
+                let room = self.index(2);
+                self.clog(number, room);
+            }
+            Fault::FreezeGate => {
+                (gate.engine_frozen_until, gate.link_frozen_until) = (until, until + 1);
+            }
+            Fault::FreezeLink => gate.link_frozen_until = until,
+            Fault::KillGate => {
+                self.kill_gate(number);
+                self.start_engine();
+            }
+            Fault::CloseGate => {
+                self.close_gate(number);
+                self.start_engine();
+            }
+            Fault::Ambush => gate.is_stalked = true,
+            Fault::Crash => self.set_trap(Mishap::Crash),
+            Fault::Stall => self.set_trap(Mishap::Stall(time)),
+            Fault::StoreError => self.set_trap(Mishap::Error),
+            Fault::FullDisk => self.server.full_until = until,
+            Fault::Shutdown => self.server.submit(Job::Stop),
+            Fault::ChangeLease => {
+                let lease = self.pick(&LEASES);
+                self.restart(lease);
+            }
+            Fault::StepWallClock => {
+                // The last is long enough for lost gates to be forgotten.
+                let seconds = self.pick(&[-3600, -1, 1, 3600, 8 * 24 * 3600]);
+                self.step_wall_clock(SignedDuration::from_secs(seconds));
+            }
+            Fault::OldCopy if !self.oracle.is_on_old_copy() => self.swap_store(Swap::OldCopy),
+            Fault::Restore | Fault::OldCopy => self.swap_store(Swap::Restore),
+        }
+    }
+
+    pub(super) fn ambush(&mut self, number: usize) {
+        trace!(self, "gate-{number} is ambushed");
+        self.strike(Fault::Partition, number, 2 * self.server.lease());
+        let order = Order::On(self.index(SPARE), Deed::Pause);
+        self.give(order);
+        if self.one_in(3) {
+            self.restart(LEASES[0]);
+        }
+    }
+
+    /// Kills the control plane when it is next idle, and starts it with this lease.
+    pub(super) fn restart(&mut self, lease: Micros) {
+        self.server.settings.lease = Duration::from_micros(lease);
+        if self.server.is_running {
+            self.server
+                .traps
+                .insert(0, Trap { site: Site::Idle, spared: 0, mishap: Mishap::Crash });
+        }
+    }
+
+    pub(super) fn swap_store(&mut self, swap: Swap) {
+        let Some((_, memory)) = &self.server.backup else { return };
+        // A copy from before a restore has an older history, which every gate that knows of the
+        // restore refuses without reading it.
+        if swap == Swap::Restore || self.oracle.is_of_this_history(memory) {
+            self.server.swap = Some(swap);
+            self.restart(self.server.lease());
+        }
+    }
+
+    fn set_trap(&mut self, mishap: Mishap) {
+        let fits = |site: &Site| site.is_in_store() || !matches!(mishap, Mishap::Error);
+        let site = self.pick(&Vec::from_iter(Site::ALL.into_iter().filter(fits)));
+        let spared = self.dice.u32(..if site == Site::Clock { 40 } else { 2 });
+        self.server.traps.push(Trap { site, spared, mishap });
+    }
+
+    fn start_engine(&mut self) {
+        let rate = self.pick(&[SLOW, SLOW, TRUE, FAST]);
+        let number = self.start_gate(rate);
+        // As a share of the shortest lease, which the gate must still be able to keep.
+        self.gate(number).sluggishness = self.dice.u64(LEASES[0] / 8..LEASES[0] / 3);
+        self.plan_within(self.server.lease() / 4, Event::Engine(number));
+    }
+}

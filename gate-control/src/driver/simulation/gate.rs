@@ -1,0 +1,217 @@
+//! One engine's process: a real replica on a clock of its own, and the link's loop around it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use gate_core::LinkError;
+use gate_core::protocol::wire::{self, down};
+use gate_core::protocol::{GateAt, Instant, Replica};
+
+use super::engine::Request;
+use super::network::{Downward, Route, describe_down};
+use super::trace::Seen;
+use super::world::{Event, MILLISECOND, Micros, World};
+
+/// Nanoseconds on a gate's clock in a true microsecond. The slowest is at the guarantee's limit.
+pub(super) const SLOW: u64 = 990;
+pub(super) const TRUE: u64 = 1000;
+pub(super) const FAST: u64 = 1010;
+
+pub(super) struct Gate {
+    pub(super) replica: Replica,
+    rate: u64,
+    uptime_ns: u64,
+    pub(super) routes: [Route; 2],
+    pub(super) stream: Option<u64>,
+    pub(super) inbox: VecDeque<Downward>,
+    dials_at: Micros,
+    rings_at: Micros,
+    /// The link's timer fires no more often than this, as on a busy machine.
+    pub(super) sluggishness: Micros,
+    pub(super) link_frozen_until: Micros,
+    pub(super) engine_frozen_until: Micros,
+    /// Whether its next lease springs [`World::ambush`].
+    pub(super) is_stalked: bool,
+    /// The oracle's state that it has been told in full.
+    pub(super) knows: usize,
+    pub(super) requests: Vec<Request>,
+}
+
+impl Gate {
+    pub(super) fn at(&self, now: Micros) -> GateAt {
+        self.replica.at(self.clock(now))
+    }
+
+    /// The first true instant without a lease, if it has one now.
+    pub(super) fn lease_end(&self, now: Micros) -> Option<Micros> {
+        let remaining = self.at(now).status().lease_remaining;
+        (!remaining.is_zero()).then(|| now + self.true_time(remaining))
+    }
+
+    fn clock(&self, now: Micros) -> Instant {
+        Instant::from_nanos(self.uptime_ns + now * self.rate)
+    }
+
+    fn true_time(&self, by_own_clock: Duration) -> Micros {
+        u64::try_from(by_own_clock.as_nanos()).unwrap().div_ceil(self.rate)
+    }
+}
+
+impl World {
+    pub(super) fn start_gate(&mut self, rate: u64) -> usize {
+        let (number, uptime_ns) = (self.gates_started, self.dice.u64(..1 << 50));
+        self.gates_started += 1;
+        trace!(self, "gate-{number} starts, with a clock that counts {rate} ns in a microsecond");
+        let started = Instant::from_nanos(uptime_ns + self.now * rate);
+        let secret = self.dice.u128(..).to_be_bytes();
+        let gate = Gate {
+            replica: Replica::simulated(&format!("gate-{number}"), secret, started).unwrap(),
+            rate,
+            uptime_ns,
+            routes: Default::default(),
+            stream: None,
+            inbox: VecDeque::new(),
+            dials_at: self.now,
+            rings_at: Micros::MAX,
+            sluggishness: 0,
+            link_frozen_until: 0,
+            engine_frozen_until: 0,
+            is_stalked: false,
+            knows: 0,
+            requests: Vec::new(),
+        };
+        self.gates.insert(number, gate);
+        self.wake_link(number, self.now);
+        number
+    }
+
+    pub(super) fn kill_gate(&mut self, number: usize) {
+        trace!(self, "gate-{number} is gone");
+        self.hang_up(number, LinkError::Failed);
+        self.gates.remove(&number);
+    }
+
+    pub(super) fn close_gate(&mut self, number: usize) {
+        let now = self.now;
+        let gate = self.gate(number);
+        gate.replica.handle_close(gate.clock(now));
+        self.flush(number);
+        for request in 0..self.gate(number).requests.len() {
+            assert!(self.check(number, request).is_final(), "gate-{number} closed, and goes on");
+        }
+        self.kill_gate(number);
+    }
+
+    pub(super) fn hang_up(&mut self, number: usize, cause: LinkError) {
+        let dials_at = self.now + self.dice.u64(MILLISECOND..=self.server.lease() / 2);
+        let Some(stream) = self.gate(number).stream.take() else { return };
+        trace!(self, "gate-{number} loses stream {stream}: {cause:?}");
+        self.send_up(stream, None);
+        let gate = self.gate(number);
+        gate.inbox.clear();
+        gate.replica.handle_disconnected(cause);
+        gate.dials_at = dials_at;
+        self.wake_link(number, dials_at);
+    }
+
+    pub(super) fn wake_link(&mut self, number: usize, at: Micros) {
+        let gate = self.gate(number);
+        if at < gate.rings_at {
+            gate.rings_at = at;
+            self.plan(at, Event::Link(number));
+        }
+    }
+
+    pub(super) fn ring_link(&mut self, number: usize) {
+        if let Some(gate) = self.gates.get_mut(&number).filter(|gate| gate.rings_at == self.now) {
+            gate.rings_at = Micros::MAX;
+            self.run_link(number);
+        }
+    }
+
+    pub(super) fn run_link(&mut self, number: usize) {
+        let now = self.now;
+        let Gate { link_frozen_until, stream, dials_at, .. } = *self.gate(number);
+        if now < link_frozen_until {
+            return self.wake_link(number, link_frozen_until);
+        }
+        if stream.is_none() && now >= dials_at {
+            let stream = self.open_stream(number);
+            let gate = self.gate(number);
+            gate.stream = Some(stream);
+            gate.replica.handle_connected(gate.clock(now));
+        }
+        if let Err(cause) = self.follow(number) {
+            self.hang_up(number, cause);
+        }
+        let gate = self.gate(number);
+        let timeout = gate.replica.poll_timeout(gate.clock(now)).since(gate.clock(now));
+        let due = now + gate.true_time(timeout).max(gate.sluggishness).max(1);
+        let due = if gate.stream.is_some() { due } else { due.min(gate.dials_at) };
+        self.wake_link(number, due);
+    }
+
+    /// Timers, then sending, then one message, as the real link does.
+    fn follow(&mut self, number: usize) -> Result<(), LinkError> {
+        let now = self.now;
+        loop {
+            let gate = self.gate(number);
+            gate.replica.handle_timeout(gate.clock(now))?;
+            self.flush(number);
+            match self.gate(number).inbox.pop_front() {
+                Some(Downward::Message(message, state)) => self.receive(number, message, state)?,
+                Some(Downward::End(cause)) => return Err(cause),
+                None => return Ok(()),
+            }
+        }
+    }
+
+    fn flush(&mut self, number: usize) {
+        while let Some(stream) = self.gate(number).stream
+            && let Some(message) = self.gate(number).replica.poll_message()
+        {
+            self.send_up(stream, Some(message));
+        }
+    }
+
+    fn receive(
+        &mut self,
+        number: usize,
+        message: wire::Down,
+        state: usize,
+    ) -> Result<(), LinkError> {
+        trace!(self, "gate-{number} < {}", describe_down(&message));
+        let (mut concludes, is_lease) = (false, matches!(message.kind, Some(down::Kind::Lease(_))));
+        if let Some(down::Kind::Update(wire::Update { to, slices, .. })) = &message.kind {
+            concludes = to.is_some();
+            self.trace.count_if(!concludes, Seen::UpdateInParts);
+            self.trace.count_if(slices.iter().any(|slice| slice.recall != 0), Seen::SliceRecalled);
+        }
+
+        let gate = self.gates.get_mut(&number).unwrap();
+        if let Err(error) = gate.replica.handle_message(message, gate.clock(self.now)) {
+            let has_gap = gate.stream.is_some_and(|id| self.streams[&id].has_gap);
+            assert!(has_gap, "gate-{number} refused a sound stream: {error}");
+            self.trace.count(Seen::GapNoticed);
+            return Err(error);
+        }
+        if concludes {
+            self.oracle.judge_move(number, std::mem::replace(&mut gate.knows, state), state);
+        }
+        if is_lease {
+            let lease_end = gate.lease_end(self.now);
+            self.trace.count_if(lease_end.is_none(), Seen::LateAnswerToHeartbeat);
+            self.oracle.judge_lease(self.now, number, gate.knows, lease_end);
+            if std::mem::take(&mut gate.is_stalked) {
+                self.ambush(number);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn audit_leases(&self) {
+        for (&number, gate) in &self.gates {
+            self.oracle.judge_lease(self.now, number, gate.knows, gate.lease_end(self.now));
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Holds each answer to a write against what the gates really know and hold.
+
+use super::model::{is_within, line};
+use super::{Attempt, Deed, Holder, Oracle, Order, gate_number};
+use crate::api::types::{GateOutcome, Outcome, Receipt};
+
+/// A running gate, at the instant of a receipt.
+pub(crate) struct Witness {
+    pub(crate) gate: usize,
+    pub(crate) knows: usize,
+    pub(crate) open: Vec<Holder>,
+}
+
+impl Oracle {
+    /// A refusal other than "outcome unknown" says that nothing was changed.
+    pub(crate) fn judge_rejection(&self, attempt: Attempt) {
+        let commit = self.memory.commits.get(&attempt.id);
+        assert!(commit.is_none_or(|it| it.attempt != attempt.number), "a refused write was made");
+    }
+
+    /// `first` is the attempt that the receipt says was committed. Returns the state that it made.
+    pub(crate) fn judge_receipt(
+        &mut self,
+        first: Attempt,
+        receipt: &Receipt,
+        witnesses: &[Witness],
+    ) -> usize {
+        let commit = *self.memory.commits.get(&first.id).expect("a receipt has no durable write");
+        assert_eq!((first.number, receipt.id), (commit.attempt, commit.revision));
+        if receipt.complete {
+            self.promised = self.promised.max(commit.state);
+        }
+        if let Order::On(grant, _) = first.order {
+            let truth = self.ever_spent_under(grant);
+            assert!(receipt.tokens_spent <= truth, "only {truth} were spent: {receipt:?}");
+        }
+        for outcome in &receipt.gates {
+            assert!(!receipt.complete || outcome.outcome != Outcome::Pending, "{receipt:?}");
+            let witness = witnesses.iter().find(|it| it.gate == gate_number(&outcome.gate));
+            if let (Some(witness), Outcome::Confirmed) = (witness, outcome.outcome) {
+                assert!(witness.knows >= commit.state, "it has not applied the write: {outcome:?}");
+                if let Order::On(top, Deed::Pause | Deed::Revoke | Deed::Complete) = first.order {
+                    self.judge_cuts(top, commit.state, witness, outcome);
+                }
+            }
+        }
+        commit.state
+    }
+
+    /// A count may be unknown, but never too low to cover the requests that this stop alone reached
+    /// and that are still open, nor higher than the gate ever had.
+    fn judge_cuts(&self, top: usize, stop: usize, witness: &Witness, outcome: &GateOutcome) {
+        let is_cut = |&&Holder { grant, era, admitted_in, has_ticket, .. }: &&Holder| {
+            let is_unchanged = |later: &super::Moment| {
+                line(grant).all(|it| later.state.grants[it] == self.history[stop].state.grants[it])
+            };
+            is_within(grant, top)
+                && !has_ticket
+                && admitted_in < stop
+                && self.restored_at <= admitted_in
+                && self.history[admitted_in..stop]
+                    .iter()
+                    .all(|it| it.state.allows(grant, era, None))
+                && self.history[stop..].iter().all(is_unchanged)
+        };
+        let least = witness.open.iter().filter(is_cut).count() as u64;
+        let issued = self.permits_issued.iter();
+        let issued =
+            issued.filter(|((gate, grant), _)| *gate == witness.gate && is_within(*grant, top));
+        let most = issued.map(|(_, permits)| permits).sum();
+        for count in [outcome.cut, outcome.open].into_iter().flatten() {
+            assert!((least..=most).contains(&count), "not from {least} to {most}: {outcome:?}");
+        }
+    }
+}

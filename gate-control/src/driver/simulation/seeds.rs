@@ -1,0 +1,108 @@
+//! Runs many seeds, and says how to replay one that fails.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{env, thread};
+
+use super::Simulation;
+use super::faults::LEASES;
+use super::trace::{Seen, Trace};
+
+const SEEDS: u64 = 2000;
+/// How long the faults go on, in leases.
+const STORM: Range<u64> = 4..16;
+/// How much of a failed run's trace is shown unasked.
+const TAIL: usize = 40;
+
+/// `HALTGATE_SEEDS=N` runs more, and `HALTGATE_SEED=N` prints the trace of that one.
+#[test]
+fn every_promise_holds_under_random_faults() {
+    if let Some(seed) = variable("HALTGATE_SEED") {
+        let (has_passed, trace) = run(seed, Trace::with_text());
+        println!("{}", trace.lines.unwrap().join("\n"));
+        return assert!(has_passed, "seed {seed} failed, for the reason printed above its trace");
+    }
+    let seeds = variable("HALTGATE_SEEDS").unwrap_or(SEEDS);
+    let reached = run_all(seeds).unwrap_or_else(|seed| {
+        let lines = run(seed, Trace::with_text()).1.lines.unwrap();
+        panic!(
+            "seed {seed} failed. Its trace ends:\n{}\n\nFor all of it, run\n  \
+             HALTGATE_SEED={seed} cargo test --lib random_faults -- --nocapture",
+            lines[lines.len().saturating_sub(TAIL)..].join("\n")
+        )
+    });
+
+    println!("{seeds} seeds passed.\n{:>8} {:>10}", "seeds", "times");
+    reached.iter().for_each(|(seen, (seeds, times))| println!("{seeds:8} {times:10}  {seen:?}"));
+    let missed = Vec::from_iter(Seen::all().filter(|seen| !reached.contains_key(seen)));
+    assert!(missed.is_empty(), "no seed reached {missed:?}");
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_twice() {
+    let traces = |seeds: Range<u64>| Vec::from_iter(seeds.map(|it| run(it, Trace::with_text()).1));
+    // On another thread, where hash maps are keyed differently.
+    let (first, second) = (traces(0..20), thread::spawn(move || traces(0..20)).join().unwrap());
+    for (first, second) in first.iter().zip(&second) {
+        let lines = first.lines.iter().flatten().zip(second.lines.iter().flatten());
+        lines.for_each(|(first, second)| assert_eq!(first, second));
+        assert!(first == second);
+    }
+    assert!(first[0].lines != first[1].lines);
+}
+
+/// Returns whether it passed.
+fn run(seed: u64, trace: Trace) -> (bool, Trace) {
+    let lease = LEASES[usize::try_from(seed % LEASES.len() as u64).unwrap()];
+    let mut sim = Simulation::new(seed, lease, trace);
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        sim.world().start_storm();
+        let leases = sim.world().dice.u64(STORM);
+        sim.run_for(leases * lease);
+        sim.heal();
+    }));
+    (outcome.is_ok(), std::mem::take(&mut sim.world().trace))
+}
+
+/// Returns in how many seeds and how often each thing was seen, or else a seed that failed.
+fn run_all(seeds: u64) -> Result<BTreeMap<Seen, (u64, u64)>, u64> {
+    let (threads, has_failed) =
+        (thread::available_parallelism().unwrap().get(), AtomicBool::new(false));
+    let work = |first: usize| {
+        let mut counts = BTreeMap::<Seen, (u64, u64)>::new();
+        // Relaxed: the flag only saves time.
+        for seed in
+            (0..seeds).skip(first).step_by(threads).take_while(|_| !has_failed.load(Relaxed))
+        {
+            let (has_passed, trace) = run(seed, Trace::default());
+            if !has_passed {
+                has_failed.store(true, Relaxed);
+                return Err(seed);
+            }
+            add(&mut counts, trace.counts.into_iter().map(|(seen, times)| (seen, (1, times))));
+        }
+        Ok(counts)
+    };
+    thread::scope(|scope| {
+        let workers = Vec::from_iter((0..threads).map(|first| scope.spawn(move || work(first))));
+        workers.into_iter().try_fold(BTreeMap::new(), |mut all, worker| {
+            add(&mut all, worker.join().unwrap()?);
+            Ok(all)
+        })
+    })
+}
+
+fn add(all: &mut BTreeMap<Seen, (u64, u64)>, more: impl IntoIterator<Item = (Seen, (u64, u64))>) {
+    for (seen, (seeds, times)) in more {
+        let sum = all.entry(seen).or_default();
+        *sum = (sum.0 + seeds, sum.1 + times);
+    }
+}
+
+fn variable(name: &str) -> Option<u64> {
+    let text = env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
+}

@@ -1,0 +1,138 @@
+//! Everything outside the driver, and the agenda that moves it through time.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use gate_core::protocol::wire;
+
+use super::disk::Disk;
+use super::faults::Weather;
+use super::gate::Gate;
+use super::network::{Downward, Stream};
+use super::operator::Operator;
+use super::oracle::Oracle;
+use super::server::Server;
+use super::trace::Trace;
+
+/// True time, which is also the rate of the control plane's clock.
+pub(super) type Micros = u64;
+pub(super) const MILLISECOND: Micros = 1000;
+pub(super) const SECOND: Micros = 1000 * MILLISECOND;
+
+pub(super) struct World {
+    pub(super) now: Micros,
+    /// The only source of chance.
+    pub(super) dice: Rng,
+    /// Events of one instant happen in the order in which they were planned.
+    agenda: BTreeMap<(Micros, u64), Event>,
+    planned: u64,
+    pub(super) server: Server,
+    pub(super) disk: Disk,
+    pub(super) streams: BTreeMap<u64, Stream>,
+    pub(super) dialled: u64,
+    /// The gates that are running, by number. No number is used twice.
+    pub(super) gates: BTreeMap<usize, Gate>,
+    pub(super) gates_started: usize,
+    pub(super) operator: Operator,
+    /// Absent while nothing happens at random.
+    pub(super) weather: Option<Weather>,
+    pub(super) oracle: Oracle,
+    pub(super) trace: Trace,
+}
+
+pub(super) enum Event {
+    /// `None` ends the stream.
+    Up(u64, Option<wire::Up>),
+    Down(u64, Downward),
+    Link(usize),
+    Engine(usize),
+    Attempt(usize),
+    Operator,
+    Fault,
+}
+
+impl World {
+    pub(super) fn new(seed: u64, lease: Micros, trace: Trace) -> Self {
+        Self {
+            now: 0,
+            dice: Rng::with_seed(seed),
+            agenda: BTreeMap::new(),
+            planned: 0,
+            server: Server::new(lease),
+            disk: Disk::founded(),
+            streams: BTreeMap::new(),
+            dialled: 0,
+            gates: BTreeMap::new(),
+            gates_started: 0,
+            operator: Operator::default(),
+            weather: None,
+            oracle: Oracle::new(),
+            trace,
+        }
+    }
+
+    pub(super) fn plan(&mut self, at: Micros, event: Event) {
+        self.planned += 1;
+        self.agenda.insert((at, self.planned), event);
+    }
+
+    /// Plans an event for some time within `window` from now.
+    pub(super) fn plan_within(&mut self, window: Micros, event: Event) {
+        let at = self.now + self.dice.u64(..=window);
+        self.plan(at, event);
+    }
+
+    /// Runs the world until `end`, or until `is_done`, while the driver stands still.
+    pub(super) fn run_until(&mut self, end: Micros, is_done: impl Fn(&Self) -> bool) {
+        self.collect_output();
+        while !is_done(self) {
+            let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end) else {
+                self.now = self.now.max(end);
+                return;
+            };
+            let ((at, _), event) = next.remove_entry();
+            self.now = at;
+            match event {
+                Event::Up(stream, message) => self.arrive_up(stream, message),
+                Event::Down(stream, message) => self.arrive_down(stream, message),
+                Event::Link(gate) => self.ring_link(gate),
+                Event::Engine(gate) => self.run_engine(gate),
+                Event::Attempt(order) => self.attempt(order),
+                Event::Operator => self.run_operator(),
+                Event::Fault => self.strike_at_random(),
+            }
+        }
+    }
+
+    pub(super) fn run_for(&mut self, time: Micros) {
+        self.run_until(self.now + time, |_| false);
+    }
+
+    /// Takes what the driver has sent and answered, before any time passes.
+    pub(super) fn collect_output(&mut self) {
+        self.collect_downlinks();
+        self.collect_answers();
+    }
+
+    pub(super) fn one_in(&mut self, times: u32) -> bool {
+        self.dice.u32(..times) == 0
+    }
+
+    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.index(choices.len())]
+    }
+
+    /// Drawn as a `u32`, so that a seed means the same on every platform.
+    pub(super) fn index(&mut self, length: usize) -> usize {
+        self.dice.u32(..u32::try_from(length).unwrap()) as usize
+    }
+
+    pub(super) fn any_gate(&mut self) -> usize {
+        let index = self.index(self.gates.len());
+        *self.gates.keys().nth(index).unwrap()
+    }
+
+    pub(super) fn gate(&mut self, number: usize) -> &mut Gate {
+        self.gates.get_mut(&number).unwrap()
+    }
+}
