@@ -41,6 +41,16 @@ fn impact_is_sent_before_the_confirmation() {
 }
 
 #[test]
+fn impact_of_an_early_part_is_sent_before_the_update_is_confirmed() {
+    let mut plane = Plane::serving([grant(1)]);
+    let _permit = plane.admit(1);
+    let part = plane.part([wire::Grant { stopped_at: 2, ..with(Restrictions::REVOKED, grant(1)) }]);
+    plane.deliver(part).unwrap();
+    plane.push([]);
+    assert_eq!(impacts(&mut plane), [[2, 1, 1]]);
+}
+
+#[test]
 fn request_is_cut_for_good_only_once() {
     let mut plane = Plane::serving([grant(1), child(2, 1)]);
     let _permit = plane.admit(2);

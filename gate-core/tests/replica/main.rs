@@ -5,6 +5,7 @@ mod impacts;
 mod lease;
 mod observing;
 mod permits;
+mod simulated;
 mod stream;
 #[path = "../support/mod.rs"]
 mod support;

@@ -205,6 +205,17 @@ fn restored_history_revives_a_grant_but_not_its_permits() {
 }
 
 #[test]
+fn restored_history_ends_the_permits_and_tickets_of_a_key_that_it_replaces() {
+    let mut plane = Plane::serving([grant(1)]);
+    let permit = plane.admit(1);
+    plane.restore();
+    plane.push([wire::Grant { key_digest: grant(2).key_digest, ..grant(1) }]);
+    let attached = plane.gate.attach_ignoring_scope(permit.ticket());
+    assert_eq!([permit.check(), attached.check()], [Deny(Revoked); 2]);
+    assert_eq!([plane.refusal(1), plane.refusal(2)], [Some(UnknownKey), None]);
+}
+
+#[test]
 fn closing_gate_denies_before_it_says_goodbye() {
     let mut plane = Plane::serving([grant(1)]);
     let permit = plane.admit(1);
