@@ -15,6 +15,8 @@ pub(super) struct Request {
     pub(super) holder: Holder,
     /// A spend that was held, and will be repeated.
     owes: Option<u64>,
+    /// Its first final verdict, which must be its last word.
+    ending: Option<Verdict>,
 }
 
 impl World {
@@ -26,7 +28,7 @@ impl World {
         let permit = admitted.map_err(|denied| denied.reason());
         let permit = permit.inspect_err(|why| self.trace.count(Seen::Refusal(why.as_str())))?;
         let holder = self.oracle.judge_admission(self.now, number, gate.knows, key);
-        gate.requests.push(Request { permit, holder, owes: None });
+        gate.requests.push(Request { permit, holder, owes: None, ending: None });
         let request = gate.requests.len() - 1;
         _ = self.judge(number, request, Verdict::Allow, 0);
         self.wake_link(number, self.now + 50);
@@ -36,13 +38,12 @@ impl World {
     /// Passes the ticket of one gate's request to another gate.
     pub(super) fn attach(&mut self, number: usize, from: usize, request: usize) -> usize {
         let Request { permit, holder, .. } = &self.gates[&from].requests[request];
-        let (ticket, holder) = (permit.ticket(), Holder { has_ticket: true, ..*holder });
+        let (ticket, holder) = (permit.ticket(), self.oracle.attached(number, *holder));
         trace!(self, "gate-{number} attaches {:?}", holder.key);
-        self.oracle.attached(number, holder);
         self.wake_link(number, self.now + 50);
         let gate = self.gate(number);
         let permit = gate.replica.gate().attach(ticket, "model");
-        gate.requests.push(Request { permit, holder, owes: None });
+        gate.requests.push(Request { permit, holder, owes: None, ending: None });
         gate.requests.len() - 1
     }
 
@@ -110,7 +111,7 @@ impl World {
     fn spend_in_batch(&mut self, number: usize, request: usize) -> Verdict {
         let gate = &self.gates[&number];
         let other = (request + 1) % gate.requests.len();
-        let batch: [_; BATCH] = std::array::from_fn(|i| if i == 3 { other } else { request });
+        let batch: [_; BATCH] = std::array::from_fn(|i| if i == 0 { other } else { request });
         let (permits, mut verdicts) =
             (batch.map(|index| &gate.requests[index].permit), [Verdict::Allow; BATCH]);
         let all_allowed = gate.at(self.now).spend_batch(&permits, &[1; BATCH], &mut verdicts);
@@ -118,19 +119,21 @@ impl World {
         self.trace.count_if(all_allowed, Seen::AllowInBatch);
 
         // Equal verdicts for one permit are judged together.
-        _ = self.judge(number, other, verdicts[3], 1);
-        let own = [&verdicts[..3], &verdicts[4..]].concat();
-        for run in own.chunk_by(|one, next| one == next) {
-            let tokens = if run[0].is_allowed() { run.len() as u64 } else { 1 };
-            _ = self.judge(number, request, run[0], tokens);
+        let outcomes = Vec::from_iter(batch.into_iter().zip(verdicts));
+        for run in outcomes.chunk_by(|one, next| one == next) {
+            let (request, verdict) = run[0];
+            let tokens = if verdict.is_allowed() { run.len() as u64 } else { 1 };
+            _ = self.judge(number, request, verdict, tokens);
         }
         verdicts[BATCH - 1]
     }
 
     fn judge(&mut self, number: usize, request: usize, verdict: Verdict, tokens: u64) -> Verdict {
         let gate = self.gates.get_mut(&number).unwrap();
-        let Request { holder, owes, .. } = &mut gate.requests[request];
+        let Request { holder, owes, ending, .. } = &mut gate.requests[request];
         trace!(self, "gate-{number} spends {tokens} of {:?}: {verdict}", holder.key);
+        assert!(ending.is_none_or(|it| it == verdict), "{ending:?} was followed by {verdict}");
+        *ending = verdict.is_final().then_some(verdict);
         if tokens > 0 {
             *owes = (verdict == Verdict::Hold(Reason::Refilling)).then_some(tokens);
         }

@@ -1,10 +1,9 @@
 //! Runs many seeds, and says how to replay one that fails.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Mutex;
 use std::{env, thread};
 
 use super::Simulation;
@@ -16,6 +15,14 @@ const SEEDS: u64 = 2000;
 const STORM: Range<u64> = 4..16;
 /// How much of a failed run's trace is shown unasked.
 const TAIL: usize = 40;
+const ENOUGH_FAILURES: usize = 5;
+
+#[derive(Default)]
+struct Summary {
+    /// In how many seeds, and how many times.
+    reached: BTreeMap<Seen, (u64, u64)>,
+    failed: BTreeSet<u64>,
+}
 
 /// `HALTGATE_SEEDS=N` runs more, and `HALTGATE_SEED=N` prints the trace of that one.
 #[test]
@@ -26,14 +33,15 @@ fn every_promise_holds_under_random_faults() {
         return assert!(has_passed, "seed {seed} failed, for the reason printed above its trace");
     }
     let seeds = variable("HALTGATE_SEEDS").unwrap_or(SEEDS);
-    let reached = run_all(seeds).unwrap_or_else(|seed| {
+    let Summary { reached, failed } = run_all(seeds);
+    if let Some(&seed) = failed.first() {
         let lines = run(seed, Trace::with_text()).1.lines.unwrap();
         panic!(
-            "seed {seed} failed. Its trace ends:\n{}\n\nFor all of it, run\n  \
+            "seeds {failed:?} failed. The trace of {seed} ends:\n{}\n\nFor all of it, run\n  \
              HALTGATE_SEED={seed} cargo test --lib random_faults -- --nocapture",
             lines[lines.len().saturating_sub(TAIL)..].join("\n")
-        )
-    });
+        );
+    }
 
     println!("{seeds} seeds passed.\n{:>8} {:>10}", "seeds", "times");
     reached.iter().for_each(|(seen, (seeds, times))| println!("{seeds:8} {times:10}  {seen:?}"));
@@ -67,39 +75,27 @@ fn run(seed: u64, trace: Trace) -> (bool, Trace) {
     (outcome.is_ok(), std::mem::take(&mut sim.world().trace))
 }
 
-/// Returns in how many seeds and how often each thing was seen, or else a seed that failed.
-fn run_all(seeds: u64) -> Result<BTreeMap<Seen, (u64, u64)>, u64> {
-    let (threads, has_failed) =
-        (thread::available_parallelism().unwrap().get(), AtomicBool::new(false));
-    let work = |first: usize| {
-        let mut counts = BTreeMap::<Seen, (u64, u64)>::new();
-        // Relaxed: the flag only saves time.
-        for seed in
-            (0..seeds).skip(first).step_by(threads).take_while(|_| !has_failed.load(Relaxed))
-        {
+/// Runs them on every core, until a few have failed.
+fn run_all(seeds: u64) -> Summary {
+    let (queue, summary) = (Mutex::new(0..seeds), Mutex::<Summary>::default());
+    let next = || queue.lock().unwrap().next();
+    let work = || {
+        while let Some(seed) = next() {
             let (has_passed, trace) = run(seed, Trace::default());
-            if !has_passed {
-                has_failed.store(true, Relaxed);
-                return Err(seed);
+            let Summary { reached, failed } = &mut *summary.lock().unwrap();
+            for (seen, times) in trace.counts {
+                let sum = reached.entry(seen).or_default();
+                *sum = (sum.0 + 1, sum.1 + times);
             }
-            add(&mut counts, trace.counts.into_iter().map(|(seen, times)| (seen, (1, times))));
+            failed.extend((!has_passed).then_some(seed));
+            if failed.len() >= ENOUGH_FAILURES {
+                return;
+            }
         }
-        Ok(counts)
     };
-    thread::scope(|scope| {
-        let workers = Vec::from_iter((0..threads).map(|first| scope.spawn(move || work(first))));
-        workers.into_iter().try_fold(BTreeMap::new(), |mut all, worker| {
-            add(&mut all, worker.join().unwrap()?);
-            Ok(all)
-        })
-    })
-}
-
-fn add(all: &mut BTreeMap<Seen, (u64, u64)>, more: impl IntoIterator<Item = (Seen, (u64, u64))>) {
-    for (seen, (seeds, times)) in more {
-        let sum = all.entry(seen).or_default();
-        *sum = (sum.0 + seeds, sum.1 + times);
-    }
+    let cores = thread::available_parallelism().unwrap().get();
+    thread::scope(|scope| (0..cores).for_each(|_| _ = scope.spawn(work)));
+    summary.into_inner().unwrap()
 }
 
 fn variable(name: &str) -> Option<u64> {

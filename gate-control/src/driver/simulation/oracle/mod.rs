@@ -199,8 +199,11 @@ impl Oracle {
         (self.promised, self.restored_at, self.abandoned) = (self.latest(), self.latest(), None);
     }
 
-    pub(super) fn attached(&mut self, gate: usize, holder: Holder) {
+    pub(super) fn attached(&mut self, gate: usize, holder: Holder) -> Holder {
         *self.permits_issued.entry((gate, holder.grant)).or_default() += 1;
+        // A gate that refuses an old copy still knows the stops that the copy lacks.
+        let fork = self.abandoned.as_ref().map_or(usize::MAX, |lacked| lacked.start);
+        Holder { has_ticket: true, admitted_in: holder.admitted_in.min(fork), ..holder }
     }
 
     pub(super) fn judge_admission(
@@ -213,9 +216,8 @@ impl Oracle {
         let is_excused = self.excuses(now, knows).any(|state| self.admits_in(state, key));
         assert!(is_excused, "gate-{gate} admitted {key:?} after it was stopped");
         let (grant, era) = self.keys[&key];
-        let holder = Holder { key, grant, era, admitted_in: knows, has_ticket: false };
-        self.attached(gate, holder);
-        holder
+        *self.permits_issued.entry((gate, grant)).or_default() += 1;
+        Holder { key, grant, era, admitted_in: knows, has_ticket: false }
     }
 
     /// `wall` gives the control plane's wall clock at a true time since its last step.
