@@ -53,7 +53,7 @@ faults! {
     FreezeLink,
     KillGate,
     CloseGate,
-    /// A gate is cut off with a whole lease in hand, and a stop follows at once.
+    /// A gate is cut off with a whole lease in hand, and a stop or a budget follows at once.
     Ambush,
     Crash,
     Stall,
@@ -178,8 +178,9 @@ impl World {
     pub(super) fn ambush(&mut self, number: usize) {
         trace!(self, "gate-{number} is ambushed");
         self.strike(Fault::Partition, number, 2 * self.server.lease());
-        let order = Order::On(self.index(SPARE), Deed::Pause);
-        self.give(order);
+        let grant = self.gate(number).requests.last().map_or(0, |request| request.holder.grant);
+        let deed = if self.one_in(2) { Deed::Pause } else { self.invent_tight_budget(grant) };
+        self.give(Order::On(grant, deed));
         if self.one_in(3) {
             self.restart(LEASES[0]);
         }

@@ -63,7 +63,10 @@ impl World {
         if self.weather.is_none() {
             return;
         }
-        let (order, lease) = (self.invent_order(), self.server.lease());
+        // Two people may have the same idea.
+        let last = self.operator.orders.last().map(|(order, _)| *order);
+        let order = last.filter(|_| self.one_in(8)).unwrap_or_else(|| self.invent_order());
+        let lease = self.server.lease();
         let id = self.operator.orders.len();
         self.operator.orders.push((order, None));
         // A slow order is overtaken by later ones, and a hasty client repeats its own.
@@ -87,7 +90,9 @@ impl World {
         self.operator.attempts.push(id);
         let attempt = self.operator.attempt(number);
         trace!(self, "operator: {attempt:?}");
-        let arrived = self.server.clocks(self.now).clock;
+        let is_busy = self.weather.is_some() && self.one_in(4);
+        let queued = if is_busy { self.dice.u64(..self.server.lease()) } else { 0 };
+        let arrived = self.server.clocks(self.now.saturating_sub(queued)).clock;
         let patience = Duration::from_micros(self.dice.u64(..self.server.lease()));
         let give_up_at = (self.weather.is_some() && self.one_in(4)).then(|| arrived + patience);
         let (reply, answer) = oneshot::channel();
@@ -177,6 +182,11 @@ impl World {
         Deed::Create { budget, expires, review }
     }
 
+    /// One that the engines are about to reach.
+    pub(super) fn invent_tight_budget(&mut self, grant: usize) -> Deed {
+        Deed::SetBudget(Some(self.oracle.ever_spent_under(grant) + self.dice.u64(..100)))
+    }
+
     fn invent_deadline(&mut self) -> Timestamp {
         let most = self.pick(&[2, 10, 10_000]) * self.server.lease();
         self.server.wall(self.now + self.dice.u64(..most))
@@ -190,6 +200,7 @@ impl World {
         let Some(known) = known else { return Order::On(grant, self.invent_creation()) };
         let deed = match self.dice.u8(..24) {
             ..8 if is_fleet_paused => return Order::Fleet { paused: false },
+            ..6 if known.is_quarantined => Deed::Rotate { keep_permits: false },
             ..20 if known.is_quarantined => Deed::Release,
             ..16 if known.has_ended => Deed::Archive,
             ..16 if known.expiry.has_passed => Deed::Extend(self.invent_deadline()),
@@ -206,7 +217,8 @@ impl World {
             12..17 => Deed::Pause,
             17 | 18 if known.budget.is_some() => Deed::TopUp(self.dice.u64(1..1000)),
             19 => Deed::SetBudget(None),
-            _ => Deed::SetBudget(Some(self.dice.u64(..2000))),
+            20 | 21 => Deed::SetBudget(Some(self.dice.u64(..2000))),
+            _ => self.invent_tight_budget(grant),
         };
         Order::On(grant, deed)
     }

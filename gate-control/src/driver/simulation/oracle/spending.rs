@@ -68,7 +68,7 @@ impl Oracle {
         is_exact
     }
 
-    pub(super) fn ever_spent_under(&self, top: usize) -> u64 {
+    pub(crate) fn ever_spent_under(&self, top: usize) -> u64 {
         let below = self.ever_spent.iter().enumerate().filter(|(grant, _)| is_within(*grant, top));
         below.map(|(_, tokens)| tokens).sum()
     }
