@@ -217,9 +217,11 @@ impl PendingWrite {
 impl Relay {
     /// Waits while the driver has yet to take this gate's earlier messages.
     pub(crate) async fn send(&self, traffic: Traffic) {
-        if let Ok(room) = Arc::clone(&self.window).acquire_many_owned(traffic.weight()).await {
+        for piece in traffic.into_pieces() {
+            let room = Arc::clone(&self.window).acquire_many_owned(piece.weight()).await;
+            let Ok(room) = room else { return };
             // If the driver has ended, it has dropped the downlink, which ends the stream.
-            _ = self.senders.traffic.send(((self.session, traffic), room)).await;
+            _ = self.senders.traffic.send(((self.session, piece), room)).await;
         }
     }
 }

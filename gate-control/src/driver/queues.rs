@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use gate_core::protocol::wire::up;
+use gate_core::protocol::wire::{Report, Up, up};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -14,8 +14,10 @@ use crate::limits;
 use crate::plane::SessionId;
 
 const CAPACITY: usize = 4096;
-/// The most work that one gate has queued: a full report, or 16 small messages.
+/// The most weight that one gate has queued: one full piece of a report, or 16 small messages.
 pub(super) const GATE_WINDOW: u32 = 1024;
+const PIECE_ACCOUNTS: usize = 512;
+const PIECE_IMPACTS: usize = 32;
 
 /// Holds its sender's room until the driver takes it.
 type Queued<T> = (T, OwnedSemaphorePermit);
@@ -104,6 +106,22 @@ impl Uplinks {
 }
 
 impl Traffic {
+    /// Cuts a long report up, so that other gates are served in between. Its items stand alone.
+    pub(super) fn into_pieces(self) -> Vec<Self> {
+        match self {
+            Self::Message(Up { kind: Some(up::Kind::Report(Report { accounts, impacts })) }) => {
+                let accounts = accounts.chunks(PIECE_ACCOUNTS).map(|piece| (piece, &[][..]));
+                let impacts = impacts.chunks(PIECE_IMPACTS).map(|piece| (&[][..], piece));
+                let pieces = accounts.chain(impacts).map(|(accounts, impacts)| {
+                    let report = Report { accounts: accounts.to_vec(), impacts: impacts.to_vec() };
+                    Self::Message(Up { kind: Some(up::Kind::Report(report)) })
+                });
+                pieces.collect()
+            }
+            whole => vec![whole],
+        }
+    }
+
     /// Roughly its cost to the driver, in accounts. An impact reads and writes the store.
     pub(super) fn weight(&self) -> u32 {
         let items = match self {
