@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
 use super::audit::Audit;
+use super::chaos::Chaos;
 use super::grants::GrantCommand;
 use super::serve::Serve;
 use crate::api::types::Role;
@@ -77,6 +78,10 @@ pub(super) enum Command {
     Token(TokenCommand),
     /// Show the name and role of the token in use
     Whoami,
+    /// Test the guarantee under real faults, on a control plane and gates of its own
+    Chaos(Chaos),
+    #[command(name = crate::chaos::engine::SUBCOMMAND, hide = true)]
+    ChaosEngine,
 }
 
 #[derive(Args)]

@@ -1,10 +1,11 @@
-//! The `haltgate` command: a client of the JSON API, apart from `serve` and `restore`.
+//! The `haltgate` command: a client of the JSON API, apart from `serve`, `restore` and `chaos`.
 //!
 //! Commands return a report and never print, so that all text passes through `render::text` or
 //! `render::json` and the exit status is decided in one place. Only streams write as they go.
 
 mod args;
 mod audit;
+mod chaos;
 mod grants;
 mod new_file;
 mod outcome;
@@ -49,6 +50,8 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Audit(audit) => audit::run(global, audit),
         Command::Backup { file } => backup(global, &file),
         Command::Token(command) => token(global, command),
+        Command::Chaos(options) => chaos::run(global, options),
+        Command::ChaosEngine => chaos::engine(),
         Command::Whoami => global.report(&global.client()?.whoami()?, |identity| {
             render::text(&format!("{} ({})", identity.name, identity.role))
         }),

@@ -20,6 +20,7 @@ pub(super) enum Status {
     Unknown = 4,
     Unreachable = 5,
     Unwritten = 6,
+    Interrupted = 130,
 }
 
 pub(super) struct Report {
@@ -51,6 +52,7 @@ impl Failure {
             Status::Unknown => "outcome_unknown",
             Status::Unreachable => "unreachable",
             Status::Unwritten => "unwritten",
+            Status::Interrupted => "interrupted",
             Status::Complete | Status::Incomplete | Status::Refused => "refused",
         };
         Self { status, message: message.to_string(), code: code.into(), idempotency_key: None }
@@ -139,7 +141,8 @@ pub(super) fn print(text: &str) -> Result<bool, Failure> {
     }
 }
 
-fn complain(text: &str) {
+/// Writes escaped text to standard error.
+pub(super) fn complain(text: &str) {
     // If this fails too, only the exit status is left to tell.
     let _ = writeln!(io::stderr(), "{text}");
 }

@@ -1,11 +1,13 @@
 //! Answers as people read them. Whatever a function here returns is safe to print.
 
+mod chaos;
 mod escape;
 mod grants;
 mod layout;
 
 use serde_json::Value;
 
+pub(super) use self::chaos::chaos;
 pub(super) use self::escape::json;
 pub use self::escape::text;
 pub(super) use self::grants::{created, grant, grants, import_rows, imported};

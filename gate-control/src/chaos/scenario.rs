@@ -1,0 +1,152 @@
+//! The faults, each as a short script. Doc comments on the names are `--help`'s text.
+
+use std::{fmt, io};
+
+use clap::ValueEnum;
+use gate_core::protocol::Instant;
+use serde::Serialize;
+
+use super::proxy::Direction;
+use super::rig::Rig;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scenario {
+    /// The control plane is killed, and stays down
+    Kill,
+    /// The control plane is frozen, with a revoke waiting
+    Freeze,
+    /// The control plane is killed during a revoke, and started again at once
+    Restart,
+    /// The link swallows everything, and closes nothing
+    BlackHole,
+    /// The link loses one direction, and then the other
+    OneWayPartition,
+    /// Answers take half a lease, and are still arriving after the link is cut
+    DelayedHeartbeats,
+    /// The link fails and returns during each of four revokes, then stays down
+    FlappingLink,
+    /// The gates are frozen through a revoke, and wake with no link
+    FrozenGate,
+    /// 48 gates lose their connections together, again and again
+    ReconnectStorm,
+}
+
+impl Scenario {
+    pub(super) fn gates_in_each_engine(self) -> u32 {
+        if self == Self::ReconnectStorm { 16 } else { 1 }
+    }
+
+    pub(super) fn play(self, rig: &mut Rig) -> io::Result<()> {
+        match self {
+            Self::Kill => kill(rig),
+            Self::Freeze => freeze(rig),
+            Self::Restart => restart(rig),
+            Self::BlackHole => black_hole(rig),
+            Self::OneWayPartition => one_way_partition(rig),
+            Self::DelayedHeartbeats => delayed_heartbeats(rig),
+            Self::FlappingLink => flapping_link(rig),
+            Self::FrozenGate => frozen_gate(rig),
+            Self::ReconnectStorm => reconnect_storm(rig),
+        }
+    }
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+fn kill(rig: &mut Rig) -> io::Result<()> {
+    rig.plane.kill();
+    rig.hold_to_lease(Instant::now())?;
+    rig.recover(|rig| rig.plane.launch())?;
+    rig.stop()
+}
+
+fn freeze(rig: &mut Rig) -> io::Result<()> {
+    rig.plane.process()?.freeze()?;
+    rig.stop_during(|rig| {
+        let held = rig.hold_to_lease(Instant::now());
+        // Whatever has happened, since the revoke is waiting for it.
+        rig.recover(|rig| rig.plane.process()?.thaw()).and(held)
+    })
+}
+
+/// The new control plane has never heard from the gates, and must still wait out their leases.
+fn restart(rig: &mut Rig) -> io::Result<()> {
+    rig.link().swallow();
+    rig.outage(|rig| {
+        rig.stop_during(|rig| {
+            rig.pause(0.05);
+            rig.plane.kill();
+            rig.plane.launch()
+        })
+    })?;
+    rig.heal()
+}
+
+fn black_hole(rig: &mut Rig) -> io::Result<()> {
+    rig.link().swallow();
+    rig.outage(Rig::stop)?;
+    rig.heal()
+}
+
+fn one_way_partition(rig: &mut Rig) -> io::Result<()> {
+    for direction in [Direction::Up, Direction::Down] {
+        rig.link().lose(direction);
+        rig.outage(Rig::stop)?;
+        rig.heal()?;
+    }
+    Ok(())
+}
+
+/// A gate that counted its lease from an answer's arrival would run half a lease too long.
+fn delayed_heartbeats(rig: &mut Rig) -> io::Result<()> {
+    rig.link().delay(Direction::Down, rig.lease / 2);
+    rig.pause(1.5);
+    black_hole(rig)
+}
+
+fn flapping_link(rig: &mut Rig) -> io::Result<()> {
+    for (leases, resets) in [(0.1, true), (0.4, false), (0.7, true), (0.95, false)] {
+        rig.link().swallow();
+        rig.stop_during(|rig| {
+            rig.pause(leases);
+            rig.link().heal();
+            if resets {
+                rig.link().sever();
+            }
+            Ok(())
+        })?;
+        rig.heal()?;
+    }
+    black_hole(rig)
+}
+
+/// Nothing but its own clock can tell a gate that it has slept through a stop.
+fn frozen_gate(rig: &mut Rig) -> io::Result<()> {
+    rig.engines.iter_mut().try_for_each(|engine| engine.process.freeze())?;
+    rig.link().swallow();
+    rig.outage(|rig| {
+        rig.stop()?;
+        rig.engines.iter_mut().try_for_each(|engine| engine.process.thaw())
+    })?;
+    rig.heal()
+}
+
+fn reconnect_storm(rig: &mut Rig) -> io::Result<()> {
+    for _ in 0..3 {
+        rig.link().sever();
+        rig.stop()?;
+    }
+    rig.heal()?;
+    rig.link().retarget(None);
+    rig.link().sever();
+    rig.outage(Rig::stop)?;
+    rig.recover(|rig| {
+        rig.plane.open();
+        Ok(())
+    })
+}
