@@ -1,15 +1,13 @@
 //! Stepping the wall clock, on either side, changes neither a lease nor a fence.
 
-use std::process::Command;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use gate_control::api::types::{Fleet, State};
 use gate_core::protocol::Instant;
 use gate_core::{Reason, Verdict};
 use jiff::Timestamp;
 use serde_json::json;
-use tempfile::TempDir;
 
 use crate::support::*;
 
@@ -18,7 +16,7 @@ const LEASE: Duration = Duration::from_secs(2);
 
 #[test]
 fn stepping_a_gates_wall_clock_leaves_its_lease_unchanged() {
-    let (plane, clock) = (Plane::start(LEASE), WallClock::new());
+    let (plane, clock) = (Plane::start(LEASE), Preload::wall_clock());
     let key = plane.admin().create("agent");
     let worker = Worker::start(clock.govern(&mut Worker::command(&plane.config("gate"))));
     worker.watch(&key);
@@ -39,7 +37,7 @@ fn stepping_a_gates_wall_clock_leaves_its_lease_unchanged() {
 
 #[test]
 fn stepping_the_control_planes_wall_clock_leaves_leases_unchanged() {
-    let (mut plane, clock) = (Plane::new(LEASE), WallClock::new());
+    let (mut plane, clock) = (Plane::new(LEASE), Preload::wall_clock());
     plane.launch(clock.govern(&mut plane.serve()));
     let (admin, worker) = (plane.admin(), plane.worker("gate"));
     let key = admin.create("agent");
@@ -61,7 +59,7 @@ fn stepping_the_control_planes_wall_clock_leaves_leases_unchanged() {
 #[test]
 fn stepping_the_control_planes_wall_clock_neither_hastens_nor_stalls_a_fence() {
     for offset in [HOUR, -HOUR] {
-        let (mut plane, clock) = (Plane::new(Duration::from_secs(1)), WallClock::new());
+        let (mut plane, clock) = (Plane::new(Duration::from_secs(1)), Preload::wall_clock());
         plane.launch(clock.govern(&mut plane.serve()));
         let (admin, link) = (plane.admin(), plane.link());
         let key = admin.create("agent");
@@ -84,7 +82,7 @@ fn stepping_the_control_planes_wall_clock_neither_hastens_nor_stalls_a_fence() {
 
 #[test]
 fn expiry_caused_by_a_wrong_wall_clock_can_be_undone() {
-    let (mut plane, clock) = (Plane::new(LEASE), WallClock::new());
+    let (mut plane, clock) = (Plane::new(LEASE), Preload::wall_clock());
     plane.launch(clock.govern(&mut plane.serve()));
     let key = plane.admin().create_with("agent", json!({ "expires": "30m" }));
     let gate = plane.gate("gate");
@@ -96,32 +94,6 @@ fn expiry_caused_by_a_wrong_wall_clock_can_be_undone() {
     plane.admin().act_with("agent", "extend", json!({ "expires": "30m" }));
 
     wait_for_verdict(&admit(&gate, &key), Verdict::Allow);
-}
-
-/// A wall clock for child processes, offset from the real one by a preloaded library.
-struct WallClock(TempDir);
-
-impl WallClock {
-    fn new() -> Self {
-        let clock = Self(tempfile::tempdir().unwrap());
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/support/wall_clock.c");
-        let mut compile = Command::new("cc");
-        compile.args(["-shared", "-fPIC", source, "-o"]).arg(clock.0.path().join("clock.so"));
-        run(&mut compile).succeeds();
-        clock.set(0);
-        clock
-    }
-
-    fn govern<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.env("LD_PRELOAD", self.0.path().join("clock.so"));
-        command.env("WALL_CLOCK_OFFSET_FILE", self.0.path().join("offset"))
-    }
-
-    fn set(&self, offset_s: i64) {
-        let draft = self.0.path().join("draft");
-        fs::write(&draft, offset_s.to_string()).unwrap();
-        fs::rename(draft, self.0.path().join("offset")).unwrap();
-    }
 }
 
 /// Shows that the library is really in use.

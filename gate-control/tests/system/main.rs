@@ -9,11 +9,15 @@
 
 mod access;
 mod bad_input;
+mod bounds;
 mod budgets;
+mod chaos;
 mod clock;
 mod data_folder;
 mod delegation;
+mod durability;
 mod feed;
+mod floods;
 mod imports;
 mod leases;
 mod life_cycle;

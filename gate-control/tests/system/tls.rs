@@ -85,13 +85,13 @@ fn trusting(authority: &Authority, issuer: Option<&Authority>) -> Tls {
     tls
 }
 
-struct Authority {
+pub struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     folder: TempDir,
 }
 
 impl Authority {
-    fn new(name: &str) -> Self {
+    pub fn new(name: &str) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
@@ -106,7 +106,7 @@ impl Authority {
     }
 
     /// The files of a certificate for `name`, and of its key.
-    fn issue(&self, name: &str) -> (PathBuf, PathBuf) {
+    pub fn issue(&self, name: &str) -> (PathBuf, PathBuf) {
         let key = KeyPair::generate().unwrap();
         let params = CertificateParams::new([name.to_owned()]).unwrap();
         let file = |kind| self.folder.path().join(format!("{name}.{kind}"));

@@ -2,8 +2,9 @@
 
 mod api;
 mod plane;
+mod preload;
 mod process;
-mod proxy;
+mod wire;
 mod worker;
 
 use std::fmt::Debug;
@@ -11,12 +12,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+pub use gate_control::chaos::Proxy;
 use gate_core::{Gate, Permit, Reason, Verdict};
 
 pub use self::api::{Answer, Api, grant_path};
 pub use self::plane::Plane;
+pub use self::preload::Preload;
 pub use self::process::{Finished, Process, haltgate, run};
-pub use self::proxy::Proxy;
+pub use self::wire::{Socket, Stream, allow_many_sockets, request};
 pub use self::worker::{Tally, Worker};
 
 /// How long anything may take before a test gives up on it.

@@ -9,7 +9,10 @@ use std::time::Duration;
 use gate_core::{Config, Gate};
 use tempfile::TempDir;
 
-use super::{Api, Finished, PATIENCE, Process, Proxy, Worker, haltgate, run};
+use super::{
+    Api, Finished, PATIENCE, Preload, Process, Proxy, Socket, Worker, haltgate, request, run,
+    wait_until,
+};
 
 /// Each start takes a new port, so gates connect through a proxy whose address stays the same.
 #[derive(Debug)]
@@ -28,10 +31,25 @@ impl Plane {
         plane
     }
 
+    pub fn on_faulty_disk(lease: Duration) -> (Self, Preload) {
+        let (mut plane, disk) = (Self::new(lease), Preload::disk());
+        plane.launch(disk.govern(&mut plane.serve()));
+        (plane, disk)
+    }
+
+    /// Returns once it is stuck in a write to that disk, with the request that made it write.
+    pub fn stall(&self, disk: &Preload) -> Socket {
+        disk.set(-1);
+        let write = request("POST /v1/fleet/resume", &self.token("admin"), "");
+        let write = Socket::send(&self.url, write);
+        wait_until("the stall", || self.log().contains("the disk is stalled"));
+        write
+    }
+
     /// One that has yet to be launched.
     pub fn new(lease: Duration) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        Self { lease, process: None, url: String::new(), front: Proxy::to(None), folder }
+        Self { lease, process: None, url: String::new(), front: Proxy::to(None).unwrap(), folder }
     }
 
     /// The command that serves this data folder.
@@ -122,7 +140,7 @@ impl Plane {
 
     /// A link for some gates to use, which can fail while others' do not.
     pub fn link(&self) -> Proxy {
-        Proxy::to(Some(self.front.address()))
+        Proxy::to(Some(self.front.address())).unwrap()
     }
 
     pub fn config(&self, name: &str) -> Config {

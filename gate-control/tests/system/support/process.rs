@@ -1,61 +1,50 @@
 //! Child processes, which never outlive the test that started them.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::mpsc::{self, Receiver};
-use std::{fs, thread};
+use std::fs;
+use std::process::{Command, ExitStatus};
+use std::sync::{Mutex, MutexGuard};
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use gate_control::chaos;
+use rustix::process::Signal;
 use serde_json::Value;
 
 use super::{PATIENCE, wait_for};
 
-/// A running child, killed on drop.
+/// A running child, killed on drop. Whatever goes wrong with it fails the test.
 #[derive(Debug)]
-pub struct Process {
-    child: Child,
-    lines: Receiver<String>,
-}
+pub struct Process(Mutex<chaos::Process>);
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let stdout = BufReader::new(child.stdout.take().unwrap());
-        let (sender, lines) = mpsc::channel();
-        thread::spawn(move || {
-            stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
-        });
-        Self { child, lines }
+        Self(Mutex::new(chaos::Process::spawn(command).unwrap()))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child().id()
     }
 
     pub fn write_line(&self, line: &str) {
-        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+        self.child().write_line(line).unwrap();
     }
 
     /// What follows `marker` in the next line of output that has it.
     #[track_caller]
     pub fn read_after(&self, marker: &str) -> String {
-        loop {
-            match self.lines.recv_timeout(PATIENCE) {
-                Ok(line) => {
-                    if let Some((_, rest)) = line.split_once(marker) {
-                        return rest.to_owned();
-                    }
-                }
-                Err(error) => panic!("the process never printed {marker:?}: {error}"),
-            }
-        }
+        let found = self.lines().find_map(|line| Some(line.split_once(marker)?.1.to_owned()));
+        found.unwrap_or_else(|| panic!("the process never printed {marker:?}"))
     }
 
     /// Returns once every thread has stopped.
     pub fn freeze(&self) {
-        self.signal(Signal::STOP);
-        let (_, status) = waitpid(Some(self.pid()), WaitOptions::UNTRACED).unwrap().unwrap();
-        assert!(status.stopped());
+        self.child().freeze().unwrap();
     }
 
     pub fn thaw(&self) {
         self.signal(Signal::CONT);
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.child().signal(signal).unwrap();
     }
 
     pub fn terminate(self) -> ExitStatus {
@@ -65,24 +54,17 @@ impl Process {
 
     /// The status with which it ends of its own accord.
     #[track_caller]
-    pub fn wait(mut self) -> ExitStatus {
-        wait_for("the process to exit", || self.child.try_wait().unwrap(), Option::is_some).unwrap()
+    pub fn wait(self) -> ExitStatus {
+        let status = || self.child().exit_status().unwrap();
+        wait_for("the process to exit", status, Option::is_some).unwrap()
     }
 
-    /// The id is still this child's, since whatever reaps it consumes `self`.
-    fn signal(&self, signal: Signal) {
-        kill_process(self.pid(), signal).unwrap();
+    fn lines(&self) -> impl Iterator<Item = String> {
+        std::iter::from_fn(|| self.child().read_line(PATIENCE).expect("the process is silent"))
     }
 
-    fn pid(&self) -> Pid {
-        Pid::from_child(&self.child)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = self.child.kill();
-        _ = self.child.wait();
+    fn child(&self) -> MutexGuard<'_, chaos::Process> {
+        self.0.lock().unwrap()
     }
 }
 
@@ -130,11 +112,10 @@ pub fn haltgate() -> Command {
 #[track_caller]
 pub fn run(command: &mut Command) -> Finished {
     let stderr = tempfile::NamedTempFile::new().unwrap();
-    let mut process = Process::spawn(command.stderr(stderr.reopen().unwrap()));
-    let lines = std::mem::replace(&mut process.lines, mpsc::channel().1);
+    let process = Process::spawn(command.stderr(stderr.reopen().unwrap()));
     Finished {
+        stdout: process.lines().map(|line| line + "\n").collect(),
         code: process.wait().code(),
-        stdout: lines.iter().map(|line| line + "\n").collect(),
         stderr: fs::read_to_string(stderr.path()).unwrap(),
     }
 }

@@ -1,4 +1,4 @@
-/* Preloaded into a process, adds the seconds in $WALL_CLOCK_OFFSET_FILE to its wall clock. */
+/* Preloaded into a process, adds the seconds in $CONTROL_FILE to its wall clock. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 
 static long offset_s(void) {
     char text[32] = {0};
-    const char *path = getenv("WALL_CLOCK_OFFSET_FILE");
+    const char *path = getenv("CONTROL_FILE");
     int file = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
     if (file < 0) return 0;
     ssize_t length = read(file, text, sizeof text - 1);

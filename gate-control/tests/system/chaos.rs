@@ -1,0 +1,151 @@
+//! `haltgate chaos` passes a sound fleet, fails an unsound one, and cleans up after itself.
+
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{fs, thread};
+
+use gate_control::chaos::{self, Options, Promise, Scenario, Verdict};
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const HALTGATE: &str = env!("CARGO_BIN_EXE_haltgate");
+
+#[test]
+fn every_scenario_holds_and_uses_none_of_the_users_settings() {
+    let scratch = tempfile::tempdir().unwrap();
+    let users_plane = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", users_plane.local_addr().unwrap());
+    let play = |scenario: &str| {
+        let mut command = haltgate();
+        // Unoptimised, the heartbeats of 48 gates at the default lease take much of a core.
+        let lease = if scenario == "reconnect-storm" { "2s" } else { "500ms" };
+        command.args(["chaos", scenario, "--lease", lease, "--json"]).env("TMPDIR", scratch.path());
+        command.env("HALTGATE_URL", &url).env("HALTGATE_TOKEN", "hg_theirs");
+        command.env("HALTGATE_OUTAGE_GRACE", "never").env("HALTGATE_CERT_FILE", "absent.pem");
+        let summary = run(&mut command).json();
+        let outcome = &summary["scenarios"][0];
+        assert_eq!(outcome["scenario"], scenario);
+        assert_eq!(outcome["verdict"], "held", "{outcome}");
+        assert!(outcome["recovery_us"].is_u64(), "{outcome}");
+        let trials = outcome["trials"].as_array().unwrap();
+        for promise in ["lease", "stop"] {
+            assert!(trials.iter().any(|trial| trial["promise"] == promise), "{outcome}");
+        }
+        for trial in trials {
+            assert!(trial["refusal_us"].as_u64() <= trial["bound_us"].as_u64(), "{outcome}");
+            assert!(trial["checks_after_bound"].as_u64() > Some(0), "{outcome}");
+        }
+    };
+
+    thread::scope(|scope| {
+        for group in [
+            ["reconnect-storm", "kill"].as_slice(),
+            &["flapping-link", "freeze", "black-hole"],
+            &["one-way-partition", "delayed-heartbeats", "restart", "frozen-gate"],
+        ] {
+            scope.spawn(|| group.iter().copied().for_each(play));
+        }
+    });
+
+    users_plane.set_nonblocking(true).unwrap();
+    assert!(users_plane.accept().is_err());
+    assert_eq!(fs::read_dir(&scratch).unwrap().count(), 0);
+}
+
+#[test]
+fn control_plane_that_grants_longer_leases_than_it_should_is_caught() {
+    let scratch = tempfile::tempdir().unwrap();
+    let rewrite = r#"[ "$1" = serve ] && set -- "$1" "$2" "$3" "$4" "$5" --lease=3s"#;
+    let options = options(scratch.path(), rewrite);
+
+    let outcome = chaos::run(Scenario::Kill, &options);
+
+    assert_eq!(outcome.verdict, Verdict::Violated, "{outcome:?}");
+    let trial = outcome.trials.iter().find(|trial| trial.promise == Promise::Lease).unwrap();
+    assert!(trial.tokens_after_bound > 0 && trial.refusal_us > trial.bound_us, "{trial:?}");
+}
+
+#[test]
+fn violation_is_shown_and_is_status_1() {
+    let finished = run(haltgate().args(["chaos", "black-hole", "--lease", "1s", "--bound", "1ms"]));
+
+    assert_eq!(finished.code, Some(1), "{finished:?}");
+    assert_eq!(finished.stderr, "[1/1] black-hole\n");
+    let rows = Vec::from_iter(finished.stdout.lines());
+    assert!(rows[1].starts_with("black-hole") && rows[1].ends_with("VIOLATED"), "{finished:?}");
+    assert!(rows[2].contains("revoke") && !rows[2].ends_with(" 0"), "{finished:?}");
+}
+
+#[test]
+fn scenario_that_cannot_be_played_proves_nothing_and_is_status_4() {
+    // Too few descriptors to start its processes.
+    let mut starved = Command::new("sh");
+    starved.args(["-c", r#"ulimit -n 20 && exec "$0" chaos black-hole --json"#, HALTGATE]);
+
+    let finished = run(&mut starved);
+
+    assert_eq!(finished.code, Some(4), "{finished:?}");
+    let summary: serde_json::Value = serde_json::from_str(&finished.stdout).unwrap();
+    assert_eq!(summary["verdict"], "inconclusive");
+    assert!(summary["scenarios"][0]["problem"].is_string(), "{summary}");
+}
+
+#[test]
+fn options_that_cannot_work_are_refused() {
+    for (arguments, words) in [
+        (["--lease", "10ms"], ["50ms", "--lease"]),
+        (["--url", "theirs"], ["its own", "--url"]),
+        (["kill", "earthquake"], ["earthquake", "reconnect-storm"]),
+    ] {
+        assert_eq!(run(haltgate().arg("chaos").args(arguments)).fails_saying(&words).code, Some(2));
+    }
+}
+
+#[test]
+fn no_process_outlives_it_not_even_a_frozen_one() {
+    for (scenario, signal) in [("frozen-gate", Signal::INT), ("freeze", Signal::KILL)] {
+        let (scratch, mut command) = (tempfile::tempdir().unwrap(), haltgate());
+        command.args(["chaos", scenario, "--lease", "60s"]).env("TMPDIR", scratch.path());
+        let process = Process::spawn(command.stderr(Stdio::null()));
+        let is_frozen = |child: &PathBuf| state(child) == Some('T');
+        let children =
+            wait_for("a frozen child", || children(process.id()), |all| all.iter().any(is_frozen));
+        assert_eq!(children.len(), 4);
+
+        process.signal(signal);
+
+        let code = process.wait().code();
+        let has_ended = |child: &PathBuf| matches!(state(child), None | Some('Z'));
+        wait_until("its children to end", || children.iter().all(has_ended));
+        if signal == Signal::INT {
+            assert_eq!((code, fs::read_dir(&scratch).unwrap().count()), (Some(130), 0));
+        }
+    }
+}
+
+/// For a `haltgate` that first runs a line of shell.
+fn options(scratch: &Path, line: &str) -> Options {
+    let program = scratch.join("haltgate");
+    fs::write(&program, format!("#!/bin/sh\n{line}\nexec '{HALTGATE}' \"$@\"\n")).unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
+    Options { program, scratch: scratch.to_owned(), lease: SHORT_LEASE, bound: None }
+}
+
+/// Their folders in `/proc`.
+fn children(parent: u32) -> Vec<PathBuf> {
+    let all = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    all.filter(|process| stat(process, 1) == Some(parent.to_string())).collect()
+}
+
+fn state(process: &Path) -> Option<char> {
+    stat(process, 0)?.chars().next()
+}
+
+/// A field of those that follow the process's name.
+fn stat(process: &Path, field: usize) -> Option<String> {
+    let stat = fs::read_to_string(process.join("stat")).ok()?;
+    stat.rsplit_once(") ")?.1.split(' ').nth(field).map(str::to_owned)
+}
