@@ -178,9 +178,13 @@ async fn receive(
     let _serving = connection.serve(class);
     let response = next.run(request).await;
     let status = response.status();
-    if status == StatusCode::TOO_MANY_REQUESTS
-        || (status.is_client_error() && class != Class::Operator)
-    {
+    let is_slowed = match status {
+        StatusCode::TOO_MANY_REQUESTS => true,
+        // Only the ledger forbids, so this caller has waited its turn already.
+        StatusCode::FORBIDDEN => false,
+        _ => status.is_client_error() && class != Class::Operator,
+    };
+    if is_slowed {
         sleep(REFUSAL_DELAY).await;
     }
     response
