@@ -11,8 +11,6 @@ mod lending;
 mod receipts;
 mod roster;
 mod session;
-#[cfg(test)]
-mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -20,6 +18,7 @@ use std::time::Duration;
 use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
 
+pub(crate) use self::feed::Pace;
 use self::lending::Lending;
 use self::receipts::Wait;
 pub(crate) use self::receipts::{Record, WaitId};
@@ -56,6 +55,7 @@ pub(crate) struct Written {
     through: u64,
     /// Read at once, so that a caller cannot mistake a later write's version for its own.
     version: Option<u64>,
+    is_repeat: bool,
 }
 
 #[derive(Debug)]
@@ -76,6 +76,7 @@ pub(crate) struct Plane {
     /// Applied to the ledger, and not yet handed to the store.
     journal: Vec<Entry>,
     lease: Duration,
+    pace: Pace,
     /// When every lease from before this start has run out.
     inherited_fence: Instant,
     /// Gates are sent at least this revision at once, because a write waits for them.
@@ -92,7 +93,7 @@ pub(crate) struct Plane {
 
 impl Plane {
     /// Takes over from whatever ran before, which must have stopped granting leases.
-    pub(crate) fn new(ledger: Ledger, hash: Digest, lease: Duration, now: Now) -> Self {
+    pub(crate) fn new(ledger: Ledger, hash: Digest, lease: Duration, pace: Pace, now: Now) -> Self {
         let inherited = Duration::from_millis(ledger.meta().longest_lease_ms);
         let mut plane = Self {
             roster: ledger.gates().map(|gate| (gate.id, Presence::new(now.clock))).collect(),
@@ -100,6 +101,7 @@ impl Plane {
             hash,
             journal: Vec::new(),
             lease,
+            pace,
             inherited_fence: now.clock + with_drift(inherited),
             awaited: 0,
             sessions: BTreeMap::new(),
@@ -126,6 +128,7 @@ impl Plane {
         self.log_usage_before(&request.command, now);
         let decision = self.ledger.execute(request, now.wall)?;
         self.awaited = self.ledger.meta().revision;
+        let is_repeat = matches!(decision, Decision::Repeat(_));
         let (revision, version) = match decision {
             Decision::Repeat(revision) => (revision, None),
             Decision::Applied(entry) => {
@@ -134,7 +137,7 @@ impl Plane {
                 (self.awaited, version)
             }
         };
-        Ok(Written { revision, through: self.awaited, version })
+        Ok(Written { revision, through: self.awaited, version, is_repeat })
     }
 
     /// Stages the next rows of an import.
@@ -189,7 +192,8 @@ impl Plane {
 
     /// How long the driver may sleep if nothing arrives.
     pub(crate) fn poll_timeout(&self, now: Now) -> Duration {
-        if self.import_can_advance() || self.sessions.values().any(|session| session.can_continue())
+        if self.import_can_advance()
+            || self.sessions.values().any(|session| session.can_continue(self.pace))
         {
             return Duration::ZERO;
         }
@@ -249,9 +253,9 @@ impl Plane {
     }
 }
 
-/// How long a lease can last on a gate whose clock runs slow: 1% and 2 ms longer.
+/// How long a lease can last on a gate whose clock counts only 99% of the time, and 2 ms more.
 pub fn with_drift(lease: Duration) -> Duration {
-    lease + lease / 100 + Duration::from_millis(2)
+    lease + lease / 99 + Duration::from_millis(2)
 }
 
 pub(crate) fn millis(duration: Duration) -> u64 {

@@ -3,6 +3,7 @@
 //! The lease is renewed in one place, and only behind every change that its answer names.
 
 mod account;
+mod at;
 mod grants;
 mod permits;
 mod update;
@@ -12,6 +13,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::at::GateAt;
 use self::permits::Permits;
 use self::update::{Conclusion, Part, Record};
 use crate::cache::Cache;
@@ -21,6 +23,7 @@ use crate::error::LinkError;
 use crate::gate::Gate;
 use crate::protocol::wire::{self, down, up};
 use crate::protocol::{MAX_LEASE, VERSION};
+use crate::table::SHARDS;
 
 const HEARTBEATS_PER_LEASE: u32 = 5;
 /// An answer to an older heartbeat than these would grant a lease that has already run out.
@@ -64,6 +67,8 @@ struct Stream {
     records: Vec<Record>,
     /// Whether a whole update has arrived, which brings the recalls that fell due while away.
     synced: bool,
+    /// Whether any part of the unfinished update has stopped something.
+    has_stops: bool,
 }
 
 impl Replica {
@@ -75,9 +80,13 @@ impl Replica {
     pub(crate) fn with_outage_grace(name: &str, outage_grace: Duration) -> io::Result<Self> {
         let mut secret = [0; 16];
         getrandom::fill(&mut secret).map_err(io::Error::other)?;
-        let cache = Arc::new(Cache::new(outage_grace)?);
-        cache.authority.lease.set(Instant::now());
-        Ok(Self {
+        Ok(Self::around(Cache::new(outage_grace, SHARDS)?, name, secret, Instant::now()))
+    }
+
+    fn around(cache: Cache, name: &str, secret: [u8; 16], now: Instant) -> Self {
+        let cache = Arc::new(cache);
+        cache.authority.lease.set(now);
+        Self {
             permits: Permits::new(Arc::clone(&cache)),
             cache,
             name: name.to_owned(),
@@ -89,7 +98,7 @@ impl Replica {
             next_nonce: 0,
             stream: None,
             outbox: VecDeque::new(),
-        })
+        }
     }
 
     /// The gate that this replica feeds.
@@ -249,6 +258,7 @@ impl Replica {
             self.cache.authority.set_fleet_paused(true);
         }
         if !stops.is_empty() {
+            stream.has_stops = true;
             self.cache.wake_waiters();
             let fleet_stopped_at = part.conclusion.as_ref().map_or(0, |end| end.fleet_stopped_at);
             self.permits.count_cuts(&stops, fleet_stopped_at, now);
@@ -265,7 +275,8 @@ impl Replica {
             }
             confirmed = to.revision;
             self.conclude(std::mem::take(&mut stream.records), end, from_scratch, now)?;
-            self.report(!stops.is_empty() || !stream.synced);
+            // Ahead of the confirmation, since the control plane takes silence to mean no cuts.
+            self.report(std::mem::take(&mut stream.has_stops) || !stream.synced);
             stream.synced = true;
         }
         self.outbox.push_back(up::Kind::Confirm(wire::Confirm { revision: confirmed }));
