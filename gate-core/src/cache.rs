@@ -96,7 +96,7 @@ impl Cache {
         }
         // After a restore, the ticket's generation may belong to another key.
         if ticket.history < history {
-            return Some(Err(Reason::Revoked));
+            return Some(Err(Revoked));
         }
         Some(match self.grants.get(&ticket.grant) {
             Some((cell, _)) if model.is_none_or(|model| cell.covers(model)) => Ok(cell),
