@@ -29,7 +29,7 @@ pub(super) struct Caller {
     mac: Hmac<Sha256>,
     path: String,
     idempotency_key: Option<Vec<u8>>,
-    _open: Arc<OwnedSemaphorePermit>,
+    _open: Arc<Option<OwnedSemaphorePermit>>,
 }
 
 /// One write, with what makes it safe to repeat.
@@ -62,8 +62,13 @@ impl FromRequestParts<Api> for Caller {
         let idempotency_key = parts.headers.get(IDEMPOTENCY_KEY).map(|key| key.as_bytes().to_vec());
         limits::IDEMPOTENCY_KEY_BYTES
             .check("the idempotency key", idempotency_key.as_ref().map_or(0, Vec::len))?;
+        // Only connections bound stops, so that neither a token's other work nor a rogue sub-agent
+        // can use up the room for one.
+        let is_write = !parts.method.is_safe();
+        let action = parts.uri.path().rsplit('/').next();
+        let is_stop = is_write && matches!(action, Some("revoke" | "pause" | "complete"));
         Ok(Self {
-            _open: Arc::new(driver.open_request(!parts.method.is_safe())?),
+            _open: Arc::new((!is_stop).then(|| driver.open_request(is_write)).transpose()?),
             driver,
             credential,
             mac: Hmac::new_from_slice(secret.as_bytes())

@@ -104,6 +104,11 @@ impl Handle {
         self.has_role_for(Permission::Operate)
     }
 
+    /// The same for every secret of one caller.
+    pub(crate) fn party(&self) -> usize {
+        Arc::as_ptr(&self.share).addr()
+    }
+
     /// Counts one of this caller's requests as open, for as long as the result is kept.
     pub(crate) fn open_request(&self, is_write: bool) -> Result<OwnedSemaphorePermit> {
         let open = Arc::clone(if is_write { &self.share.writes } else { &self.share.reads });
@@ -203,11 +208,16 @@ impl Handle {
 }
 
 impl PendingWrite {
-    /// Writes pile up while a gate is silent, and the last places are kept for tokens.
+    /// Writes pile up while a gate is silent, and the last places are kept for tokens. That is just
+    /// when a stop is needed, so one needs no place; an agent's are bounded by the grants it can end.
     pub(super) fn check_room(&self, plane: &Plane) -> Result<()> {
         let is_token = plane.ledger().tree().with_digest(&self.request.credential).is_none();
         let limit = if is_token { limits::WAITING_WRITES } else { limits::WAITING_AGENT_WRITES };
-        if plane.waiting_writes() >= limit.count() {
+        let needs_no_place = || match is_token {
+            true => self.request.command.is_stop(),
+            false => plane.ledger().would_end_a_grant(&self.request),
+        };
+        if plane.waiting_writes() >= limit.count() && !needs_no_place() {
             return Err(limit.reached("the queue of writes that wait for a gate"));
         }
         Ok(())

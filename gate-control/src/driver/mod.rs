@@ -6,6 +6,7 @@
 mod directory;
 mod handle;
 mod host;
+mod owed;
 mod queues;
 mod run;
 #[cfg(test)]
@@ -22,9 +23,10 @@ use tokio::runtime;
 use tokio::sync::watch;
 
 use self::directory::Directory;
-use self::handle::Job;
 pub(crate) use self::handle::{Done, Handle, Relay, Traffic, unavailable};
+use self::handle::{Job, outcome_unknown};
 use self::host::{Host, Inbox, Input};
+use self::owed::OwedStops;
 use self::run::Run;
 pub(crate) use self::view::View;
 use crate::plane::{Now, Pace};
@@ -36,6 +38,7 @@ pub(crate) struct Driver<S = Store> {
     store: S,
     settings: Settings,
     state: State,
+    owed: OwedStops,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -98,8 +101,8 @@ impl Driver {
 
 impl<S: Storage> Driver<S> {
     fn begin(mut store: S, settings: Settings, now: impl Fn() -> Now) -> Result<Self, StoreError> {
-        let state = State::Serving(Box::new(Run::begin(&mut store, settings, now)?));
-        Ok(Self { store, settings, state })
+        let state = State::Serving(Box::new(Run::begin(&mut store, settings, &[], now)?));
+        Ok(Self { store, settings, state, owed: OwedStops::default() })
     }
 
     /// One step, or one move towards recovery. It breaks when the driver has been stopped.
@@ -114,6 +117,7 @@ impl<S: Storage> Driver<S> {
         };
         tracing::error!(%error, "the store failed; gates will deny everything until it recovers");
         let flow = if run.is_stopping() { Break(()) } else { Continue(()) };
+        self.owed = run.owed_stops();
         // Dropping the run ends every stream.
         self.state = State::Failed { retry_at: host.now().clock + RETRY_PERIOD };
         flow
@@ -123,12 +127,19 @@ impl<S: Storage> Driver<S> {
     fn recover(&mut self, retry_at: Instant, host: &mut impl Host) -> ControlFlow<()> {
         match host.next(retry_at.since(host.now().clock)) {
             Some(Input::Job(Job::Stop)) => return Break(()),
-            Some(Input::Job(Job::Write(write))) => _ = write.reply.send(Err(unavailable())),
+            Some(Input::Job(Job::Write(write))) => {
+                let kept =
+                    || outcome_unknown("the store has failed, and it is kept for when it is back");
+                let is_kept = self.owed.offer(write.request);
+                _ = write.reply.send(Err(if is_kept { kept() } else { unavailable() }));
+            }
             _ => {}
         }
         if host.now().clock >= retry_at {
-            self.state = match Run::begin(&mut self.store, self.settings, || host.now()) {
+            let owed = &self.owed.requests;
+            self.state = match Run::begin(&mut self.store, self.settings, owed, || host.now()) {
                 Ok(run) => {
+                    self.owed = OwedStops::default();
                     tracing::info!("the store has recovered");
                     State::Serving(Box::new(run))
                 }

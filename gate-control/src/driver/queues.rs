@@ -16,6 +16,8 @@ use crate::plane::SessionId;
 const CAPACITY: usize = 4096;
 /// The most weight that one gate has queued: one full piece of a report, or 16 small messages.
 pub(super) const GATE_WINDOW: u32 = 1024;
+/// After this many of operators' writes in one step, another caller gets its turn.
+const URGENT_RUN: usize = 24;
 const PIECE_ACCOUNTS: usize = 512;
 const PIECE_IMPACTS: usize = 32;
 
@@ -42,6 +44,7 @@ pub(super) struct Jobs {
     urgent: mpsc::Receiver<Job>,
     shared: mpsc::Receiver<Queued<Job>>,
     has_shared: bool,
+    urgent_taken: usize,
 }
 
 pub(super) struct Uplinks(mpsc::Receiver<Queued<(SessionId, Traffic)>>);
@@ -51,7 +54,7 @@ pub(super) fn open() -> (Senders, Jobs, Uplinks) {
         (mpsc::channel(CAPACITY), mpsc::channel(CAPACITY), mpsc::channel(CAPACITY));
     (
         Senders { urgent: urgent.0, shared: shared.0, traffic: traffic.0 },
-        Jobs { urgent: urgent.1, shared: shared.1, has_shared: false },
+        Jobs { urgent: urgent.1, shared: shared.1, has_shared: false, urgent_taken: 0 },
         Uplinks(traffic.1),
     )
 }
@@ -65,7 +68,7 @@ impl Default for Share {
 
 impl Jobs {
     pub(super) fn begin_step(&mut self) {
-        self.has_shared = false;
+        (self.has_shared, self.urgent_taken) = (false, 0);
     }
 
     pub(super) async fn recv(&mut self) -> Option<Job> {
@@ -80,14 +83,16 @@ impl Jobs {
     }
 
     pub(super) fn try_recv(&mut self) -> Result<Job, TryRecvError> {
-        match self.urgent.try_recv() {
-            Err(_) if !self.has_shared => {
-                let (job, _turn) = self.shared.try_recv()?;
-                self.has_shared = true;
-                Ok(job)
-            }
-            urgent => urgent,
+        let is_shared_due = self.urgent.is_empty() || self.urgent_taken >= URGENT_RUN;
+        if is_shared_due
+            && !self.has_shared
+            && let Ok((job, _turn)) = self.shared.try_recv()
+        {
+            self.has_shared = true;
+            return Ok(job);
         }
+        self.urgent_taken += 1;
+        self.urgent.try_recv()
     }
 }
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 use gate_core::protocol::Instant;
 
 use super::handle::{Done, Downlink, Job, PendingWrite, Read, Reply, outcome_unknown, unavailable};
+use super::owed::OwedStops;
 use super::{Host, Input, Settings, Traffic, View};
-use crate::ledger::{Entry, Event};
+use crate::ledger::{Entry, Event, Request};
 use crate::plane::{Dismissal, Now, Output, Plane, Record, SessionId, WaitId, Written};
 use crate::problem::Result;
 use crate::store::{Head, Storage, StoreError};
@@ -26,6 +27,8 @@ pub(super) struct Run {
     downlinks: HashMap<SessionId, Downlink>,
     waiting: BTreeMap<WaitId, (Entry, Box<PendingWrite>)>,
     stop_at: Option<Instant>,
+    /// The stops of a step whose commit failed.
+    unstored: Vec<Request>,
 }
 
 /// What one step took in, and owes once it is committed.
@@ -59,14 +62,28 @@ impl Run {
     pub(super) fn begin(
         store: &mut impl Storage,
         settings: Settings,
+        owed_stops: &[Request],
         now: impl Fn() -> Now,
     ) -> Result<Self, StoreError> {
         let Settings { lease, pace, snapshot_after } = settings;
         let (ledger, head, snapshot_at) = store.load()?;
         let plane = Plane::new(ledger, head.1, lease, pace, now());
-        let (downlinks, waiting, stop_at) = Default::default();
-        let mut run =
-            Self { plane, head, snapshot_at, snapshot_after, downlinks, waiting, stop_at };
+        let (downlinks, waiting, stop_at, unstored) = Default::default();
+        let mut run = Self {
+            plane,
+            head,
+            snapshot_at,
+            snapshot_after,
+            downlinks,
+            waiting,
+            stop_at,
+            unstored,
+        };
+        for stop in owed_stops {
+            if let Err(problem) = run.plane.handle_write(stop, now()) {
+                tracing::debug!(code = ?problem.code, "refused a stop that had waited for the store");
+            }
+        }
         run.commit(store, now())?;
         Ok(run)
     }
@@ -98,6 +115,11 @@ impl Run {
         Duration::from_millis(self.plane.ledger().meta().longest_lease_ms)
     }
 
+    /// Call after an error.
+    pub(super) fn owed_stops(&mut self) -> OwedStops {
+        OwedStops::new(std::mem::take(&mut self.unstored), self.plane.ledger())
+    }
+
     pub(super) fn is_stopping(&self) -> bool {
         self.stop_at.is_some()
     }
@@ -109,8 +131,11 @@ impl Run {
         let outcome = committed.as_ref().copied().map_err(outcome_unknown);
         step.replies.into_iter().for_each(|reply| reply(outcome.clone()));
         if let Err(problem) = outcome {
-            for (write, _) in step.writes {
+            for (write, written) in step.writes {
                 _ = write.reply.send(Err(problem.clone()));
+                if written.is_ok() && write.request.command.is_stop() {
+                    self.unstored.push(write.request);
+                }
             }
             return committed;
         }

@@ -77,6 +77,18 @@ impl Command {
         }
     }
 
+    /// Whether it takes authority away, and does nothing else.
+    pub(crate) fn is_stop(&self) -> bool {
+        match self {
+            Self::Act { action, .. } | Self::Select { action, .. } => {
+                matches!(action, Action::Revoke | Action::Pause | Action::Complete)
+            }
+            Self::Fleet { paused, .. } => *paused,
+            Self::RevokeToken { .. } => true,
+            Self::Create(_) | Self::AcceptImport { .. } | Self::CreateToken(_) => false,
+        }
+    }
+
     /// The prefix of the secret that it issues, if any.
     pub(crate) fn issues(&self) -> Option<&'static str> {
         match self {
@@ -145,6 +157,18 @@ impl Ledger {
             }
             _ => None,
         }
+    }
+
+    /// Whether this is an authorized stop of one grant that has yet to end.
+    pub(crate) fn would_end_a_grant(&self, request: &Request) -> bool {
+        let Command::Act { name, action: Action::Revoke | Action::Complete, .. } = &request.command
+        else {
+            return false;
+        };
+        let principal = self.authorize(&request.credential, request.command.permission());
+        let target = principal.and_then(|principal| self.find(&principal, name));
+        let is_new = matches!(self.earlier_write(request.idempotency), Ok(None));
+        is_new && target.is_ok_and(|grant| !self.state(grant.id).0.is_ended())
     }
 
     /// The revision of the write that already used this idempotency key.

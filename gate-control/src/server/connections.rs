@@ -1,9 +1,11 @@
 //! Bounds connections in number and in idle time.
 //!
-//! Each is counted in the class of the best secret that it has shown, and a full class closes its
-//! own oldest. So strangers displace only strangers, and nothing displaces a gate.
+//! Each is counted in the class of the best secret that it has shown, and a full class closes the
+//! oldest of whoever has the most. So a caller displaces only itself or a greedier one of its class,
+//! and nothing displaces a gate.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -31,8 +33,15 @@ pub(super) struct Connections(Mutex<Members>);
 
 #[derive(Debug, Default)]
 struct Members {
-    classes: [BTreeMap<u64, (Instant, CancellationToken)>; 3],
+    classes: [BTreeMap<u64, Member>; 3],
     next_place: u64,
+}
+
+#[derive(Debug)]
+struct Member {
+    party: usize,
+    since: Instant,
+    displaced: CancellationToken,
 }
 
 #[derive(Debug)]
@@ -47,6 +56,8 @@ pub(super) struct Connection {
 #[derive(Debug)]
 struct State {
     class: Class,
+    /// Who gave it that class. Strangers are all one party.
+    party: usize,
     /// In its class. It has none while it carries a gate.
     place: Option<u64>,
     requests: usize,
@@ -66,7 +77,9 @@ impl Connections {
         let is_crowded = || {
             let strangers = &lock(&self.0).classes[Class::Stranger as usize];
             strangers.len() >= limits::CONNECTIONS.count()
-                && strangers.first_key_value().is_some_and(|(_, (at, _))| at.elapsed() < GRACE)
+                && strangers
+                    .first_key_value()
+                    .is_some_and(|(_, oldest)| oldest.since.elapsed() < GRACE)
         };
         while is_crowded() {
             sleep(Duration::from_millis(1)).await;
@@ -75,8 +88,9 @@ impl Connections {
 
     pub(super) fn admit(self: &Arc<Self>) -> Arc<Connection> {
         let (class, displaced) = (Class::Stranger, CancellationToken::new());
-        let place = Some(self.join(class, &displaced));
-        let state = State { class, place, requests: 0, gates: 0, active_at: Instant::now() };
+        let place = Some(self.join(class, 0, &displaced));
+        let state =
+            State { class, party: 0, place, requests: 0, gates: 0, active_at: Instant::now() };
         Arc::new(Connection {
             all: Arc::clone(self),
             state: Mutex::new(state),
@@ -85,16 +99,20 @@ impl Connections {
         })
     }
 
-    fn join(&self, class: Class, displaced: &CancellationToken) -> u64 {
+    fn join(&self, class: Class, party: usize, displaced: &CancellationToken) -> u64 {
         let Members { classes, next_place } = &mut *lock(&self.0);
         let members = &mut classes[class as usize];
         if members.len() >= limits::CONNECTIONS.count()
-            && let Some((_, (_, oldest))) = members.pop_first()
+            && let Some(place) = first_to_go(class, members)
+            && let Some(member) = members.remove(&place)
         {
-            oldest.cancel();
+            member.displaced.cancel();
         }
         *next_place += 1;
-        members.insert(*next_place, (Instant::now(), displaced.clone()));
+        members.insert(
+            *next_place,
+            Member { party, since: Instant::now(), displaced: displaced.clone() },
+        );
         *next_place
     }
 
@@ -107,12 +125,12 @@ impl Connections {
 
 impl Connection {
     /// A request has arrived, from a caller of that class.
-    pub(super) fn serve(&self, class: Class) -> Serving<'_> {
+    pub(super) fn serve(&self, class: Class, party: usize) -> Serving<'_> {
         let mut state = lock(&self.state);
         state.requests += 1;
         if class > state.class {
             self.all.leave(&mut state);
-            state.class = class;
+            (state.class, state.party) = (class, party);
             self.rejoin(&mut state);
         }
         Serving(self)
@@ -150,7 +168,8 @@ impl Connection {
     }
 
     fn rejoin(&self, state: &mut State) {
-        state.place = (state.gates == 0).then(|| self.all.join(state.class, &self.displaced));
+        state.place =
+            (state.gates == 0).then(|| self.all.join(state.class, state.party, &self.displaced));
     }
 }
 
@@ -174,6 +193,17 @@ impl Drop for Carrying {
         state.gates -= 1;
         self.0.rejoin(&mut state);
     }
+}
+
+fn first_to_go(class: Class, members: &BTreeMap<u64, Member>) -> Option<u64> {
+    if class == Class::Stranger {
+        return members.keys().next().copied();
+    }
+    let mut parties = HashMap::new();
+    for (&place, member) in members {
+        parties.entry(member.party).or_insert((0_usize, Reverse(place))).0 += 1;
+    }
+    parties.into_values().max().map(|(_, Reverse(oldest))| oldest)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

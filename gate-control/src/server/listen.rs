@@ -170,12 +170,13 @@ async fn receive(
     next: Next,
 ) -> Response {
     let secret = bearer(request.headers()).ok();
-    let class = match secret.and_then(|secret| driver.acting_for(&Digest::of(secret)).ok()) {
+    let caller = secret.and_then(|secret| driver.acting_for(&Digest::of(secret)).ok());
+    let class = match &caller {
         Some(caller) if caller.is_operator() => Class::Operator,
         Some(_) => Class::Guest,
         None => Class::Stranger,
     };
-    let _serving = connection.serve(class);
+    let _serving = connection.serve(class, caller.as_ref().map_or(0, Handle::party));
     let response = next.run(request).await;
     let status = response.status();
     let is_slowed = match status {

@@ -63,6 +63,8 @@ fn idle_connections_displace_only_their_own_kind() {
         socket
     };
     let mut operator = open(&plane.token("admin"));
+    let neighbours_key = plane.admin().create("neighbour");
+    let mut neighbour = open(&neighbours_key);
 
     let over = 0..=limits::CONNECTIONS.count();
     let mut agents = Vec::from_iter(over.clone().map(|_| open(&key)));
@@ -71,6 +73,8 @@ fn idle_connections_displace_only_their_own_kind() {
     assert!(agents.remove(0).rest().contains("agent"));
     assert_eq!(strangers.remove(0).rest(), "");
     assert!(!strangers.last().unwrap().is_readable(), "it took the time-out to close them");
+    neighbour.0.write_all(request("GET /v1/grants", &neighbours_key, "").as_bytes()).unwrap();
+    assert!(neighbour.rest().contains(r#""grants""#));
     let stop = request("POST /v1/grants/agent/pause", &plane.token("admin"), "");
     operator.0.write_all(stop.as_bytes()).unwrap();
     assert!(operator.rest().contains(r#""outcome":"confirmed""#));

@@ -73,9 +73,10 @@ fn two_hundred_kills_during_writes_lose_no_acknowledged_write() {
 #[test]
 fn full_disk_is_named_gives_no_receipt_and_gates_deny_until_there_is_room() {
     let (plane, disk) = Plane::on_faulty_disk(SHORT_LEASE);
-    let (key, other_key) = (plane.admin().create("agent"), plane.admin().create("other"));
+    let [key, later_key, other_key] =
+        ["agent", "later", "other"].map(|it| plane.admin().create(it));
     let (worker, gate) = (plane.worker("worker"), plane.gate("gate"));
-    [&key, &other_key].into_iter().for_each(|key| worker.watch(key));
+    [&key, &later_key, &other_key].into_iter().for_each(|key| worker.watch(key));
     let revoke = ["revoke", "agent", "--idempotency-key", "once"];
 
     disk.set(1);
@@ -88,12 +89,15 @@ fn full_disk_is_named_gives_no_receipt_and_gates_deny_until_there_is_room() {
     assert!(plane.log().contains("disk is full"));
     let problem = || format!("{:?}", gate.status().problem);
     wait_for("the gate to say why", problem, |problem| problem.contains("cannot use its store"));
+    assert_eq!(plane.admin().try_act("later", "revoke", json!({})).code(), Code::OutcomeUnknown);
+    assert_eq!(plane.admin().try_create("new", json!({})).code(), Code::Unavailable);
 
     disk.set(0);
     worker.wait_for(&other_key, Verdict::Allow);
-    assert_eq!(plane.admin().show("agent").state, State::Active);
+    [&key, &later_key].into_iter().for_each(|key| worker.assert_denies_since(key, deadline));
+    let states = ["agent", "later"].map(|name| plane.admin().show(name).state);
+    assert_eq!(states, [State::Revoked; 2]);
     plane.cli(&revoke).succeeds();
-    worker.assert_denies_since(&key, Instant::now());
     assert!(plane.admin().verify().valid);
 }
 

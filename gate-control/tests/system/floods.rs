@@ -107,11 +107,36 @@ fn agents_requests_are_limited_over_its_whole_tree_and_a_stop_overtakes_them() {
 }
 
 #[test]
+fn caller_that_has_used_up_its_requests_can_still_stop() {
+    let plane = Plane::start(Duration::from_secs(60));
+    let key = plane.admin().create("team");
+    let rogue = plane.caller(&key).delegate(json!({ "name": "rogue" }));
+    let (admin, frozen) = (plane.token("admin"), plane.worker("frozen"));
+    frozen.process.freeze();
+
+    for (hog, stopper, path) in
+        [(&rogue, &key, "grants/team/rogue/revoke"), (&admin, &admin, "fleet/pause")]
+    {
+        let create = |number: usize| {
+            let body = json!({ "name": format!("new-{number}"), "owner": "ada" }).to_string();
+            Socket::send(plane.url(), request("POST /v1/grants", hog, &body))
+        };
+        let mut waiting = Vec::from_iter((0..=limits::OPEN_REQUESTS.count()).map(create));
+        let answered = || waiting.iter().position(Socket::is_readable);
+        let refused = wait_for("a refusal", answered, Option::is_some).unwrap();
+        assert_eq!(waiting.remove(refused).answer().unwrap().status, 429);
+
+        let stop = plane.caller(stopper).post(&format!("/v1/{path}?wait_ms=0"), json!({}));
+        assert_eq!(stop.status, 202, "{stop:?}");
+    }
+}
+
+#[test]
 fn agents_cannot_take_the_last_places_to_wait_for_a_gate() {
     let plane = Plane::start(Duration::from_secs(60));
     let key = plane.admin().create("agent");
     let agent = plane.caller(&key);
-    agent.delegate(json!({ "name": "child" }));
+    ["child", "sibling"].into_iter().for_each(|name| _ = agent.delegate(json!({ "name": name })));
     let frozen = plane.worker("frozen");
     frozen.process.freeze();
     let path = "/v1/grants/agent/child/revoke?wait_ms=0";
@@ -130,6 +155,8 @@ fn agents_cannot_take_the_last_places_to_wait_for_a_gate() {
     assert_eq!(problem.code, Code::Busy);
     assert!(problem.message.contains(limits::WAITING_AGENT_WRITES.name), "{problem}");
     assert_eq!(stop(&plane.admin()).status, 202);
+    let first_stop = agent.post("/v1/grants/agent/sibling/revoke?wait_ms=0", json!({}));
+    assert_eq!(first_stop.status, 202);
     frozen.process.thaw();
     wait_until("room", || stop(&agent).is_success());
 }
