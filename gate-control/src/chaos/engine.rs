@@ -1,5 +1,5 @@
 //! A stand-in for an inference engine, in a process of its own: gates, and a stream on each for
-//! every key, spending a token at each step and recording what happened.
+//! every key, spending a token at each step, trying new requests, and recording what happened.
 //!
 //! Its parent writes one line of JSON for the plan and one for each question, and reads one for
 //! each answer. Secrets are therefore in no command line and no environment.
@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gate_core::{Config, Gate, Permit};
 use serde::de::DeserializeOwned;
@@ -20,6 +20,9 @@ use super::{PATIENCE, Process, wait_for};
 
 /// The hidden subcommand that runs [`serve`].
 pub const SUBCOMMAND: &str = "chaos-engine";
+pub(super) const ENDED: &str = "a gate process ended by itself";
+/// An admission costs far more than a check, so one is tried only once in the time of these.
+const STEPS_PER_ADMISSION: u32 = 50;
 
 /// It holds secrets, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,7 +32,8 @@ pub struct Plan {
     pub url: String,
     pub token: String,
     pub gates: u32,
-    pub keys: Vec<String>,
+    /// In groups, whose streams testify together.
+    pub keys: Vec<Vec<String>>,
     /// The pause after each step.
     pub pace: Duration,
 }
@@ -49,15 +53,44 @@ impl Engine {
         Ok(engine)
     }
 
-    /// From each gate, about the key at that place in the plan.
-    pub fn testify(&self, key: usize, window: Window) -> io::Result<Vec<Testimony>> {
-        self.ask(&(key, window))
+    /// From each gate, about each key of the group at that place in the plan.
+    pub fn testify(&self, group: usize, window: Window) -> io::Result<Vec<Testimony>> {
+        self.ask(&(group, window))
     }
 
     fn ask<T: DeserializeOwned>(&self, question: &impl Serialize) -> io::Result<T> {
-        self.process.write_line(&serde_json::to_string(question)?)?;
-        let answer = self.process.read_line(2 * PATIENCE)?;
-        Ok(serde_json::from_str(&answer.ok_or_else(|| io::Error::other("a gate process ended"))?)?)
+        let question = serde_json::to_string(question)?;
+        let answer =
+            self.process.write_line(&question).and_then(|()| self.process.read_line(2 * PATIENCE));
+        match answer {
+            Ok(Some(answer)) => Ok(serde_json::from_str(&answer)?),
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(io::Error::other(format!("a gate process did not answer: {error}")))
+            }
+            _ => Err(io::Error::other(ENDED)),
+        }
+    }
+}
+
+/// One key on one gate.
+struct Stream {
+    gate: Gate,
+    key: String,
+    permit: Permit,
+    record: Record,
+}
+
+impl Stream {
+    fn start(gate: &Gate, key: &str) -> io::Result<Self> {
+        let permit = admit(gate, key)?;
+        Ok(Self { gate: gate.clone(), key: key.to_owned(), permit, record: Record::default() })
+    }
+
+    fn step(&mut self, tries_admission: bool) {
+        self.record.check(|| self.permit.spend(1).is_allowed());
+        if tries_admission {
+            self.record.admission(|| self.gate.admit_ignoring_scope(&self.key).is_ok());
+        }
     }
 }
 
@@ -71,16 +104,23 @@ pub fn serve() -> io::Result<()> {
         Gate::start(&config).map_err(io::Error::other)
     };
     let gates = (0..plan.gates).map(start).collect::<io::Result<Vec<_>>>()?;
-    let stream = |gate, key| Ok((admit(gate, key)?, Record::default()));
-    let streams = plan.keys.iter().map(|key| gates.iter().map(|gate| stream(gate, key)).collect());
-    let streams: Arc<Mutex<Vec<Vec<_>>>> =
-        Arc::new(Mutex::new(streams.collect::<io::Result<_>>()?));
+    let start_group = |keys: &Vec<String>| {
+        let streams = keys.iter().flat_map(|key| gates.iter().map(|gate| Stream::start(gate, key)));
+        streams.collect::<io::Result<Vec<_>>>()
+    };
+    let streams = plan.keys.iter().map(start_group).collect::<io::Result<Vec<_>>>()?;
+    let streams = Arc::new(Mutex::new(streams));
 
     let running = Arc::clone(&streams);
     thread::Builder::new().spawn(move || {
+        let mut next_admission = Instant::now();
         loop {
+            let tries_admission = Instant::now() >= next_admission;
+            if tries_admission {
+                next_admission = Instant::now() + plan.pace * STEPS_PER_ADMISSION;
+            }
             let mut streams = running.lock().unwrap_or_else(PoisonError::into_inner);
-            streams.iter_mut().flatten().for_each(|(permit, record)| record.spend(permit));
+            streams.iter_mut().flatten().for_each(|stream| stream.step(tries_admission));
             drop(streams);
             thread::sleep(plan.pace);
         }
@@ -88,10 +128,10 @@ pub fn serve() -> io::Result<()> {
 
     answer(&())?;
     for line in lines {
-        let (key, window): (usize, Window) = serde_json::from_str(&line?)?;
+        let (group, window): (usize, Window) = serde_json::from_str(&line?)?;
         let streams = streams.lock().unwrap_or_else(PoisonError::into_inner);
-        let records = streams.get(key).into_iter().flatten();
-        let testimonies = Vec::from_iter(records.map(|(_, record)| record.testify(window)));
+        let group = streams.get(group).into_iter().flatten();
+        let testimonies = Vec::from_iter(group.map(|stream| stream.record.testify(window)));
         drop(streams);
         answer(&testimonies)?;
     }
@@ -99,7 +139,7 @@ pub fn serve() -> io::Result<()> {
 }
 
 fn admit(gate: &Gate, key: &str) -> io::Result<Permit> {
-    let permit = wait_for(PATIENCE, || Ok(gate.admit_ignoring_scope(key).ok()))?;
+    let permit = wait_for(PATIENCE, || gate.admit_ignoring_scope(key).ok());
     permit.ok_or_else(|| {
         io::Error::other("a gate got no lease; the machine may be too busy for one so short")
     })

@@ -4,12 +4,14 @@
 //! counted as late came from a check that really began after the bound.
 
 use gate_core::protocol::Instant;
-use gate_core::{Permit, Verdict};
 use serde::{Deserialize, Serialize};
 
-/// Every check of one stream, in order: when it began, and whether it allowed a token.
+/// What one gate was asked about one key, in order: when each call began, and whether it allowed.
 #[derive(Debug, Default)]
-pub(super) struct Record(Vec<(u64, bool)>);
+pub(super) struct Record {
+    checks: Vec<(u64, bool)>,
+    admissions: Vec<(u64, bool)>,
+}
 
 /// From the bound on, a stream must be allowed nothing. Both are readings of the lease clock.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -29,6 +31,8 @@ pub struct Testimony {
     pub last_allow_ns: Option<u64>,
     pub checks_after_bound: u64,
     pub tokens_after_bound: u64,
+    pub admissions_tried_after_bound: u64,
+    pub admissions_after_bound: u64,
 }
 
 /// What is being held to a bound.
@@ -45,33 +49,66 @@ pub enum Promise {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Trial {
     pub promise: Promise,
+    /// How many testified, over all gates.
+    pub streams: usize,
     /// To the last allowed check on any gate, from the fault or from sending the stop.
     pub refusal_us: u64,
     pub bound_us: u64,
     pub tokens_after_bound: u64,
     pub checks_after_bound: u64,
-    /// Whether a gate had something to stop, and every gate was checked after the bound.
-    pub conclusive: bool,
+    pub admissions_after_bound: u64,
+    pub admissions_tried_after_bound: u64,
+    pub doubt: Option<Doubt>,
+}
+
+/// Why a trial with nothing late in it proves nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Doubt {
+    /// There was nothing to stop.
+    NoGateRunning,
+    /// Some gate was not asked for both a token and an admission after the bound.
+    GateUnchecked,
 }
 
 impl Record {
-    pub(super) fn spend(&mut self, permit: &Permit) {
+    pub(super) fn check(&mut self, allows: impl FnOnce() -> bool) {
         let began = Instant::now();
-        self.0.push((began.as_nanos(), permit.spend(1) == Verdict::Allow));
+        self.checks.push((began.as_nanos(), allows()));
+    }
+
+    pub(super) fn admission(&mut self, admits: impl FnOnce() -> bool) {
+        let began = Instant::now();
+        self.admissions.push((began.as_nanos(), admits()));
     }
 
     pub(super) fn testify(&self, window: Window) -> Testimony {
-        let place = |at: u64| self.0.partition_point(|&(began, _)| began < at);
-        let (before, within) = self.0.split_at(place(window.start_ns));
-        let late = &self.0[place(window.bound_ns)..];
+        let place =
+            |calls: &[(u64, bool)], at: u64| calls.partition_point(|&(began, _)| began < at);
+        let tried_and_allowed_late = |calls: &[(u64, bool)]| {
+            let late = &calls[place(calls, window.bound_ns)..];
+            (late.len() as u64, late.iter().filter(|(_, allowed)| *allowed).count() as u64)
+        };
+        let (checks_after_bound, tokens_after_bound) = tried_and_allowed_late(&self.checks);
+        let (admissions_tried_after_bound, admissions_after_bound) =
+            tried_and_allowed_late(&self.admissions);
+        let (before, within) = self.checks.split_at(place(&self.checks, window.start_ns));
         let allows = || within.iter().filter(|(_, allowed)| *allowed).map(|&(began, _)| began);
         Testimony {
             was_running: before.last().is_some_and(|&(_, allowed)| allowed),
             first_allow_ns: allows().next(),
             last_allow_ns: allows().next_back(),
-            checks_after_bound: late.len() as u64,
-            tokens_after_bound: late.iter().filter(|(_, allowed)| *allowed).count() as u64,
+            checks_after_bound,
+            tokens_after_bound,
+            admissions_tried_after_bound,
+            admissions_after_bound,
         }
+    }
+}
+
+impl Testimony {
+    pub(super) fn was_tried_after_bound(&self) -> bool {
+        self.checks_after_bound > 0 && self.admissions_tried_after_bound > 0
     }
 }
 
@@ -86,16 +123,26 @@ impl Window {
 }
 
 impl Trial {
-    pub(super) fn judge(promise: Promise, window: Window, gates: &[Testimony]) -> Self {
-        let last_allow = gates.iter().filter_map(|gate| gate.last_allow_ns).max();
+    pub(super) fn judge(promise: Promise, window: Window, streams: &[Testimony]) -> Self {
+        let last_allow = streams.iter().filter_map(|stream| stream.last_allow_ns).max();
+        let total = |count: fn(&Testimony) -> u64| streams.iter().map(count).sum();
+        let doubt = if !streams.iter().all(Testimony::was_tried_after_bound) {
+            Some(Doubt::GateUnchecked)
+        } else if !streams.iter().any(|stream| stream.was_running) {
+            Some(Doubt::NoGateRunning)
+        } else {
+            None
+        };
         Self {
             promise,
+            streams: streams.len(),
             refusal_us: last_allow.map_or(0, |at| window.micros_to(at)),
             bound_us: window.micros_to(window.bound_ns),
-            tokens_after_bound: gates.iter().map(|gate| gate.tokens_after_bound).sum(),
-            checks_after_bound: gates.iter().map(|gate| gate.checks_after_bound).sum(),
-            conclusive: gates.iter().any(|gate| gate.was_running)
-                && gates.iter().all(|gate| gate.checks_after_bound > 0),
+            tokens_after_bound: total(|stream| stream.tokens_after_bound),
+            checks_after_bound: total(|stream| stream.checks_after_bound),
+            admissions_after_bound: total(|stream| stream.admissions_after_bound),
+            admissions_tried_after_bound: total(|stream| stream.admissions_tried_after_bound),
+            doubt,
         }
     }
 }
@@ -106,20 +153,35 @@ mod tests {
 
     const WINDOW: Window = Window { start_ns: 2_000, bound_ns: 5_000 };
 
-    /// One gate for each text, and one check each microsecond: `+` allows, `-` refuses.
-    fn judge(gates: &[&str]) -> Trial {
+    /// One call each microsecond: `+` allows, `-` refuses.
+    fn calls(text: &str) -> Vec<(u64, bool)> {
+        let calls = (0..).step_by(1_000).zip(text.chars()).filter(|(_, it)| *it != ' ');
+        calls.map(|(at, it)| (at, it == '+')).collect()
+    }
+
+    fn judge_admitting(admissions: &str, gates: &[&str]) -> Trial {
         let testify = |checks: &&str| {
-            let checks = (0..).step_by(1_000).zip(checks.chars()).filter(|(_, it)| *it != ' ');
-            Record(checks.map(|(at, it)| (at, it == '+')).collect()).testify(WINDOW)
+            Record { checks: calls(checks), admissions: calls(admissions) }.testify(WINDOW)
         };
         Trial::judge(Promise::Lease, WINDOW, &Vec::from_iter(gates.iter().map(testify)))
+    }
+
+    /// One gate for each text of checks.
+    fn judge(gates: &[&str]) -> Trial {
+        judge_admitting("+     -", gates)
+    }
+
+    #[test]
+    fn an_admission_is_late_even_if_the_running_stream_stopped() {
+        let trial = judge_admitting("+   + +-", &["+++-----"]);
+        assert_eq!((trial.admissions_after_bound, trial.tokens_after_bound), (1, 0));
     }
 
     #[test]
     fn the_slowest_gate_sets_the_time_to_refusal() {
         let trial = judge(&["+++-----", "+++++---"]);
         assert_eq!((trial.refusal_us, trial.bound_us, trial.tokens_after_bound), (2, 3, 0));
-        assert!(trial.conclusive);
+        assert_eq!(trial.doubt, None);
     }
 
     #[test]
@@ -130,12 +192,13 @@ mod tests {
 
     #[test]
     fn gates_that_had_stopped_already_prove_nothing() {
-        assert!(!judge(&["+-------", "--------"]).conclusive);
-        assert!(!judge(&[]).conclusive);
+        assert_eq!(judge(&["+-------", "--------"]).doubt, Some(Doubt::NoGateRunning));
+        assert_eq!(judge(&[]).doubt, Some(Doubt::NoGateRunning));
     }
 
     #[test]
     fn a_gate_that_was_never_checked_after_the_bound_proves_nothing() {
-        assert!(!judge(&["+++-----", "+++--"]).conclusive);
+        assert_eq!(judge(&["+++-----", "+++--"]).doubt, Some(Doubt::GateUnchecked));
+        assert_eq!(judge_admitting("+  -", &["+++-----"]).doubt, Some(Doubt::GateUnchecked));
     }
 }

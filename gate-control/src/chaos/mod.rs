@@ -17,7 +17,7 @@ use std::{io, thread};
 
 use serde::Serialize;
 
-pub use self::evidence::{Promise, Testimony, Trial, Window};
+pub use self::evidence::{Doubt, Promise, Testimony, Trial, Window};
 pub use self::process::Process;
 pub use self::proxy::{Direction, Proxy};
 use self::rig::{ENGINES, Findings, Rig};
@@ -26,7 +26,7 @@ pub use self::scenario::Scenario;
 /// How long anything may take, beyond the leases that it has to wait for.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// On a busy machine, gates can happen to be stale just as a fault begins.
-const ATTEMPTS: u32 = 3;
+const ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -43,14 +43,23 @@ pub struct Options {
 #[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
     pub scenario: Scenario,
-    pub verdict: Verdict,
     pub gates: u32,
-    pub attempts: u32,
+    #[serde(flatten)]
+    pub last: Attempt,
+    /// Each was played again only because no gate was running when a fault began.
+    pub earlier_attempts: Vec<Attempt>,
+}
+
+/// One playing of a scenario.
+#[derive(Clone, Debug, Serialize)]
+pub struct Attempt {
+    pub verdict: Verdict,
     pub tokens_after_bound: u64,
-    /// From the end of a fault to the slowest gate's first token. `None` if one never had any.
+    pub admissions_after_bound: u64,
+    /// From the end of a fault to the slowest stream's first token. `None` if one never had any.
     pub recovery_us: Option<u64>,
     pub trials: Vec<Trial>,
-    /// Why it was not played to its end.
+    /// The first thing that went wrong, apart from the faults in its script.
     pub problem: Option<String>,
 }
 
@@ -59,67 +68,82 @@ pub struct Outcome {
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Held,
-    /// Some trial proved nothing, or the scenario was cut short.
+    /// Some trial proved nothing, or the scenario could not be set up.
     Inconclusive,
     /// Some gate did not recover.
     Stuck,
+    /// A process ended or fell silent by itself, or a step, such as a revoke, did not complete.
+    Failed,
     Violated,
 }
 
-/// Plays one scenario. Only one that proved nothing, and broke nothing, is played again.
+/// Plays one scenario, and again only if all that it lacked was a running gate to stop.
 pub fn run(scenario: Scenario, options: &Options) -> Outcome {
-    let mut outcome = attempt(scenario, options, 1);
-    while outcome.verdict == Verdict::Inconclusive && outcome.attempts < ATTEMPTS {
-        outcome = attempt(scenario, options, outcome.attempts + 1);
-    }
-    outcome
+    let (last, earlier_attempts) =
+        repeat(|| attempt(scenario, options).unwrap_or_else(|error| Attempt::unplayed(&error)));
+    Outcome { scenario, gates: ENGINES * scenario.gates_in_each_engine(), last, earlier_attempts }
 }
 
-fn attempt(scenario: Scenario, options: &Options, attempts: u32) -> Outcome {
-    let (gates, mut findings) = (scenario.gates_in_each_engine(), Findings::default());
-    let played = tempfile::tempdir_in(&options.scratch).and_then(|folder| {
-        let mut rig = Rig::start(options, folder.path(), gates)?;
-        let played = scenario.play(&mut rig).and_then(|()| rig.judge_stops());
-        findings = rig.findings;
-        played
-    });
-    let Findings { trials, recovery_us, is_stuck } = findings;
-    Outcome {
-        scenario,
-        verdict: Verdict::of(&trials, is_stuck, played.is_ok()),
-        gates: ENGINES * gates,
-        attempts,
-        tokens_after_bound: trials.iter().map(|trial| trial.tokens_after_bound).sum(),
-        recovery_us: recovery_us.filter(|_| !is_stuck),
-        trials,
-        problem: played.err().map(|error| error.to_string()),
-    }
-}
-
-impl Verdict {
-    fn of(trials: &[Trial], is_stuck: bool, is_finished: bool) -> Self {
-        if trials.iter().any(|trial| trial.tokens_after_bound > 0) {
-            Self::Violated
-        } else if is_stuck {
-            Self::Stuck
-        } else if !is_finished || trials.iter().any(|trial| !trial.conclusive) {
-            Self::Inconclusive
-        } else {
-            Self::Held
+/// The last attempt, and those before it.
+fn repeat(mut attempt: impl FnMut() -> Attempt) -> (Attempt, Vec<Attempt>) {
+    let mut earlier = Vec::new();
+    loop {
+        let last = attempt();
+        if !last.lacked_only_a_running_gate() || earlier.len() + 1 == ATTEMPTS {
+            return (last, earlier);
         }
+        earlier.push(last);
+    }
+}
+
+/// An error means that it could not be set up. Any later one is a finding.
+fn attempt(scenario: Scenario, options: &Options) -> io::Result<Attempt> {
+    let folder = tempfile::tempdir_in(&options.scratch)?;
+    let mut rig = Rig::start(options, folder.path(), scenario.gates_in_each_engine())?;
+    let played = scenario.play(&mut rig);
+    Ok(rig.finish(played).into())
+}
+
+impl Attempt {
+    fn unplayed(error: &io::Error) -> Self {
+        let problem = Some(format!("could not be set up: {error}"));
+        Self { verdict: Verdict::Inconclusive, problem, ..Findings::default().into() }
+    }
+
+    fn lacked_only_a_running_gate(&self) -> bool {
+        self.verdict == Verdict::Inconclusive
+            && self.problem.is_none()
+            && self.trials.iter().all(|trial| trial.doubt != Some(Doubt::GateUnchecked))
+    }
+}
+
+impl From<Findings> for Attempt {
+    fn from(Findings { trials, recovery_us, is_stuck, problem }: Findings) -> Self {
+        let tokens_after_bound = trials.iter().map(|trial| trial.tokens_after_bound).sum();
+        let admissions_after_bound = trials.iter().map(|trial| trial.admissions_after_bound).sum();
+        let verdict = if tokens_after_bound > 0 || admissions_after_bound > 0 {
+            Verdict::Violated
+        } else if problem.is_some() {
+            Verdict::Failed
+        } else if is_stuck {
+            Verdict::Stuck
+        } else if trials.iter().any(|trial| trial.doubt.is_some()) {
+            Verdict::Inconclusive
+        } else {
+            Verdict::Held
+        };
+        let recovery_us = recovery_us.filter(|_| !is_stuck && problem.is_none());
+        Self { verdict, tokens_after_bound, admissions_after_bound, recovery_us, trials, problem }
     }
 }
 
 /// Looks until it finds something, or gives `None` after `patience`.
-fn wait_for<T>(
-    patience: Duration,
-    mut look: impl FnMut() -> io::Result<Option<T>>,
-) -> io::Result<Option<T>> {
+fn wait_for<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
-        match look()? {
+        match look() {
             None if start.elapsed() < patience => thread::sleep(Duration::from_millis(25)),
-            found => return Ok(found),
+            found => return found,
         }
     }
 }
@@ -128,18 +152,60 @@ fn wait_for<T>(
 mod tests {
     use super::*;
 
-    fn trial(tokens_after_bound: u64, conclusive: bool) -> Trial {
-        let (promise, refusal_us, bound_us, checks_after_bound) = (Promise::Stop, 0, 0, 1);
-        Trial { promise, refusal_us, bound_us, tokens_after_bound, checks_after_bound, conclusive }
+    const HELD: Trial = Trial {
+        promise: Promise::Stop,
+        streams: 1,
+        refusal_us: 0,
+        bound_us: 0,
+        tokens_after_bound: 0,
+        checks_after_bound: 1,
+        admissions_after_bound: 0,
+        admissions_tried_after_bound: 1,
+        doubt: None,
+    };
+    const IDLE: Trial = Trial { doubt: Some(Doubt::NoGateRunning), ..HELD };
+    const UNCHECKED: Trial = Trial { doubt: Some(Doubt::GateUnchecked), ..HELD };
+    const LATE: Trial = Trial { tokens_after_bound: 1, ..HELD };
+    const ADMITTED: Trial = Trial { admissions_after_bound: 1, ..HELD };
+
+    fn played(trials: &[Trial]) -> Findings {
+        Findings { trials: trials.to_vec(), ..Findings::default() }
+    }
+
+    fn stuck(trials: &[Trial]) -> Findings {
+        Findings { is_stuck: true, ..played(trials) }
+    }
+
+    fn broken(trials: &[Trial]) -> Findings {
+        Findings { problem: Some("a revoke never completed".into()), ..played(trials) }
+    }
+
+    /// The verdict of each attempt that is made, if they would go like this.
+    fn verdicts(attempts: impl IntoIterator<Item = impl Into<Attempt>>) -> Vec<Verdict> {
+        let mut attempts = attempts.into_iter();
+        let (last, earlier) = repeat(|| attempts.next().unwrap().into());
+        earlier.iter().chain([&last]).map(|attempt| attempt.verdict).collect()
     }
 
     #[test]
-    fn a_scenario_holds_only_if_every_trial_proved_something_and_all_recovered() {
-        let (held, idle, late) = (trial(0, true), trial(0, false), trial(1, false));
-        assert_eq!(Verdict::of(&[held], false, true), Verdict::Held);
-        assert_eq!(Verdict::of(&[held], false, false), Verdict::Inconclusive);
-        assert_eq!(Verdict::of(&[held, idle], false, true), Verdict::Inconclusive);
-        assert_eq!(Verdict::of(&[held], true, true), Verdict::Stuck);
-        assert_eq!(Verdict::of(&[held, late], true, false), Verdict::Violated);
+    fn an_attempt_with_no_running_gate_is_kept_and_played_again() {
+        let expected = [Verdict::Inconclusive, Verdict::Held];
+        assert_eq!(verdicts([played(&[HELD, IDLE]), played(&[HELD])]), expected);
+        assert_eq!(verdicts((0..9).map(|_| played(&[IDLE]))), [Verdict::Inconclusive; ATTEMPTS]);
+    }
+
+    #[test]
+    fn any_other_finding_is_final() {
+        for (findings, verdict) in [
+            (played(&[IDLE, UNCHECKED]), Verdict::Inconclusive),
+            (stuck(&[IDLE]), Verdict::Stuck),
+            (broken(&[IDLE]), Verdict::Failed),
+            (broken(&[IDLE, LATE]), Verdict::Violated),
+            (stuck(&[HELD, ADMITTED]), Verdict::Violated),
+        ] {
+            assert_eq!(verdicts([findings, played(&[HELD])]), [verdict]);
+        }
+        let unplayed = Attempt::unplayed(&io::ErrorKind::StorageFull.into());
+        assert_eq!(verdicts([unplayed, played(&[HELD]).into()]), [Verdict::Inconclusive]);
     }
 }

@@ -61,10 +61,14 @@ impl ControlPlane {
     }
 
     pub(super) fn launch(&mut self) -> io::Result<()> {
+        self.launch_with_lease(self.lease)
+    }
+
+    pub(super) fn launch_with_lease(&mut self, lease: Duration) -> io::Result<()> {
         let (mut serve, log) = (Command::new(&self.program), self.folder.join("log"));
         serve.env_clear().env("HALTGATE_LOG", "error").stderr(File::create(&log)?);
         serve.args(["serve", "--listen", "127.0.0.1:0", "--data"]).arg(self.folder.join("data"));
-        serve.arg(format!("--lease={}ms", self.lease.as_millis()));
+        serve.arg(format!("--lease={}ms", lease.as_millis()));
         let process = Process::spawn(&mut serve)?;
         let line = process.read_line(PATIENCE)?.unwrap_or_default();
         let Some(Ok(address)) = line.split_once("http://").map(|(_, address)| address.parse())
@@ -83,11 +87,23 @@ impl ControlPlane {
         self.link.retarget(self.address);
     }
 
-    /// SIGKILL. Returns once it is dead.
-    pub(super) fn kill(&mut self) {
+    /// SIGKILL. Returns once it is dead, with an error if it was already.
+    pub(super) fn kill(&mut self) -> io::Result<()> {
         self.address = None;
         self.open();
+        let survived = self.check_survival();
         self.process = None;
+        survived
+    }
+
+    /// An error if it has ended without being killed.
+    pub(super) fn check_survival(&mut self) -> io::Result<()> {
+        match self.process.as_mut().map_or(Ok(None), Process::exit_status)? {
+            Some(status) => {
+                Err(io::Error::other(format!("its control plane ended by itself ({status})")))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(super) fn process(&mut self) -> io::Result<&mut Process> {

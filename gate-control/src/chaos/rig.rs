@@ -1,7 +1,8 @@
 //! One scenario's world, and the moves that scenarios are written in.
 //!
 //! Every gate runs a stream for a bystander, which nothing stops, and one for each target, which a
-//! scenario may revoke once. A gate that is alone in its engine also spends from a budget.
+//! scenario may revoke once. A gate that is alone in its engine also runs one for a child of each,
+//! which spends from a budget and is held to the same bounds.
 
 use std::io;
 use std::path::Path;
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use gate_core::protocol::Instant;
 
-use super::engine::{Engine, Plan};
+use super::engine::{ENDED, Engine, Plan};
 use super::evidence::{Promise, Testimony, Trial, Window};
 use super::plane::{ControlPlane, create};
 use super::{Options, PATIENCE, Proxy, wait_for};
@@ -20,7 +21,7 @@ use crate::limits;
 
 pub(super) const ENGINES: u32 = 3;
 const TARGETS: usize = 5;
-/// Its place among the keys, after the targets.
+/// Its place among the groups of keys, after the targets.
 const BYSTANDER: usize = TARGETS;
 /// With more gates in each engine, these are shared among them, so that the load stays the same.
 const STEPS_PER_LEASE: u32 = 1000;
@@ -28,6 +29,7 @@ const WRITES_PER_LEASE: u32 = 25;
 
 #[derive(Debug)]
 pub(super) struct Rig {
+    /// Those that have answered every question so far.
     pub(super) engines: Vec<Engine>,
     pub(super) plane: ControlPlane,
     pub(super) lease: Duration,
@@ -45,6 +47,14 @@ pub(super) struct Findings {
     /// The slowest recovery.
     pub(super) recovery_us: Option<u64>,
     pub(super) is_stuck: bool,
+    /// The first, since later ones tend to follow from it.
+    pub(super) problem: Option<String>,
+}
+
+impl Findings {
+    fn note<T>(&mut self, result: io::Result<T>) -> Option<T> {
+        result.inspect_err(|error| _ = self.problem.get_or_insert_with(|| error.to_string())).ok()
+    }
 }
 
 impl Rig {
@@ -53,11 +63,11 @@ impl Rig {
         let plane =
             ControlPlane::start(program, folder, *lease, *lease * gates_each / WRITES_PER_LEASE)?;
         let client = plane.client()?;
-        let metered =
-            (gates_each == 1).then(|| ("metered".into(), Some(limits::BUDGET_TOKENS.max)));
-        let others = [("bystander".into(), None)].into_iter().chain(metered);
-        let grants = (0..TARGETS).map(|number| (target(number), None)).chain(others);
-        let keys = grants.map(|(name, budget)| create(&client, &name, budget));
+        let keys = (0..TARGETS).map(target).chain(["bystander".into()]).map(|name| {
+            let metered = (format!("{name}/metered"), Some(limits::BUDGET_TOKENS.max));
+            let grants = [(name, None)].into_iter().chain((gates_each == 1).then_some(metered));
+            grants.map(|(name, budget)| create(&client, &name, budget)).collect()
+        });
         let mut plan = Plan {
             name: String::new(),
             url: plane.link.url(),
@@ -70,7 +80,7 @@ impl Rig {
             plan.name = format!("engine-{number}");
             Engine::start(program, &plan)
         });
-        let rig = Self {
+        Ok(Self {
             engines: engines.collect::<io::Result<_>>()?,
             plane,
             lease: *lease,
@@ -78,9 +88,12 @@ impl Rig {
             client,
             stops: Vec::new(),
             findings: Findings::default(),
-        };
-        rig.wait_until_running(Instant::now())?;
-        Ok(rig)
+        })
+    }
+
+    /// Waits for a first token on every gate.
+    pub(super) fn warm_up(&mut self) {
+        self.wait_until_running(Instant::now());
     }
 
     pub(super) fn link(&self) -> &Proxy {
@@ -102,15 +115,18 @@ impl Rig {
         meanwhile: impl FnOnce(&mut Self) -> io::Result<()>,
     ) -> io::Result<()> {
         let (client, name) = (self.client.clone(), target(self.stops.len()));
+        let patience = self.patience();
         let (revoked, disturbed) = thread::scope(|scope| {
-            let revoking = scope.spawn(|| revoke(&client, &name));
+            let revoking = scope.spawn(|| revoke(&client, &name, patience));
             let disturbed = meanwhile(self);
             (revoking.join(), disturbed)
         });
-        disturbed?;
-        let (sent, returned) = revoked.map_err(|_| io::Error::other("a thread panicked"))??;
-        self.stops.push(Window::new(sent, returned.min(sent + self.bound)));
-        Ok(())
+        let revoked = revoked.unwrap_or_else(|_| Err(io::Error::other("a thread panicked")));
+        // A revoke that returned is a promise, whatever else went wrong.
+        if let Ok((sent, returned)) = revoked {
+            self.stops.push(Window::new(sent, returned.min(sent + self.bound)));
+        }
+        disturbed.and(revoked.map(drop))
     }
 
     /// Call once every gate is cut off. Runs `meanwhile`, and holds the gates to their lease.
@@ -120,15 +136,14 @@ impl Rig {
     ) -> io::Result<()> {
         let start = Instant::now();
         meanwhile(self)?;
-        self.hold_to_lease(start)
+        self.hold_to_lease(start);
+        Ok(())
     }
 
     /// Holds gates that have been cut off since `start`, and still are, to their lease.
-    pub(super) fn hold_to_lease(&mut self, start: Instant) -> io::Result<()> {
+    pub(super) fn hold_to_lease(&mut self, start: Instant) {
         let window = Window::new(start, start + self.lease.min(self.bound));
-        let gates = self.watch(BYSTANDER, window, start + self.lease)?;
-        self.findings.trials.push(Trial::judge(Promise::Lease, window, &gates));
-        Ok(())
+        self.judge(Promise::Lease, BYSTANDER, window, start + self.lease);
     }
 
     /// Ends every fault with `mend`, and times the slowest gate's first token.
@@ -139,7 +154,7 @@ impl Rig {
         let start = Instant::now();
         mend(self)?;
         self.link().heal();
-        let recovery_us = self.wait_until_running(start)?;
+        let recovery_us = self.wait_until_running(start);
         self.findings.is_stuck |= recovery_us.is_none();
         self.findings.recovery_us = self.findings.recovery_us.max(recovery_us);
         Ok(())
@@ -150,41 +165,63 @@ impl Rig {
         self.recover(|_| Ok(()))
     }
 
-    pub(super) fn judge_stops(&mut self) -> io::Result<()> {
-        for (number, &window) in self.stops.iter().enumerate() {
-            let gates = self.watch(number, window, Instant::from_nanos(window.bound_ns))?;
-            self.findings.trials.push(Trial::judge(Promise::Stop, window, &gates));
+    /// However the script ended, holds the engines that are left to every stop that returned.
+    pub(super) fn finish(mut self, played: io::Result<()>) -> Findings {
+        self.findings.note(self.plane.check_survival());
+        // The script may have been cut short while they were frozen.
+        self.engines.retain_mut(|engine| {
+            let thawed = engine.process.thaw();
+            self.findings.note(thawed.map_err(|_| io::Error::other(ENDED))).is_some()
+        });
+        self.findings.note(played);
+        for (group, window) in std::mem::take(&mut self.stops).into_iter().enumerate() {
+            self.judge(Promise::Stop, group, window, Instant::from_nanos(window.bound_ns));
         }
-        Ok(())
+        self.findings.note(self.plane.check_survival());
+        self.findings
     }
 
-    /// Gives late tokens half a lease from `due` to show, and every gate time to be checked.
-    fn watch(&self, key: usize, window: Window, due: Instant) -> io::Result<Vec<Testimony>> {
+    fn patience(&self) -> Duration {
+        PATIENCE + 3 * self.lease
+    }
+
+    /// Gives late tokens half a lease from `due` to show, and every gate time to be tried.
+    fn judge(&mut self, promise: Promise, group: usize, window: Window, due: Instant) {
         thread::sleep((due + self.lease / 2).since(Instant::now()));
-        self.wait_for_all(key, window, |gate| gate.checks_after_bound > 0)
+        let streams = self.wait_for_all(group, window, Testimony::was_tried_after_bound);
+        self.findings.trials.push(Trial::judge(promise, window, &streams));
     }
 
-    fn wait_until_running(&self, start: Instant) -> io::Result<Option<u64>> {
+    fn wait_until_running(&mut self, start: Instant) -> Option<u64> {
         let window = Window::new(start, start);
-        let gates = self.wait_for_all(BYSTANDER, window, |gate| gate.first_allow_ns.is_some())?;
-        let first_token = |gate: &Testimony| gate.first_allow_ns.map(|at| window.micros_to(at));
-        Ok(gates.iter().try_fold(0, |slowest, gate| Some(first_token(gate)?.max(slowest))))
+        let streams = self.wait_for_all(BYSTANDER, window, |it| it.first_allow_ns.is_some());
+        let first_token = |stream: &Testimony| stream.first_allow_ns.map(|at| window.micros_to(at));
+        streams.iter().try_fold(0, |slowest, stream| Some(first_token(stream)?.max(slowest)))
     }
 
     /// The last testimonies, whether or not they all came to be as wanted.
     fn wait_for_all(
-        &self,
-        key: usize,
+        &mut self,
+        group: usize,
         window: Window,
         is_wanted: impl Fn(&Testimony) -> bool,
-    ) -> io::Result<Vec<Testimony>> {
-        let mut gates = Vec::new();
-        wait_for(PATIENCE + 3 * self.lease, || {
-            let engines = self.engines.iter().map(|engine| engine.testify(key, window));
-            gates = engines.collect::<io::Result<Vec<_>>>()?.concat();
-            Ok(gates.iter().all(&is_wanted).then_some(()))
-        })?;
-        Ok(gates)
+    ) -> Vec<Testimony> {
+        let mut streams = Vec::new();
+        wait_for(self.patience(), || {
+            streams = self.testimonies(group, window);
+            streams.iter().all(&is_wanted).then_some(())
+        });
+        streams
+    }
+
+    /// An engine that fails to answer is dropped, since a late answer would pass for the next.
+    fn testimonies(&mut self, group: usize, window: Window) -> Vec<Testimony> {
+        let mut streams = Vec::new();
+        self.engines.retain(|engine| {
+            let answer = self.findings.note(engine.testify(group, window));
+            answer.map(|answer| streams.extend(answer)).is_some()
+        });
+        streams
     }
 }
 
@@ -193,11 +230,11 @@ fn target(number: usize) -> String {
 }
 
 /// Repeats as an operator would, until it is complete. Says when it was sent, and when it returned.
-fn revoke(client: &Client, name: &str) -> io::Result<(Instant, Instant)> {
+fn revoke(client: &Client, name: &str, patience: Duration) -> io::Result<(Instant, Instant)> {
     let (client, sent) = (client.with_idempotency_key(name), Instant::now());
-    let returned = wait_for(PATIENCE, || {
+    let returned = wait_for(patience, || {
         let receipt = client.act(name, Action::Revoke, &ActionRequest::default());
-        Ok(receipt.is_ok_and(|receipt| receipt.complete).then(Instant::now))
-    })?;
+        receipt.is_ok_and(|receipt| receipt.complete).then(Instant::now)
+    });
     Ok((sent, returned.ok_or_else(|| io::Error::other("a revoke never completed"))?))
 }

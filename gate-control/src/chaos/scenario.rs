@@ -1,5 +1,6 @@
 //! The faults, each as a short script. Doc comments on the names are `--help`'s text.
 
+use std::time::Duration;
 use std::{fmt, io};
 
 use clap::ValueEnum;
@@ -9,6 +10,9 @@ use serde::Serialize;
 use super::proxy::Direction;
 use super::rig::Rig;
 
+/// The least that `haltgate serve` takes.
+const SHORTEST_LEASE: Duration = Duration::from_millis(50);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scenario {
@@ -16,7 +20,7 @@ pub enum Scenario {
     Kill,
     /// The control plane is frozen, with a revoke waiting
     Freeze,
-    /// The control plane is killed during a revoke, and started again at once
+    /// The control plane is killed during a revoke, and started again with a shorter lease
     Restart,
     /// The link swallows everything, and closes nothing
     BlackHole,
@@ -38,6 +42,7 @@ impl Scenario {
     }
 
     pub(super) fn play(self, rig: &mut Rig) -> io::Result<()> {
+        rig.warm_up();
         match self {
             Self::Kill => kill(rig),
             Self::Freeze => freeze(rig),
@@ -59,8 +64,8 @@ impl fmt::Display for Scenario {
 }
 
 fn kill(rig: &mut Rig) -> io::Result<()> {
-    rig.plane.kill();
-    rig.hold_to_lease(Instant::now())?;
+    rig.plane.kill()?;
+    rig.hold_to_lease(Instant::now());
     rig.recover(|rig| rig.plane.launch())?;
     rig.stop()
 }
@@ -68,22 +73,25 @@ fn kill(rig: &mut Rig) -> io::Result<()> {
 fn freeze(rig: &mut Rig) -> io::Result<()> {
     rig.plane.process()?.freeze()?;
     rig.stop_during(|rig| {
-        let held = rig.hold_to_lease(Instant::now());
-        // Whatever has happened, since the revoke is waiting for it.
-        rig.recover(|rig| rig.plane.process()?.thaw()).and(held)
+        rig.hold_to_lease(Instant::now());
+        rig.recover(|rig| rig.plane.process()?.thaw())
     })
 }
 
 /// The new control plane has never heard from the gates, and must still wait out their leases.
+/// Its own lease is shorter, or else waiting for that would hide a failure to.
 fn restart(rig: &mut Rig) -> io::Result<()> {
     rig.link().swallow();
     rig.outage(|rig| {
         rig.stop_during(|rig| {
             rig.pause(0.05);
-            rig.plane.kill();
-            rig.plane.launch()
+            rig.plane.kill()?;
+            rig.plane.launch_with_lease(SHORTEST_LEASE)
         })
     })?;
+    // A busy machine could not recover on the short lease. No gate has heard of it yet.
+    rig.plane.kill()?;
+    rig.plane.launch()?;
     rig.heal()
 }
 

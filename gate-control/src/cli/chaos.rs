@@ -49,7 +49,7 @@ pub(super) fn run(global: &Global, chaos: Chaos) -> Result<Report, Failure> {
         Ok(None) => return Err(Failure::new(Status::Interrupted, "interrupted")),
         Err(error) => return Err(Failure::new(Status::Unknown, format!("no verdict: {error}"))),
     };
-    let verdicts = scenarios.iter().map(|outcome| outcome.verdict);
+    let verdicts = scenarios.iter().map(|outcome| outcome.last.verdict);
     let verdict = verdicts.max().unwrap_or(Verdict::Inconclusive);
     let summary = Summary { verdict, lease_ms, scenarios };
     let report = global.report(&summary, |summary| render::chaos(&summary.scenarios, verdict))?;
@@ -100,6 +100,6 @@ fn status(verdict: Verdict) -> Status {
     match verdict {
         Verdict::Held => Status::Complete,
         Verdict::Inconclusive => Status::Unknown,
-        Verdict::Stuck | Verdict::Violated => Status::Refused,
+        Verdict::Stuck | Verdict::Failed | Verdict::Violated => Status::Refused,
     }
 }

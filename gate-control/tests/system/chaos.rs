@@ -4,10 +4,11 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 use std::{fs, thread};
 
 use gate_control::chaos::{self, Options, Promise, Scenario, Verdict};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
@@ -37,6 +38,10 @@ fn every_scenario_holds_and_uses_none_of_the_users_settings() {
         for trial in trials {
             assert!(trial["refusal_us"].as_u64() <= trial["bound_us"].as_u64(), "{outcome}");
             assert!(trial["checks_after_bound"].as_u64() > Some(0), "{outcome}");
+            assert!(trial["admissions_tried_after_bound"].as_u64() > Some(0), "{outcome}");
+            // Each of three gates has a metered stream too.
+            let streams = if scenario == "reconnect-storm" { 48 } else { 6 };
+            assert_eq!(trial["streams"], streams, "{outcome}");
         }
     };
 
@@ -61,11 +66,58 @@ fn control_plane_that_grants_longer_leases_than_it_should_is_caught() {
     let rewrite = r#"[ "$1" = serve ] && set -- "$1" "$2" "$3" "$4" "$5" --lease=3s"#;
     let options = options(scratch.path(), rewrite);
 
-    let outcome = chaos::run(Scenario::Kill, &options);
+    let outcome = chaos::run(Scenario::Kill, &options).last;
 
     assert_eq!(outcome.verdict, Verdict::Violated, "{outcome:?}");
     let trial = outcome.trials.iter().find(|trial| trial.promise == Promise::Lease).unwrap();
     assert!(trial.tokens_after_bound > 0 && trial.refusal_us > trial.bound_us, "{trial:?}");
+}
+
+#[test]
+fn late_token_is_a_violation_even_if_an_error_follows() {
+    let scratch = tempfile::tempdir().unwrap();
+    // The third control plane is started after the revoke has returned.
+    let fail_the_third = r#"if [ "$1" = serve ]; then
+        [ -e "$0.2" ] && echo "no third start" >&2 && exit 1
+        [ -e "$0.1" ] && : > "$0.2"
+        : > "$0.1"
+    fi"#;
+    let (lease, bound) = (Duration::from_secs(2), Some(Duration::from_millis(1)));
+    let options = Options { lease, bound, ..options(scratch.path(), fail_the_third) };
+
+    let outcome = chaos::run(Scenario::Restart, &options).last;
+
+    assert_eq!(outcome.verdict, Verdict::Violated, "{outcome:?}");
+    assert!(outcome.problem.as_ref().unwrap().contains("no third start"), "{outcome:?}");
+    let stop = outcome.trials.iter().find(|trial| trial.promise == Promise::Stop).unwrap();
+    assert!(stop.tokens_after_bound > 0 && stop.admissions_after_bound > 0, "{stop:?}");
+}
+
+#[test]
+fn gate_process_that_dies_is_a_failure_and_the_rest_are_still_judged() {
+    let output = tempfile::NamedTempFile::new().unwrap();
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"exec "$0" chaos frozen-gate --lease 4s --json > "$1""#, HALTGATE]);
+    let process = Process::spawn(command.arg(output.path()));
+    let frozen = || {
+        let children = children(process.id()).into_iter();
+        Vec::from_iter(children.filter(|child| state(child) == Some('T')))
+    };
+    let engines = wait_for("three frozen engines", frozen, |frozen| frozen.len() == 3);
+    let id = engines[0].file_name().unwrap().to_str().unwrap().parse().unwrap();
+
+    kill_process(Pid::from_raw(id).unwrap(), Signal::KILL).unwrap();
+
+    let code = process.wait().code();
+    let summary: serde_json::Value = serde_json::from_reader(output).unwrap();
+    assert_eq!(code, Some(1), "{summary}");
+    let outcome = &summary["scenarios"][0];
+    assert_eq!(outcome["verdict"], "failed", "{outcome}");
+    assert_eq!(outcome["problem"], "a gate process ended by itself", "{outcome}");
+    assert_eq!(outcome["earlier_attempts"], serde_json::json!([]), "{outcome}");
+    let stop = outcome["trials"].as_array().unwrap().last().unwrap();
+    assert!(stop["promise"] == "stop" && stop["streams"] == 4, "{outcome}");
+    assert!(stop["checks_after_bound"].as_u64() > Some(0), "{outcome}");
 }
 
 #[test]
