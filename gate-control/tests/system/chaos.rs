@@ -21,8 +21,9 @@ fn every_scenario_holds_and_uses_none_of_the_users_settings() {
     let url = format!("http://{}", users_plane.local_addr().unwrap());
     let play = |scenario: &str| {
         let mut command = haltgate();
-        // Unoptimised, the heartbeats of 48 gates at the default lease take much of a core.
-        let lease = if scenario == "reconnect-storm" { "2s" } else { "500ms" };
+        // Unoptimised, the heartbeats of 48 gates at the default lease take much of a core, and a
+        // restart can outlast the leases that it should inherit.
+        let lease = if matches!(scenario, "reconnect-storm" | "restart") { "2s" } else { "500ms" };
         command.args(["chaos", scenario, "--lease", lease, "--json"]).env("TMPDIR", scratch.path());
         command.env("HALTGATE_URL", &url).env("HALTGATE_TOKEN", "hg_theirs");
         command.env("HALTGATE_OUTAGE_GRACE", "never").env("HALTGATE_CERT_FILE", "absent.pem");
