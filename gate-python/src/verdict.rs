@@ -104,7 +104,7 @@ impl Refusal {
 
     #[getter]
     fn headers(&self) -> Vec<(&'static str, &'static str)> {
-        self.0.http_headers().into_iter().collect()
+        self.0.http_headers().collect()
     }
 
     #[getter]
