@@ -100,6 +100,9 @@ impl Plane {
                 || (after.unmetered != before.unmetered && self.ledger.tree().is_metered(grant));
             let lending = &mut self.lending;
             if moves_a_budget { &mut lending.urgent } else { &mut lending.unlogged }.insert(key);
+            if after.unmetered != before.unmetered {
+                self.recall_overdrafts(grant);
+            }
         }
 
         let earlier = self.lending.asks.remove(&key).filter(|earlier| earlier.need > 0);
@@ -160,6 +163,13 @@ impl Plane {
 
     pub(super) fn recall(&mut self, gate: GateId, grant: GrantId, recall: Recall) {
         self.tell(gate, grant, |slice| slice.set_recall(slice.recall().max(recall)));
+    }
+
+    /// A gate that was lost may report spending from before a budget, which has been lent since.
+    fn recall_overdrafts(&mut self, grant: GrantId) {
+        let is_overdrawn = |it: &&Grant| it.available().is_some_and(|left| left < it.usage.lent);
+        let tops = self.ledger.tree().lineage(grant).filter(is_overdrawn).map(|it| it.id).collect();
+        self.recall_under(&tops, Recall::All);
     }
 
     fn recall_under(&mut self, tops: &BTreeSet<GrantId>, recall: Recall) {

@@ -178,6 +178,18 @@ fn nothing_is_lent_from_a_new_budget_while_a_gate_may_not_know_of_it() {
 }
 
 #[test]
+fn slices_are_recalled_when_a_lost_gate_reports_that_their_budget_was_already_spent() {
+    let mut sim = Simulation::serving(2, &[(TEAM, None)]);
+    let (present, absent) = (sim.admit(0, TEAM), sim.admit(1, TEAM));
+    sim.world().strike(Fault::Partition, 1, 8 * LEASE);
+    assert_eq!(sim.world().spend(1, absent, 100), Verdict::Allow);
+    sim.order(On(TEAM, SetBudget(Some(100))));
+    assert_eq!(sim.insist(0, present, 1), Verdict::Allow);
+    sim.settle();
+    assert_eq!(sim.insist(0, present, 1), Verdict::Deny(Reason::Exhausted));
+}
+
+#[test]
 fn nested_budgets_are_met_exactly_by_many_small_spends() {
     let mut sim = Simulation::serving(3, &[(TEAM, Some(400)), (AGENT, Some(90)), (SIBLING, None)]);
     let streams = (0..6).map(|index| (index % 3, [AGENT, SIBLING][index % 2]));

@@ -87,7 +87,10 @@ fn run_all(seeds: u64) -> Summary {
                 let sum = reached.entry(seen).or_default();
                 *sum = (sum.0 + 1, sum.1 + times);
             }
-            failed.extend((!has_passed).then_some(seed));
+            if !has_passed {
+                eprintln!("That was seed {seed}.");
+                failed.insert(seed);
+            }
             if failed.len() >= ENOUGH_FAILURES {
                 return;
             }
