@@ -231,3 +231,15 @@ fn permit_that_slept_through_an_extended_expiry_is_still_refilled() {
     plane.push_slice(loan(1, 5));
     assert_eq!(permit.spend(5), Allow);
 }
+
+#[test]
+fn usage_from_an_outage_is_reported_with_the_first_confirmation() {
+    let mut plane = Plane::serving([grant(1)]);
+    let permit = plane.admit(1);
+    plane.replica.handle_disconnected(LinkError::Silent);
+    assert_eq!(permit.spend(7), Allow);
+    plane.tick();
+    plane.connect();
+    plane.push([]);
+    assert_eq!(account(&mut plane).unmetered, 7);
+}

@@ -146,3 +146,40 @@ fn shorter_lease_brings_the_next_heartbeat_forward() {
     plane.renew();
     assert_eq!(plane.replica.poll_timeout(plane.now), plane.now + Duration::from_millis(100));
 }
+
+#[test]
+fn welcome_is_awaited_for_two_seconds() {
+    let mut plane = Plane::new();
+    plane.replica.handle_connected(plane.now);
+    plane.advance(Duration::from_millis(1999));
+    let end = plane.now + Duration::from_millis(1);
+    assert_eq!(plane.replica.handle_timeout(end), Err(LinkError::Silent));
+}
+
+#[test]
+fn unanswered_heartbeats_go_on_and_the_last_ten_are_remembered() {
+    let mut plane = Plane::new();
+    plane.lease_ms = 1000;
+    plane.connect();
+    let nonces = [(); 11].map(|()| {
+        plane.push([grant(1)]);
+        plane.now = plane.now + Duration::from_millis(200);
+        plane.heartbeat()
+    });
+    plane.lease_ms = LEASE_MS;
+    plane.answer(nonces[0]).unwrap();
+    assert_eq!(plane.refusal(1), Some(Stale));
+    plane.answer(nonces[1]).unwrap();
+    assert_eq!(plane.refusal(1), None);
+}
+
+#[test]
+fn lease_that_ends_as_it_arrives_sets_no_timer() {
+    let mut plane = Plane::new();
+    plane.connect();
+    plane.push([]);
+    let nonce = plane.heartbeat();
+    (plane.now, plane.lease_ms) = (plane.now + Duration::from_secs(1), 1000);
+    plane.answer(nonce).unwrap();
+    assert_eq!(plane.replica.poll_timeout(plane.now), plane.now + Duration::from_millis(200));
+}

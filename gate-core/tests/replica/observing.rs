@@ -6,7 +6,7 @@ use gate_core::protocol::{Instant, Restrictions};
 use gate_core::{Config, Reason, Wakeups};
 use rustix::net::{RecvFlags, recv};
 
-use crate::support::{Plane, grant, with};
+use crate::support::{LEASE_MS, Plane, grant, with};
 
 fn is_readable(wakeups: &Wakeups) -> bool {
     recv(wakeups, &mut [0], RecvFlags::PEEK).is_ok()
@@ -35,6 +35,28 @@ fn each_change_wakes_every_descriptor_until_it_is_cleared() {
             wakeups.clear();
         }
     }
+}
+
+#[test]
+fn heartbeats_and_empty_updates_wake_nobody() {
+    let mut plane = Plane::serving([grant(1)]);
+    let wakeups = plane.gate.wakeups().expect("a descriptor");
+    plane.now = plane.now + Duration::from_millis(LEASE_MS / 5);
+    plane.renew();
+    plane.push([]);
+    plane.tick();
+    assert!(!is_readable(&wakeups));
+}
+
+#[test]
+fn renewal_after_a_lapse_that_no_timer_saw_wakes_waiters() {
+    let mut plane = Plane::serving([grant(1)]);
+    plane.now = plane.now + Duration::from_millis(LEASE_MS / 2);
+    let nonce = plane.heartbeat();
+    let wakeups = plane.gate.wakeups().expect("a descriptor");
+    plane.now = plane.now + Duration::from_millis(LEASE_MS / 2);
+    plane.answer(nonce).unwrap();
+    assert!(is_readable(&wakeups));
 }
 
 #[test]

@@ -98,6 +98,15 @@ fn update_that_leads_backwards_ends_the_stream() {
 }
 
 #[test]
+fn update_may_stay_at_its_revision() {
+    let mut plane = Plane::serving([grant(1)]);
+    let mut update = plane.update([]);
+    update.to.as_mut().unwrap().revision = 1;
+    plane.deliver(update).unwrap();
+    assert_eq!(plane.sent(), [up::Kind::Confirm(wire::Confirm { revision: 1 })]);
+}
+
+#[test]
 fn older_or_foreign_history_is_refused() {
     for (origin, history) in [(ORIGIN, 0), (ORIGIN + 1, 1), (ORIGIN + 1, 2)] {
         assert_ends_the_stream("does not extend", |plane| {

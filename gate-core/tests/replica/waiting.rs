@@ -1,9 +1,9 @@
 //! Whoever waits on a permit is woken by every change that ends the wait.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::Duration;
@@ -172,9 +172,8 @@ fn wait_returns_the_current_verdict_at_its_time_out() {
 #[test]
 fn wait_without_an_end_returns_on_a_revocation() {
     let (mut plane, permit) = refilling();
-    thread::scope(|scope| {
-        let waiter = scope.spawn(|| permit.wait(Duration::MAX));
-        plane.push([with(Restrictions::REVOKED, metered(1))]);
-        assert_eq!(waiter.join().unwrap(), Deny(Revoked));
-    });
+    let (reply, verdict) = mpsc::channel();
+    thread::spawn(move || reply.send(permit.wait(Duration::MAX)));
+    plane.push([with(Restrictions::REVOKED, metered(1))]);
+    assert_eq!(verdict.recv_timeout(Duration::from_secs(10)), Ok(Deny(Revoked)));
 }
