@@ -101,6 +101,10 @@ impl World {
         for number in Vec::from_iter(self.gates.keys().copied()) {
             let gate = self.gate(number);
             (gate.routes, gate.is_stalked, gate.link_frozen_until) = Default::default();
+            // Its queue cannot be given its room back.
+            if gate.stream.is_some_and(|stream| self.streams[&stream].is_clogged) {
+                self.strike(Fault::Reset, number, 0);
+            }
             self.wake_link(number, self.now);
         }
     }

@@ -125,7 +125,7 @@ impl World {
             && self.gates.values().all(|gate| {
                 gate.knows == self.oracle.latest()
                     && gate.stream.is_some_and(|stream| self.is_sound(stream))
-                    && gate.lease_end(self.now).is_some()
+                    && gate.lease_end(self.now) > Some(self.now + self.server.lease() / 2)
             })
     }
 

@@ -22,8 +22,9 @@ pub(super) struct Stream {
     /// Present while the control plane has this stream open.
     downlink: Option<mpsc::Receiver<Result<wire::Down, Dismissal>>>,
     inlet: Option<mpsc::WeakSender<Result<wire::Down, Dismissal>>>,
-    /// Whether a message is missing from its middle, which excuses a protocol error.
+    /// Whether it has lost something other than a lease, which excuses a protocol error.
     pub(super) has_gap: bool,
+    pub(super) is_clogged: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -142,8 +143,10 @@ impl World {
 
     /// Fills the control plane's queue for a gate, as a slow reader does, but for `room` messages.
     pub(super) fn clog(&mut self, gate: usize, room: usize) {
-        let inlet = self.gates[&gate].stream.and_then(|id| self.streams[&id].inlet.as_ref());
-        if let Some(sender) = inlet.and_then(mpsc::WeakSender::upgrade) {
+        if let Some(stream) = self.gates[&gate].stream.and_then(|id| self.streams.get_mut(&id))
+            && let Some(sender) = stream.inlet.as_ref().and_then(mpsc::WeakSender::upgrade)
+        {
+            stream.is_clogged = true;
             std::mem::forget(sender.try_reserve_many(sender.capacity().saturating_sub(room)));
         }
     }
@@ -156,7 +159,9 @@ impl World {
 
     pub(super) fn is_sound(&self, id: u64) -> bool {
         let stream = &self.streams[&id];
-        stream.downlink.is_some() && stream.pipes.iter().all(|pipe| !pipe.is_severed)
+        stream.downlink.is_some()
+            && !stream.has_gap
+            && stream.pipes.iter().all(|pipe| !pipe.is_severed)
     }
 
     fn send_down(&mut self, id: u64, message: wire::Down) {
@@ -170,7 +175,7 @@ impl World {
         let gate = self.gates.get_mut(&stream.gate);
         if gate.is_some_and(|gate| std::mem::take(&mut gate.routes[DOWN].drops_next)) {
             trace!(self, "gate-{} never gets {}", stream.gate, describe_down(&message));
-            stream.has_gap = true;
+            stream.has_gap |= !matches!(message.kind, Some(down::Kind::Lease(_)));
         } else if let Some(at) = self.arrival(id, DOWN) {
             self.plan(at, Event::Down(id, Downward::Message(message, self.oracle.latest())));
         }

@@ -9,7 +9,7 @@ use crate::driver::simulation::world::Micros;
 pub(super) struct Tally {
     /// Spent when the gate can only have known of a budget.
     metered: u64,
-    /// The rest. The manual lets these go uncounted if their gate is lost.
+    /// The rest. These may go uncounted if their gate is lost, or their grant is archived.
     unmetered: u64,
 }
 
@@ -27,8 +27,13 @@ impl Oracle {
             return false;
         }
         let is_metered = self.excuses(now, knows).all(|state| state.is_metered(grant));
+        let is_archived = self.now().grants[grant].is_some_and(|it| it.is_archived);
         let tally = self.memory.spent.entry((gate, grant)).or_default();
-        *(if is_metered { &mut tally.metered } else { &mut tally.unmetered }) += tokens;
+        if is_metered {
+            tally.metered += tokens;
+        } else if !is_archived {
+            tally.unmetered += tokens;
+        }
         self.ever_spent[grant] += tokens;
 
         // An old copy lends again what was spent after it was taken.
