@@ -187,6 +187,16 @@ fn batch_never_allows_across_revoking_the_child_and_resuming_its_parent() {
 }
 
 #[test]
+fn batch_does_not_walk_again_while_nothing_is_restricted() {
+    assert_outcomes([(true, [Allow])], || {
+        let (trees, mut verdicts) = ([Tree::leased(NONE, NONE)], [Deny(Closed)]);
+        assert_eq!(trees[0].check_batch(), Allow);
+        let (authority, walk) = (&trees[0].authority, |_: &Tree, _| panic!("it walked"));
+        (authority.check_batch::<1, _>(NOW, &trees, &mut verdicts, |t| &t.pass, walk), verdicts)
+    });
+}
+
+#[test]
 fn token_is_spent_or_recalled_but_never_both() {
     assert_outcomes([(true, 2), (false, 5)], || {
         let (_, spent, (returned, _)) =

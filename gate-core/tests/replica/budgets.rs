@@ -243,3 +243,14 @@ fn usage_from_an_outage_is_reported_with_the_first_confirmation() {
     plane.push([]);
     assert_eq!(account(&mut plane).unmetered, 7);
 }
+
+#[test]
+fn link_looks_often_only_while_a_slice_is_held() {
+    let (mut plane, permits) = lent(100);
+    let sleep = |plane: &Plane| plane.replica.poll_timeout(plane.now).since(plane.now);
+    drop(permits);
+    plane.tick();
+    assert_eq!(sleep(&plane), Duration::from_millis(5));
+    plane.advance(Duration::from_secs(1));
+    assert!(sleep(&plane) > Duration::from_secs(1));
+}

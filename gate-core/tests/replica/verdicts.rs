@@ -98,6 +98,14 @@ fn rotation_within_a_generation_keeps_running_permits() {
 }
 
 #[test]
+fn key_that_is_kept_across_generations_admits_under_the_new_one() {
+    let mut plane = Plane::serving([grant(1)]);
+    let old = plane.admit(1);
+    plane.push([wire::Grant { generation: 1, ..grant(1) }]);
+    assert_eq!([old.check(), plane.admit(1).check()], [Deny(Revoked), Allow]);
+}
+
+#[test]
 fn model_outside_the_scope_is_refused() {
     let plane = Plane::serving([wire::Grant { models: vec!["small".to_owned()], ..grant(1) }]);
     assert_eq!(plane.gate.admit(key(1), "small").unwrap().check(), Allow);
