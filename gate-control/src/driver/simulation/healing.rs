@@ -87,7 +87,7 @@ impl Simulation {
 
     /// Gates report what they have spent with their next heartbeat.
     fn await_usage(&mut self) {
-        let lease = self.world().server.lease();
+        let lease = self.world().oracle.lease();
         self.run_for(lease / 4 + super::faults::LEASES[0] / 3);
     }
 
@@ -125,7 +125,7 @@ impl World {
             && self.gates.values().all(|gate| {
                 gate.knows == self.oracle.latest()
                     && gate.stream.is_some_and(|stream| self.is_sound(stream))
-                    && gate.lease_end(self.now) > Some(self.now + self.server.lease() / 2)
+                    && gate.lease_end(self.now) > Some(self.now + self.oracle.lease() / 2)
             })
     }
 
