@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex};
 
 use clock::Instant;
 use token_path::{Authority, Balance, Cell, Claim, Pass, Restrictions, View};
-use verdict::Reason::{Closed, Paused, Revoked, Stale};
+use verdict::Reason::{Closed, Internal, Paused, Revoked, Stale};
 use verdict::Verdict::{self, Allow, Deny, Hold};
 
 const NOW: Instant = Instant::from_nanos(10);
@@ -183,6 +183,23 @@ fn batch_never_allows_across_revoking_the_child_and_resuming_its_parent() {
             tree.set(&tree.parent, NONE);
         };
         race(Tree::leased(PAUSED, NONE), Tree::check_batch, replica).1
+    });
+}
+
+#[test]
+fn resuming_the_fleet_cannot_undo_a_failure() {
+    assert_outcomes([Deny(Internal)], || {
+        let tree = Tree::leased(NONE, NONE);
+        tree.authority.set_fleet_paused(true);
+        race(tree, |t| t.authority.fail(), |t| t.authority.set_fleet_paused(false)).0.check()
+    });
+}
+
+#[test]
+fn plain_allow_never_takes_the_slow_path() {
+    assert_outcomes([Allow], || {
+        let Tree { authority, child, pass, .. } = Tree::leased(NONE, NONE);
+        authority.view(NOW, |view| pass.check(view, Some(&child), |_| panic!("the slow path")))
     });
 }
 

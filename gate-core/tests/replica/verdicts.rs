@@ -106,6 +106,24 @@ fn key_that_is_kept_across_generations_admits_under_the_new_one() {
 }
 
 #[test]
+fn permit_of_a_later_generation_is_held_by_a_pause_and_not_ended() {
+    let rotated = || wire::Grant { generation: 1, ..grant(1) };
+    let mut plane = Plane::serving([rotated()]);
+    let permit = plane.admit(1);
+    plane.push([with(Restrictions::PAUSED, rotated())]);
+    assert_eq!(permit.check(), Hold(Paused));
+}
+
+#[test]
+fn archived_grant_keeps_the_reason_for_which_it_ended() {
+    let mut plane = Plane::serving([grant(1)]);
+    let permit = plane.admit(1);
+    let archived = wire::Grant { key_digest: Vec::new(), ..grant(1) };
+    plane.push([with(Restrictions::COMPLETED, archived)]);
+    assert_eq!(permit.check(), Deny(Completed));
+}
+
+#[test]
 fn model_outside_the_scope_is_refused() {
     let plane = Plane::serving([wire::Grant { models: vec!["small".to_owned()], ..grant(1) }]);
     assert_eq!(plane.gate.admit(key(1), "small").unwrap().check(), Allow);
