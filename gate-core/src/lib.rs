@@ -32,7 +32,10 @@ mod key;
 mod link;
 mod metrics;
 mod permit;
+mod refusal;
 mod replica;
+#[cfg(feature = "server")]
+pub mod server;
 mod table;
 mod ticket;
 mod token_path;
