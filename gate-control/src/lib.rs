@@ -13,3 +13,7 @@ mod secret;
 pub mod server;
 mod store;
 pub mod when;
+
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use driver::fuzzing;

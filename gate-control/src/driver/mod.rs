@@ -4,6 +4,8 @@
 //! store means silence, and a failed one ends every stream until it can be written again.
 
 mod directory;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod handle;
 mod host;
 mod queues;
