@@ -129,6 +129,7 @@ impl TableEdits {
             let lifted = cell.state().restrictions().without(record.restrictions);
             !lifted.intersects(Restrictions::PERMANENT)
                 && (!from_scratch || *old_key == key)
+                && cell.models == record.models // A scope is fixed with its cell.
                 && cell.parent.as_ref().map(Arc::as_ptr) == parent.as_ref().map(Arc::as_ptr)
         });
         let cell = match existing {

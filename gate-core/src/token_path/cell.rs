@@ -73,7 +73,7 @@ pub(crate) struct Cell {
     pub(crate) balance: Balance,
     pub(crate) id: u64,
     /// Empty allows every model.
-    models: Box<[String]>,
+    pub(crate) models: Box<[String]>,
 }
 
 impl Cell {

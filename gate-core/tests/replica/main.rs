@@ -5,6 +5,7 @@ mod impacts;
 mod lease;
 mod observing;
 mod permits;
+mod scope;
 mod simulated;
 mod stream;
 #[path = "../support/mod.rs"]
