@@ -29,6 +29,7 @@ pub enum Step {
     Send(Below<GATES>, Message),
     /// Confirms all that it was sent, and gets a lease.
     CatchUp(Below<GATES>),
+    Restart,
     Disconnect(Below<GATES>),
     Wait {
         millis: u8,
@@ -38,7 +39,6 @@ pub enum Step {
         action: Below<13>,
         tokens: Number,
     },
-    Restart,
 }
 
 pub fn run(script: Script<Step>) {
@@ -63,6 +63,7 @@ struct World {
     gates: [Gate; GATES as usize],
     /// In the order of `GRANTS`.
     ids: [u64; GRANTS.len()],
+    grants: Vec<Grant>,
     writes: Vec<Pending>,
     receipts: Vec<u64>,
 }
@@ -77,17 +78,14 @@ impl World {
         let grants = rig.grants();
         let ids = GRANTS.map(|(name, _)| id(grants.iter().find(|it| it.name == name).expect(name)));
         let (gates, (now, writes, receipts)) = (std::array::from_fn(Gate::new), Default::default());
-        Self { rig, now, gates, ids, writes, receipts }
+        Self { rig, now, gates, ids, grants, writes, receipts }
     }
 
     fn take(&mut self, step: Step) {
-        let terms = |rig: &Rig| {
-            Vec::from_iter(rig.grants().into_iter().map(|it| (it.state, it.version, it.budget)))
-        };
-        let before = (!matches!(step, Step::Act { .. })).then(|| terms(&self.rig));
         match step {
             Step::Connect { gate, resume, flaw } => {
                 self.gates[gate.index()].connect(&mut self.rig, resume, flaw.0);
+                self.observe();
             }
             Step::Send(gate, message) => self.send(gate, message),
             Step::CatchUp(gate) => {
@@ -96,7 +94,10 @@ impl World {
                 }
                 self.send(gate, Message::Heartbeat(Number(1)));
             }
-            Step::Disconnect(gate) => self.gates[gate.index()].disconnect(&mut self.rig),
+            Step::Disconnect(gate) => {
+                self.gates[gate.index()].disconnect(&mut self.rig);
+                self.observe();
+            }
             Step::Wait { millis } => self.wait(Duration::from_millis(8 * u64::from(millis))),
             Step::Act { grant, action, tokens: Number(tokens) } => {
                 let action = Action::ALL[action.index()];
@@ -105,15 +106,16 @@ impl World {
                 let tokens = has_tokens.then_some(tokens);
                 let request = ActionRequest { tokens, unlimited, ..<_>::default() };
                 self.writes.push(self.rig.act(GRANTS[grant.index()].0, action, request));
+                self.grants = self.rig.grants();
+                self.observe();
             }
             Step::Restart => {
                 self.rig.restart();
                 self.writes.clear();
                 self.gates.iter_mut().for_each(Gate::forget_usage);
+                self.observe();
             }
         }
-        self.observe();
-        assert!(before.is_none_or(|before| before == terms(&self.rig)), "a gate changed a grant");
     }
 
     fn send(&mut self, gate: Below<GATES>, message: Message) {
@@ -130,6 +132,12 @@ impl World {
     }
 
     fn observe(&mut self) {
+        let before = std::mem::replace(&mut self.grants, self.rig.grants());
+        let terms = |grant: &Grant| (grant.state, grant.version, grant.budget);
+        assert!(
+            before.iter().map(terms).eq(self.grants.iter().map(terms)),
+            "a gate changed a grant"
+        );
         let loans = self.gates.iter_mut().flat_map(|gate| gate.listen(self.now));
         let loans = Vec::from_iter(loans);
         self.check_budgets(&loans);
@@ -164,8 +172,8 @@ impl World {
     }
 
     fn check_budgets(&self, loans: &[wire::Slice]) {
-        for grant in self.rig.grants() {
-            let top = self.ids.iter().position(|it| *it == id(&grant)).expect("a known grant");
+        for grant in &self.grants {
+            let top = self.ids.iter().position(|it| *it == id(grant)).expect("a known grant");
             let below = self.ids.iter().zip(GRANTS).filter(|it| it.1.0.starts_with(GRANTS[top].0));
             let below = Vec::from_iter(below.map(|(id, _)| *id));
             let out = self.gates.iter().flat_map(|gate| below.iter().map(|id| gate.kept(*id)));
