@@ -46,7 +46,12 @@ pub fn run(script: Script<Step>) {
     for number in 0..2 {
         world.take(Step::Connect { gate: Below(number), resume: false, flaw: Rarely(None) });
         world.take(Step::CatchUp(Below(number)));
-        assert!(world.gates[usize::from(number)].is_leased_before(u64::MAX, world.now));
+        // Siblings borrow, so that their parent's budget is contended from the first step.
+        let (grant, want) = (Below(number + 1), Number(100));
+        world.send(Below(number), Message::Ask { grant, need: Number(60), want });
+        let gate = &world.gates[usize::from(number)];
+        assert!(gate.is_leased_before(u64::MAX, world.now), "a sound gate got no lease");
+        assert!(gate.kept(world.ids[grant.index()]) >= 60, "a sound gate got no loan");
     }
     script.0.into_iter().for_each(|step| world.take(step));
 
