@@ -32,15 +32,16 @@ fn block_writes(plane: &Plane) -> Connection {
 fn stop_that_cannot_be_stored_has_no_receipt_and_gates_deny_until_the_store_recovers() {
     let plane = Plane::start(SHORT_LEASE);
     let (key, gate) = (plane.admin().create("agent"), plane.gate("gate"));
-    let permit = admit(&gate, &key);
+    let (permit, bystander) = (admit(&gate, &key), admit(&gate, &plane.admin().create("other")));
 
     let blocker = block_writes(&plane);
     let code = plane.admin().try_act("agent", "revoke", json!({})).code();
-    assert!(matches!(code, Code::OutcomeUnknown | Code::Unavailable), "{code:?}");
+    assert_eq!(code, Code::OutcomeUnknown);
     wait_for_verdict(&permit, Verdict::Deny(Reason::Stale));
 
     drop(blocker);
-    wait_for_verdict(&permit, Verdict::Allow);
+    wait_for_verdict(&bystander, Verdict::Allow);
+    assert_eq!(permit.check(), Verdict::Deny(Reason::Revoked));
 }
 
 #[test]
