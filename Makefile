@@ -22,9 +22,9 @@ test-bindings: control-plane python-package
 	$(PYTEST) tests/python tests/c
 
 # vLLM, transformers, llama.cpp and the quick start's server, on a real model.
-# Needs micromamba as well, and 9 GB of disk.
+# Needs micromamba as well, and 9 GB of disk. An engine keeps one core busy, so two run at once.
 test-engines: control-plane engines quickstart
-	$(PYTEST) tests/engines
+	$(PYTEST) --numprocesses 2 --dist loadfile tests/engines
 
 # Downloads the model, and fails if any token follows a stop.
 test-quickstart:
