@@ -23,7 +23,6 @@ def main(report, capped_key, free_key):
         params = SamplingParams(max_tokens=20, ignore_eos=True)
         (result,) = llm.generate({"prompt_token_ids": [1, 2, 3]}, params)
         (output,) = result.outputs
-        assert (result.error is None) == (output.finish_reason == "length")
         return [len(output.token_ids), output.finish_reason]
 
     def generate_under(key):

@@ -292,7 +292,9 @@ def _process_with_refusals(processor: Any, outputs: list[Any], *args: Any, **kwa
                 call.refuse(_reason(output.error.message) or "internal")
     processed = _process_outputs(processor, outputs, *args, **kwargs)
     for result in processed.request_outputs if errors else ():
-        result.error = errors.get(result.request_id, result.error)
+        # Only a pooling result has the field, and it has no finish reason to show a failure.
+        if result.request_id in errors and hasattr(result, "error"):
+            result.error = errors[result.request_id]
     return processed
 
 
