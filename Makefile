@@ -45,6 +45,7 @@ bench: control-plane engines
 	cargo bench --locked -p gate-control --bench refill
 	$(BIN)/python gate-python/benches/token_path.py
 	$(BIN)/python gate-python/benches/vllm_step.py
+	$(BIN)/python gate-python/benches/availability.py
 	$(MAKE) -C gate-ffi bench
 	$(MAKE) -C examples/llama-cpp bench PYTHON=$(BIN)/python
 
