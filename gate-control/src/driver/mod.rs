@@ -59,9 +59,9 @@ enum State {
     },
 }
 
-impl Driver {
+impl<S: Storage + Send + 'static> Driver<S> {
     /// Loads the store, and logs this start.
-    pub(crate) fn new(store: Store, lease: Duration) -> Result<Self, StoreError> {
+    pub(crate) fn new(store: S, lease: Duration) -> Result<Self, StoreError> {
         Self::begin(store, Settings::new(lease), Now::read)
     }
 

@@ -12,7 +12,7 @@ use super::{Host, Input, Settings, Traffic, View};
 use crate::ledger::{Entry, Event, Request};
 use crate::plane::{Dismissal, Now, Output, Plane, Record, SessionId, WaitId, Written};
 use crate::problem::Result;
-use crate::store::{Head, Storage, StoreError};
+use crate::store::{Appended, Head, Storage, StoreError};
 
 /// Writes that share one sync of the log.
 const WRITES_PER_STEP: usize = 32;
@@ -245,7 +245,10 @@ impl Run {
     fn commit(&mut self, store: &mut impl Storage, now: Now) -> Result<(), StoreError> {
         let entries = self.plane.prepare(now);
         if !entries.is_empty() || self.plane.needs_head() {
-            self.head = store.append(self.head, &entries)?;
+            let Appended::At(head) = store.append(self.head, &entries)? else {
+                return Err(StoreError::Damaged("another program has changed the log".to_owned()));
+            };
+            self.head = head;
             self.plane.committed(self.head.1);
         }
         entries.iter().for_each(trace);

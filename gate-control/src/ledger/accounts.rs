@@ -99,21 +99,23 @@ impl Ledger {
             let before = self.account(gate, grant);
             let after = before.merged(reading);
             self.shift(grant, before.usage(standing), after.usage(standing));
+            self.will_change(RowKey::Account(gate, grant));
             self.file(gate, grant, Some(after));
         }
     }
 
     pub(super) fn enrol(&mut self, id: GateId, name: &str, at: Timestamp) {
         let new = || Gate { id, name: name.to_owned(), standing: Standing::Enrolled, since: at };
+        self.will_change(RowKey::Gate(id));
         self.gates.entry(id).or_insert_with(new);
         self.set_standing(id, Standing::Enrolled, at);
     }
 
     pub(super) fn set_standing(&mut self, id: GateId, standing: Standing, at: Timestamp) {
+        self.will_change(RowKey::Gate(id));
         let Some(gate) = self.gates.get_mut(&id) else { return };
         let before = std::mem::replace(&mut gate.standing, standing);
         gate.since = at;
-        self.dirty.insert(RowKey::Gate(id));
         for grant in self.slices_of(id).collect::<Vec<_>>() {
             let account = self.account(id, grant);
             self.shift(grant, account.usage(before), account.usage(standing));
@@ -126,8 +128,8 @@ impl Ledger {
         for grant in accounts.map(|((_, grant), _)| *grant).collect::<Vec<_>>() {
             self.close_account(id, grant, settled);
         }
+        self.will_change(RowKey::Gate(id));
         self.gates.remove(&id);
-        self.dirty.insert(RowKey::Gate(id));
     }
 
     /// Gates forget an archived grant, so whatever they still hold of it can never be settled.
@@ -147,7 +149,6 @@ impl Ledger {
             0 => self.slices.remove(&key),
             _ => self.slices.insert(key),
         };
-        self.dirty.insert(RowKey::Account(gate, grant));
     }
 
     /// Drops the account, and leaves its totals in the tree.
@@ -161,17 +162,18 @@ impl Ledger {
             left.unaccounted = 0;
         }
         self.shift(grant, account.usage(standing), left);
+        self.will_change(RowKey::Account(gate, grant));
         self.file(gate, grant, None);
     }
 
     fn shift(&mut self, grant: GrantId, from: Usage, to: Usage) {
         for id in self.tree.lineage(grant).map(|grant| grant.id).collect::<Vec<_>>() {
+            self.will_change(RowKey::Grant(id));
             let Some(usage) = self.tree.usage_mut(id) else { continue };
             usage.spent = usage.spent.saturating_add(to.spent - from.spent);
             usage.lent = usage.lent.saturating_sub(from.lent).saturating_add(to.lent);
             usage.unaccounted =
                 usage.unaccounted.saturating_sub(from.unaccounted).saturating_add(to.unaccounted);
-            self.dirty.insert(RowKey::Grant(id));
         }
     }
 }

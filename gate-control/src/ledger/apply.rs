@@ -1,7 +1,7 @@
 //! Events become state. Nothing here can fail or refuse, so a replay always reaches the same state.
 
 use super::grant::{Ending, Grant, Stage, Usage};
-use super::{Change, Entry, Event, GrantId, Header, Ledger, RowKey, Standing, Token};
+use super::{Change, Entry, Event, GrantId, Header, Ledger, Row, RowKey, Standing, Token};
 
 /// How many idempotency keys are remembered.
 const REMEMBERED_WRITES: usize = 100_000;
@@ -17,15 +17,14 @@ impl Ledger {
     pub(super) fn conclude(&mut self, header: &Header) {
         self.meta.revision = header.revision;
         if let Some(idempotency) = header.write.as_ref().and_then(|write| write.idempotency) {
-            self.writes.insert(header.revision, idempotency);
-            self.write_keys.insert(idempotency.key, header.revision);
-            self.dirty.insert(RowKey::Write(header.revision));
+            self.will_change(RowKey::Write(header.revision));
+            self.put(Row::Write(header.revision, idempotency));
         }
         if self.writes.len() > REMEMBERED_WRITES
-            && let Some((revision, oldest)) = self.writes.pop_first()
+            && let Some(&oldest) = self.writes.keys().next()
         {
-            self.write_keys.remove(&oldest.key);
-            self.dirty.insert(RowKey::Write(revision));
+            self.will_change(RowKey::Write(oldest));
+            self.delete(&RowKey::Write(oldest));
         }
     }
 
@@ -49,12 +48,12 @@ impl Ledger {
                     created_at: header.at,
                     revoked: false,
                 };
+                self.will_change(RowKey::Token(token.clone()));
                 self.tokens.insert(token.clone(), new);
-                self.dirty.insert(RowKey::Token(token.clone()));
             }
             Event::TokenRevoked { ref token } => {
+                self.will_change(RowKey::Token(token.clone()));
                 self.tokens.entry(token.clone()).and_modify(|token| token.revoked = true);
-                self.dirty.insert(RowKey::Token(token.clone()));
             }
             Event::FleetPaused => {
                 (self.meta.fleet_paused, self.meta.fleet_stopped_at) = (true, revision);
@@ -76,7 +75,7 @@ impl Ledger {
                 staged,
             } => {
                 self.meta.grants_created += 1;
-                self.dirty.insert(RowKey::Grant(grant));
+                self.will_change(RowKey::Grant(grant));
                 self.tree.insert(Grant {
                     id: grant,
                     parent,
@@ -141,8 +140,8 @@ impl Ledger {
                 self.meta.import_accepted = self.tree.staged().len() > 0;
             }
             Event::Discarded { grant } => {
+                self.will_change(RowKey::Grant(grant));
                 self.tree.remove(grant);
-                self.dirty.insert(RowKey::Grant(grant));
             }
 
             Event::GateEnrolled { gate, ref name } => self.enrol(gate, name, header.at),
@@ -158,7 +157,7 @@ impl Ledger {
 
     /// Edits a grant, and queues it for the gates and the snapshot.
     fn touch(&mut self, revision: u64, id: GrantId, edit: impl FnOnce(&mut Grant)) {
-        self.dirty.insert(RowKey::Grant(id));
+        self.will_change(RowKey::Grant(id));
         self.tree.edit(id, |grant| {
             grant.changed_at = revision;
             edit(grant);

@@ -45,6 +45,8 @@ pub(crate) struct Ledger {
     write_keys: HashMap<Digest, u64>,
     /// What the next snapshot must write.
     dirty: BTreeSet<RowKey>,
+    /// During an attempt, each row that has changed, as it was before.
+    undo: Option<BTreeMap<RowKey, Option<Row>>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -47,24 +47,25 @@ impl fmt::Display for RowKey {
 impl Ledger {
     pub(crate) fn from_rows(rows: Vec<Row>, mut details: HashMap<GrantId, Details>) -> Self {
         let mut ledger = Self::default();
-        for row in rows {
-            match row {
-                Row::Meta(meta) => ledger.meta = meta,
-                Row::Grant(mut grant) => {
-                    grant.details = details.remove(&grant.id).unwrap_or_default();
-                    ledger.tree.insert(*grant);
-                }
-                Row::Token(token) => _ = ledger.tokens.insert(token.name.clone(), token),
-                Row::Gate(gate) => _ = ledger.gates.insert(gate.id, gate),
-                Row::Account(gate, grant, account) => ledger.file(gate, grant, Some(account)),
-                Row::Write(revision, idempotency) => {
-                    ledger.writes.insert(revision, idempotency);
-                    ledger.write_keys.insert(idempotency.key, revision);
-                }
+        for mut row in rows {
+            if let Row::Grant(grant) = &mut row {
+                grant.details = details.remove(&grant.id).unwrap_or_default();
             }
+            ledger.put(row);
         }
-        ledger.dirty.clear();
         ledger
+    }
+
+    /// Every row, with its text. Serializing a row leaves that out.
+    #[cfg(test)]
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
+        let keys = ([RowKey::Meta].into_iter())
+            .chain(self.tree.iter().map(|grant| RowKey::Grant(grant.id)))
+            .chain(self.tokens.keys().cloned().map(RowKey::Token))
+            .chain(self.gates.keys().copied().map(RowKey::Gate))
+            .chain(self.accounts.keys().map(|&(gate, grant)| RowKey::Account(gate, grant)))
+            .chain(self.writes.keys().copied().map(RowKey::Write));
+        keys.filter_map(|key| self.row(key))
     }
 
     /// A grant that has lost its parent or its text, and with them some of its limits.
@@ -83,6 +84,60 @@ impl Ledger {
     pub(crate) fn take_dirty_rows(&mut self) -> Vec<(RowKey, Option<Row>)> {
         let keys = std::mem::take(&mut self.dirty).into_iter().chain([RowKey::Meta]);
         keys.map(|key| (key.clone(), self.row(key))).collect()
+    }
+
+    /// From here, changes can be rolled back, for an append that another replica may win.
+    #[cfg(test)]
+    pub(crate) fn begin_attempt(&mut self) {
+        self.undo = Some([(RowKey::Meta, self.row(RowKey::Meta))].into());
+    }
+
+    /// Undoes all that has changed since the attempt began, and ends it.
+    #[cfg(test)]
+    pub(crate) fn roll_back(&mut self) {
+        let before = self.undo.take().unwrap_or_default();
+        // All go first, since a name or a key may have passed from one row to another.
+        before.keys().for_each(|key| self.delete(key));
+        before.into_values().flatten().for_each(|row| self.put(row));
+    }
+
+    /// Call before a row is added, edited or deleted.
+    pub(super) fn will_change(&mut self, key: RowKey) {
+        if let Some(mut undo) = self.undo.take() {
+            undo.entry(key.clone()).or_insert_with(|| self.row(key.clone()));
+            self.undo = Some(undo);
+        }
+        self.dirty.insert(key);
+    }
+
+    /// Adds a row that is absent, and indexes it.
+    pub(super) fn put(&mut self, row: Row) {
+        match row {
+            Row::Meta(meta) => self.meta = meta,
+            Row::Grant(grant) => self.tree.insert(*grant),
+            Row::Token(token) => _ = self.tokens.insert(token.name.clone(), token),
+            Row::Gate(gate) => _ = self.gates.insert(gate.id, gate),
+            Row::Account(gate, grant, account) => self.file(gate, grant, Some(account)),
+            Row::Write(revision, idempotency) => {
+                self.writes.insert(revision, idempotency);
+                self.write_keys.insert(idempotency.key, revision);
+            }
+        }
+    }
+
+    pub(super) fn delete(&mut self, key: &RowKey) {
+        match key {
+            RowKey::Meta => {}
+            RowKey::Grant(id) => _ = self.tree.remove(*id),
+            RowKey::Token(name) => _ = self.tokens.remove(name),
+            RowKey::Gate(id) => _ = self.gates.remove(id),
+            RowKey::Account(gate, grant) => self.file(*gate, *grant, None),
+            RowKey::Write(revision) => {
+                if let Some(idempotency) = self.writes.remove(revision) {
+                    self.write_keys.remove(&idempotency.key);
+                }
+            }
+        }
     }
 
     fn row(&self, key: RowKey) -> Option<Row> {

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::folder::Folder;
 pub(crate) use self::seal::Sealed;
-pub(crate) use self::storage::Storage;
+pub(crate) use self::storage::{Appended, Storage};
 use crate::ledger::{Details, Digest, Entry, Event, GrantId, Ledger, Row, RowKey};
 
 const FORMAT: i64 = 1;

@@ -7,6 +7,28 @@ use super::{Head, Result, Sealed, Store, StoreError};
 use crate::ledger::{Digest, Entry, Ledger, Row, RowKey, Stage};
 use crate::plane::Record;
 
+/// What became of an append.
+#[derive(Debug)]
+pub(crate) enum Appended {
+    /// The log now ends here.
+    At(Head),
+    /// Another replica got there first, so nothing was appended, and nothing of it ever will be.
+    /// These are all the entries that follow the given head, up to one that was read after the call
+    /// began. They end with a whole append.
+    Overtaken { entries: Vec<Entry>, head: Head },
+}
+
+/// Word from another replica. Any of it may be late or lost.
+#[derive(Debug)]
+pub(crate) enum News {
+    /// The log has reached this revision.
+    Grew(u64),
+    Notice(Vec<u8>),
+}
+
+/// Called on any thread. It never blocks.
+pub(crate) type Listener = Box<dyn Fn(News) + Send + Sync>;
+
 /// An ordered, durable log with a conditional append, a snapshot of it, and the receipts.
 ///
 /// Each write is atomic, and durable once it returns. One that fails may still have happened.
@@ -15,7 +37,12 @@ pub(crate) trait Storage: Debug {
     fn load(&self) -> Result<(Ledger, Head, u64)>;
 
     /// Appends only if the log ends at `head`. With no entries, this is a fresh read of the head.
-    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Head>;
+    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended>;
+
+    /// Where the log stood before the oldest entry that is still kept.
+    fn start(&self) -> Result<Head> {
+        Ok(Head::default())
+    }
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>>;
 
@@ -33,6 +60,25 @@ pub(crate) trait Storage: Debug {
 
     /// Removes what copies of erased text remain. Called after every step.
     fn scrub(&mut self) -> Result<()>;
+
+    /// Whether other replicas may append too.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Sends a notice to the other replicas, without waiting.
+    fn post(&mut self, _notice: Vec<u8>) {}
+
+    /// From now on, tells `listener` what the other replicas append and post.
+    fn listen(&mut self, _listener: Listener) {}
+
+    /// Ends its use in good order.
+    fn close(self) -> Result<()>
+    where
+        Self: Sized,
+    {
+        Ok(())
+    }
 
     /// Checks the page of the log after `verified`, and moves that along as far as it is sound.
     fn verify_page(&self, verified: &mut Head, ledger: &Ledger) -> Result<()> {
@@ -55,8 +101,8 @@ impl Storage for Store {
         self.load()
     }
 
-    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Head> {
-        self.append(head, entries)
+    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended> {
+        self.append(head, entries).map(Appended::At)
     }
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>> {
@@ -85,5 +131,9 @@ impl Storage for Store {
 
     fn scrub(&mut self) -> Result<()> {
         self.scrub()
+    }
+
+    fn close(self) -> Result<()> {
+        self.close()
     }
 }

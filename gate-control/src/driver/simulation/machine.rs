@@ -12,7 +12,7 @@ use super::world::{Micros, World};
 use crate::driver::{Host, Input, Job, Traffic};
 use crate::ledger::{Digest, Entry, Ledger, Row, RowKey};
 use crate::plane::{Now, Record, SessionId};
-use crate::store::{Head, Sealed, Storage, StoreError};
+use crate::store::{Appended, Head, Sealed, Storage, StoreError};
 
 const STEP_TIME: Micros = 10;
 const SYNC_TIME: Micros = 200;
@@ -169,7 +169,7 @@ impl Storage for Machine {
         Ok((world.disk.load(), world.disk.head(), world.disk.snapshot_at()))
     }
 
-    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Head, StoreError> {
+    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended, StoreError> {
         let mut world = self.0.borrow_mut();
         assert_eq!(head, world.disk.head(), "the driver has lost track of the head");
         match entries {
@@ -178,7 +178,7 @@ impl Storage for Machine {
                 entries.iter().for_each(|entry| world.commit(entry));
             }),
         }?;
-        Ok(world.disk.head())
+        Ok(Appended::At(world.disk.head()))
     }
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>, StoreError> {

@@ -53,6 +53,22 @@ pub(crate) fn run(ledger: &mut Ledger, request: &Request) -> Result<Entry> {
     }
 }
 
+/// Replays a log, and checks on the way that its entries can be rolled back, three at a time, and
+/// that the ledger's rows hold all of it.
+pub(crate) fn replay(log: &[Entry]) -> Ledger {
+    let mut ledger = Ledger::default();
+    for entries in log.chunks(3) {
+        let mut copy = Ledger::default();
+        ledger.rows().for_each(|row| copy.put(row));
+        ledger.begin_attempt();
+        entries.iter().for_each(|entry| ledger.apply(entry));
+        ledger.roll_back();
+        assert_same(&ledger, &copy);
+        entries.iter().for_each(|entry| ledger.apply(entry));
+    }
+    ledger
+}
+
 /// Everything but the list of rows that await a snapshot.
 pub(crate) fn assert_same(one: &Ledger, other: &Ledger) {
     assert_eq!(one.meta, other.meta);

@@ -366,8 +366,6 @@ proptest! {
             both.take(step, &format!("key {number}"));
             both.compare();
         }
-        let mut replayed = Ledger::default();
-        both.log.iter().for_each(|entry| replayed.apply(entry));
-        assert_same(&replayed, &both.ledger);
+        assert_same(&replay(&both.log), &both.ledger);
     }
 }
