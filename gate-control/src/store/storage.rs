@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use super::{Head, Result, Sealed, Store, StoreError};
+use super::{Head, Result, Sealed, StoreError};
 use crate::ledger::{Digest, Entry, Ledger, Row, RowKey, Stage};
 use crate::plane::Record;
 
@@ -93,47 +93,5 @@ pub(crate) trait Storage: Debug {
             *verified = (sealed.revision, sealed.hash);
         }
         Ok(())
-    }
-}
-
-impl Storage for Store {
-    fn load(&self) -> Result<(Ledger, Head, u64)> {
-        self.load()
-    }
-
-    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended> {
-        self.append(head, entries).map(Appended::At)
-    }
-
-    fn entry(&self, revision: u64) -> Result<Option<Entry>> {
-        self.entry(revision)
-    }
-
-    fn hash_at(&self, revision: u64) -> Result<Option<Digest>> {
-        self.hash_at(revision)
-    }
-
-    fn read(&self, after: u64) -> Result<Vec<Sealed>> {
-        self.read(after)
-    }
-
-    fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<()> {
-        self.snapshot(rows)
-    }
-
-    fn receipt(&self, revision: u64) -> Result<Option<Record>> {
-        self.receipt(revision)
-    }
-
-    fn save_receipts(&mut self, receipts: &BTreeMap<u64, Record>) -> Result<()> {
-        self.save_receipts(receipts)
-    }
-
-    fn scrub(&mut self) -> Result<()> {
-        self.scrub()
-    }
-
-    fn close(self) -> Result<()> {
-        self.close()
     }
 }

@@ -4,6 +4,7 @@ use super::*;
 use crate::api::types::{Action, ActionRequest};
 use crate::ledger::Request;
 use crate::ledger::tests::{act, assert_same, create, founded, run};
+use crate::store::Folder;
 
 struct Fixture {
     folder: TempDir,

@@ -1,0 +1,290 @@
+//! The durable log, its snapshot and the receipts, on SQLite. An append is synced before it returns.
+
+mod storage;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Transaction, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{FORMAT, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, Storage, StoreError, seal};
+use crate::ledger::{Details, Digest, Entry, Event, GrantId, Ledger, Row, RowKey};
+
+const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Halt");
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt | ErrorCode::Unknown)
+            | None => Self::Damaged(error.to_string()),
+            Some(_) => Self::Sqlite(error),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Store {
+    db: Connection,
+    /// Whether the write-ahead log may still hold text that has been erased.
+    unscrubbed: bool,
+}
+
+impl Store {
+    /// Lays out a new store in an empty file.
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        db.execute_batch(include_str!("schema.sql"))?;
+        db.pragma_update(None, "application_id", APPLICATION_ID)?;
+        db.pragma_update(None, "user_version", FORMAT)?;
+        Self::configure(db)
+    }
+
+    /// Writes nothing to a file that is not a store of a known format.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        let header = |name| db.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
+        match (header("application_id")? == i64::from(APPLICATION_ID), header("user_version")?) {
+            (true, FORMAT) => Self::configure(db),
+            (true, format) if format > FORMAT => Err(StoreError::Newer(format)),
+            _ => Err(StoreError::Damaged("the file is empty, or not a Haltgate store".to_owned())),
+        }
+    }
+
+    /// Copies the store at `from`, as it was at one instant, into an empty file. Writes go on.
+    pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
+        let db = connect(from, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        db.execute("VACUUM INTO CAST(?1 AS TEXT)", [to.as_os_str().as_encoded_bytes()])?;
+        Ok(())
+    }
+
+    /// The snapshot with the log's tail replayed over it, and the snapshot's revision.
+    pub(crate) fn load(&self) -> Result<(Ledger, Head, u64)> {
+        let mut query = self.db.prepare("SELECT value FROM snapshot")?;
+        let rows =
+            query.query_and_then([], |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?));
+        let rows = rows?.collect::<Result<Vec<Row>>>()?;
+        let meta =
+            rows.iter().find_map(|row| if let Row::Meta(meta) = row { Some(meta) } else { None });
+        let missing = |what: &str| StoreError::Damaged(format!("{what} is missing"));
+        let snapshot_at = meta.ok_or_else(|| missing("the snapshot"))?.revision;
+        let mut head =
+            (snapshot_at, self.hash_at(snapshot_at)?.ok_or_else(|| missing("the log's end"))?);
+
+        let mut ledger = Ledger::from_rows(rows, self.details(snapshot_at)?);
+        while let page = self.read(head.0)?
+            && !page.is_empty()
+        {
+            for sealed in page {
+                // An erasure may lie ahead in the tail, so lost text is looked for afterwards.
+                sealed.verify(head, |_| true)?;
+                ledger.apply(&sealed.open()?);
+                head = (sealed.revision, sealed.hash);
+            }
+        }
+        match ledger.first_incomplete() {
+            Some(grant) => Err(missing(&format!("part of the grant with id {grant}"))),
+            None => Ok((ledger, head, snapshot_at)),
+        }
+    }
+
+    /// Appends all of `entries` or none, and only if the log ends at `head`. With no entries, this
+    /// is a fresh read of the head.
+    pub(crate) fn append(&mut self, mut head: Head, entries: &[Entry]) -> Result<Head> {
+        let transaction = self.db.transaction()?;
+        let last = "SELECT revision, hash FROM log ORDER BY revision DESC LIMIT 1";
+        let found = transaction
+            .prepare_cached(last)?
+            .query_row([], |row| Ok((row.get(0)?, Digest(row.get(1)?))));
+        if found.optional()?.unwrap_or_default() != head {
+            return Err(StoreError::Damaged("another program has changed the log".to_owned()));
+        }
+        for entry in entries {
+            let sealed = Sealed::new(entry, head.1)?;
+            self.unscrubbed |= erase(&transaction, entry)?;
+            insert(&transaction, entry, &sealed)?;
+            head = (sealed.revision, sealed.hash);
+        }
+        transaction.commit()?;
+        self.scrub()?;
+        Ok(head)
+    }
+
+    /// Empties the write-ahead log after an erasure. A reader defers that to a later call.
+    pub(crate) fn scrub(&mut self) -> Result<()> {
+        if self.unscrubbed {
+            self.unscrubbed =
+                self.db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+        }
+        Ok(())
+    }
+
+    /// The next page of the log after that revision. Empty at the end.
+    pub(crate) fn read(&self, after: u64) -> Result<Vec<Sealed>> {
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        while (page.len() as u64) < PAGE_ENTRIES && bytes < PAGE_BYTES {
+            let last = page.last().map_or(after, |sealed: &Sealed| sealed.revision);
+            let Some(sealed) = self.first_after(last)? else { break };
+            bytes += sealed.body.len();
+            page.push(sealed);
+        }
+        Ok(page)
+    }
+
+    /// Checks the page of the log after `verified`, and moves that along as far as it is sound.
+    pub(crate) fn verify_page(&self, verified: &mut Head, ledger: &Ledger) -> Result<()> {
+        Storage::verify_page(self, verified, ledger)
+    }
+
+    pub(crate) fn entry(&self, revision: u64) -> Result<Option<Entry>> {
+        let sealed = self.first_after(revision.saturating_sub(1))?;
+        sealed.filter(|sealed| sealed.revision == revision).map(|sealed| sealed.open()).transpose()
+    }
+
+    pub(crate) fn hash_at(&self, revision: u64) -> Result<Option<Digest>> {
+        let mut query = self.db.prepare_cached("SELECT hash FROM log WHERE revision = ?1")?;
+        Ok(query.query_row([clamp(revision)], |row| row.get(0)).optional()?.map(Digest))
+    }
+
+    /// The rows must describe the ledger at a revision that is already in the log.
+    pub(crate) fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<()> {
+        let transaction = self.db.transaction()?;
+        for (key, row) in rows {
+            let key = key.to_string();
+            match row {
+                Some(row) => (transaction
+                    .prepare_cached("REPLACE INTO snapshot VALUES (?1, ?2)")?)
+                .execute([key, serde_json::to_string(&row)?])?,
+                None => transaction
+                    .prepare_cached("DELETE FROM snapshot WHERE key = ?1")?
+                    .execute([key])?,
+            };
+        }
+        Ok(transaction.commit()?)
+    }
+
+    pub(crate) fn receipt<T: DeserializeOwned>(&self, revision: u64) -> Result<Option<T>> {
+        let mut query = self.db.prepare_cached("SELECT body FROM receipts WHERE revision = ?1")?;
+        let body: Option<String> =
+            query.query_row([clamp(revision)], |row| row.get(0)).optional()?;
+        Ok(body.map(|body| serde_json::from_str(&body)).transpose()?)
+    }
+
+    pub(crate) fn save_receipts(&mut self, receipts: &BTreeMap<u64, impl Serialize>) -> Result<()> {
+        let transaction = self.db.transaction()?;
+        for (revision, receipt) in receipts {
+            (transaction.prepare_cached("REPLACE INTO receipts VALUES (?1, ?2)")?)
+                .execute(params![revision, serde_json::to_string(receipt)?])?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// Leaves the whole store in its one file.
+    pub(crate) fn close(mut self) -> Result<()> {
+        self.unscrubbed = true;
+        self.scrub()?;
+        self.db.close().map_err(|(_, error)| error.into())
+    }
+
+    fn configure(db: Connection) -> Result<Self> {
+        db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;")?;
+        // The last run may have died between an erasure and its scrub.
+        Ok(Self { db, unscrubbed: true })
+    }
+
+    fn first_after(&self, revision: u64) -> Result<Option<Sealed>> {
+        let next =
+            "SELECT revision, body, hash FROM log WHERE revision > ?1 ORDER BY revision LIMIT 1";
+        let found = self.db.prepare_cached(next)?.query_row([clamp(revision)], |row| {
+            Ok(Sealed {
+                revision: row.get(0)?,
+                body: row.get(1)?,
+                hash: Digest(row.get(2)?),
+                texts: BTreeMap::new(),
+            })
+        });
+        let Some(mut sealed) = found.optional()? else { return Ok(None) };
+        let mut query =
+            self.db.prepare_cached("SELECT slot, text FROM texts WHERE revision = ?1")?;
+        let texts = query.query_map([sealed.revision], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        sealed.texts = texts.collect::<rusqlite::Result<_>>()?;
+        sealed.texts.retain(|_, text| !is_erased(text));
+        Ok(Some(sealed))
+    }
+
+    /// Every grant's details as of that revision.
+    fn details(&self, revision: u64) -> Result<HashMap<GrantId, Details>> {
+        let mut query = self.db.prepare(
+            "SELECT grant_id, text FROM texts INDEXED BY details_by_grant
+             WHERE grant_id IS NOT NULL AND revision <= ?1 ORDER BY grant_id, revision",
+        )?;
+        let (mut rows, mut all) = (query.query([revision])?, HashMap::<_, Details>::new());
+        while let Some(row) = rows.next()? {
+            let (grant, text): (i64, Vec<u8>) = (row.get(0)?, row.get(1)?);
+            if !is_erased(&text) {
+                all.entry(GrantId(grant.cast_unsigned())).or_default().merge(seal::unsalt(&text)?);
+            }
+        }
+        Ok(all)
+    }
+}
+
+fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
+    let db = Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    // Waiting on another program's lock would only delay heartbeats.
+    db.busy_timeout(Duration::from_millis(10))?;
+    Ok(db)
+}
+
+fn insert(transaction: &Transaction<'_>, entry: &Entry, sealed: &Sealed) -> Result<()> {
+    (transaction.prepare_cached("INSERT INTO log VALUES (?1, ?2, ?3)")?).execute(params![
+        sealed.revision,
+        sealed.body,
+        sealed.hash.0
+    ])?;
+    let grant_of =
+        |index: usize| entry.changes.get(index)?.event.grant().map(|id| id.0.cast_signed());
+    for (&slot, text) in &sealed.texts {
+        let grant = slot.checked_sub(seal::NOTE_SLOT + 1).and_then(grant_of);
+        let id = (transaction.prepare_cached("INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4)")?)
+            .insert(params![sealed.revision, slot, grant, text])?;
+        if slot == seal::NOTE_SLOT {
+            for subject in (0..entry.changes.len()).filter_map(grant_of) {
+                (transaction
+                    .prepare_cached("INSERT OR IGNORE INTO note_subjects VALUES (?1, ?2)")?)
+                .execute([subject, id])?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Overwrites the text of each grant that the entry erases, and says whether there was any.
+fn erase(transaction: &Transaction<'_>, entry: &Entry) -> Result<bool> {
+    let mut any = false;
+    for change in &entry.changes {
+        if let Event::Erased { grant } | Event::Discarded { grant } = change.event {
+            let mut overwrite = transaction.prepare_cached(
+                "UPDATE texts SET text = zeroblob(length(text))
+                 WHERE grant_id = ?1 OR id IN (SELECT text_id FROM note_subjects WHERE grant_id = ?1)",
+            )?;
+            overwrite.execute([grant.0.cast_signed()])?;
+            any = true;
+        }
+    }
+    Ok(any)
+}
+
+fn is_erased(text: &[u8]) -> bool {
+    text.iter().all(|byte| *byte == 0)
+}
+
+/// A revision from outside can exceed SQLite's integers, and then matches nothing.
+fn clamp(revision: u64) -> i64 {
+    revision.try_into().unwrap_or(i64::MAX)
+}
