@@ -58,7 +58,8 @@ impl Engine {
         self.ask(&(group, window))
     }
 
-    fn ask<T: DeserializeOwned>(&self, question: &impl Serialize) -> io::Result<T> {
+    /// One line each way. It serves any child that replies with [`answer`].
+    pub fn ask<T: DeserializeOwned>(&self, question: &impl Serialize) -> io::Result<T> {
         let question = serde_json::to_string(question)?;
         let answer =
             self.process.write_line(&question).and_then(|()| self.process.read_line(2 * PATIENCE));
@@ -145,6 +146,7 @@ fn admit(gate: &Gate, key: &str) -> io::Result<Permit> {
     })
 }
 
-fn answer(value: &impl Serialize) -> io::Result<()> {
+/// The child's side of [`Engine::ask`].
+pub fn answer(value: &impl Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string(value)?)
 }

@@ -10,6 +10,7 @@ mod process;
 mod proxy;
 mod rig;
 mod scenario;
+pub mod serving;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

@@ -1,17 +1,16 @@
 //! A `haltgate serve` process of our own, and a client that keeps it busy.
 
-use std::fs::{self, File};
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use gate_core::Config;
 
-use super::{PATIENCE, Process, Proxy};
+use super::serving::{self, ANY_PORT};
+use super::{Process, Proxy};
 use crate::api::types::{Action, ActionRequest, NewGrant};
 use crate::client::{self, Client};
 
@@ -65,17 +64,8 @@ impl ControlPlane {
     }
 
     pub(super) fn launch_with_lease(&mut self, lease: Duration) -> io::Result<()> {
-        let (mut serve, log) = (Command::new(&self.program), self.folder.join("log"));
-        serve.env_clear().env("HALTGATE_LOG", "error").stderr(File::create(&log)?);
-        serve.args(["serve", "--listen", "127.0.0.1:0", "--data"]).arg(self.folder.join("data"));
-        serve.arg(format!("--lease={}ms", lease.as_millis()));
-        let process = Process::spawn(&mut serve)?;
-        let line = process.read_line(PATIENCE)?.unwrap_or_default();
-        let Some(Ok(address)) = line.split_once("http://").map(|(_, address)| address.parse())
-        else {
-            let cause = fs::read_to_string(log)?;
-            return Err(io::Error::other(format!("its control plane failed: {}", cause.trim())));
-        };
+        let options = [format!("--lease={}ms", lease.as_millis())];
+        let (process, address) = serving::serve(&self.program, &self.folder, ANY_PORT, &options)?;
         (self.process, self.address) = (Some(process), Some(address));
         self.open();
         Ok(())
@@ -111,7 +101,7 @@ impl ControlPlane {
     }
 
     pub(super) fn token(&self, role: &str) -> io::Result<String> {
-        fs::read_to_string(self.folder.join(format!("data/{role}.token")))
+        serving::token(&self.folder, role)
     }
 
     pub(super) fn client(&self) -> io::Result<Client> {
