@@ -62,6 +62,8 @@ pub mod protocol {
     pub const VERSION: u32 = 1;
     /// The most levels in a tree of grants, the root included.
     pub const MAX_DEPTH: usize = 16;
+    /// The most uncommitted stops that a gate holds for at a time.
+    pub const MAX_HOLDS: usize = 256;
     /// The longest lease that a gate accepts.
     pub const MAX_LEASE: std::time::Duration = std::time::Duration::from_secs(60);
     /// The largest budget, and the most that one gate holds of it: exact in any JSON reader.

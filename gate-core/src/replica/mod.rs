@@ -5,6 +5,7 @@
 mod account;
 mod at;
 mod grants;
+mod holds;
 mod permits;
 mod update;
 
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::at::GateAt;
+use self::holds::Holds;
 use self::permits::Permits;
 use self::update::{Conclusion, Part, Record};
 use crate::cache::Cache;
@@ -51,6 +53,7 @@ pub struct Replica {
     next_nonce: u64,
     stream: Option<Stream>,
     permits: Permits,
+    holds: Holds,
     outbox: VecDeque<up::Kind>,
 }
 
@@ -88,6 +91,7 @@ impl Replica {
         cache.authority.lease.set(now);
         Self {
             permits: Permits::new(Arc::clone(&cache)),
+            holds: Holds::default(),
             cache,
             name: name.to_owned(),
             secret,
@@ -114,6 +118,7 @@ impl Replica {
             secret: self.secret.to_vec(),
             name: self.name.clone(),
             position: self.position.clone(),
+            holds: self.holds.operations(),
         })]);
     }
 
@@ -133,6 +138,7 @@ impl Replica {
                 self.update(&mut stream, &welcome, update.try_into()?, now)?;
             }
             (Some(down::Kind::Lease(lease)), Some(_)) => self.renew(&mut stream, lease, now)?,
+            (Some(down::Kind::Hold(hold)), Some(_)) => self.holds.begin(&self.cache, hold),
             (Some(_), _) => return Err(LinkError::Protocol("a message out of order")),
             (None, _) => return Err(LinkError::Protocol("an unknown message")),
         }
@@ -300,8 +306,9 @@ impl Replica {
         self.cache.authority.set_fleet_paused(end.fleet_paused);
         edits.publish(&self.cache, &end.position);
         self.position = Some(end.position);
-        self.permits.tend(now, changed);
-        if changed {
+        let released = self.holds.settle(&self.cache, &end.settled);
+        self.permits.tend(now, changed || released);
+        if changed || released {
             self.cache.wake_waiters();
         }
         Ok(())

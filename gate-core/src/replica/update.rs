@@ -18,6 +18,7 @@ pub(super) struct Conclusion {
     pub(super) fleet_paused: bool,
     pub(super) fleet_stopped_at: u64,
     pub(super) slices: Vec<Slice>,
+    pub(super) settled: Vec<u64>,
 }
 
 /// A grant's latest state.
@@ -45,12 +46,25 @@ impl TryFrom<wire::Update> for Part {
     type Error = LinkError;
 
     fn try_from(update: wire::Update) -> Result<Self, LinkError> {
-        let wire::Update { from, sequence, grants, to, fleet_paused, fleet_stopped_at, slices } =
-            update;
+        let wire::Update {
+            from,
+            sequence,
+            grants,
+            to,
+            fleet_paused,
+            fleet_stopped_at,
+            slices,
+            settled,
+        } = update;
         let records = grants.into_iter().map(Record::try_from).collect::<Result<_, _>>()?;
         let slices = slices.into_iter().map(Slice::try_from).collect::<Result<_, _>>()?;
-        let conclusion =
-            to.map(|position| Conclusion { position, fleet_paused, fleet_stopped_at, slices });
+        let conclusion = to.map(|position| Conclusion {
+            position,
+            fleet_paused,
+            fleet_stopped_at,
+            slices,
+            settled,
+        });
         Ok(Self { from, sequence, records, conclusion })
     }
 }

@@ -22,6 +22,8 @@ impl Restrictions {
     pub const REVIEW_DUE: Self = Self(1 << 5);
     /// Those that are never lifted.
     pub const PERMANENT: Self = Self(Self::REVOKED.0 | Self::COMPLETED.0);
+    /// A stop is on its way. Only the gate sets it, so it is no part of the protocol.
+    pub(crate) const STOPPING: Self = Self(1 << 30);
 
     /// By bit number, which is also the order of severity.
     const REASONS: [Reason; 6] = [
@@ -53,7 +55,8 @@ impl Restrictions {
 
     /// The most severe of them, or `None` if the grant may generate.
     pub fn reason(self) -> Option<Reason> {
-        Self::REASONS.get(self.0.trailing_zeros() as usize).copied()
+        let committed = Self::REASONS.get(self.0.trailing_zeros() as usize).copied();
+        committed.or(self.intersects(Self::STOPPING).then_some(Reason::Stopping))
     }
 }
 

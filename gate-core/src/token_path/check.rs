@@ -13,7 +13,8 @@ use crate::verdict::{Reason, Verdict};
 const FLEET_PAUSED: u64 = 1;
 const CLOSED: u64 = 1 << 1;
 const FAILED: u64 = 1 << 2;
-const EPOCH: u64 = 1 << 3;
+const FLEET_STOPPING: u64 = 1 << 3;
+const EPOCH: u64 = 1 << 4;
 
 /// The words that apply to every permit of a gate.
 ///
@@ -22,7 +23,7 @@ const EPOCH: u64 = 1 << 3;
 /// store, and a walk during which it moved is repeated.
 #[derive(Debug)]
 pub(crate) struct Authority {
-    /// The epoch above three switches. Any thread may close the gate, hence read-modify-writes.
+    /// The epoch above four switches. Any thread may close the gate, hence read-modify-writes.
     mode: AtomicU64,
     pub(crate) lease: Lease,
     pub(super) stamp: Stamp,
@@ -48,8 +49,21 @@ impl Authority {
         }
     }
 
-    /// Stores a cell's whole state, which may lift restrictions.
+    /// Stores a cell's committed state, which may lift restrictions. A hold stays as it is.
     pub(crate) fn set(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
+        let is_held = cell.state().restrictions().intersects(Restrictions::STOPPING);
+        let hold = if is_held { Restrictions::STOPPING } else { Restrictions::NONE };
+        self.store(cell, generation, restrictions | hold);
+    }
+
+    /// Begins or ends the hold for a stop that has yet to be committed.
+    pub(crate) fn set_stopping(&self, cell: &Cell, stopping: bool) {
+        let hold = if stopping { Restrictions::STOPPING } else { Restrictions::NONE };
+        let committed = cell.state().restrictions().without(Restrictions::STOPPING);
+        self.store(cell, cell.state().generation(), committed | hold);
+    }
+
+    fn store(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
         let (before, after) = (cell.state(), State::new(generation, restrictions));
         if before.restrictions().without(restrictions) != Restrictions::NONE {
             // Release: pairs with the first load in `view`.
@@ -67,15 +81,27 @@ impl Authority {
     }
 
     pub(crate) fn fleet_paused(&self) -> bool {
-        // Relaxed: only the replica asks, and only it writes this bit.
-        self.mode.load(Relaxed) & FLEET_PAUSED != 0
+        self.is_on(FLEET_PAUSED)
     }
 
     pub(crate) fn set_fleet_paused(&self, paused: bool) {
-        // Release, as in `set`. To resume, one addition clears the switch and moves the epoch.
-        match (self.fleet_paused(), paused) {
-            (false, true) => self.mode.fetch_or(FLEET_PAUSED, Release),
-            (true, false) => self.mode.fetch_add(EPOCH - FLEET_PAUSED, Release),
+        self.turn(FLEET_PAUSED, paused);
+    }
+
+    pub(crate) fn set_fleet_stopping(&self, stopping: bool) {
+        self.turn(FLEET_STOPPING, stopping);
+    }
+
+    fn is_on(&self, switch: u64) -> bool {
+        // Relaxed: only the replica asks, and only it writes the fleet's switches.
+        self.mode.load(Relaxed) & switch != 0
+    }
+
+    fn turn(&self, switch: u64, on: bool) {
+        // Release, as in `store`. To loosen, one addition clears the switch and moves the epoch.
+        match (self.is_on(switch), on) {
+            (false, true) => self.mode.fetch_or(switch, Release),
+            (true, false) => self.mode.fetch_add(EPOCH - switch, Release),
             _ => return,
         };
     }
@@ -115,6 +141,14 @@ impl View {
     /// Why no key can be judged at all.
     pub(crate) fn outage(self) -> Option<Reason> {
         self.ending().or((!self.leased).then_some(Reason::Stale))
+    }
+
+    fn fleet(self) -> Option<Reason> {
+        if self.mode & FLEET_PAUSED != 0 {
+            Some(Reason::Paused)
+        } else {
+            (self.mode & FLEET_STOPPING != 0).then_some(Reason::Stopping)
+        }
     }
 
     fn ending(self) -> Option<Reason> {
@@ -177,8 +211,7 @@ impl Pass {
         if let Some(reason) = self.ended().or(own.filter(|own| own.is_final())).or(view.ending()) {
             return self.end(reason);
         }
-        let fleet = (view.mode & FLEET_PAUSED != 0).then_some(Reason::Paused);
-        view.outage().or(own).or(fleet).map_or(Verdict::Allow, Verdict::from)
+        view.outage().or(own).or(view.fleet()).map_or(Verdict::Allow, Verdict::from)
     }
 
     /// Ends the permit for good. The first reason sticks.

@@ -69,7 +69,8 @@ impl Gate {
     pub fn connect(&mut self, rig: &mut Rig, resume: bool, flaw: Option<HelloFlaw>) {
         let (name, secret) = (self.name.clone(), self.name.clone().into_bytes());
         let position = self.position.clone().filter(|_| resume);
-        let mut hello = wire::Hello { protocol: VERSION, secret, name, position };
+        let mut hello =
+            wire::Hello { protocol: VERSION, secret, name, position, holds: Vec::new() };
         let mut token = "gate";
         match flaw {
             Some(HelloFlaw::Token(which)) => token = ["team", "admin", "nobody"][which.index()],
@@ -173,7 +174,7 @@ impl Gate {
         for message in link.inbox.drain(..) {
             assert!(link.is_entitled, "a stranger was sent {message:?}");
             match message {
-                down::Kind::Welcome(_) => {}
+                down::Kind::Welcome(_) | down::Kind::Hold(_) => {}
                 down::Kind::Update(update) => {
                     link.unconfirmed.push_back(update.to.as_ref().map(|to| to.revision));
                     self.position = update.to.or(self.position.take());

@@ -44,7 +44,9 @@ impl World {
     fn heal(&mut self) {
         self.history = self.history.max(self.oracle.position.history) + 1;
         self.connect(false, |_| {});
-        self.update(Update::everything());
+        let update = Update::everything().to_wire(&self.oracle);
+        let settled = self.oracle.ever_held.clone();
+        self.deliver(Some(down::Kind::Update(wire::Update { settled, ..update })));
         self.renew(0, |_| {});
         let admitted = self.replica.at(self.now).admit(key(0, 0), MODELS[0]);
         admitted.expect("a sound stream must end in an admission");
@@ -58,6 +60,10 @@ impl World {
             }
             Step::Disconnect => self.disconnect(LinkError::Silent),
             Step::Update(update) => self.update(update),
+            Step::Hold { operation: Below(operation), grant } => {
+                let (operation, grant) = (operation.into(), grant.map(|id| id.0.into()));
+                self.deliver(Some(down::Kind::Hold(wire::Hold { operation, grant })));
+            }
             Step::Renew { age, flaw } => {
                 self.renew(age.index(), |lease| flaw.0.iter().for_each(|it| it.spoil(lease)));
             }

@@ -13,6 +13,10 @@ use gate_core::{Permit, Verdict};
 pub(super) struct Oracle {
     pub position: wire::Position,
     pub closed: bool,
+    /// The operation of every hold so far.
+    pub ever_held: Vec<u64>,
+    /// The holds that may be open, and whether each is certainly on the whole fleet.
+    holds: BTreeMap<u64, bool>,
     stream: Option<Stream>,
     leased_until: Instant,
     fleet_paused: bool,
@@ -112,6 +116,7 @@ impl Oracle {
                 stream.parts += 1;
                 stream.unfinished.extend(update.grants);
                 if let Some(to) = update.to {
+                    self.holds.retain(|operation, _| !update.settled.contains(operation));
                     assert!(to.revision >= from, "went backwards");
                     self.conclude(std::mem::take(&mut stream.unfinished), to);
                     (self.fleet_paused, stream.synced) = (update.fleet_paused, true);
@@ -124,6 +129,10 @@ impl Oracle {
                 if let Some((_, sent)) = stream.heartbeats.iter().find(|it| it.0 == lease.nonce) {
                     self.leased_until = self.leased_until.max(*sent + length);
                 }
+            }
+            (Some(down::Kind::Hold(hold)), Some(_)) => {
+                self.ever_held.push(hold.operation);
+                self.holds.entry(hold.operation).or_insert(hold.grant.is_none());
             }
             (message, _) => panic!("accepted {message:?} out of turn"),
         }
@@ -165,6 +174,7 @@ impl Oracle {
         permit.has_allowed = true;
         assert!(now < self.leased_until, "allowed without a lease");
         assert!(!self.closed && !self.fleet_paused, "allowed on a stopped gate");
+        assert!(!self.holds.values().any(|is_fleet| *is_fleet), "allowed under a hold");
         assert!(!permit.has_ended, "allowed a permit that had ended");
         for id in self.lineage(permit.grant) {
             assert!(self.grants.contains_key(&id), "allowed under the unknown grant {id}");

@@ -10,6 +10,7 @@ pub const ORIGIN: u64 = 7;
 pub const LEASE_MS: u64 = 1000;
 pub const MODELS: [&str; 2] = ["small", "large"];
 const GRANTS: u8 = 5;
+const OPERATIONS: u8 = 3;
 const PARENTS: [Option<u64>; GRANTS as usize] = [None, Some(0), Some(1), Some(0), None];
 
 pub fn key(grant: u64, version: u8) -> String {
@@ -21,6 +22,7 @@ pub enum Step {
     Connect { known: bool, restored: Rarely<()>, flaw: Rarely<WelcomeFlaw> },
     Disconnect,
     Update(Update),
+    Hold { operation: Below<OPERATIONS>, grant: Option<Below<GRANTS>> },
     Renew { age: Below<3>, flaw: Rarely<LeaseFlaw> },
     Raw(Vec<u8>),
     Wait { millis: u8 },
@@ -51,6 +53,7 @@ pub enum LeaseFlaw {
 pub struct Update {
     grants: Vec<Grant>,
     slices: Vec<Slice>,
+    settled: Option<Below<OPERATIONS>>,
     unfinished: Rarely<()>,
     fleet_paused: Rarely<()>,
     flaw: Rarely<UpdateFlaw>,
@@ -120,6 +123,7 @@ impl Update {
         Self {
             grants: (0..GRANTS).map(grant).collect(),
             slices: Vec::new(),
+            settled: None,
             unfinished: Rarely(None),
             fleet_paused: Rarely(None),
             flaw: Rarely(None),
@@ -138,6 +142,7 @@ impl Update {
             fleet_paused: self.fleet_paused.0.is_some(),
             fleet_stopped_at: revision,
             slices: self.slices.iter().map(|slice| slice.to_wire(oracle)).collect(),
+            settled: self.settled.iter().map(|operation| operation.0.into()).collect(),
         };
         match self.flaw.0 {
             Some(UpdateFlaw::From(Number(from))) => update.from = from,

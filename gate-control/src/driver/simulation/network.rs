@@ -249,6 +249,7 @@ pub(super) fn describe_down(message: &wire::Down) -> String {
         }
         Some(down::Kind::Welcome(welcome)) => format!("{welcome:?}"),
         Some(down::Kind::Lease(lease)) => format!("{lease:?}"),
+        Some(down::Kind::Hold(hold)) => format!("{hold:?}"),
         None => "nothing".to_owned(),
     }
 }

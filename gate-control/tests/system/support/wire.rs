@@ -92,7 +92,7 @@ impl Stream {
         let (up, queue) = mpsc::channel(16);
         if greets {
             let (name, secret) = (config.name.clone(), config.name.clone().into_bytes());
-            let hello = Hello { protocol: VERSION, secret, name, position: None };
+            let hello = Hello { protocol: VERSION, secret, name, ..Hello::default() };
             up.try_send(Up { kind: Some(up::Kind::Hello(hello)) }).unwrap();
         }
         let mut request = Request::new(ReceiverStream::new(queue));
@@ -106,7 +106,7 @@ impl Stream {
         self.send(up::Kind::Heartbeat(Heartbeat { nonce: 1 })).await;
         loop {
             match self.down.message().await.unwrap().unwrap().kind.unwrap() {
-                down::Kind::Welcome(_) => {}
+                down::Kind::Welcome(_) | down::Kind::Hold(_) => {}
                 down::Kind::Update(update) => {
                     let revision = update.to.map_or(0, |to| to.revision);
                     self.send(up::Kind::Confirm(Confirm { revision })).await;
