@@ -1,14 +1,15 @@
-//! Which secrets the ledger knows, readable without the driver's thread.
+//! Which secrets and names the ledger knows, readable without the driver's thread.
 //!
 //! It turns strangers away and decides who waits for whom. It permits nothing: a rotated key stays
 //! listed until the next start, and the ledger authorizes every read and write itself.
 
 use std::collections::HashMap;
+use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::queues::Share;
 use crate::api::types::Role;
-use crate::ledger::{Digest, GrantId, Ledger};
+use crate::ledger::{Digest, GrantId, Ledger, Permission};
 
 #[derive(Debug, Default)]
 pub(super) struct Directory(Mutex<Listing>);
@@ -20,6 +21,8 @@ struct Listing {
     tokens: HashMap<Digest, Option<Role>>,
     /// From the start of each key's digest to the root of its tree.
     keys: HashMap<u64, GrantId>,
+    /// From the hash of each grant's name.
+    names: HashMap<u64, GrantId>,
     shares: HashMap<Party, Arc<Share>>,
 }
 
@@ -40,9 +43,27 @@ impl Directory {
         }
         let tokens = ledger.tokens().map(|it| (it.digest, (!it.revoked).then_some(it.role)));
         listing.tokens.extend(tokens);
-        listing.keys.extend(tree.changed_after((listed, GrantId::MAX)).map(|grant| {
-            (grant.digest.prefix(), tree.lineage(grant.id).last().unwrap_or(grant).id)
-        }));
+        drop(listing);
+        // Locked for one grant at a time, so that an import keeps no stop waiting.
+        for grant in tree.changed_after((listed, GrantId::MAX)) {
+            let Listing { keys, names, .. } = &mut *self.lock();
+            keys.insert(grant.digest.prefix(), grant.root);
+            names.insert(names.hasher().hash_one(&grant.details.name), grant.id);
+        }
+    }
+
+    /// The grant that has, or last had, that path or `id:HEX`.
+    pub(super) fn grant_named(&self, name: &str) -> Option<GrantId> {
+        if let Some(id) = name.strip_prefix("id:") {
+            return GrantId::try_from(id.to_owned()).ok();
+        }
+        let names = &self.lock().names;
+        names.get(&names.hasher().hash_one(name)).copied()
+    }
+
+    pub(super) fn may_operate(&self, credential: &Digest) -> bool {
+        let role = self.lock().tokens.get(credential).copied().flatten();
+        role.is_some_and(|role| Permission::Operate.roles().contains(&role))
     }
 
     /// The role of a live token, and the share of anyone who is listed.

@@ -68,8 +68,14 @@ impl Rig {
         let runtime = runtime.expect("a runtime");
         let ((senders, jobs, traffic), (head, follower)) = (queues::open(), watch::channel(0));
         let directory = Arc::default();
-        let handle =
-            Handle::new(senders, Arc::clone(&directory), follower, runtime.handle().clone());
+        let herald = Arc::clone(&driver.herald);
+        let handle = Handle::new(
+            senders,
+            Arc::clone(&directory),
+            herald,
+            follower,
+            runtime.handle().clone(),
+        );
         let inbox = Inbox { jobs, traffic, directory, head, runtime: runtime.handle().clone() };
         let host = Stepped { inbox, now, inputs: VecDeque::new() };
         let mut rig = Self { driver, host, handle, router: OnceCell::new(), runtime, sessions: 0 };
@@ -86,7 +92,8 @@ impl Rig {
 
     /// Forgets all that is not in the store, as a crash does.
     pub fn restart(&mut self) {
-        let run = Run::begin(&mut self.driver.store, SETTINGS, &[], || self.host.now);
+        let Driver { store, herald, .. } = &mut self.driver;
+        let run = Run::begin(store, SETTINGS, herald, &[], || self.host.now);
         self.driver.state = State::Serving(Box::new(run.expect("a restart")));
     }
 
@@ -179,7 +186,7 @@ impl Rig {
         let (credential, nonce) = (Digest::of("admin"), Digest::default());
         let request = Request { credential, command, idempotency: None, nonce, fresh_digest };
         let ((reply, answer), arrived) = (oneshot::channel(), self.host.now.clock);
-        let write = PendingWrite { request, arrived, give_up_at: None, reply };
+        let write = PendingWrite { request, arrived, give_up_at: None, reply, announcement: None };
         self.take(Input::Job(Job::Write(Box::new(write))));
         Pending(answer)
     }

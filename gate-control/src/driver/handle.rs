@@ -8,12 +8,13 @@ use tokio::runtime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
+use super::herald::{Announcement, Herald};
 use super::queues::{GATE_WINDOW, Senders, Share};
 use super::{Directory, View};
 use crate::api::types::{Code, Problem, Receipt, Role};
 use crate::ledger::{Digest, GrantId, Permission, Request};
 use crate::limits;
-use crate::plane::{Dismissal, Now, Plane, SessionId};
+use crate::plane::{Dismissal, Now, Plane, SessionId, Written};
 use crate::problem::{Result, refuse};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,6 +25,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 pub(crate) struct Handle {
     senders: Senders,
     directory: Arc<Directory>,
+    herald: Arc<Herald>,
     head: watch::Receiver<u64>,
     runtime: runtime::Handle,
     /// These two are the caller's, in a handle that acts for one.
@@ -57,6 +59,8 @@ pub(super) struct PendingWrite {
     pub(super) arrived: Instant,
     pub(super) give_up_at: Option<Instant>,
     pub(super) reply: oneshot::Sender<Result<Done>>,
+    /// Present while gates hold for this write.
+    pub(super) announcement: Option<Announcement>,
 }
 
 /// A committed write.
@@ -82,10 +86,11 @@ impl Handle {
     pub(super) fn new(
         senders: Senders,
         directory: Arc<Directory>,
+        herald: Arc<Herald>,
         head: watch::Receiver<u64>,
         runtime: runtime::Handle,
     ) -> Self {
-        Self { senders, directory, head, runtime, role: None, share: Arc::default() }
+        Self { senders, directory, herald, head, runtime, role: None, share: Arc::default() }
     }
 
     /// A handle whose jobs wait their turn as that caller's. A stranger costs the driver nothing.
@@ -128,13 +133,17 @@ impl Handle {
         let (reply, answer) = oneshot::channel();
         let arrived = Instant::now();
         let give_up_at = patience.map(|patience| arrived + patience);
-        let job = Job::Write(Box::new(PendingWrite { request, arrived, give_up_at, reply }));
+        let mut write =
+            Box::new(PendingWrite { request, arrived, give_up_at, reply, announcement: None });
         let done = async {
             if self.is_operator() {
-                self.submit_urgent(job).await
+                // The place comes first, so that no gate holds for a stop that is not on its way.
+                let place = self.senders.urgent.reserve().await.map_err(|_| unavailable())?;
+                write.announcement = self.herald.announce(&self.directory, &write.request);
+                place.send(Job::Write(write));
             } else {
-                self.submit(job).await
-            }?;
+                self.submit(Job::Write(write)).await?;
+            }
             answer.await.map_err(|_| outcome_unknown("the control plane stopped"))?
         };
         timeout(WRITE_TIMEOUT, done).await.map_err(|_| outcome_unknown("the store is stalled"))?
@@ -189,16 +198,12 @@ impl Handle {
     }
 
     pub(crate) async fn stop(&self) {
-        _ = self.submit_urgent(Job::Stop).await;
+        _ = self.senders.urgent.send(Job::Stop).await;
         self.ended().await;
     }
 
     fn has_role_for(&self, permission: Permission) -> bool {
         self.role.is_some_and(|role| permission.roles().contains(&role))
-    }
-
-    async fn submit_urgent(&self, job: Job) -> Result<()> {
-        self.senders.urgent.send(job).await.map_err(|_| unavailable())
     }
 
     async fn submit(&self, job: Job) -> Result<()> {
@@ -208,6 +213,12 @@ impl Handle {
 }
 
 impl PendingWrite {
+    /// One attempt at it, within a step.
+    pub(super) fn apply(&self, plane: &mut Plane, now: Now) -> Result<Written> {
+        self.announcement.as_ref().map_or(Ok(()), Announcement::check)?;
+        plane.handle_write(&self.request, now)
+    }
+
     /// Writes pile up while a gate is silent, and the last places are kept for tokens. That is just
     /// when a stop is needed, so one needs no place; an agent's are bounded by the grants it can end.
     pub(super) fn check_room(&self, plane: &Plane) -> Result<()> {

@@ -7,6 +7,7 @@ mod directory;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod handle;
+mod herald;
 mod host;
 mod owed;
 mod queues;
@@ -27,6 +28,7 @@ use tokio::sync::watch;
 use self::directory::Directory;
 pub(crate) use self::handle::{Done, Handle, Relay, Traffic, unavailable};
 use self::handle::{Job, outcome_unknown};
+use self::herald::Herald;
 use self::host::{Host, Inbox, Input};
 use self::owed::OwedStops;
 use self::run::Run;
@@ -41,6 +43,7 @@ pub(crate) struct Driver<S = Store> {
     settings: Settings,
     state: State,
     owed: OwedStops,
+    herald: Arc<Herald>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +86,8 @@ impl<S: Storage + Send + 'static> Driver<S> {
             directory.follow(run.view(&self.store, Now::read()).ledger());
         }
         let (publisher, head) = watch::channel(0);
-        let handle = Handle::new(senders, Arc::clone(&directory), head, runtime.clone());
+        let herald = Arc::clone(&self.herald);
+        let handle = Handle::new(senders, Arc::clone(&directory), herald, head, runtime.clone());
         let inbox = Inbox { jobs, traffic, directory, head: publisher, runtime };
         let thread = thread::Builder::new()
             .name("haltgate-driver".to_owned())
@@ -103,8 +107,9 @@ impl<S: Storage + Send + 'static> Driver<S> {
 
 impl<S: Storage> Driver<S> {
     fn begin(mut store: S, settings: Settings, now: impl Fn() -> Now) -> Result<Self, StoreError> {
-        let state = State::Serving(Box::new(Run::begin(&mut store, settings, &[], now)?));
-        Ok(Self { store, settings, state, owed: OwedStops::default() })
+        let herald = Arc::default();
+        let state = State::Serving(Box::new(Run::begin(&mut store, settings, &herald, &[], now)?));
+        Ok(Self { store, settings, state, owed: OwedStops::default(), herald })
     }
 
     /// One step, or one move towards recovery. It breaks when the driver has been stopped.
@@ -122,6 +127,7 @@ impl<S: Storage> Driver<S> {
         self.owed = run.owed_stops();
         // Dropping the run ends every stream.
         self.state = State::Failed { retry_at: host.now().clock + RETRY_PERIOD };
+        self.herald.lose_track();
         flow
     }
 
@@ -139,7 +145,8 @@ impl<S: Storage> Driver<S> {
         }
         if host.now().clock >= retry_at {
             let owed = &self.owed.requests;
-            self.state = match Run::begin(&mut self.store, self.settings, owed, || host.now()) {
+            let run = Run::begin(&mut self.store, self.settings, &self.herald, owed, || host.now());
+            self.state = match run {
                 Ok(run) => {
                     self.owed = OwedStops::default();
                     tracing::info!("the store has recovered");

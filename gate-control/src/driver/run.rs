@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gate_core::protocol::Instant;
 
 use super::handle::{Done, Downlink, Job, PendingWrite, Read, Reply, outcome_unknown, unavailable};
+use super::herald::Herald;
 use super::owed::OwedStops;
 use super::{Host, Input, Settings, Traffic, View};
 use crate::ledger::{Entry, Event, Request};
@@ -25,6 +27,7 @@ pub(super) struct Run {
     snapshot_at: u64,
     snapshot_after: u64,
     downlinks: HashMap<SessionId, Downlink>,
+    herald: Arc<Herald>,
     waiting: BTreeMap<WaitId, (Entry, Box<PendingWrite>)>,
     stop_at: Option<Instant>,
     /// The stops of a step whose commit failed.
@@ -62,6 +65,7 @@ impl Run {
     pub(super) fn begin(
         store: &mut impl Storage,
         settings: Settings,
+        herald: &Arc<Herald>,
         owed_stops: &[Request],
         now: impl Fn() -> Now,
     ) -> Result<Self, StoreError> {
@@ -75,6 +79,7 @@ impl Run {
             snapshot_at,
             snapshot_after,
             downlinks,
+            herald: Arc::clone(herald),
             waiting,
             stop_at,
             unstored,
@@ -141,6 +146,8 @@ impl Run {
         }
 
         // Gates hear first; everything about receipts can wait those microseconds.
+        step.writes.iter_mut().for_each(|(write, _)| write.announcement = None);
+        self.plane.settle(&self.herald.take_finished());
         let mut receipts = Receipts::default();
         self.deliver(store, host.now().clock, &mut receipts)?;
         host.publish_secrets(self.plane.ledger());
@@ -211,7 +218,7 @@ impl Run {
                 _ = write.reply.send(Err(busy));
             }
             Job::Write(write) => {
-                let written = self.plane.handle_write(&write.request, now);
+                let written = write.apply(&mut self.plane, now);
                 step.writes.push((write, written));
             }
             Job::Change(change) => step.replies.push(change(&mut self.plane, now)),
@@ -235,6 +242,13 @@ impl Run {
                 };
                 self.downlinks.insert(id, downlink);
                 self.plane.handle_hello(id, &credential, &hello, known_hash, now.clock);
+                if self.plane.has_session(id) {
+                    let orphans = self.herald.orphans(&hello.holds);
+                    match store.is_shared() {
+                        true => self.plane.abandon(&orphans),
+                        false => self.plane.settle(&orphans),
+                    }
+                }
             }
             Traffic::Message(message) => self.plane.handle_message(id, message, now),
             Traffic::Disconnected => self.disconnect(id),
@@ -251,7 +265,11 @@ impl Run {
             self.head = head;
             self.plane.committed(self.head.1);
         }
-        entries.iter().for_each(trace);
+        for entry in &entries {
+            self.herald.observe(entry);
+            self.plane.settle_abandoned(entry);
+            trace(entry);
+        }
         Ok(())
     }
 
@@ -297,6 +315,11 @@ impl Run {
                         .is_none_or(|link| link.try_send(Ok(message)).is_err())
                     {
                         self.disconnect(id);
+                    }
+                }
+                Output::Synced(id) => {
+                    if let Some(link) = self.downlinks.get(&id) {
+                        self.herald.listen(link);
                     }
                 }
                 Output::Dismiss(id, dismissal) => {

@@ -151,6 +151,7 @@ impl Ledger {
             Event::GateLost { gate } => self.set_standing(gate, Standing::Lost, header.at),
             Event::GateClosed { gate } => self.remove_gate(gate, true),
             Event::GateForgotten { gate } => self.remove_gate(gate, false),
+            Event::Abandoned { .. } => {}
             Event::Accounted { gate, grant, account } => self.account_for(gate, grant, account),
         }
     }

@@ -222,6 +222,10 @@ pub(crate) enum Event {
     GateForgotten {
         gate: GateId,
     },
+    /// A stop that was pushed to a gate ahead of its commit is in the log by now, or never will be.
+    Abandoned {
+        operation: u64,
+    },
     /// A loan or a report, as cumulative counts.
     Accounted {
         gate: GateId,

@@ -37,6 +37,7 @@ impl Plane {
             session.behind |= session.sent < self.awaited
                 || (wants_lease && session.sent < head)
                 || !session.slices.is_empty()
+                || !session.settled.is_empty()
                 || self.ledger.tree().changed_after(session.cursor).next().is_some();
 
             let enrolled = self.ledger.is_enrolled(session.gate);
@@ -58,6 +59,9 @@ impl Plane {
                     revision: head,
                     lease_ms: millis(self.lease),
                 }));
+            }
+            if !session.behind && !std::mem::replace(&mut session.is_synced, true) {
+                self.outputs.push_back(Output::Synced(id));
             }
         }
     }
@@ -89,6 +93,7 @@ impl Session {
             update.to = Some(wire::Position { origin, history, revision, hash: hash.0.to_vec() });
             (update.fleet_paused, update.fleet_stopped_at) =
                 (meta.fleet_paused, meta.fleet_stopped_at);
+            update.settled = std::mem::take(&mut self.settled);
             update.slices = std::mem::take(&mut self.slices).into_values().collect();
             (self.sent, self.cursor, self.behind) = (revision, (revision, GrantId::MAX), false);
         }

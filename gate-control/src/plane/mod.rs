@@ -7,12 +7,13 @@
 //! append fails, the plane is thrown away and rebuilt from the store.
 
 mod feed;
+mod holds;
 mod lending;
 mod receipts;
 mod roster;
 mod session;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use gate_core::protocol::{Instant, wire};
@@ -61,6 +62,8 @@ pub(crate) struct Written {
 #[derive(Debug)]
 pub(crate) enum Output {
     Send(SessionId, wire::Down),
+    /// The stream has had a whole update, so stops may now be pushed on it ahead of their commit.
+    Synced(SessionId),
     Dismiss(SessionId, Dismissal),
     /// Every gate has confirmed the write, or is fenced.
     Complete(WaitId, Record),
@@ -88,6 +91,8 @@ pub(crate) struct Plane {
     next_wait: u64,
     /// Whether someone is still staging the staged grants. If not, they are discarded.
     staging: bool,
+    /// Operations that gates hold for, and that the log has yet to abandon.
+    orphans: BTreeSet<u64>,
     outputs: VecDeque<Output>,
 }
 
@@ -109,6 +114,7 @@ impl Plane {
             waits: BTreeMap::new(),
             next_wait: 0,
             staging: false,
+            orphans: BTreeSet::new(),
             outputs: VecDeque::new(),
         };
         plane.record(now, [Event::Started { lease_ms: millis(lease) }]);
@@ -168,6 +174,7 @@ impl Plane {
         }
         self.dismiss_unfit(now.clock);
         self.review_roster(now);
+        self.record_orphans(now);
         self.advance_import(now);
         self.lend(now);
         std::mem::take(&mut self.journal)

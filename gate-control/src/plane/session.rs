@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use gate_core::protocol::wire::{self, down, up};
-use gate_core::protocol::{Instant, VERSION};
+use gate_core::protocol::{Instant, MAX_HOLDS, VERSION};
 
 use super::{Now, Output, Plane, millis};
 use crate::ledger::{Digest, Event, GateId, GrantId, Permission, Principal};
@@ -44,6 +44,12 @@ pub(super) struct Session {
     /// The nonce of the latest heartbeat not yet answered.
     pub(super) heartbeat: Option<u64>,
     pub(super) slices: BTreeMap<GrantId, wire::Slice>,
+    /// Whether it has been sent a whole update.
+    pub(super) is_synced: bool,
+    /// The operations that the gate was holding for when it came.
+    pub(super) holds: Vec<u64>,
+    /// Operations for the next conclusion to settle.
+    pub(super) settled: Vec<u64>,
     /// When the gate last showed that it is keeping up.
     progress_at: Instant,
 }
@@ -80,6 +86,10 @@ impl Plane {
         for grant in self.ledger.slices_of(gate).collect::<Vec<_>>() {
             self.recall(gate, grant, wire::Recall::All);
         }
+    }
+
+    pub(crate) fn has_session(&self, id: SessionId) -> bool {
+        self.sessions.contains_key(&id)
     }
 
     pub(crate) fn handle_message(&mut self, id: SessionId, message: wire::Up, now: Now) {
@@ -142,6 +152,9 @@ impl Plane {
         if let Err(problem) = limits::FIELD_BYTES.check("the gate's name", hello.name.len()) {
             return incompatible(&problem.message);
         }
+        if hello.holds.len() > MAX_HOLDS {
+            return Err(Dismissal::Violation("it has too many holds"));
+        }
         let meta = self.ledger.meta();
         let resumed = match &hello.position {
             Some(own) if own.origin != meta.origin => {
@@ -177,6 +190,9 @@ impl Plane {
             confirmed: None,
             heartbeat: None,
             slices: BTreeMap::new(),
+            is_synced: false,
+            holds: hello.holds.clone(),
+            settled: Vec::new(),
             progress_at: now,
         })
     }

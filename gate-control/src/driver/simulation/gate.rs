@@ -182,7 +182,13 @@ impl World {
     ) -> Result<(), LinkError> {
         trace!(self, "gate-{number} < {}", describe_down(&message));
         let (mut concludes, is_lease) = (false, matches!(message.kind, Some(down::Kind::Lease(_))));
-        if let Some(down::Kind::Update(wire::Update { to, slices, .. })) = &message.kind {
+        let mut settled = Vec::new();
+        if let Some(down::Kind::Hold(hold)) = message.kind {
+            let attempt = self.operator.attempt(hold.operation.try_into().unwrap());
+            self.oracle.held(number, self.gates[&number].knows, attempt);
+        }
+        if let Some(down::Kind::Update(update @ wire::Update { to, slices, .. })) = &message.kind {
+            settled.clone_from(&update.settled);
             concludes = to.is_some();
             self.trace.count_if(!concludes, Seen::UpdateInParts);
             self.trace.count_if(slices.iter().any(|slice| slice.recall != 0), Seen::SliceRecalled);
@@ -197,6 +203,14 @@ impl World {
         }
         if concludes {
             self.oracle.judge_move(number, std::mem::replace(&mut gate.knows, state), state);
+        }
+        for operation in settled {
+            let attempt = self.operator.attempt(operation.try_into().unwrap());
+            match self.oracle.judge_settlement(number, gate.knows, attempt) {
+                Some(true) => self.trace.count(Seen::HoldBecameAStop),
+                Some(false) => self.trace.count(Seen::HoldCameToNothing),
+                None => {}
+            }
         }
         if is_lease {
             let lease_end = gate.lease_end(self.now);

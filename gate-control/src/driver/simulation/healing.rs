@@ -122,8 +122,9 @@ impl World {
         self.operator.is_done()
             && self.server.swap.is_none()
             && self.server.traps.is_empty()
-            && self.gates.values().all(|gate| {
+            && self.gates.iter().all(|(&number, gate)| {
                 gate.knows == self.oracle.latest()
+                    && !self.oracle.is_holding(number)
                     && gate.stream.is_some_and(|stream| self.is_sound(stream))
                     && gate.lease_end(self.now) > Some(self.now + self.oracle.lease() / 2)
             })

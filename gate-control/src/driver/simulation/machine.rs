@@ -159,6 +159,10 @@ impl Host for Machine {
     fn publish_head(&mut self, revision: u64) {
         assert_eq!(revision, self.0.borrow().disk.head().0, "the published head is not the log's");
     }
+
+    fn publish_secrets(&mut self, ledger: &Ledger) {
+        self.0.borrow().server.directory.follow(ledger);
+    }
 }
 
 impl Storage for Machine {
@@ -175,6 +179,8 @@ impl Storage for Machine {
         match entries {
             [] => world.pass(Site::ReadHead),
             _ => world.write([Site::BeforeAppend, Site::AfterAppend], |world| {
+                let writes = entries.iter().filter(|entry| entry.header.write.is_some());
+                world.trace.count_if(writes.count() > 1, Seen::WritesSharedACommit);
                 entries.iter().for_each(|entry| world.commit(entry));
             }),
         }?;

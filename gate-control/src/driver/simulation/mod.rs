@@ -24,7 +24,7 @@ mod world;
 use std::cell::{RefCell, RefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use self::machine::{Crash, Machine};
 use self::oracle::Order;
@@ -109,6 +109,8 @@ impl Simulation {
             None => {
                 let Some(settings) = self.world().await_start() else { return };
                 self.driver = Driver::begin(machine.clone(), settings, || machine.now()).ok();
+                let herald = self.driver.as_ref().map(|driver| Arc::clone(&driver.herald));
+                self.world().server.herald = herald.unwrap_or_default();
                 self.driver.is_some()
             }
         };

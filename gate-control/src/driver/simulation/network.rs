@@ -22,7 +22,7 @@ pub(super) struct Stream {
     /// Present while the control plane has this stream open.
     downlink: Option<mpsc::Receiver<Result<wire::Down, Dismissal>>>,
     inlet: Option<mpsc::WeakSender<Result<wire::Down, Dismissal>>>,
-    /// Whether it has lost something other than a lease, which excuses a protocol error.
+    /// Whether it has lost something other than a lease or a hold, which excuses a protocol error.
     pub(super) has_gap: bool,
     pub(super) is_clogged: bool,
 }
@@ -76,6 +76,7 @@ impl World {
                     return self.end_stream(id, LinkError::Unreachable("refused".to_owned()));
                 }
                 trace!(self, "gate-{} > Hello, on stream {id}", stream.gate);
+                self.trace.count_if(!hello.holds.is_empty(), Seen::HoldOutlivedItsStream);
                 let (downlink, receiver) = mpsc::channel(DOWNLINK);
                 (stream.downlink, stream.inlet) = (Some(receiver), Some(downlink.downgrade()));
                 Traffic::Hello { credential: Digest::of("gate"), hello, downlink }
@@ -175,7 +176,8 @@ impl World {
         let gate = self.gates.get_mut(&stream.gate);
         if gate.is_some_and(|gate| std::mem::take(&mut gate.routes[DOWN].drops_next)) {
             trace!(self, "gate-{} never gets {}", stream.gate, describe_down(&message));
-            stream.has_gap |= !matches!(message.kind, Some(down::Kind::Lease(_)));
+            stream.has_gap |=
+                !matches!(message.kind, Some(down::Kind::Lease(_) | down::Kind::Hold(_)));
         } else if let Some(at) = self.arrival(id, DOWN) {
             self.plan(at, Event::Down(id, Downward::Message(message, self.oracle.latest())));
         }
@@ -245,7 +247,8 @@ pub(super) fn describe_down(message: &wire::Down) -> String {
                 )
             });
             let (to, grants) = (update.to.as_ref().map(|to| to.revision), Vec::from_iter(grants));
-            format!("Update {} to {to:?} {grants:?} {:?}", update.from, update.slices)
+            let wire::Update { from, slices, settled, .. } = update;
+            format!("Update {from} to {to:?} {grants:?} {slices:?}, settling {settled:?}")
         }
         Some(down::Kind::Welcome(welcome)) => format!("{welcome:?}"),
         Some(down::Kind::Lease(lease)) => format!("{lease:?}"),

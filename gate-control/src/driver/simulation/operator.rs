@@ -44,7 +44,7 @@ impl Operator {
         self.attempt(nonce.prefix().try_into().unwrap())
     }
 
-    fn attempt(&self, number: usize) -> Attempt {
+    pub(super) fn attempt(&self, number: usize) -> Attempt {
         let id = self.attempts[number];
         Attempt { number, id, order: self.orders[id].0 }
     }
@@ -96,8 +96,11 @@ impl World {
         let patience = Duration::from_micros(self.dice.u64(..self.server.lease()));
         let give_up_at = (self.weather.is_some() && self.one_in(4)).then(|| arrived + patience);
         let (reply, answer) = oneshot::channel();
-        let write = PendingWrite { request: to_request(attempt), arrived, give_up_at, reply };
+        let request = to_request(attempt);
+        let announcement = self.server.herald.announce(&self.server.directory, &request);
+        let write = PendingWrite { request, arrived, give_up_at, reply, announcement };
         self.server.submit(Job::Write(Box::new(write)));
+        self.collect_downlinks();
         self.operator.awaited.push((number, answer));
     }
 

@@ -1,6 +1,7 @@
 //! The control plane's process: its clocks and queues, its starts and its ends.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gate_core::protocol::Instant;
@@ -11,7 +12,7 @@ use super::machine::Trap;
 use super::oracle::Memory;
 use super::trace::Seen;
 use super::world::{MILLISECOND, Micros, World};
-use crate::driver::{Job, Settings, Traffic};
+use crate::driver::{Directory, Herald, Job, Settings, Traffic};
 use crate::ledger::tests::START;
 use crate::ledger::{Entry, Event};
 use crate::plane::{Now, SessionId};
@@ -28,6 +29,8 @@ pub(super) struct Server {
     pub(super) horizon: Micros,
     pub(super) jobs: VecDeque<Job>,
     pub(super) traffic: VecDeque<(SessionId, Traffic)>,
+    pub(super) directory: Directory,
+    pub(super) herald: Arc<Herald>,
     pub(super) traps: Vec<Trap>,
     pub(super) full_until: Micros,
     uptime_ns: u64,
@@ -55,6 +58,8 @@ impl Server {
             horizon: 0,
             jobs: VecDeque::new(),
             traffic: VecDeque::new(),
+            directory: Directory::default(),
+            herald: Arc::default(),
             traps: Vec::new(),
             full_until: 0,
             uptime_ns: 0,
@@ -121,6 +126,7 @@ impl World {
         self.server.is_running = false;
         self.server.jobs.clear();
         self.server.traffic.clear();
+        (self.server.directory, self.server.herald) = Default::default();
         self.oracle.stopped(self.now);
         let (mut downtime, mut lost_power) = (MILLISECOND, false);
         if self.weather.is_some() {

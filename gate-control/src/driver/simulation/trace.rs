@@ -52,6 +52,10 @@ seen! {
     ReceiptForRepeat,
     ReceiptWithCuts,
     OutcomeUnknown,
+    WritesSharedACommit,
+    HoldBecameAStop,
+    HoldCameToNothing,
+    HoldOutlivedItsStream,
     LateResumeRefused,
     LateAnswerToHeartbeat,
     UpdateInParts,
@@ -76,7 +80,7 @@ seen! {
     BooksExact,
 }
 
-const REFUSALS: [Reason; 12] = [
+const REFUSALS: [Reason; 13] = [
     Reason::UnknownKey,
     Reason::Revoked,
     Reason::Completed,
@@ -89,6 +93,7 @@ const REFUSALS: [Reason; 12] = [
     Reason::Quarantined,
     Reason::Refilling,
     Reason::Syncing,
+    Reason::Stopping,
 ];
 
 impl Seen {

@@ -5,6 +5,7 @@
 //! From then on no gate may act on an earlier one. The oracle takes from the log only which attempt
 //! was committed when, which deadlines were found due, and which gates were given up.
 
+mod holds;
 mod model;
 mod receipts;
 mod spending;
@@ -15,6 +16,7 @@ use std::ops::Range;
 use gate_core::Reason;
 use jiff::Timestamp;
 
+use self::holds::Holds;
 use self::model::State;
 pub(super) use self::model::{Deed, GRANTS, Key, Order, SPARE, Version, owner};
 pub(super) use self::receipts::Witness;
@@ -29,6 +31,7 @@ pub(super) struct Oracle {
     /// The latest state that has a complete receipt.
     promised: usize,
     memory: Memory,
+    holds: Holds,
     /// The grant and the era of every key that has been issued.
     keys: BTreeMap<Key, (usize, Key)>,
     grant_ids: BTreeMap<GrantId, usize>,
@@ -234,6 +237,7 @@ impl Oracle {
         let is_excused =
             self.excuses(now, knows).any(|state| state.allows(holder.grant, holder.era, overdue));
         assert!(is_excused, "gate-{gate} allowed {holder:?} after it was stopped");
+        assert!(!self.is_held(gate, holder.grant), "gate-{gate} allowed {holder:?} under a hold");
     }
 
     /// A gate may always be stale or short of tokens, but it may not invent a stop.
@@ -241,6 +245,7 @@ impl Oracle {
         let mut since = self.history[holder.admitted_in..].iter().map(|moment| &moment.state);
         let is_excused = match reason {
             Reason::Stale | Reason::Closed => true,
+            Reason::Stopping => self.is_held(gate, holder.grant),
             Reason::Syncing => holder.has_ticket,
             Reason::Refilling | Reason::Exhausted => since.any(|it| it.is_metered(holder.grant)),
             Reason::Internal | Reason::Forked | Reason::OutOfScope => false,
@@ -281,6 +286,7 @@ impl Oracle {
 
     fn obey(&mut self, now: Micros, entry: &Entry, Attempt { number, id, order }: Attempt) {
         let (mut state, key, mut target) = (*self.now(), Key(number), None);
+        self.judge_commit(number);
         state.obey(order, key);
         if let Order::On(grant, deed) = order {
             target = Some(grant);
