@@ -1,6 +1,6 @@
 //! The clock that leases are measured on: never stepped, and running while the machine sleeps.
 
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -48,5 +48,14 @@ impl Add<Duration> for Instant {
     /// Saturates, so that an endless time-out is simply far away.
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+impl Sub<Duration> for Instant {
+    type Output = Self;
+
+    /// Stops at boot.
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 }

@@ -58,7 +58,7 @@ impl FromRequestParts<Api> for Caller {
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
         let secret = bearer(&parts.headers)?;
         let credential = Digest::of(secret);
-        let driver = api.driver.acting_for(&credential)?;
+        let driver = api.driver.identify(&credential).await?;
         let idempotency_key = parts.headers.get(IDEMPOTENCY_KEY).map(|key| key.as_bytes().to_vec());
         limits::IDEMPOTENCY_KEY_BYTES
             .check("the idempotency key", idempotency_key.as_ref().map_or(0, Vec::len))?;

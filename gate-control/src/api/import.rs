@@ -70,8 +70,7 @@ async fn run(attempt: &Attempt, rows: &[ImportRow], wait: Wait) -> Result<Done> 
         let staged = stage(attempt, rows).await;
         let request = attempt.request(accept.clone());
         let accepted = driver.change(move |plane, now| {
-            plane.handle_rows_ended();
-            staged.and_then(|()| plane.handle_write(&request, now))
+            plane.handle_rows_ended(staged.clone().map(|()| &request), now)
         });
         let accepted = accepted.await;
         let finished = until_nothing_is_staged(driver).await;
@@ -90,7 +89,7 @@ async fn stage(attempt: &Attempt, rows: &[ImportRow]) -> Result<()> {
         attempt
             .caller
             .driver
-            .change(move |plane, now| plane.handle_rows(&credential, &rows, now))
+            .change(move |plane, now| plane.handle_rows(&credential, first, &rows, now))
             .await?;
     }
     Ok(())

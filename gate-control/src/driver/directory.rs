@@ -7,12 +7,18 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use gate_core::protocol::Instant;
+
 use super::queues::Share;
 use crate::api::types::Role;
 use crate::ledger::{Digest, GrantId, Ledger, Permission};
 
 #[derive(Debug, Default)]
-pub(super) struct Directory(Mutex<Listing>);
+pub(super) struct Directory {
+    listing: Mutex<Listing>,
+    /// Present if other replicas issue secrets too: when the last look for those began.
+    pub(super) refreshed_at: Option<tokio::sync::Mutex<Instant>>,
+}
 
 #[derive(Debug, Default)]
 struct Listing {
@@ -34,6 +40,10 @@ enum Party {
 }
 
 impl Directory {
+    pub(super) fn new(is_shared: bool) -> Self {
+        Self { refreshed_at: is_shared.then(Default::default), ..Self::default() }
+    }
+
     /// Catches up with a committed ledger. Call before any secret that it has issued is revealed.
     pub(super) fn follow(&self, ledger: &Ledger) {
         let (mut listing, tree) = (self.lock(), ledger.tree());
@@ -77,6 +87,6 @@ impl Directory {
     }
 
     fn lock(&self) -> MutexGuard<'_, Listing> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.listing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

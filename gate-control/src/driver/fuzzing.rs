@@ -76,7 +76,14 @@ impl Rig {
             follower,
             runtime.handle().clone(),
         );
-        let inbox = Inbox { jobs, traffic, directory, head, runtime: runtime.handle().clone() };
+        let inbox = Inbox {
+            jobs,
+            traffic,
+            news: mpsc::channel(1).1,
+            directory,
+            head,
+            runtime: runtime.handle().clone(),
+        };
         let host = Stepped { inbox, now, inputs: VecDeque::new() };
         let mut rig = Self { driver, host, handle, router: OnceCell::new(), runtime, sessions: 0 };
         rig.advance(Duration::ZERO);

@@ -43,7 +43,8 @@ pub(crate) struct Relay {
 /// Called once the step's append has succeeded or failed.
 pub(super) type Reply = Box<dyn FnOnce(Result<()>) + Send>;
 
-pub(super) type Change = Box<dyn FnOnce(&mut Plane, Now) -> Reply + Send>;
+/// It runs again whenever another replica appends first, and only its last reply is called.
+pub(super) type Change = Box<dyn FnMut(&mut Plane, Now) -> Reply + Send>;
 pub(super) type Read = Box<dyn FnOnce(&View<'_>) + Send>;
 
 pub(super) enum Job {
@@ -91,6 +92,24 @@ impl Handle {
         runtime: runtime::Handle,
     ) -> Self {
         Self { senders, directory, herald, head, runtime, role: None, share: Arc::default() }
+    }
+
+    /// As [`Self::acting_for`], but it knows a secret that another replica issued a moment ago.
+    /// Strangers share the read that this takes.
+    pub(crate) async fn identify(&self, credential: &Digest) -> Result<Self> {
+        if let Some(refreshed_at) = &self.directory.refreshed_at
+            && self.directory.find(credential).is_none()
+        {
+            let arrived = Instant::now();
+            let mut refreshed_at =
+                timeout(READ_TIMEOUT, refreshed_at.lock()).await.map_err(|_| unavailable())?;
+            if *refreshed_at <= arrived {
+                let began = Instant::now();
+                self.read(|_| Ok(())).await?;
+                *refreshed_at = began;
+            }
+        }
+        self.acting_for(credential)
     }
 
     /// A handle whose jobs wait their turn as that caller's. A stranger costs the driver nothing.
@@ -150,18 +169,18 @@ impl Handle {
     }
 
     /// Runs `change` inside a step, and returns once that step is committed. It has no time-out,
-    /// since an import that skipped a step would leave its rows staged.
+    /// since an import that skipped a step would leave its rows staged. It may run more than once.
     pub(crate) async fn change<T: Send + 'static>(
         &self,
-        change: impl FnOnce(&mut Plane, Now) -> Result<T> + Send + 'static,
+        change: impl Fn(&mut Plane, Now) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        self.submit(Job::Change(Box::new(|plane, now| {
-            let outcome = change(plane, now);
-            Box::new(|committed| _ = reply.send(committed.and(outcome)))
+        let (reply, mut answer) = mpsc::channel(1);
+        self.submit(Job::Change(Box::new(move |plane, now| {
+            let (outcome, reply) = (change(plane, now), reply.clone());
+            Box::new(move |committed| _ = reply.try_send(committed.and(outcome)))
         })))
         .await?;
-        answer.await.map_err(|_| unavailable())?
+        answer.recv().await.ok_or_else(unavailable)?
     }
 
     /// Runs `read` between steps, where it sees only what is committed. It must be quick.

@@ -4,17 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::directory::Directory;
 use super::handle::{Job, Traffic};
 use super::queues::{Jobs, Uplinks};
 use crate::ledger::Ledger;
 use crate::plane::{Now, SessionId};
+use crate::store::News;
 
 pub(super) enum Input {
     Job(Job),
     Traffic(SessionId, Traffic),
+    News(News),
 }
 
 /// The driver reads no clock and waits for nothing except through this, so that it can be simulated.
@@ -30,6 +32,10 @@ pub(super) trait Host {
 
     fn try_job(&mut self) -> Option<Job>;
 
+    fn try_news(&mut self) -> Option<News> {
+        None
+    }
+
     /// Tells those who wait that the log has reached this revision.
     fn publish_head(&mut self, revision: u64);
 
@@ -41,6 +47,7 @@ pub(super) trait Host {
 pub(super) struct Inbox {
     pub(super) jobs: Jobs,
     pub(super) traffic: Uplinks,
+    pub(super) news: mpsc::Receiver<News>,
     pub(super) directory: Arc<Directory>,
     pub(super) head: watch::Sender<u64>,
     pub(super) runtime: runtime::Handle,
@@ -60,6 +67,7 @@ impl Host for Inbox {
             tokio::select! {
                 biased;
                 Some((id, traffic)) = self.traffic.recv() => Some(Input::Traffic(id, traffic)),
+                Some(news) = self.news.recv() => Some(Input::News(news)),
                 job = self.jobs.recv() => Some(Input::Job(job.unwrap_or(Job::Stop))),
                 () = tokio::time::sleep(patience) => None,
             }
@@ -76,6 +84,10 @@ impl Host for Inbox {
 
     fn try_job(&mut self) -> Option<Job> {
         self.jobs.try_recv().ok()
+    }
+
+    fn try_news(&mut self) -> Option<News> {
+        self.news.try_recv().ok()
     }
 
     fn publish_secrets(&mut self, ledger: &Ledger) {

@@ -14,6 +14,7 @@ mod queues;
 mod run;
 #[cfg(test)]
 mod simulation;
+mod step;
 mod view;
 
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -23,7 +24,7 @@ use std::{io, thread};
 
 use gate_core::protocol::Instant;
 use tokio::runtime;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use self::directory::Directory;
 pub(crate) use self::handle::{Done, Handle, Relay, Traffic, unavailable};
@@ -37,6 +38,8 @@ use crate::plane::{Now, Pace};
 use crate::store::{Storage, Store, StoreError};
 
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
+/// More than this is dropped, as any news may be.
+const QUEUED_NEWS: usize = 1024;
 
 pub(crate) struct Driver<S = Store> {
     store: S,
@@ -77,18 +80,20 @@ impl<S: Storage + Send + 'static> Driver<S> {
     }
 
     pub(crate) fn spawn(
-        self,
+        mut self,
         runtime: runtime::Handle,
     ) -> io::Result<(Handle, thread::JoinHandle<()>)> {
         let (senders, jobs, traffic) = queues::open();
-        let directory = Arc::<Directory>::default();
+        let (reporter, news) = mpsc::channel(QUEUED_NEWS);
+        self.store.listen(Box::new(move |news| _ = reporter.try_send(news)));
+        let directory = Arc::new(Directory::new(self.store.is_shared()));
         if let State::Serving(run) = &self.state {
             directory.follow(run.view(&self.store, Now::read()).ledger());
         }
         let (publisher, head) = watch::channel(0);
         let herald = Arc::clone(&self.herald);
         let handle = Handle::new(senders, Arc::clone(&directory), herald, head, runtime.clone());
-        let inbox = Inbox { jobs, traffic, directory, head: publisher, runtime };
+        let inbox = Inbox { jobs, traffic, news, directory, head: publisher, runtime };
         let thread = thread::Builder::new()
             .name("haltgate-driver".to_owned())
             .spawn(|| self.serve(inbox))?;

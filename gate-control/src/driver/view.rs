@@ -12,6 +12,7 @@ pub(crate) struct View<'a> {
     pub(crate) store: &'a dyn Storage,
     pub(crate) head: Head,
     pub(crate) now: Now,
+    pub(crate) is_stopping: bool,
 }
 
 impl From<StoreError> for Problem {

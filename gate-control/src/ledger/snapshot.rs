@@ -87,13 +87,15 @@ impl Ledger {
     }
 
     /// From here, changes can be rolled back, for an append that another replica may win.
-    #[cfg(test)]
     pub(crate) fn begin_attempt(&mut self) {
         self.undo = Some([(RowKey::Meta, self.row(RowKey::Meta))].into());
     }
 
+    pub(crate) fn end_attempt(&mut self) {
+        self.undo = None;
+    }
+
     /// Undoes all that has changed since the attempt began, and ends it.
-    #[cfg(test)]
     pub(crate) fn roll_back(&mut self) {
         let before = self.undo.take().unwrap_or_default();
         // All go first, since a name or a key may have passed from one row to another.

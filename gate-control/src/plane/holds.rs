@@ -4,7 +4,7 @@
 //! gate has the stop, if there was one, before its hold ends.
 
 use super::{Now, Plane};
-use crate::ledger::{Entry, Event};
+use crate::ledger::Event;
 
 impl Plane {
     /// Each of these operations is in the ledger by now, or never will be.
@@ -25,14 +25,9 @@ impl Plane {
         self.orphans.extend(operations);
     }
 
-    /// Call for each committed entry.
-    pub(crate) fn settle_abandoned(&mut self, entry: &Entry) {
-        for change in &entry.changes {
-            if let Event::Abandoned { operation } = change.event {
-                self.orphans.remove(&operation);
-                self.settle(&[operation]);
-            }
-        }
+    pub(super) fn settle_abandoned(&mut self, operation: u64) {
+        self.orphans.remove(&operation);
+        self.settle(&[operation]);
     }
 
     pub(super) fn record_orphans(&mut self, now: Now) {

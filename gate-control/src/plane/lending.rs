@@ -8,35 +8,42 @@ use std::time::Duration;
 
 use gate_core::protocol::Instant;
 use gate_core::protocol::wire::{self, Recall};
+use serde::{Deserialize, Serialize};
 
-use super::{Dismissal, Now, Plane};
-use crate::api::types::Action;
-use crate::ledger::{Account, Command, Entry, Event, GateId, Grant, GrantId};
+use super::{Dismissal, Plane};
+use crate::ledger::{Account, Entry, Event, GateId, Grant, GrantId};
 
-/// Mere spending frees nothing, and gates repeat it after a restart, so it is logged only this often.
-const USAGE_PERIOD: Duration = Duration::from_secs(5);
+/// How long another replica's waiter keeps its place here. That replica repeats it several times.
+const HEARSAY_LIFE: Duration = Duration::from_millis(500);
 
-type Key = (GateId, GrantId);
+pub(super) type Key = (GateId, GrantId);
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Lending {
     asks: BTreeMap<Key, Ask>,
     next_place: u64,
+    has_new_waiter: bool,
     /// Slices that have been asked back since their last loan.
     recalled: BTreeSet<Key>,
-    /// Accounts that are ahead of the log, and those of them that this step must log.
-    unlogged: BTreeSet<Key>,
-    urgent: BTreeSet<Key>,
-    logged_at: Instant,
+    /// What this step will tell each holder, once it is committed.
+    words: BTreeMap<Key, wire::Slice>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Ask {
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Ask {
     place: u64,
+    /// What the gate had been lent when it asked. Any loan since has answered it.
+    lent: u64,
     /// Zero if the gate only runs low.
     need: u64,
     want: u64,
+    /// Set if the gate is on another replica.
+    #[serde(skip)]
+    lapses_at: Option<Instant>,
 }
+
+/// Replicas share their waiters, so that there is one order, and each recalls its own gates' slices.
+pub(super) type Waiter = (Key, Ask);
 
 enum Answer {
     Lend(u64),
@@ -49,36 +56,33 @@ enum Answer {
 }
 
 impl Lending {
-    pub(super) fn new(now: Instant) -> Self {
-        let (asks, recalled, unlogged, urgent) = Default::default();
-        Self { asks, next_place: 0, recalled, unlogged, urgent, logged_at: now }
-    }
-
     /// A gate asks again on its next stream.
     pub(super) fn forget(&mut self, gate: GateId) {
         self.asks.retain(|key, _| key.0 != gate);
         self.recalled.retain(|key| key.0 != gate);
+        self.words.retain(|key, _| key.0 != gate);
+    }
+
+    pub(super) fn own_waiters(&self) -> impl Iterator<Item = Waiter> {
+        let own = self.asks.iter().filter(|(_, ask)| ask.need > 0 && ask.lapses_at.is_none());
+        own.map(|(key, ask)| (*key, *ask))
+    }
+
+    pub(super) fn take_has_new_waiter(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_waiter)
+    }
+
+    pub(super) fn hear_of(&mut self, waiters: Vec<Waiter>, now: Instant) {
+        for (key, ask) in waiters {
+            self.next_place = self.next_place.max(ask.place);
+            if self.asks.get(&key).is_none_or(|known| known.lapses_at.is_some()) {
+                self.asks.insert(key, Ask { lapses_at: Some(now + HEARSAY_LIFE), ..ask });
+            }
+        }
     }
 }
 
 impl Plane {
-    /// Logs every account that is ahead of the log.
-    pub(crate) fn log_usage(&mut self, now: Now) {
-        self.lending.logged_at = now.clock;
-        self.lending.urgent.append(&mut self.lending.unlogged);
-        self.log_urgent(now);
-    }
-
-    /// These commands build on usage, so a replay must find it in the log before them.
-    pub(super) fn log_usage_before(&mut self, command: &Command, now: Now) {
-        if let Command::Act {
-            action: Action::SetBudget | Action::Archive | Action::Erase, ..
-        } = command
-        {
-            self.log_usage(now);
-        }
-    }
-
     pub(super) fn take_statement(
         &mut self,
         gate: GateId,
@@ -89,20 +93,13 @@ impl Plane {
         if !self.ledger.tree().get(grant).is_some_and(Grant::is_current) {
             return Ok(());
         }
-        let before = self.ledger.account(gate, grant);
+        let before = self.usage.account(&self.ledger, key);
         let after = before.merged(Account { lent, returned, spent, unmetered });
         if lent > before.lent || after.returned.saturating_add(after.spent) > before.lent {
             return Err(Dismissal::Violation("it accounted for more than it was lent"));
         }
         if after != before && self.ledger.gate(gate).is_some() {
-            self.ledger.account_for(gate, grant, after);
-            let moves_a_budget = after.returned != before.returned
-                || (after.unmetered != before.unmetered && self.ledger.tree().is_metered(grant));
-            let lending = &mut self.lending;
-            if moves_a_budget { &mut lending.urgent } else { &mut lending.unlogged }.insert(key);
-            if after.unmetered != before.unmetered {
-                self.recall_overdrafts(grant);
-            }
+            self.take_reading(key, before, after);
         }
 
         let earlier = self.lending.asks.remove(&key).filter(|earlier| earlier.need > 0);
@@ -110,13 +107,15 @@ impl Plane {
         if want > 0 && lent == before.lent {
             self.lending.next_place += 1;
             let place = earlier.map_or(self.lending.next_place, |earlier| earlier.place);
-            self.lending.asks.insert(key, Ask { place, need, want });
+            self.lending.has_new_waiter |= need > 0 && earlier.is_none();
+            self.lending.asks.insert(key, Ask { place, lent, need, want, lapses_at: None });
         }
         Ok(())
     }
 
     /// Answers the asks in order. One that must wait holds up those behind it on the same budget.
-    pub(super) fn lend(&mut self, now: Now) {
+    pub(super) fn lend(&mut self, now: Instant) {
+        self.lending.asks.retain(|_, ask| ask.lapses_at.is_none_or(|at| now < at));
         let mut asks = Vec::from_iter(self.lending.asks.iter().map(|(key, ask)| (*key, *ask)));
         asks.sort_by_key(|(_, ask)| (ask.need == 0, ask.place));
         let mut contended = BTreeSet::new();
@@ -130,9 +129,8 @@ impl Plane {
                     let mut account = self.ledger.account(gate, grant);
                     account.lent = account.lent.saturating_add(tokens);
                     self.ledger.account_for(gate, grant, account);
-                    self.lending.urgent.insert((gate, grant));
-                    self.lending.recalled.remove(&(gate, grant));
-                    self.tell(gate, grant, |_| {});
+                    self.usage.hurry((gate, grant));
+                    self.announce_loan(gate, grant);
                 }
                 Answer::Exhausted { available } => {
                     self.tell(gate, grant, |slice| slice.available = Some(available))
@@ -142,11 +140,39 @@ impl Plane {
             self.lending.asks.remove(&(gate, grant));
         }
         self.recall_under(&contended, Recall::Idle);
+    }
 
-        if now.clock.since(self.lending.logged_at) >= USAGE_PERIOD {
-            self.log_usage(now);
+    pub(super) fn hand_out_slices(&mut self) {
+        for ((gate, grant), word) in std::mem::take(&mut self.lending.words) {
+            if let Some(session) = self.session_of(gate) {
+                let unsent = session.slices.remove(&grant).unwrap_or_default();
+                let recall = word.recall.max(unsent.recall);
+                let available = word.available.or(unsent.available);
+                session.slices.insert(grant, wire::Slice { recall, available, ..word });
+            }
         }
-        self.log_urgent(now);
+    }
+
+    /// The accounts that another replica's entry is about to change, as they are now.
+    pub(super) fn accounts_before(&self, entry: &Entry) -> Vec<(Key, Account)> {
+        let keys = entry.changes.iter().filter_map(|change| match change.event {
+            Event::Accounted { gate, grant, .. } => Some((gate, grant)),
+            _ => None,
+        });
+        keys.map(|key| (key, self.ledger.account(key.0, key.1))).collect()
+    }
+
+    /// Any replica may lend to any gate, and the gate hears of it from its own.
+    pub(super) fn follow_accounts(&mut self, before: Vec<(Key, Account)>) {
+        for ((gate, grant), before) in before {
+            let after = self.ledger.account(gate, grant);
+            if after.lent != before.lent {
+                self.announce_loan(gate, grant);
+            }
+            if after.unmetered != before.unmetered {
+                self.recall_overdrafts(grant);
+            }
+        }
     }
 
     /// A change of budget recalls first. So does an ending, which frees the slices for siblings.
@@ -166,7 +192,7 @@ impl Plane {
     }
 
     /// A gate that was lost may report spending from before a budget, which has been lent since.
-    fn recall_overdrafts(&mut self, grant: GrantId) {
+    pub(super) fn recall_overdrafts(&mut self, grant: GrantId) {
         let is_overdrawn = |it: &&Grant| it.available().is_some_and(|left| left < it.usage.lent);
         let tops = self.ledger.tree().lineage(grant).filter(is_overdrawn).map(|it| it.id).collect();
         self.recall_under(&tops, Recall::All);
@@ -202,7 +228,9 @@ impl Plane {
         let Some((available, free)) = least(Grant::available).zip(least(Grant::free)) else {
             return Answer::Ignore;
         };
-        if self.ledger.state(grant).0.is_denied() {
+        if self.ledger.state(grant).0.is_denied()
+            || self.ledger.account(gate, grant).lent != ask.lent
+        {
             return Answer::Ignore;
         }
         // Until every gate knows of a new budget, some may still be spending without asking.
@@ -231,24 +259,17 @@ impl Plane {
         }
     }
 
-    /// Queues word of a slice for its holder alone. A gate that is away settles on its return.
-    fn tell(&mut self, gate: GateId, grant: GrantId, edit: impl FnOnce(&mut wire::Slice)) {
-        let lent = self.ledger.account(gate, grant).lent;
-        if let Some(session) = self.session_of(gate) {
-            let slice = session.slices.entry(grant).or_default();
-            (slice.grant, slice.lent) = (grant.0, lent);
-            edit(slice);
-        }
+    fn announce_loan(&mut self, gate: GateId, grant: GrantId) {
+        self.lending.recalled.remove(&(gate, grant));
+        self.tell(gate, grant, |_| {});
     }
 
-    fn log_urgent(&mut self, now: Now) {
-        let event = |(gate, grant)| Event::Accounted {
-            gate,
-            grant,
-            account: self.ledger.account(gate, grant),
-        };
-        let events =
-            Vec::from_iter(std::mem::take(&mut self.lending.urgent).into_iter().map(event));
-        self.record(now, events);
+    /// Queues word of a slice for its holder alone. A gate that is away settles on its return.
+    fn tell(&mut self, gate: GateId, grant: GrantId, edit: impl FnOnce(&mut wire::Slice)) {
+        if self.session_of(gate).is_some() {
+            let slice = self.lending.words.entry((gate, grant)).or_default();
+            (slice.grant, slice.lent) = (grant.0, self.ledger.account(gate, grant).lent);
+            edit(slice);
+        }
     }
 }

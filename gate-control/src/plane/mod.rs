@@ -1,17 +1,21 @@
 //! The control plane's half of the protocol: commands, gates' messages and time in; entries,
 //! messages and receipts out. It does no I/O.
 //!
-//! A driver repeats one step: any number of `handle_*` calls, [`Plane::prepare`], a durable append
-//! of those entries, [`Plane::committed`], and then the `poll_*` calls. The ledger runs ahead of the
-//! store only inside a step, and nothing leaves the plane until the store has caught up. If the
-//! append fails, the plane is thrown away and rebuilt from the store.
+//! A driver repeats one step: the gates' messages, [`Plane::begin_attempt`], the writes,
+//! [`Plane::prepare`], a durable append of those entries, [`Plane::committed`], and then the `poll_*`
+//! calls. The ledger runs ahead of the store only inside a step, and nothing leaves the plane until
+//! the store has caught up. If the append fails, the plane is thrown away and rebuilt from the store.
 
 mod feed;
 mod holds;
+mod import;
 mod lending;
+mod peers;
 mod receipts;
 mod roster;
 mod session;
+mod sharing;
+mod usage;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -20,18 +24,21 @@ use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
 
 pub(crate) use self::feed::Pace;
+pub(crate) use self::import::IMPORT_STEP;
+use self::import::Importer;
 use self::lending::Lending;
+pub(crate) use self::peers::Notice;
+use self::peers::Peers;
 use self::receipts::Wait;
 pub(crate) use self::receipts::{Record, WaitId};
 use self::roster::Presence;
 use self::session::Session;
-pub(crate) use self::session::{Dismissal, SessionId};
-use crate::api::types::ImportRow;
+pub(crate) use self::session::{Dismissal, Recollection, SessionId};
+use self::sharing::Checkpoint;
+use self::usage::Usage;
 use crate::ledger::{Change, Decision, Digest, Entry, Event, GateId, Ledger, Request};
 use crate::problem::Result;
 
-/// The most grants that one step of an import handles, so that it delays no heartbeat or stop.
-pub(crate) const IMPORT_STEP: usize = 200;
 /// Housekeeping runs at least this often.
 const TICK: Duration = Duration::from_millis(100);
 
@@ -78,47 +85,67 @@ pub(crate) struct Plane {
     hash: Digest,
     /// Applied to the ledger, and not yet handed to the store.
     journal: Vec<Entry>,
+    /// The length that the latest start has logged, on whichever replica.
     lease: Duration,
+    /// This replica's own, until its start is logged.
+    starting: Option<Duration>,
     pace: Pace,
-    /// When every lease from before this start has run out.
+    /// When every lease from before the latest start has run out.
     inherited_fence: Instant,
     /// Gates are sent at least this revision at once, because a write waits for them.
     awaited: u64,
     sessions: BTreeMap<SessionId, Session>,
     roster: BTreeMap<GateId, Presence>,
+    /// The gates that have said goodbye in this step.
+    closing: BTreeSet<GateId>,
     lending: Lending,
+    usage: Usage,
     waits: BTreeMap<WaitId, Wait>,
     next_wait: u64,
-    /// Whether someone is still staging the staged grants. If not, they are discarded.
-    staging: bool,
     /// Operations that gates hold for, and that the log has yet to abandon.
     orphans: BTreeSet<u64>,
+    importer: Importer,
+    /// The revision at which an import last published grants.
+    published_at: u64,
+    /// Absent if no other replica can use the store.
+    peers: Option<Peers>,
+    checkpoint: Option<Checkpoint>,
     outputs: VecDeque<Output>,
 }
 
 impl Plane {
-    /// Takes over from whatever ran before, which must have stopped granting leases.
+    /// Takes over from whatever ran before. Its first step logs this start.
     pub(crate) fn new(ledger: Ledger, hash: Digest, lease: Duration, pace: Pace, now: Now) -> Self {
         let inherited = Duration::from_millis(ledger.meta().longest_lease_ms);
-        let mut plane = Self {
+        Self {
             roster: ledger.gates().map(|gate| (gate.id, Presence::new(now.clock))).collect(),
             ledger,
             hash,
             journal: Vec::new(),
             lease,
+            starting: Some(lease),
             pace,
             inherited_fence: now.clock + with_drift(inherited),
             awaited: 0,
             sessions: BTreeMap::new(),
-            lending: Lending::new(now.clock),
+            closing: BTreeSet::new(),
+            lending: Lending::default(),
+            usage: Usage::new(now.clock),
             waits: BTreeMap::new(),
             next_wait: 0,
-            staging: false,
             orphans: BTreeSet::new(),
+            importer: Importer::Nobody,
+            published_at: 0,
+            peers: None,
+            checkpoint: None,
             outputs: VecDeque::new(),
-        };
-        plane.record(now, [Event::Started { lease_ms: millis(lease) }]);
-        plane
+        }
+    }
+
+    /// Makes it one of several replicas, which may be granting leases already.
+    pub(crate) fn among_peers(self, now: Instant) -> Self {
+        let importer = Importer::Peer { until: now + self.patience() };
+        Self { peers: Some(Peers::new(now)), importer, ..self }
     }
 
     pub(crate) fn ledger(&self) -> &Ledger {
@@ -146,37 +173,20 @@ impl Plane {
         Ok(Written { revision, through: self.awaited, version, is_repeat })
     }
 
-    /// Stages the next rows of an import.
-    pub(crate) fn handle_rows(
-        &mut self,
-        credential: &Digest,
-        rows: &[(ImportRow, Digest)],
-        now: Now,
-    ) -> Result<()> {
-        self.staging = true;
-        let (entry, problem) = self.ledger.stage(credential, rows, now.wall)?;
-        self.log(entry);
-        problem.map_or(Ok(()), Err)
-    }
-
-    /// From here the staged grants are published if they were accepted, and otherwise discarded.
-    pub(crate) fn handle_rows_ended(&mut self) {
-        self.staging = false;
-    }
-
     /// Does what has fallen due, and returns the entries to append.
     pub(crate) fn prepare(&mut self, now: Now) -> Vec<Entry> {
         self.record_due(now);
-        if self.ledger.meta().longest_lease_ms > millis(self.lease)
+        if self.starting.is_none()
+            && self.ledger.meta().longest_lease_ms > millis(self.lease)
             && now.clock >= self.inherited_fence
         {
             self.record(now, [Event::LeaseSettled]);
         }
-        self.dismiss_unfit(now.clock);
         self.review_roster(now);
         self.record_orphans(now);
         self.advance_import(now);
-        self.lend(now);
+        self.lend(now.clock);
+        self.log_usage_due(now);
         std::mem::take(&mut self.journal)
     }
 
@@ -185,9 +195,15 @@ impl Plane {
         self.sessions.values().any(|session| session.heartbeat.is_some())
     }
 
-    /// The store holds every entry, and this is its hash.
-    pub(crate) fn committed(&mut self, hash: Digest) {
-        self.hash = hash;
+    /// The store holds these entries, and this is its hash. `now` must have been read since.
+    pub(crate) fn committed(&mut self, entries: &[Entry], hash: Digest, now: Instant) {
+        (self.hash, self.starting, self.checkpoint) = (hash, None, None);
+        self.ledger.end_attempt();
+        self.closing.clear();
+        self.usage.committed();
+        entries.iter().for_each(|entry| self.observe(entry, now));
+        self.dismiss_unfit(now);
+        self.hand_out_slices();
     }
 
     /// Everything that may now leave the plane, in order.
@@ -199,7 +215,7 @@ impl Plane {
 
     /// How long the driver may sleep if nothing arrives.
     pub(crate) fn poll_timeout(&self, now: Now) -> Duration {
-        if self.import_can_advance()
+        if self.import_can_advance(now.clock)
             || self.sessions.values().any(|session| session.can_continue(self.pace))
         {
             return Duration::ZERO;
@@ -214,6 +230,31 @@ impl Plane {
     /// When a gate can no longer hold a lease that was granted before `now`.
     fn fence(&self, now: Instant) -> Instant {
         (now + with_drift(self.lease)).max(self.inherited_fence)
+    }
+
+    /// Notes a committed entry, whichever replica made it. `now` is no earlier than its commit.
+    fn observe(&mut self, entry: &Entry, now: Instant) {
+        let mut moves_usage = false;
+        for change in &entry.changes {
+            match change.event {
+                Event::Started { lease_ms } => {
+                    let longest = Duration::from_millis(self.ledger.meta().longest_lease_ms);
+                    self.inherited_fence = self.inherited_fence.max(now + with_drift(longest));
+                    self.lease = Duration::from_millis(lease_ms);
+                }
+                Event::Abandoned { operation } => self.settle_abandoned(operation),
+                Event::ImportPublished { .. } => self.published_at = entry.header.revision,
+                Event::BudgetSet { .. }
+                | Event::Paused { .. }
+                | Event::Revoked { .. }
+                | Event::Completed { .. }
+                | Event::FleetPaused => moves_usage = true,
+                ref event => self.observe_standing(event, now),
+            }
+        }
+        if moves_usage && self.is_shared() {
+            self.hurry_readings();
+        }
     }
 
     fn record_due(&mut self, now: Now) {
@@ -232,31 +273,6 @@ impl Plane {
     fn log(&mut self, entry: Entry) {
         self.recall_for(&entry);
         self.journal.push(entry);
-    }
-
-    /// An import goes at the pace of the slowest gate, whose heartbeats queue behind it.
-    fn import_can_advance(&self) -> bool {
-        !self.staging
-            && self.ledger.tree().staged().len() > 0
-            && self
-                .sessions
-                .values()
-                .all(|session| session.is_idle() || !self.ledger.is_enrolled(session.gate))
-    }
-
-    fn advance_import(&mut self, now: Now) {
-        if !self.import_can_advance() {
-            return;
-        }
-        let staged = self.ledger.tree().staged();
-        let events = if self.ledger.meta().import_accepted {
-            let grants = staged.len().min(IMPORT_STEP);
-            drop(staged);
-            vec![Event::ImportPublished { grants }]
-        } else {
-            staged.rev().take(IMPORT_STEP).map(|grant| Event::Discarded { grant }).collect()
-        };
-        self.record(now, events);
     }
 }
 

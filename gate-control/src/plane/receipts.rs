@@ -36,7 +36,7 @@ pub(super) struct Wait {
     cut_if_unsaid: Option<u64>,
     /// Also unknown if requests that an earlier stop cut may still be open.
     open_if_unsaid: Option<u64>,
-    through: u64,
+    pub(super) through: u64,
     arrived: Instant,
     pub(super) fence: Instant,
 }
@@ -126,8 +126,11 @@ impl Plane {
         };
         for gate in gates {
             if self.has_confirmed(gate.id, wait.through) {
-                wait.confirm(gate.id, now);
+                wait.confirm(gate.id, 0, now);
             }
+        }
+        if written.is_repeat {
+            self.alert_peers();
         }
         self.next_wait += 1;
         self.waits.insert(WaitId(self.next_wait), wait);
@@ -147,14 +150,28 @@ impl Plane {
             .cloned()
     }
 
-    pub(super) fn confirm(&mut self, gate: GateId, revision: u64, now: Instant) {
-        self.roster.entry(gate).and_modify(|presence| presence.confirmed = Some(revision));
+    /// Some of what the gate said of the stops up to `lost_to` may not have arrived.
+    pub(super) fn note_confirmation(
+        &mut self,
+        gate: GateId,
+        revision: u64,
+        lost_to: u64,
+        now: Instant,
+    ) {
+        self.roster.entry(gate).and_modify(|it| it.confirmed = it.confirmed.max(Some(revision)));
         for wait in self.waits.values_mut().filter(|wait| wait.through <= revision) {
-            wait.confirm(gate, now);
+            wait.confirm(gate, lost_to, now);
         }
     }
 
     pub(super) fn take_impact(&mut self, gate: GateId, impact: wire::Impact) {
+        if self.is_shared() {
+            self.roster.entry(gate).and_modify(|presence| presence.untold.push(impact));
+        }
+        self.note_impact(gate, impact);
+    }
+
+    pub(super) fn note_impact(&mut self, gate: GateId, impact: wire::Impact) {
         for wait in self.waits.values_mut().filter(|wait| wait.record.revision == impact.revision) {
             wait.record.note_impact(gate, impact);
         }
@@ -193,12 +210,14 @@ impl Wait {
     }
 
     /// A gate reports what it cut before it confirms, so silence on that means none.
-    fn confirm(&mut self, gate: GateId, now: Instant) {
+    fn confirm(&mut self, gate: GateId, lost_to: u64, now: Instant) {
         if let Some(index) = self.pending(gate) {
             let gate = &mut self.record.gates[index];
             (gate.outcome, gate.latency_us) = (Outcome::Confirmed, micros(self.arrived, now));
-            (gate.cut, gate.open) =
-                (gate.cut.or(self.cut_if_unsaid), gate.open.or(self.open_if_unsaid));
+            if lost_to < self.record.revision {
+                (gate.cut, gate.open) =
+                    (gate.cut.or(self.cut_if_unsaid), gate.open.or(self.open_if_unsaid));
+            }
         }
     }
 }

@@ -1,14 +1,16 @@
 //! Which gates may hold a lease. A gate is in the log before its first, and stays there until its
 //! last has certainly run out.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gate_core::protocol::Instant;
 use jiff::SignedDuration;
 
-use super::{Now, Plane, millis};
+use super::peers::Untold;
+use super::{Dismissal, Now, Plane, millis};
 use crate::api::types;
-use crate::ledger::{Event, GateId, Standing};
+use crate::ledger::{Event, Gate, GateId, Standing};
 
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_PATIENCE`.
 const PATIENCE_LEASES: u32 = 3;
@@ -21,17 +23,25 @@ const MEMORY: SignedDuration = SignedDuration::from_hours(7 * 24);
 pub(super) struct Presence {
     /// When it was last enrolled, leased or struck off, or else when this run began.
     since: Instant,
-    leased_at: Option<Instant>,
+    pub(super) leased_at: Option<Instant>,
     pub(super) confirmed: Option<u64>,
+    /// When another replica last said that it has this gate.
+    sighted_at: Option<Instant>,
+    pub(super) untold: Untold,
 }
 
 impl Presence {
     pub(super) fn new(now: Instant) -> Self {
-        Self { since: now, leased_at: None, confirmed: None }
+        let (leased_at, confirmed, sighted_at, untold) = Default::default();
+        Self { since: now, leased_at, confirmed, sighted_at, untold }
     }
 
     pub(super) fn leased(&mut self, now: Instant) {
         (self.since, self.leased_at) = (now, Some(now));
+    }
+
+    fn is_connected_elsewhere(&self, lease: Duration, now: Instant) -> bool {
+        self.sighted_at.is_some_and(|at| now.since(at) < lease / 2)
     }
 }
 
@@ -58,7 +68,8 @@ impl Plane {
                 gate: name.to_owned(),
                 id: id.to_string(),
                 state: state.to_owned(),
-                connected: session(id).is_some(),
+                connected: session(id).is_some()
+                    || presence.is_some_and(|it| it.is_connected_elsewhere(self.lease, now)),
                 revision: presence.and_then(|presence| presence.confirmed),
                 last_lease_ms: last_lease.map(millis),
                 holding: slices.fold(0, u64::saturating_add),
@@ -88,42 +99,80 @@ impl Plane {
         self.roster.get(&gate).is_some_and(|presence| presence.confirmed >= Some(revision))
     }
 
-    pub(super) fn review_roster(&mut self, now: Now) {
-        let mut events = Vec::new();
-        // Only once it has synced, so that a long first sync holds up no receipt.
-        for session in self.sessions.values().filter(|session| session.heartbeat.is_some()) {
-            if session.confirmed.is_some() && !self.ledger.is_enrolled(session.gate) {
-                let presence =
-                    Presence { confirmed: session.confirmed, ..Presence::new(now.clock) };
-                self.roster.insert(session.gate, presence);
-                events.push(Event::GateEnrolled { gate: session.gate, name: session.name.clone() });
-            }
-        }
-        self.record(now, std::mem::take(&mut events));
+    pub(super) fn distant_gates_have_confirmed(&self, revision: u64, now: Instant) -> bool {
+        self.roster.iter().all(|(&gate, presence)| {
+            presence.confirmed >= Some(revision)
+                || !presence.is_connected_elsewhere(self.lease, now)
+                || !self.ledger.is_enrolled(gate)
+        })
+    }
 
-        for gate in self.ledger.gates() {
-            let since = self.roster.get(&gate.id).map_or(now.clock, |presence| presence.since);
-            events.extend(match gate.standing {
-                Standing::Enrolled if now.clock.since(since) >= self.patience() => {
-                    self.roster.entry(gate.id).and_modify(|presence| presence.since = now.clock);
-                    Some(Event::GateStruckOff { gate: gate.id })
-                }
-                Standing::StruckOff if now.clock >= self.fence(since) => {
-                    Some(Event::GateLost { gate: gate.id })
-                }
-                Standing::Lost
-                    if now.wall.duration_since(gate.since) >= MEMORY
-                        && self.sessions.values().all(|session| session.gate != gate.id) =>
-                {
-                    self.roster.remove(&gate.id);
-                    Some(Event::GateForgotten { gate: gate.id })
-                }
-                _ => None,
-            });
+    /// Another replica has this gate. That only ever puts off striking it off, or giving it up.
+    pub(super) fn sight(&mut self, gate: GateId, leased_ago: Option<Duration>, now: Instant) {
+        let Some(presence) = self.roster.get_mut(&gate) else { return };
+        presence.sighted_at = Some(now);
+        if let Some(at) = leased_ago.map(|ago| now - ago) {
+            presence.since = presence.since.max(at);
+            presence.leased_at = presence.leased_at.max(Some(at));
         }
-        if !events.is_empty() {
+    }
+
+    pub(super) fn review_roster(&mut self, now: Now) {
+        // Only once it has synced, so that a long first sync holds up no receipt.
+        let ready = self.sessions.values().filter(|session| {
+            session.heartbeat.is_some()
+                && session.confirmed.is_some()
+                && !self.ledger.is_enrolled(session.gate)
+        });
+        let ready = BTreeMap::from_iter(ready.map(|it| (it.gate, it.name.clone())));
+        let others = self.ledger.gates().filter(|gate| !ready.contains_key(&gate.id));
+        let departures = Vec::from_iter(others.filter_map(|gate| self.departure(gate, now)));
+        self.record(now, ready.into_iter().map(|(gate, name)| Event::GateEnrolled { gate, name }));
+        if !departures.is_empty() {
             self.log_usage(now);
-            self.record(now, events);
+            self.record(now, departures);
+        }
+    }
+
+    /// Times count from when a change of standing was seen to be committed. Until its commit,
+    /// another replica could still grant a lease.
+    pub(super) fn observe_standing(&mut self, event: &Event, now: Instant) {
+        match *event {
+            Event::GateEnrolled { gate, .. } | Event::GateStruckOff { gate } => {
+                let confirmed = self.session_of(gate).and_then(|session| session.confirmed);
+                let presence = self.roster.entry(gate).or_insert_with(|| Presence::new(now));
+                (presence.since, presence.confirmed) = (now, presence.confirmed.max(confirmed));
+                self.relay_confirmation(gate, None);
+            }
+            Event::GateClosed { gate } | Event::GateForgotten { gate } => {
+                self.roster.remove(&gate);
+                self.usage.forget(gate);
+                self.stop_waiting_for(gate);
+                // Its accounts are gone, which only a new stream can tell it.
+                self.dismiss_gate(gate, Dismissal::Silent);
+            }
+            _ => {}
+        }
+    }
+
+    /// The gate's next step towards leaving the roster, if one is due.
+    fn departure(&self, gate: &Gate, now: Now) -> Option<Event> {
+        let since = self.roster.get(&gate.id).map_or(now.clock, |presence| presence.since);
+        match gate.standing {
+            _ if self.closing.contains(&gate.id) => Some(Event::GateClosed { gate: gate.id }),
+            Standing::Enrolled if now.clock.since(since) >= self.patience() => {
+                Some(Event::GateStruckOff { gate: gate.id })
+            }
+            Standing::StruckOff if now.clock >= self.fence(since) => {
+                Some(Event::GateLost { gate: gate.id })
+            }
+            Standing::Lost
+                if now.wall.duration_since(gate.since) >= MEMORY
+                    && self.sessions.values().all(|session| session.gate != gate.id) =>
+            {
+                Some(Event::GateForgotten { gate: gate.id })
+            }
+            _ => None,
         }
     }
 }

@@ -6,7 +6,7 @@ use gate_core::protocol::wire::{self, down, up};
 use gate_core::protocol::{Instant, MAX_HOLDS, VERSION};
 
 use super::{Now, Output, Plane, millis};
-use crate::ledger::{Digest, Event, GateId, GrantId, Permission, Principal};
+use crate::ledger::{Digest, GateId, GrantId, Permission, Principal};
 use crate::{limits, secret};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,6 +22,15 @@ pub(crate) enum Dismissal {
     Silent,
     Replaced,
     Closed,
+}
+
+/// What the log has at the revision that a gate names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recollection {
+    Hash(Digest),
+    /// The log no longer reaches back that far.
+    Pruned,
+    Absent,
 }
 
 #[derive(Debug)]
@@ -55,23 +64,20 @@ pub(super) struct Session {
 }
 
 impl Plane {
-    /// `known_hash` is the log's hash at the revision that the gate names.
     pub(crate) fn handle_hello(
         &mut self,
         id: SessionId,
         credential: &Digest,
         hello: &wire::Hello,
-        known_hash: Option<Digest>,
+        recollection: Recollection,
         now: Instant,
     ) {
-        let session = match self.open_session(credential, hello, known_hash, now) {
+        let session = match self.open_session(credential, hello, recollection, now) {
             Ok(session) => session,
             Err(dismissal) => return self.dismiss(id, dismissal),
         };
         let gate = session.gate;
-        if let Some((&old, _)) = self.sessions.iter().find(|(_, other)| other.gate == gate) {
-            self.dismiss(old, Dismissal::Replaced);
-        }
+        self.dismiss_gate(gate, Dismissal::Replaced);
         self.sessions.insert(id, session);
         let meta = self.ledger.meta();
         let welcome = wire::Welcome {
@@ -80,6 +86,7 @@ impl Plane {
             history: meta.history,
             lease_ms: millis(self.lease),
             known: self.ledger.gate(gate).is_some(),
+            starts_over: recollection == Recollection::Pruned,
         };
         self.send(id, down::Kind::Welcome(welcome));
         // A budget may have shrunk while the gate was away, so it settles before its first lease.
@@ -126,6 +133,12 @@ impl Plane {
         self.outputs.push_back(Output::Send(id, wire::Down { kind: Some(kind) }));
     }
 
+    pub(super) fn dismiss_gate(&mut self, gate: GateId, dismissal: Dismissal) {
+        if let Some((&id, _)) = self.sessions.iter().find(|(_, session)| session.gate == gate) {
+            self.dismiss(id, dismissal);
+        }
+    }
+
     fn dismiss(&mut self, id: SessionId, dismissal: Dismissal) {
         self.handle_disconnected(id);
         self.outputs.push_back(Output::Dismiss(id, dismissal));
@@ -135,7 +148,7 @@ impl Plane {
         &self,
         credential: &Digest,
         hello: &wire::Hello,
-        known_hash: Option<Digest>,
+        recollection: Recollection,
         now: Instant,
     ) -> Result<Session, Dismissal> {
         let incompatible = |message: &str| Err(Dismissal::Incompatible(message.to_owned()));
@@ -164,9 +177,12 @@ impl Plane {
             }
             None => None,
             Some(own) if own.history < meta.history => None,
+            Some(own) if own.history == meta.history && recollection == Recollection::Pruned => {
+                None
+            }
             Some(own)
                 if own.history == meta.history
-                    && known_hash.is_some_and(|hash| own.hash == hash.0) =>
+                    && matches!(recollection, Recollection::Hash(hash) if own.hash == hash.0) =>
             {
                 Some(own.revision)
             }
@@ -212,8 +228,9 @@ impl Plane {
                 match session.in_flight.pop_front() {
                     Some(None) => {}
                     Some(Some(expected)) if expected == revision => {
-                        session.confirmed = Some(revision);
-                        self.confirm(gate, revision, now.clock);
+                        let before = session.confirmed.replace(revision);
+                        self.note_confirmation(gate, revision, 0, now.clock);
+                        self.relay_confirmation(gate, before);
                     }
                     _ => return Err(Dismissal::Violation("it confirmed what it was not sent")),
                 }
@@ -223,12 +240,7 @@ impl Plane {
                 impacts.into_iter().for_each(|impact| self.take_impact(gate, impact));
             }
             Some(up::Kind::Goodbye(_)) => {
-                if self.ledger.gate(gate).is_some() {
-                    self.log_usage(now);
-                    self.record(now, [Event::GateClosed { gate }]);
-                    self.roster.remove(&gate);
-                    self.stop_waiting_for(gate);
-                }
+                self.closing.insert(gate);
                 return Err(Dismissal::Closed);
             }
             Some(up::Kind::Hello(_)) | None => {

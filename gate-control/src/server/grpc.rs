@@ -97,7 +97,8 @@ impl Service {
     /// The driver checks the token again, with the Hello.
     async fn authenticate(&self, headers: &HeaderMap) -> Result<Digest, Problem> {
         let credential = Digest::of(bearer(headers)?);
-        self.driver.acting_for(&credential)?.recognize(credential, Permission::Connect).await?;
+        let driver = self.driver.identify(&credential).await?;
+        driver.recognize(credential, Permission::Connect).await?;
         Ok(credential)
     }
 }

@@ -10,7 +10,7 @@ use std::io;
 pub(crate) use self::folder::Folder;
 pub(crate) use self::seal::Sealed;
 pub(crate) use self::sqlite::Store;
-pub(crate) use self::storage::{Appended, Storage};
+pub(crate) use self::storage::{Appended, News, Storage};
 use crate::ledger::Digest;
 
 const FORMAT: i64 = 1;

@@ -252,8 +252,9 @@ impl Replica {
     ) -> Result<(), LinkError> {
         // In a restored history this gate's revisions mean nothing, so it starts again from none.
         let own = self.position.as_ref().filter(|own| own.history == welcome.history);
-        let (revision, from_scratch) = (own.map_or(0, |own| own.revision), own.is_none());
-        if part.sequence != stream.updates || part.from != revision {
+        let revision = own.map_or(0, |own| own.revision);
+        let from_scratch = own.is_none() || (welcome.starts_over && !stream.synced);
+        if part.sequence != stream.updates || part.from != if from_scratch { 0 } else { revision } {
             return Err(LinkError::Protocol("a gap in the updates"));
         }
         stream.updates += 1;

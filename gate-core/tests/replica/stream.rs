@@ -180,6 +180,28 @@ fn resync_keeps_permits_attached_and_applies_restrictions_first() {
 }
 
 #[test]
+fn gate_that_the_log_has_left_behind_starts_over_and_ends_what_is_gone() {
+    let mut plane = Plane::serving([grant(1), grant(2)]);
+    let permits = [1, 2].map(|id| plane.admit(id));
+    plane.connect_with(wire::Welcome { starts_over: true, ..plane.welcome() }).unwrap();
+    let whole = wire::Update { from: 0, ..plane.update([grant(1)]) };
+    plane.deliver(whole).unwrap();
+    plane.push([grant(3)]);
+    assert_eq!([permits[0].check(), permits[1].check()], [Allow, Deny(Revoked)]);
+}
+
+#[test]
+fn starting_over_never_leads_to_an_earlier_revision() {
+    assert_ends_the_stream("backwards", |plane| {
+        plane.push([]);
+        plane.revision = 0;
+        plane.connect_with(wire::Welcome { starts_over: true, ..plane.welcome() })?;
+        let whole = plane.update([grant(1)]);
+        plane.deliver(whole)
+    });
+}
+
+#[test]
 fn archiving_is_a_restriction_and_so_applies_first() {
     let mut plane = Plane::serving([grant(1)]);
     let permit = plane.admit(1);

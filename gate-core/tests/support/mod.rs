@@ -97,7 +97,14 @@ impl Plane {
 
     pub fn welcome(&self) -> wire::Welcome {
         let Self { history, lease_ms, .. } = *self;
-        wire::Welcome { protocol: VERSION, origin: ORIGIN, history, lease_ms, known: true }
+        wire::Welcome {
+            protocol: VERSION,
+            origin: ORIGIN,
+            history,
+            lease_ms,
+            known: true,
+            starts_over: false,
+        }
     }
 
     /// Opens a new stream, and answers its Hello.

@@ -100,7 +100,14 @@ impl Plane {
             slices: vec![wire::Slice { grant: METERED, lent: self.lent, ..Default::default() }],
             ..Default::default()
         };
-        let welcome = wire::Welcome { protocol: VERSION, origin, history, lease_ms, known: true };
+        let welcome = wire::Welcome {
+            protocol: VERSION,
+            origin,
+            history,
+            lease_ms,
+            known: true,
+            starts_over: false,
+        };
 
         self.replica.handle_connected(now);
         self.send(down::Kind::Welcome(welcome), now);

@@ -110,8 +110,14 @@ impl World {
         self.replica.handle_connected(self.now);
         self.oracle.connected();
         let history = self.history;
-        let mut welcome =
-            wire::Welcome { protocol: VERSION, origin: ORIGIN, history, lease_ms: LEASE_MS, known };
+        let mut welcome = wire::Welcome {
+            protocol: VERSION,
+            origin: ORIGIN,
+            history,
+            lease_ms: LEASE_MS,
+            known,
+            starts_over: false,
+        };
         spoil(&mut welcome);
         self.deliver(Some(down::Kind::Welcome(welcome)));
     }
