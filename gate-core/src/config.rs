@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fmt, fs};
 
+use tonic::transport::Uri;
+
 use crate::error::ConnectError;
 
 /// The settings of a [`Gate`](crate::Gate). Its `Debug` form leaves the token out.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
-    /// The control plane, such as `http://127.0.0.1:7411`.
+    /// The control plane, such as `http://127.0.0.1:7411`, or its replicas, separated by commas.
     pub url: String,
     /// A token with the role `gate`.
     pub token: String,
@@ -74,6 +76,15 @@ impl Config {
         config.tls = Tls::from_env();
         Ok(config)
     }
+
+    /// Each URL in [`url`](Self::url), with no slash at its end. There is at least one.
+    pub fn urls(&self) -> Result<Vec<&str>, ConnectError> {
+        let urls = self.url.split(|c: char| matches!(c, ',' | ';') || c.is_whitespace());
+        let urls =
+            Vec::from_iter(urls.filter(|url| !url.is_empty()).map(|url| url.trim_end_matches('/')));
+        let are_plain = !urls.is_empty() && urls.iter().copied().all(is_plain_url);
+        are_plain.then_some(urls).ok_or_else(bad_url)
+    }
 }
 
 impl fmt::Debug for Config {
@@ -126,6 +137,18 @@ impl Tls {
             )),
         }
     }
+}
+
+/// The text is not repeated, since it may be a token given in the wrong place.
+pub(crate) fn bad_url() -> ConnectError {
+    let message = "the URL must look like http://127.0.0.1:7411 or https://host:7411, \
+        with commas between those of several replicas";
+    ConnectError::Config(message.to_owned())
+}
+
+fn is_plain_url(url: &str) -> bool {
+    !url.contains(['@', '?', '#'])
+        && url.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
 }
 
 fn read(path: &PathBuf) -> Result<Vec<u8>, ConnectError> {

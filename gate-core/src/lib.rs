@@ -55,7 +55,7 @@ pub use wakeups::Wakeups;
 pub mod protocol {
     pub use crate::clock::Instant;
     pub use crate::key::{KeyDigest, MAX_KEY_BYTES};
-    pub use crate::replica::{GateAt, Replica};
+    pub use crate::replica::{GateAt, Redial, Replica};
     pub use crate::token_path::Restrictions;
 
     /// The version of the stream's protocol.

@@ -43,6 +43,28 @@ fn bad_url_is_explained_without_being_repeated() {
 }
 
 #[test]
+fn list_of_urls_may_be_typed_in_several_ways() {
+    for list in [
+        "http://a:1,https://b:2",
+        " http://a:1/ , https://b:2/,\r\n",
+        "http://a:1;https://b:2",
+        "http://a:1\nhttps://b:2",
+    ] {
+        assert_eq!(Config::new(list, TOKEN).urls().unwrap(), ["http://a:1", "https://b:2"]);
+    }
+}
+
+#[test]
+fn one_bad_url_spoils_the_list() {
+    let (_socket, address) = closed_port();
+    for list in [",", &format!("http://{address},{address}"), &format!("http://{address},{TOKEN}")]
+    {
+        let message = failure(Config::new(list, TOKEN)).to_string();
+        assert!(message.contains("with commas between"), "{message}");
+    }
+}
+
+#[test]
 fn token_that_cannot_be_sent_is_explained() {
     let (_socket, address) = closed_port();
     let error = failure(Config::new(format!("http://{address}"), format!("{TOKEN}\nmore")));

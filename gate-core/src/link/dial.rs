@@ -9,7 +9,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Request, Status, Streaming};
 
-use crate::config::Config;
+use crate::config::{Config, Tls, bad_url};
 use crate::error::{ConnectError, LinkError};
 use crate::protocol::wire::feed_client::FeedClient;
 use crate::protocol::wire::{Down, Up};
@@ -20,48 +20,63 @@ const MAX_MESSAGE_BYTES: usize = 64 << 20;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 pub(super) struct Dialer {
-    endpoint: Endpoint,
+    /// In an order of this gate's own, so that a fleet spreads out, at first and after a failure.
+    endpoints: Vec<Endpoint>,
     authorization: AsciiMetadataValue,
 }
 
 impl Dialer {
     pub(super) fn new(config: &Config) -> Result<Self, ConnectError> {
-        let invalid = |message: &str| ConnectError::Config(message.to_owned());
-        // The text is not repeated, since it may be a token given in the wrong place.
-        let mut endpoint = (Endpoint::from_shared(config.url.clone()).ok())
-            .filter(|endpoint| matches!(endpoint.uri().scheme_str(), Some("http" | "https")))
-            .ok_or_else(|| {
-                invalid("the URL must look like http://127.0.0.1:7411 or https://host:7411")
-            })?
-            .http2_keep_alive_interval(KEEP_ALIVE)
-            .keep_alive_timeout(KEEP_ALIVE)
-            .keep_alive_while_idle(true);
-        if endpoint.uri().scheme_str() == Some("https") {
-            let mut tls = match config.tls.authorities()? {
-                Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
-                None => ClientTlsConfig::new().with_native_roots(),
-            };
-            if let Some([cert, key]) = config.tls.identity()? {
-                tls = tls.identity(Identity::from_pem(cert, key));
-            }
-            endpoint = endpoint.tls_config(tls).map_err(|error| {
-                invalid(&format!("cannot set up TLS ({}); check the PEM files", root_cause(&error)))
-            })?;
-        }
+        let endpoints = config.urls()?.into_iter().map(|url| endpoint(url, &config.tls));
+        let mut endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
+        endpoints.sort_by_cached_key(|_| getrandom::u32().unwrap_or_default());
         let mut authorization = AsciiMetadataValue::try_from(format!("Bearer {}", config.token))
             .map_err(|_| invalid("the token has characters that no token has; copy it again"))?;
         authorization.set_sensitive(true);
-        Ok(Self { endpoint, authorization })
+        Ok(Self { endpoints, authorization })
     }
 
-    pub(super) async fn open(&self, up: mpsc::Receiver<Up>) -> Result<Streaming<Down>, LinkError> {
-        let channel = self.endpoint.connect().await;
+    pub(super) fn servers(&self) -> usize {
+        self.endpoints.len()
+    }
+
+    pub(super) async fn open(
+        &self,
+        server: usize,
+        up: mpsc::Receiver<Up>,
+    ) -> Result<Streaming<Down>, LinkError> {
+        let channel = self.endpoints[server].connect().await;
         let channel = channel.map_err(|error| LinkError::Unreachable(root_cause(&error)))?;
         let mut request = Request::new(ReceiverStream::new(up));
         request.metadata_mut().insert("authorization", self.authorization.clone());
         let mut client = FeedClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         Ok(client.follow(request).await?.into_inner())
     }
+}
+
+fn endpoint(url: &str, files: &Tls) -> Result<Endpoint, ConnectError> {
+    let endpoint = Endpoint::from_shared(url.to_owned())
+        .map_err(|_| bad_url())?
+        .http2_keep_alive_interval(KEEP_ALIVE)
+        .keep_alive_timeout(KEEP_ALIVE)
+        .keep_alive_while_idle(true);
+    if endpoint.uri().scheme_str() != Some("https") {
+        return Ok(endpoint);
+    }
+    let mut tls = match files.authorities()? {
+        Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    if let Some([cert, key]) = files.identity()? {
+        tls = tls.identity(Identity::from_pem(cert, key));
+    }
+    endpoint.tls_config(tls).map_err(|error| {
+        invalid(&format!("cannot set up TLS ({}); check the PEM files", root_cause(&error)))
+    })
+}
+
+fn invalid(message: &str) -> ConnectError {
+    ConnectError::Config(message.to_owned())
 }
 
 impl From<Status> for LinkError {

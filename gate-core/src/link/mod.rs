@@ -23,10 +23,8 @@ use crate::clock::Instant;
 use crate::config::Config;
 use crate::error::{ConnectError, LinkError};
 use crate::protocol::wire::{Down, Up};
-use crate::replica::Replica;
+use crate::replica::{Redial, Replica};
 
-const FIRST_BACK_OFF: Duration = Duration::from_millis(10);
-const MAX_BACK_OFF: Duration = Duration::from_secs(1);
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A stream that is this many messages behind is as good as dead.
 const SEND_QUEUE: usize = 1024;
@@ -44,6 +42,7 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn spawn(config: &Config, replica: Replica) -> Result<Self, ConnectError> {
         let dialer = Dialer::new(config)?;
+        let replica = replica.among(dialer.servers());
         let cache = Arc::clone(replica.cache());
         let (running, finished) = blocking::channel();
         thread::Builder::new().name("haltgate-link".to_owned()).spawn(move || {
@@ -79,7 +78,7 @@ fn run(replica: Replica, dialer: &Dialer) -> io::Result<()> {
     let runtime = builder.max_blocking_threads(LOOK_UP_THREADS).enable_all().build()?;
     let drive = async {
         let bell = replica.cache().doorbell.listen()?;
-        Driver { replica, bell, back_off: FIRST_BACK_OFF }.run(dialer).await;
+        Driver { replica, bell }.run(dialer).await;
         Ok(())
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(drive)));
@@ -103,19 +102,13 @@ impl<E: Into<LinkError>> From<E> for Interruption {
 struct Driver {
     replica: Replica,
     bell: UnixDatagram,
-    back_off: Duration,
 }
 
 impl Driver {
     async fn run(mut self, dialer: &Dialer) {
         while let Err(Interruption::Lost(cause)) = self.follow(dialer).await {
-            if self.replica.is_synced() {
-                self.back_off = FIRST_BACK_OFF;
-            }
             self.replica.handle_disconnected(cause);
-            let pause = jitter(self.back_off);
-            // Within a lease, so that a gate is back before the control plane gives it up.
-            self.back_off = (2 * self.back_off).min(self.replica.lease()).min(MAX_BACK_OFF);
+            let pause = jitter(self.replica.poll_redial().back_off);
             if self.meanwhile(sleep(pause), None).await.is_err() {
                 return;
             }
@@ -125,8 +118,9 @@ impl Driver {
     /// One stream, from dialling to its end. `Ok` means that the gate has closed.
     async fn follow(&mut self, dialer: &Dialer) -> Result<(), Interruption> {
         let (up, queue) = mpsc::channel(SEND_QUEUE);
+        let Redial { server, .. } = self.replica.poll_redial();
         self.replica.handle_connected(Instant::now());
-        let mut down = self.meanwhile(dialer.open(queue), Some(&up)).await??;
+        let mut down = self.meanwhile(dialer.open(server, queue), Some(&up)).await??;
         loop {
             match self.meanwhile(down.message(), Some(&up)).await {
                 Ok(message) => {

@@ -4,6 +4,7 @@
 
 mod account;
 mod at;
+mod failover;
 mod grants;
 mod holds;
 mod permits;
@@ -15,6 +16,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::at::GateAt;
+use self::failover::Failover;
+pub use self::failover::Redial;
 use self::holds::Holds;
 use self::permits::Permits;
 use self::update::{Conclusion, Part, Record};
@@ -52,6 +55,7 @@ pub struct Replica {
     replaced_lease: Option<Instant>,
     next_nonce: u64,
     stream: Option<Stream>,
+    failover: Failover,
     permits: Permits,
     holds: Holds,
     outbox: VecDeque<up::Kind>,
@@ -72,6 +76,13 @@ struct Stream {
     synced: bool,
     /// Whether any part of the unfinished update has stopped something.
     has_stops: bool,
+}
+
+impl Stream {
+    /// Whether it is in the middle of something that any lease must wait behind.
+    fn is_catching_up(&self) -> bool {
+        !self.synced || !self.records.is_empty()
+    }
 }
 
 impl Replica {
@@ -101,8 +112,16 @@ impl Replica {
             replaced_lease: None,
             next_nonce: 0,
             stream: None,
+            failover: Failover::among(1),
             outbox: VecDeque::new(),
         }
+    }
+
+    /// For a control plane with that many servers: it leaves a silent one well inside its lease.
+    #[must_use]
+    pub fn among(mut self, servers: usize) -> Self {
+        self.failover = Failover::among(servers);
+        self
     }
 
     /// The gate that this replica feeds.
@@ -113,6 +132,7 @@ impl Replica {
     /// A new stream is open.
     pub fn handle_connected(&mut self, now: Instant) {
         self.stream = Some(Stream { silent_at: now + WELCOME_TIMEOUT, ..Stream::default() });
+        self.note_progress(now);
         self.outbox = VecDeque::from([up::Kind::Hello(wire::Hello {
             protocol: VERSION,
             secret: self.secret.to_vec(),
@@ -126,12 +146,20 @@ impl Replica {
     pub fn handle_disconnected(&mut self, cause: LinkError) {
         self.stream = None;
         self.outbox.clear();
-        self.cache.set_problem(cause);
+        if let Some(problem) = self.failover.ended(cause) {
+            self.cache.set_problem(problem);
+        }
+    }
+
+    /// What to do once a stream has ended.
+    pub fn poll_redial(&self) -> Redial {
+        self.failover.redial(self.lease, self.leased)
     }
 
     /// Applies one message. After an error, nothing more is accepted from this stream.
     pub fn handle_message(&mut self, message: wire::Down, now: Instant) -> Result<(), LinkError> {
         let mut stream = self.stream.take().ok_or(LinkError::Protocol("the stream has ended"))?;
+        let was_catching_up = stream.is_catching_up();
         match (message.kind, stream.welcome) {
             (Some(down::Kind::Welcome(welcome)), None) => self.welcome(&mut stream, welcome)?,
             (Some(down::Kind::Update(update)), Some(welcome)) => {
@@ -143,6 +171,9 @@ impl Replica {
             (None, _) => return Err(LinkError::Protocol("an unknown message")),
         }
         stream.silent_at = now + self.lease.max(MIN_SILENCE);
+        if was_catching_up || stream.is_catching_up() {
+            self.note_progress(now);
+        }
         self.stream = Some(stream);
         Ok(())
     }
@@ -178,6 +209,9 @@ impl Replica {
         }
         match &self.stream {
             Some(stream) if now >= stream.silent_at => Err(LinkError::Silent),
+            Some(_) if self.failover.leave_at().is_some_and(|at| now >= at) => {
+                Err(LinkError::Silent)
+            }
             _ => Ok(()),
         }
     }
@@ -204,6 +238,7 @@ impl Replica {
         [
             self.leased.then(|| self.cache.authority.lease.until()),
             stream.map(|stream| stream.silent_at),
+            self.failover.leave_at(),
             stream.filter(|stream| stream.welcome.is_some()).map(|stream| stream.heartbeat_at),
         ]
         .into_iter()
@@ -215,13 +250,9 @@ impl Replica {
         &self.cache
     }
 
-    /// The lease's length, as last heard.
-    pub(crate) fn lease(&self) -> Duration {
-        self.lease
-    }
-
-    pub(crate) fn is_synced(&self) -> bool {
-        self.stream.as_ref().is_some_and(|stream| stream.synced)
+    fn note_progress(&mut self, now: Instant) {
+        let left = self.cache.authority.lease.until().since(now);
+        self.failover.progressed(now, self.lease, left);
     }
 
     fn welcome(&mut self, stream: &mut Stream, welcome: wire::Welcome) -> Result<(), LinkError> {
@@ -350,6 +381,10 @@ impl Replica {
                 self.cache.wake_waiters();
             }
             self.leased = now < until;
+            if self.leased {
+                self.failover.renewed();
+                self.note_progress(now);
+            }
         }
         Ok(())
     }

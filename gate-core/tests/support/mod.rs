@@ -61,7 +61,12 @@ pub struct Plane {
 impl Plane {
     /// A gate that has yet to connect.
     pub fn new() -> Self {
-        let replica = Replica::new("test").expect("a replica");
+        Self::among(1)
+    }
+
+    /// The same, where the control plane has that many servers.
+    pub fn among(servers: usize) -> Self {
+        let replica = Replica::new("test").expect("a replica").among(servers);
         Self {
             gate: replica.gate(),
             replica,
