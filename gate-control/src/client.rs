@@ -11,6 +11,8 @@
 //! ```
 
 mod error;
+mod failure;
+mod replicas;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -47,7 +49,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Takes the URL, the token (or an agent's key) and the TLS files. It sends nothing yet.
+    /// Takes the URLs, the token (or an agent's key) and the TLS files. It sends nothing yet.
     pub fn new(config: &Config) -> Result<Self, Error> {
         Ok(Self { transport: Transport::new(config)?, idempotency_key: None, wait: None })
     }
@@ -178,7 +180,14 @@ impl Client {
         let key = self.idempotency_key.clone().map_or_else(random_key, checked_key)?;
         let wait_ms = self.wait.map(|wait| wait.as_millis().try_into().unwrap_or(u64::MAX));
         let route = with_query(route, &Wait { wait_ms })?;
-        self.transport.write(&Write { route: &route, body: &body, key: &key, patience })
+        let waits_to_the_end = wait_ms.is_none();
+        self.transport.write(&Write {
+            route: &route,
+            body: &body,
+            key: &key,
+            patience,
+            waits_to_the_end,
+        })
     }
 }
 

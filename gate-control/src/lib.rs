@@ -1,6 +1,7 @@
 //! The Haltgate control plane, its client, and the `haltgate` command.
 
 pub mod api;
+pub mod bench;
 pub mod chaos;
 pub mod cli;
 pub mod client;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::caller::Caller;
 use super::http::{Path, Query};
-use super::types::{AuditEntry, AuditPage, AuditQuery, Receipt, Verification};
+use super::types::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, Verification};
 use crate::driver::View;
 use crate::ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal};
 use crate::problem::Result;
@@ -41,15 +41,17 @@ pub(super) async fn list(
 }
 
 pub(super) async fn verify(caller: Caller) -> Result<Json<Verification>> {
-    let end = caller.read(Permission::ReadFleet, |view, _| Ok(view.head.0)).await?;
-    let (mut verified, mut problem) = (Head::default(), None);
+    let span = caller.read(Permission::ReadFleet, |view, _| Ok((view.store.start()?, view.head.0)));
+    let (start, end) = span.await?;
+    let (mut verified, mut problem) = (start, None);
     while problem.is_none() && verified.0 < end {
         (verified, problem) =
             caller.read(Permission::ReadFleet, move |view, _| verify_page(view, verified)).await?;
     }
     Ok(Json(Verification {
         valid: problem.is_none(),
-        entries: verified.0,
+        pruned: start.0,
+        entries: verified.0 - start.0,
         hash: verified.1.to_string(),
         problem,
     }))
@@ -61,6 +63,9 @@ fn verify_page(view: &View<'_>, mut verified: Head) -> Result<(Head, Option<Stri
             Some("the log does not end where the running control plane left it".to_owned())
         }
         Ok(()) => None,
+        Err(StoreError::Damaged(_)) if view.store.start()?.0 > verified.0 => {
+            return Err(Code::Unavailable.because("the trail was pruned meanwhile; try again"));
+        }
         Err(StoreError::Damaged(problem)) => Some(problem),
         Err(error) => return Err(error.into()),
     };
@@ -69,8 +74,10 @@ fn verify_page(view: &View<'_>, mut verified: Head) -> Result<(Head, Option<Stri
 
 fn page(view: &View<'_>, principal: &Principal, query: &AuditQuery) -> Result<AuditPage> {
     let filter = Filter::new(view, principal, query)?;
-    let mut page = AuditPage { entries: Vec::new(), next: view.head.0, head: view.head.0 };
-    for sealed in view.store.read(query.after)? {
+    let (read, head) = (view.store.read(query.after)?, view.head.0);
+    let skipped = read.first().map_or(0, |first| first.revision - 1 - query.after);
+    let mut page = AuditPage { entries: Vec::new(), next: head, head, skipped };
+    for sealed in read {
         page.next = sealed.revision;
         let entry = sealed.open()?;
         let actor = view.actor(&entry.header.actor);

@@ -14,7 +14,7 @@ use super::caller::Caller;
 use super::types::{Code, Problem};
 use crate::ledger::Permission;
 use crate::problem::Result;
-use crate::store::{Folder, Store, StoreError};
+use crate::store::{Folder, Location, StoreError};
 
 pub(super) async fn download(State(api): State<Api>, caller: Caller) -> Result<Response> {
     caller.read(Permission::Administer, |_, _| Ok(())).await?;
@@ -37,9 +37,9 @@ pub(super) async fn download(State(api): State<Api>, caller: Caller) -> Result<R
 }
 
 /// The copy has no name by the time this returns, so it goes when the download ends.
-fn copy(store: &Path, scratch: &Path) -> Result<(File, u64), StoreError> {
+fn copy(store: &Location, scratch: &Path) -> Result<(File, u64), StoreError> {
     Folder::blank(scratch)?;
-    let copied = Store::copy(store, scratch).and_then(|()| Ok(File::open(scratch)?));
+    let copied = store.back_up(scratch).and_then(|()| Ok(File::open(scratch)?));
     Folder::discard(scratch)?;
     let file = copied?;
     let length = file.metadata()?.len();

@@ -1,23 +1,16 @@
-//! The gates, the fleet-wide switch, and the health check.
+//! The gates, and the fleet-wide switch.
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 
-use super::Api;
 use super::caller::Caller;
 use super::grants::find_action;
 use super::http::{Path, Query, written};
 use super::types::{Action, Fleet, Gates, Wait};
 use crate::ledger::{Command, Permission};
 use crate::problem::Result;
-
-/// Answered by the driver, so it fails when the store does.
-pub(super) async fn health(State(api): State<Api>) -> Result<&'static str> {
-    api.driver.read(|_| Ok("ok\n")).await
-}
 
 pub(super) async fn gates(caller: Caller) -> Result<Json<Gates>> {
     caller

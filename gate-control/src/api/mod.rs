@@ -5,6 +5,7 @@ mod backup;
 mod caller;
 mod fleet;
 mod grants;
+mod health;
 mod http;
 mod import;
 mod tokens;
@@ -21,7 +22,7 @@ use tokio::sync::Mutex;
 pub(crate) use self::caller::bearer;
 use self::types::Code;
 use crate::driver::Handle;
-use crate::store::Folder;
+use crate::store::{Folder, Location};
 
 #[derive(Clone, Debug)]
 struct Api {
@@ -30,13 +31,15 @@ struct Api {
     importing: Arc<Mutex<()>>,
     /// The store, and where a backup is built. An erasure locks it too, since a backup under way
     /// would keep the erased text on disk.
-    backups: Arc<Mutex<(PathBuf, PathBuf)>>,
+    backups: Arc<Mutex<(Location, PathBuf)>>,
+    last_check: health::LastCheck,
 }
 
-pub(crate) fn router(driver: Handle, folder: &Folder) -> Router {
-    let backups = Arc::new(Mutex::new((folder.store(), folder.backup())));
+pub(crate) fn router(driver: Handle, folder: &Folder, store: Location) -> Router {
+    let backups = Arc::new(Mutex::new((store, folder.backup())));
     Router::new()
-        .route("/healthz", get(fleet::health))
+        .route("/healthz", get(health::alive))
+        .route("/readyz", get(health::ready))
         .route("/v1/whoami", get(tokens::whoami))
         .route("/v1/grants", get(grants::list).post(grants::create))
         // A name may hold slashes, so the action is split off the end by hand.
@@ -59,5 +62,10 @@ pub(crate) fn router(driver: Handle, folder: &Folder) -> Router {
                 Code::Invalid.because("this route does not take that method"),
             )
         })
-        .with_state(Api { driver, importing: Arc::default(), backups })
+        .with_state(Api {
+            driver,
+            importing: Arc::default(),
+            backups,
+            last_check: Default::default(),
+        })
 }

@@ -3,6 +3,7 @@
 //! The gates' own records are the evidence. All that is taken from the control plane is the moment
 //! at which a revoke returns.
 
+mod cluster;
 pub mod engine;
 mod evidence;
 mod plane;
@@ -18,6 +19,7 @@ use std::{io, thread};
 
 use serde::Serialize;
 
+pub use self::cluster::Cluster;
 pub use self::evidence::{Doubt, Promise, Testimony, Trial, Window};
 pub use self::process::Process;
 pub use self::proxy::{Direction, Proxy};

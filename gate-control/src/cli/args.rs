@@ -6,14 +6,16 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
 use super::audit::Audit;
+use super::bench::Bench;
 use super::chaos::Chaos;
 use super::grants::GrantCommand;
-use super::serve::Serve;
+use super::serve::{Restore, Serve};
 use crate::api::types::Role;
 
 const AFTER_HELP: &str = "\
 Environment:
-  HALTGATE_URL                          the control plane [default: http://127.0.0.1:7411]
+  HALTGATE_URL                          the control plane, or its replicas with commas
+                                        between [default: http://127.0.0.1:7411]
   HALTGATE_TOKEN, HALTGATE_TOKEN_FILE   a token, or a grant's key
   HALTGATE_CA_FILE                      the authority to trust for https
   HALTGATE_CERT_FILE, HALTGATE_KEY_FILE this client's identity, for mutual TLS
@@ -38,7 +40,7 @@ pub(super) struct Global {
     /// Print JSON, for scripts
     #[arg(long, global = true)]
     pub json: bool,
-    /// The control plane, in place of HALTGATE_URL
+    /// The control plane or its replicas, in place of HALTGATE_URL
     #[arg(long, global = true)]
     pub url: Option<String>,
 }
@@ -67,17 +69,17 @@ pub(super) enum Command {
     /// Copy the store to a new file, while it serves
     Backup { file: PathBuf },
     /// Start a new history from a backup, with every grant quarantined
-    Restore {
-        file: PathBuf,
-        /// The data folder, which no control plane may be serving
-        #[arg(long, value_name = "DIR")]
-        data: PathBuf,
-    },
+    Restore(Restore),
     /// Create, list and revoke access tokens
     #[command(subcommand)]
     Token(TokenCommand),
     /// Show the name and role of the token in use
     Whoami,
+    /// Measure how fast a stop is
+    #[command(subcommand)]
+    Bench(Bench),
+    #[command(name = crate::bench::gates::SUBCOMMAND, hide = true)]
+    BenchGates,
     /// Test the guarantee under real faults, on a control plane and gates of its own
     Chaos(Chaos),
     #[command(name = crate::chaos::engine::SUBCOMMAND, hide = true)]

@@ -119,6 +119,12 @@ fn pages(
     let mut end = None;
     loop {
         let page = client.audit(&query)?;
+        if page.skipped > 0 {
+            let (first, last) = (query.after + 1, query.after + page.skipped);
+            outcome::complain(&format!(
+                "revisions {first} to {last} are past their retention, and gone"
+            ));
+        }
         let wanted = page.entries.is_empty() || sink(&page.entries)?;
         if !wanted || (query.wait_ms == 0 && page.next >= *end.get_or_insert(page.head)) {
             return Ok(());

@@ -5,7 +5,9 @@
 
 mod args;
 mod audit;
+mod bench;
 mod chaos;
+mod etcd;
 mod grants;
 mod new_file;
 mod outcome;
@@ -37,7 +39,7 @@ pub fn main() -> ExitCode {
 fn run(global: &Global, command: Command) -> Result<Report, Failure> {
     match command {
         Command::Serve(options) => serve::serve(options),
-        Command::Restore { file, data } => serve::restore(global, &file, &data),
+        Command::Restore(restore) => serve::restore(global, restore),
         Command::Grant(command) => grants::run(global, command),
         Command::Revoke(target) => stops::target(global, Action::Revoke, target, false),
         Command::Pause(switch) => stops::switch(global, Action::Pause, switch),
@@ -50,6 +52,8 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Audit(audit) => audit::run(global, audit),
         Command::Backup { file } => backup(global, &file),
         Command::Token(command) => token(global, command),
+        Command::Bench(command) => bench::run(global, command),
+        Command::BenchGates => bench::gates(),
         Command::Chaos(options) => chaos::run(global, options),
         Command::ChaosEngine => chaos::engine(),
         Command::Whoami => global.report(&global.client()?.whoami()?, |identity| {
@@ -95,11 +99,15 @@ fn backup(global: &Global, path: &Path) -> Result<Report, Failure> {
 
 impl Global {
     fn client(&self) -> Result<Client, Failure> {
+        Ok(Client::new(&self.config()?)?)
+    }
+
+    fn config(&self) -> Result<Config, Failure> {
         let mut config = Config::from_env().map_err(|error| Failure::new(Status::Usage, error))?;
         if let Some(url) = &self.url {
             config.url.clone_from(url);
         }
-        Ok(Client::new(&config)?)
+        Ok(config)
     }
 
     fn writer(&self, write: Write) -> Result<Client, Failure> {

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
@@ -11,6 +11,7 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use super::args::Global;
+use super::etcd::Etcd;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
 use crate::limits;
@@ -24,10 +25,9 @@ pub(super) struct Serve {
     /// One port serves the gates and the API
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7411")]
     pub listen: SocketAddr,
-    /// How long a gate may go without hearing from the control plane
-    #[arg(long, value_name = "DURATION", default_value = "500ms")]
-    #[arg(value_parser = humantime::parse_duration)]
-    pub lease: Duration,
+    /// How long a gate may go without hearing from the control plane [default: 500ms, or 5s on etcd]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub lease: Option<Duration>,
     /// Serve TLS with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
@@ -37,17 +37,35 @@ pub(super) struct Serve {
     /// Admit only clients with a certificate from this authority
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_client_ca: Option<PathBuf>,
-    /// Listen beyond loopback without TLS, exposing tokens and keys to the network
+    /// Listen, or reach etcd, beyond loopback without TLS, exposing tokens and keys to the network
     #[arg(long)]
     pub insecure_allow_plaintext: bool,
+    #[command(flatten)]
+    pub etcd: Etcd,
+}
+
+#[derive(Args)]
+pub(super) struct Restore {
+    file: PathBuf,
+    /// The data folder, which no control plane may be serving
+    #[arg(long, value_name = "DIR")]
+    data: PathBuf,
+    /// Reach etcd beyond loopback without TLS
+    #[arg(long, requires = "etcd")]
+    insecure_allow_plaintext: bool,
+    #[command(flatten)]
+    etcd: Etcd,
 }
 
 pub(super) fn serve(serve: Serve) -> Result<Report, Failure> {
     start_logging();
     allow_all_connections();
-    let mut options = Options::new(serve.data);
+    let mut options = match serve.etcd.options(serve.insecure_allow_plaintext)? {
+        Some(etcd) => Options::on_etcd(serve.data, etcd),
+        None => Options::new(serve.data),
+    };
     options.listen = serve.listen;
-    options.lease = serve.lease;
+    options.lease = serve.lease.unwrap_or(options.lease);
     options.allow_plaintext = serve.insecure_allow_plaintext;
     let client_ca = serve.tls_client_ca;
     options.tls =
@@ -61,11 +79,17 @@ pub(super) fn serve(serve: Serve) -> Result<Report, Failure> {
     Ok(Report::SILENT)
 }
 
-pub(super) fn restore(global: &Global, file: &Path, data: &Path) -> Result<Report, Failure> {
-    let restored = server::restore(file, data);
+pub(super) fn restore(global: &Global, restore: Restore) -> Result<Report, Failure> {
+    let Restore { file, data, insecure_allow_plaintext, etcd } = restore;
+    let (restored, place) = match etcd.options(insecure_allow_plaintext)? {
+        Some(etcd) => {
+            (server::restore_to_etcd(&file, &data, &etcd), format!("{} on etcd", etcd.prefix))
+        }
+        None => (server::restore(&file, &data), data.display().to_string()),
+    };
     global.report(&restored.map_err(|error| Failure::new(Status::Refused, error))?, |restored| {
         let grants = render::count(restored.grants, "grant");
-        let mut lines = vec![format!("Restored {grants} to {}, as a new history.", data.display())];
+        let mut lines = vec![format!("Restored {grants} to {place}, as a new history.")];
         if let Some(path) = &restored.replaced {
             lines.push(format!("The store that was there is kept as {}.", path.display()));
         }

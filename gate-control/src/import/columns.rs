@@ -34,9 +34,6 @@ const HEADINGS: [(&str, Column); 10] = [
 impl Column {
     /// Ignores letter case, spacing and punctuation.
     pub(super) fn named(heading: &str) -> Option<Self> {
-        fn letters(text: &str) -> impl Iterator<Item = char> {
-            text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
-        }
         let found = HEADINGS.iter().find(|(known, _)| letters(known).eq(letters(heading)));
         found.map(|&(_, column)| column)
     }
@@ -83,6 +80,11 @@ impl Column {
 /// Also drops the invisible characters that come with pasted text.
 pub(super) fn trim(cell: &str) -> &str {
     cell.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}'))
+}
+
+/// What is left of a heading without its letter case, spacing and punctuation.
+pub(super) fn letters(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
 }
 
 pub(super) fn labels<'a>(items: impl Iterator<Item = &'a str>) -> Result<Labels, String> {

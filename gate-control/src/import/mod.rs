@@ -8,6 +8,7 @@ mod json_lines;
 mod numbers;
 mod table;
 mod times;
+pub mod trace;
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -20,13 +21,17 @@ use crate::limits::{IMPORT_BYTES, IMPORT_ROWS};
 
 /// The rows of the file at `path`, parents first.
 pub fn read(path: &Path) -> Result<Vec<ImportRow>, Problem> {
+    parse(&read_bytes(path)?)
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>, Problem> {
     let unreadable = |error: io::Error| invalid(format!("cannot read {}: {error}", path.display()));
     let file = File::open(path).map_err(unreadable)?;
     IMPORT_BYTES.check("the file", file.metadata().map_err(unreadable)?.len())?;
     // A pipe has no length to check beforehand.
     let mut bytes = Vec::new();
     file.take(IMPORT_BYTES.max + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    parse(&bytes)
+    Ok(bytes)
 }
 
 /// The rows of a file's contents, parents first.

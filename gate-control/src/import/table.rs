@@ -8,13 +8,13 @@ use super::{Rows, in_row, invalid, quote};
 use crate::api::types::{NewGrant, Problem};
 
 /// Of those that fit equally well, the last is taken.
-const DELIMITERS: [u8; 4] = [b'|', b'\t', b';', b','];
+pub(super) const DELIMITERS: [u8; 4] = [b'|', b'\t', b';', b','];
 /// How many rows with text may come before the header.
-const TITLE_ROWS: usize = 20;
+pub(super) const TITLE_ROWS: usize = 20;
 
-struct Record<'a> {
-    row: u64,
-    cells: StringRecord,
+pub(super) struct Record<'a> {
+    pub row: u64,
+    pub cells: StringRecord,
     source: &'a str,
 }
 
@@ -69,7 +69,7 @@ fn find_header(text: &str) -> Result<(u8, Header), Problem> {
 }
 
 /// The records that have any text.
-fn records(text: &str, delimiter: u8) -> impl Iterator<Item = Record<'_>> {
+pub(super) fn records(text: &str, delimiter: u8) -> impl Iterator<Item = Record<'_>> {
     let mut reader = (ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true))
         .from_reader(text.as_bytes());
     let (mut row, mut start) = (0, 0);
@@ -139,7 +139,7 @@ impl Header {
 }
 
 /// After a space, as in `a, "b"`, the reader takes quotes for text and splits between them.
-fn unquote(cell: &str) -> Result<&str, String> {
+pub(super) fn unquote(cell: &str) -> Result<&str, String> {
     let Some(rest) = trim(cell).strip_prefix('"').filter(|_| !cell.starts_with('"')) else {
         return Ok(cell);
     };

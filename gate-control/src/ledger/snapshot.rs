@@ -57,15 +57,20 @@ impl Ledger {
     }
 
     /// Every row, with its text. Serializing a row leaves that out.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "etcd"))]
     pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
+        self.keyed_rows().map(|(_, row)| row)
+    }
+
+    #[cfg(any(test, feature = "etcd"))]
+    pub(crate) fn keyed_rows(&self) -> impl Iterator<Item = (RowKey, Row)> {
         let keys = ([RowKey::Meta].into_iter())
             .chain(self.tree.iter().map(|grant| RowKey::Grant(grant.id)))
             .chain(self.tokens.keys().cloned().map(RowKey::Token))
             .chain(self.gates.keys().copied().map(RowKey::Gate))
             .chain(self.accounts.keys().map(|&(gate, grant)| RowKey::Account(gate, grant)))
             .chain(self.writes.keys().copied().map(RowKey::Write));
-        keys.filter_map(|key| self.row(key))
+        keys.filter_map(|key| Some((key.clone(), self.row(key)?)))
     }
 
     /// A grant that has lost its parent or its text, and with them some of its limits.

@@ -41,6 +41,27 @@ pub enum StartError {
         .0.display()
     )]
     StoreMissing(PathBuf),
+    #[error("cannot use etcd: {0}")]
+    Etcd(String),
+    #[error(
+        "this haltgate was built without etcd; install protoc, and build it again with `--features etcd`"
+    )]
+    BuiltWithoutEtcd,
+    #[error(
+        "{} belongs to a control plane on etcd; pass --etcd, or move to SQLite with `haltgate backup` and `haltgate restore`",
+        .0.display()
+    )]
+    OnEtcd(PathBuf),
+    #[error(
+        "{} holds a SQLite store; move it to etcd with `haltgate backup` and `haltgate restore --etcd`, or pass another --data",
+        .0.display()
+    )]
+    OnSqlite(PathBuf),
+    #[error(
+        "the store that {} has served is not under this prefix; check --etcd and --etcd-prefix, or use `haltgate restore --etcd`",
+        .0.display()
+    )]
+    NotInEtcd(PathBuf),
     #[error("the control plane failed: {0}")]
     System(#[from] io::Error),
 }
@@ -59,6 +80,8 @@ impl StartError {
         match error {
             StoreError::Damaged(_) => Self::Damaged { path, cause },
             StoreError::Newer(_) => Self::Newer { path, cause },
+            #[cfg(feature = "etcd")]
+            StoreError::Etcd(_) => Self::Etcd(cause),
             StoreError::Sqlite(_) | StoreError::Io(_) => Self::Unusable { path, cause },
         }
     }

@@ -5,6 +5,9 @@ mod data;
 mod error;
 mod grpc;
 mod listen;
+#[cfg(feature = "etcd")]
+mod replica;
+mod restore;
 mod tls;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -16,14 +19,18 @@ use gate_core::protocol::MAX_LEASE;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-pub use self::data::{Restored, restore};
 pub use self::error::StartError;
 use self::listen::Port;
+pub use self::restore::{Restored, restore, restore_to_etcd};
 pub use self::tls::TlsFiles;
 use crate::api;
-use crate::driver::Driver;
+use crate::driver::{Driver, Handle};
 pub use crate::plane::with_drift;
+pub use crate::store::{EtcdLogin, EtcdOptions};
+use crate::store::{Folder, Location, Storage, StoreError};
 
+/// Outlasts an election at etcd's default timing. docs/replicas.md has the arithmetic.
+const REPLICA_LEASE: Duration = Duration::from_secs(5);
 const MIN_LEASE: Duration = Duration::from_millis(50);
 
 /// How to serve.
@@ -38,6 +45,8 @@ pub struct Options {
     pub tls: Option<TlsFiles>,
     /// Permits listening beyond loopback without TLS, where anyone on the path can forge a lease.
     pub allow_plaintext: bool,
+    /// Keeps the store on etcd, with any other replicas, and not in the folder.
+    pub etcd: Option<EtcdOptions>,
 }
 
 impl Options {
@@ -49,7 +58,13 @@ impl Options {
             lease: Duration::from_millis(500),
             tls: None,
             allow_plaintext: false,
+            etcd: None,
         }
+    }
+
+    /// The same for a replica on etcd, with a lease of five seconds.
+    pub fn on_etcd(data: impl Into<PathBuf>, etcd: EtcdOptions) -> Self {
+        Self { lease: REPLICA_LEASE, etcd: Some(etcd), ..Self::new(data) }
     }
 }
 
@@ -65,8 +80,13 @@ pub struct Server {
 impl Server {
     /// Returns once the port is open and the store is loaded.
     pub fn start(options: Options) -> Result<Self, StartError> {
-        let Options { data, listen, lease, tls, allow_plaintext } = options;
+        let Options { data, listen, lease, tls, allow_plaintext, etcd } = options;
         check_lease(lease)?;
+        match &etcd {
+            Some(etcd) if cfg!(feature = "etcd") => etcd.check().map_err(StartError::Etcd)?,
+            Some(_) => return Err(StartError::BuiltWithoutEtcd),
+            None => {}
+        }
         if tls.is_none() && !allow_plaintext && !listen.ip().is_loopback() {
             return Err(StartError::Plaintext(listen));
         }
@@ -83,15 +103,22 @@ impl Server {
             listener.local_addr()?
         );
 
-        let store = data::open(&folder)?;
-        let driver =
-            Driver::new(store, lease).map_err(|error| StartError::store(&folder.store(), error))?;
-        folder
-            .note_lease(driver.longest_lease())
-            .map_err(|error| StartError::store(&data, error))?;
+        let ((handle, driver), location) = match etcd {
+            #[cfg(feature = "etcd")]
+            Some(etcd) => {
+                let store = replica::join(&folder, &etcd)?;
+                let driven = drive(store, lease, &folder, &runtime, replica::unusable(&etcd))?;
+                (driven, Location::Etcd(Box::new(etcd)))
+            }
+            _ => {
+                let unusable = |error| StartError::store(&folder.store(), error);
+                let driven = drive(data::open(&folder)?, lease, &folder, &runtime, unusable)?;
+                (driven, Location::Sqlite(folder.store()))
+            }
+        };
         let port = Port { listener, tls, api_runtime: api_runtime.handle().clone() };
-        let (handle, driver) = driver.spawn(runtime.handle().clone())?;
-        let router = api::router(handle.clone(), &folder).merge(grpc::router(handle.clone()));
+        let router =
+            api::router(handle.clone(), &folder, location).merge(grpc::router(handle.clone()));
 
         let (stop, runtime_handle) = (CancellationToken::new(), runtime.handle().clone());
         let stopping = stop.clone();
@@ -149,6 +176,19 @@ impl Server {
             .into()),
         }
     }
+}
+
+fn drive(
+    store: impl Storage + Send + 'static,
+    lease: Duration,
+    folder: &Folder,
+    runtime: &tokio::runtime::Runtime,
+    unusable: impl Fn(StoreError) -> StartError,
+) -> Result<(Handle, thread::JoinHandle<()>), StartError> {
+    let driver = Driver::new(store, lease).map_err(unusable)?;
+    let noted = folder.note_lease(driver.longest_lease());
+    noted.map_err(|error| StartError::store(folder.path(), error))?;
+    Ok(driver.spawn(runtime.handle().clone())?)
 }
 
 pub(crate) fn check_lease(lease: Duration) -> Result<(), StartError> {

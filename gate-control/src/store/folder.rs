@@ -88,6 +88,16 @@ impl Folder {
         humantime::parse_duration(fs::read_to_string(self.path.join("lease")).ok()?.trim()).ok()
     }
 
+    /// Which store on etcd this folder has served, so that its loss is not taken for a first start.
+    #[cfg(feature = "etcd")]
+    pub(crate) fn note_origin(&self, origin: u64) -> io::Result<()> {
+        self.write_line(&self.origin(), &origin.to_string())
+    }
+
+    pub(crate) fn origin(&self) -> PathBuf {
+        self.path.join("etcd-origin")
+    }
+
     /// Makes that file the store.
     pub(crate) fn adopt(&self, draft: &Path) -> io::Result<()> {
         File::open(draft)?.sync_all()?;

@@ -1,12 +1,19 @@
 //! The durable log, its snapshot and the receipts: on SQLite, or on etcd for several replicas.
 
+#[cfg(feature = "etcd")]
+mod erasure;
+#[cfg(feature = "etcd")]
+pub(crate) mod etcd;
+mod etcd_options;
 mod folder;
 mod seal;
 mod sqlite;
 mod storage;
 
 use std::io;
+use std::path::{Path, PathBuf};
 
+pub use self::etcd_options::{EtcdLogin, EtcdOptions};
 pub(crate) use self::folder::Folder;
 pub(crate) use self::seal::Sealed;
 pub(crate) use self::sqlite::Store;
@@ -26,6 +33,9 @@ pub(crate) enum StoreError {
     Newer(i64),
     #[error(transparent)]
     Sqlite(rusqlite::Error),
+    #[cfg(feature = "etcd")]
+    #[error("{0}")]
+    Etcd(String),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -40,3 +50,22 @@ type Result<T> = std::result::Result<T, StoreError>;
 
 /// The log's last revision, and the chain's hash there.
 pub(crate) type Head = (u64, Digest);
+
+/// Where a store is, for reading it beside the driver.
+#[derive(Debug)]
+pub(crate) enum Location {
+    Sqlite(PathBuf),
+    #[cfg(feature = "etcd")]
+    Etcd(Box<EtcdOptions>),
+}
+
+impl Location {
+    /// Copies the store, as it was at one instant, into an empty file. Writes go on.
+    pub(crate) fn back_up(&self, to: &Path) -> Result<()> {
+        match self {
+            Self::Sqlite(path) => Store::copy(path, to),
+            #[cfg(feature = "etcd")]
+            Self::Etcd(options) => etcd::back_up(options, to),
+        }
+    }
+}

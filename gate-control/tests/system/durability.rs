@@ -85,7 +85,8 @@ fn full_disk_is_named_gives_no_receipt_and_gates_deny_until_there_is_room() {
 
     assert_eq!((failed.code, failed.stdout.as_str()), (Some(4), ""));
     assert_eq!(worker.verdicts_since(&key, deadline), ["deny (stale)"]);
-    assert_eq!(plane.admin().get("/healthz").code(), Code::Unavailable);
+    assert_eq!(plane.admin().get("/readyz").code(), Code::Unavailable);
+    assert!(plane.admin().get("/healthz").is_success());
     assert!(plane.log().contains("disk is full"));
     let problem = || format!("{:?}", gate.status().problem);
     wait_for("the gate to say why", problem, |problem| problem.contains("cannot use its store"));
@@ -123,7 +124,7 @@ fn receipt_is_true_wherever_in_a_stop_the_disk_fills() {
             assert!(answer.problem().message.contains("disk is full"));
         }
         disk.set(0);
-        wait_until("recovery", || admin.get("/healthz").is_success());
+        wait_until("recovery", || admin.get("/readyz").is_success());
     }
     plane.restart();
 

@@ -21,7 +21,7 @@ const LEASE: Duration = Duration::from_secs(2);
 fn flood_from_strangers_delays_no_heartbeat_or_stop() {
     let plane = Plane::start(LEASE);
     assert_unharmed_by(&plane, 400, |number| {
-        let (line, status) = [("POST /v1/fleet/pause", 401), ("GET /healthz", 200)][number % 2];
+        let (line, status) = [("POST /v1/fleet/pause", 401), ("GET /readyz", 200)][number % 2];
         repeat(plane.url().to_owned(), request(line, "hg_guess", ""), status)
     });
 }

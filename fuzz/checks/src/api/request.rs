@@ -18,7 +18,7 @@ const WORDS: [&str; 8] = ["ops", "OPS", "a=b", "viewer", "admin", "paused", "cre
 const TIMES: [&str; 6] = ["1h", "7d", "never", "1ns", "2027-01-31", "9999-12-30T00:00:00Z"];
 /// All but the backup, which needs a store on disk.
 const PAGES: [&str; 8] = [
-    "/healthz",
+    "/readyz",
     "/v1/whoami",
     "/v1/grants",
     "/v1/fleet",

@@ -29,6 +29,9 @@ pub struct AuditPage {
     pub entries: Vec<AuditEntry>,
     pub next: u64,
     pub head: u64,
+    /// How many entries after the one asked for are past their retention, and gone.
+    #[serde(default)]
+    pub skipped: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,6 +53,9 @@ pub struct AuditEntry {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verification {
     pub valid: bool,
+    /// How many of the oldest entries are past their retention, and gone.
+    #[serde(default)]
+    pub pruned: u64,
     /// How many entries were found sound, and the hash of the last of them.
     pub entries: u64,
     pub hash: String,

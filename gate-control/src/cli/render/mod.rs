@@ -1,5 +1,6 @@
 //! Answers as people read them. Whatever a function here returns is safe to print.
 
+mod bench;
 mod chaos;
 mod escape;
 mod grants;
@@ -7,6 +8,7 @@ mod layout;
 
 use serde_json::Value;
 
+pub(super) use self::bench::bench;
 pub(super) use self::chaos::chaos;
 pub(super) use self::escape::json;
 pub use self::escape::text;
@@ -116,12 +118,14 @@ pub(super) fn audit_entry(entry: &AuditEntry) -> String {
 }
 
 pub(super) fn verification(verification: &Verification) -> String {
-    let Verification { valid, entries, hash, problem } = verification;
+    let Verification { valid, pruned, entries, hash, problem } = verification;
+    let end = pruned + entries;
+    let start = if *pruned > 0 { format!("from revision {} ", pruned + 1) } else { String::new() };
     text(&if *valid {
-        format!("The audit chain is sound through revision {entries}, whose hash is {hash}.")
+        format!("The audit chain is sound {start}through revision {end}, whose hash is {hash}.")
     } else {
         let problem = problem.as_deref().unwrap_or("no cause was given");
-        format!("The audit chain is BROKEN after revision {entries}: {problem}")
+        format!("The audit chain is BROKEN after revision {end}: {problem}")
     })
 }
 

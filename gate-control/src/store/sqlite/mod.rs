@@ -1,11 +1,12 @@
 //! The durable log, its snapshot and the receipts, on SQLite. An append is synced before it returns.
 
+#[cfg(feature = "etcd")]
+mod copy;
 mod storage;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
-use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -124,6 +125,16 @@ impl Store {
         Ok(())
     }
 
+    /// A copy of a pruned log begins with a row that has a hash and no body.
+    pub(crate) fn start(&self) -> Result<Head> {
+        let first = "SELECT revision, hash, body = '' FROM log ORDER BY revision LIMIT 1";
+        let anchor = self.db.prepare_cached(first)?.query_row([], |row| {
+            let head = (row.get(0)?, Digest(row.get(1)?));
+            Ok(row.get::<_, bool>(2)?.then_some(head))
+        });
+        Ok(anchor.optional()?.flatten().unwrap_or_default())
+    }
+
     /// The next page of the log after that revision. Empty at the end.
     pub(crate) fn read(&self, after: u64) -> Result<Vec<Sealed>> {
         let (mut page, mut bytes) = (Vec::new(), 0);
@@ -198,8 +209,7 @@ impl Store {
     }
 
     fn first_after(&self, revision: u64) -> Result<Option<Sealed>> {
-        let next =
-            "SELECT revision, body, hash FROM log WHERE revision > ?1 ORDER BY revision LIMIT 1";
+        let next = "SELECT revision, body, hash FROM log WHERE revision > ?1 AND body != '' ORDER BY revision LIMIT 1";
         let found = self.db.prepare_cached(next)?.query_row([clamp(revision)], |row| {
             Ok(Sealed {
                 revision: row.get(0)?,

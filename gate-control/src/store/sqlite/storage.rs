@@ -16,6 +16,10 @@ impl Storage for Store {
         self.append(head, entries).map(Appended::At)
     }
 
+    fn start(&self) -> Result<Head> {
+        self.start()
+    }
+
     fn entry(&self, revision: u64) -> Result<Option<Entry>> {
         self.entry(revision)
     }

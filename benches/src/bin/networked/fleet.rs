@@ -1,0 +1,87 @@
+//! A thousand gates: how soon the last one refuses, and whether they all stay and come back.
+
+use std::time::{Duration, Instant};
+use std::{io, slice, thread};
+
+use gate_control::bench::{Latencies, Layout, Schedule};
+use haltgate_benches::Figure::{Count, Percent};
+use haltgate_benches::Target::{AtMost, AtMostTimes};
+use haltgate_benches::{Report, Row};
+
+use crate::footprint::share_of_a_core;
+use crate::peers::Valkey;
+use crate::stop::compare;
+use crate::{Haltgate, Options};
+
+/// A round is one stop, after this pause. It is prime, so as not to keep step with heartbeats.
+const PAUSE: Duration = Duration::from_millis(73);
+const RETURN_PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
+    let (gates, stops) = (options.size(1000, 200), options.size(200, 20));
+    let soak = Duration::from_secs(options.size(300, 5));
+    let layout = Layout { gates: gates as usize, per_process: 250 };
+
+    // Before and after, not in turns: the gates' heartbeats would slow Valkey down.
+    let mut published = Latencies::default();
+    fan_out(layout, stops / 2, &mut published)?;
+
+    let mut haltgate = Haltgate::start(layout)?;
+    let (start, mut ours) = (Instant::now(), Latencies::default());
+    for target in haltgate.grants.create(stops)? {
+        ours.extend(haltgate.rig.revoke(slice::from_ref(&target), PAUSE)?);
+    }
+    let rest = soak.saturating_sub(start.elapsed()).max(soak / 10);
+    let used = share_of_a_core(haltgate.plane.process_id(), rest)?;
+    let (health, soaked) = (haltgate.rig.gates.health()?, start.elapsed().as_secs());
+    let (missing, took) = restart(&mut haltgate, gates)?;
+    drop(haltgate);
+
+    fan_out(layout, stops / 2, &mut published)?;
+
+    let last = format!("revoke sent to the last refusal of {gates} gates");
+    let subscriber = format!("Valkey publish to the last of {gates} subscribers");
+    let (last, subscriber) = ((&*last, &ours.last), (&*subscriber, &published.last));
+    report.add(compare(50.0, last, subscriber).target(AtMostTimes(2.0)));
+    report.add(compare(99.0, last, subscriber));
+    let receipt = format!("revoke sent to a receipt for {gates} gates, p50");
+    report.add(Row::new(receipt, ours.answer.quantile(0.5)));
+    let lapses = Count(health.lapses.try_into().unwrap_or(u32::MAX).max(gates - health.live));
+    let stale =
+        Row::new(format!("times that any of {gates} gates was stale in {soaked} s"), lapses);
+    report.add(stale.target(AtMost(Count(0))));
+    let heartbeats = format!("control plane with {gates} idle gates, share of a core");
+    report.add(Row::new(heartbeats, Percent(used)));
+    let lost = Row::new("gates that did not return after a restart", Count(missing));
+    report.add(lost.target(AtMost(Count(0))));
+    report.add(Row::new("control plane killed to the last gate's return", took));
+    Ok(())
+}
+
+fn fan_out(layout: Layout, messages: usize, latencies: &mut Latencies) -> io::Result<()> {
+    let mut valkey = Valkey::start()?.peer(layout)?;
+    for _ in 0..messages {
+        latencies.extend(valkey.round(Schedule { calls: 1, period: PAUSE })?);
+    }
+    Ok(())
+}
+
+/// How many gates got no lease from the new process, and how long the others took.
+fn restart(haltgate: &mut Haltgate, gates: u32) -> io::Result<(u32, Duration)> {
+    let start = Instant::now();
+    haltgate.plane.restart()?;
+    loop {
+        let listed = haltgate.client.gates().map_err(io::Error::other)?.gates;
+        let back =
+            listed.iter().filter(|gate| gate.state == "live" && gate.last_lease_ms.is_some());
+        let (missing, took) = (gates.saturating_sub(back.map(|_| 1).sum()), start.elapsed());
+        if missing == 0 {
+            // The gates' own word for it: each must admit a new grant, and then refuse it.
+            haltgate.rig.revoke(&haltgate.grants.create(1)?, PAUSE)?;
+        }
+        if missing == 0 || took > RETURN_PATIENCE {
+            return Ok((missing, took));
+        }
+        thread::sleep(PAUSE);
+    }
+}

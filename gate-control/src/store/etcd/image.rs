@@ -1,0 +1,96 @@
+//! The whole store as it was at one of etcd's revisions, whatever has been written since.
+
+use std::collections::HashMap;
+
+use super::format::{self, Manifest};
+use super::keys::{Series, get, get_at};
+use super::space::{KEY_BYTES, Space};
+use crate::ledger::{Details, Entry, Ledger};
+use crate::store::erasure::{Erasures, GrantText};
+use crate::store::seal;
+use crate::store::{Head, Result, Sealed, StoreError};
+
+#[derive(Debug)]
+pub(super) struct Image<'a> {
+    space: &'a Space,
+    pub(super) moment: i64,
+    pub(super) start: Head,
+    pub(super) head: Head,
+    pub(super) manifest: Manifest,
+    /// The moment at which the manifest was written, or 0.
+    pub(super) manifest_moment: i64,
+}
+
+/// The state at an image's head.
+#[derive(Debug, Default)]
+pub(super) struct Replayed {
+    pub(super) ledger: Ledger,
+    /// Every grant's texts, oldest first, less those that are erased.
+    pub(super) texts: Vec<GrantText>,
+    /// Those since the snapshot, whose texts may still be in the log.
+    pub(super) erasures: Erasures,
+    pub(super) tail_bytes: u64,
+}
+
+impl<'a> Image<'a> {
+    pub(super) fn take(space: &'a Space) -> Result<Self> {
+        let keys = &space.keys;
+        let mut answer = space.get([keys.head(), keys.start(), keys.manifest()].map(get))?;
+        let head = format::decode_head(answer.key().as_ref())?;
+        let start = format::decode_head(answer.key().as_ref())?;
+        let (manifest, manifest_moment) = match answer.key() {
+            Some(found) => (serde_json::from_slice(found.value())?, found.mod_revision()),
+            None => Default::default(),
+        };
+        Ok(Self { space, moment: answer.moment, start, head, manifest, manifest_moment })
+    }
+
+    /// Replays the log's tail over the snapshot, showing each entry to `visit`.
+    pub(super) fn replay(&self, mut visit: impl FnMut(Sealed, &Entry)) -> Result<Replayed> {
+        if self.head == Head::default() {
+            return Err(missing("the log"));
+        }
+        let (mut state, mut at) = (self.snapshot()?, self.manifest.head);
+        self.space.walk(Series::Log, at.0, self.moment, |_, bytes| {
+            state.tail_bytes += bytes.len() as u64 + KEY_BYTES;
+            for sealed in format::decode_batch(&bytes)? {
+                // An erasure may lie ahead in the tail, so lost text is looked for afterwards.
+                sealed.verify(at, |_| true)?;
+                at = (sealed.revision, sealed.hash);
+                let entry = sealed.open()?;
+                state.ledger.apply(&entry);
+                state.erasures.note(&entry);
+                state.texts.extend(sealed.grant_texts(&entry));
+                visit(sealed, &entry);
+            }
+            Ok(at.0 < self.head.0)
+        })?;
+        if at != self.head {
+            return Err(missing("the log's end"));
+        }
+        state.texts.retain(|text| !state.erasures.cover(text.grant, text.revision));
+        match state.ledger.first_incomplete() {
+            Some(grant) => Err(missing(&format!("part of the grant with id {grant}"))),
+            None => Ok(state),
+        }
+    }
+
+    fn snapshot(&self) -> Result<Replayed> {
+        if self.manifest_moment == 0 {
+            return Ok(Replayed::default());
+        }
+        let found = self.space.get([get_at(self.space.keys.snapshot(), self.moment)])?.key();
+        let bytes =
+            self.space.fetch(&found.ok_or_else(|| missing("the snapshot"))?, self.moment)?;
+        let (rows, texts) = format::decode_snapshot(&bytes)?;
+        let mut details = HashMap::<_, Details>::new();
+        for text in &texts {
+            details.entry(text.grant).or_default().merge(seal::unsalt(&text.salted)?);
+        }
+        Ok(Replayed { ledger: Ledger::from_rows(rows, details), texts, ..Replayed::default() })
+    }
+}
+
+fn missing(what: &str) -> StoreError {
+    StoreError::Damaged(format!("{what} is missing"))
+}

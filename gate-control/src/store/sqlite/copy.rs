@@ -1,0 +1,68 @@
+//! Fills a new SQLite store from one on etcd, whose log may have been pruned, and reads one out.
+
+use rusqlite::{Transaction, params};
+
+use super::{Store, insert, is_erased};
+use crate::ledger::{GrantId, Ledger};
+use crate::store::erasure::GrantText;
+use crate::store::{Head, Result, Sealed};
+
+/// Nothing of it is kept unless it is finished.
+#[derive(Debug)]
+pub(in crate::store) struct Copy<'a>(Transaction<'a>);
+
+impl Store {
+    /// Begins a log that goes on from `start`, with the grants' texts from before that.
+    pub(in crate::store) fn begin_copy(
+        &mut self,
+        start: Head,
+        texts: &[GrantText],
+    ) -> Result<Copy<'_>> {
+        let transaction = self.db.transaction()?;
+        if start != Head::default() {
+            transaction
+                .execute("INSERT INTO log VALUES (?1, '', ?2)", params![start.0, start.1.0])?;
+        }
+        for text in texts.iter().filter(|text| text.revision <= start.0) {
+            let row = params![text.revision, text.slot, text.grant.0.cast_signed(), text.salted];
+            (transaction.prepare_cached("INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4)")?)
+                .execute(row)?;
+        }
+        Ok(Copy(transaction))
+    }
+
+    /// All that are not erased, oldest first.
+    pub(in crate::store) fn grant_texts(&self) -> Result<Vec<GrantText>> {
+        let mut query = self.db.prepare(
+            "SELECT grant_id, revision, slot, text FROM texts WHERE grant_id IS NOT NULL ORDER BY id",
+        )?;
+        let texts = query.query_map([], |row| {
+            let grant = GrantId(row.get::<_, i64>(0)?.cast_unsigned());
+            Ok(GrantText { grant, revision: row.get(1)?, slot: row.get(2)?, salted: row.get(3)? })
+        })?;
+        let mut texts = texts.collect::<rusqlite::Result<Vec<_>>>()?;
+        texts.retain(|text| !is_erased(&text.salted));
+        Ok(texts)
+    }
+}
+
+impl Copy<'_> {
+    pub(in crate::store) fn add_entry(&self, sealed: &Sealed) -> Result<()> {
+        insert(&self.0, &sealed.open()?, sealed)
+    }
+
+    pub(in crate::store) fn add_receipt(&self, revision: u64, json: &[u8]) -> Result<()> {
+        let mut add =
+            self.0.prepare_cached("INSERT INTO receipts VALUES (?1, CAST(?2 AS TEXT))")?;
+        Ok(add.execute(params![revision, json]).map(drop)?)
+    }
+
+    /// `ledger` is the state at the last entry.
+    pub(in crate::store) fn finish(self, ledger: &Ledger) -> Result<()> {
+        for (key, row) in ledger.keyed_rows() {
+            (self.0.prepare_cached("INSERT INTO snapshot VALUES (?1, ?2)")?)
+                .execute([key.to_string(), serde_json::to_string(&row)?])?;
+        }
+        Ok(self.0.commit()?)
+    }
+}
