@@ -14,9 +14,11 @@ use crate::problem::Result;
 /// A store that takes longer than this is too slow to keep gates leased.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// When the last check began, and what it found.
+/// When it began, and what it found.
+type Check = (Instant, Result<()>);
+
 #[derive(Clone, Debug, Default)]
-pub(super) struct LastCheck(Arc<Mutex<Option<(Instant, Result<()>)>>>);
+pub(super) struct LastCheck(Arc<Mutex<Option<Check>>>);
 
 /// Leaves the store out, since restarting every replica would not bring a quorum back.
 pub(super) async fn alive() -> &'static str {

@@ -46,7 +46,7 @@ impl From<serde_json::Error> for StoreError {
     }
 }
 
-type Result<T> = std::result::Result<T, StoreError>;
+type Result<T, E = StoreError> = std::result::Result<T, E>;
 
 /// The log's last revision, and the chain's hash there.
 pub(crate) type Head = (u64, Digest);

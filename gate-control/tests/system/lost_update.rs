@@ -55,7 +55,8 @@ async fn relay(
 ) -> Result<(), Box<dyn Error>> {
     let (up, queue) = mpsc::unbounded_channel();
     let flush = |replica: &mut Replica| {
-        std::iter::from_fn(|| replica.poll_message()).try_for_each(|message| up.send(message))
+        std::iter::from_fn(|| replica.poll_message())
+            .try_for_each(|message| up.send(message).map_err(Box::new))
     };
     replica.handle_connected(Instant::now());
     flush(replica)?;

@@ -153,7 +153,7 @@ impl Members {
         T: Send + 'static,
     {
         enum Progress<T> {
-            Connected(Client),
+            Connected(Box<Client>),
             Answered(T),
         }
 
@@ -177,7 +177,7 @@ impl Members {
                         attempts.spawn(async move { (index, asked.await.map(Progress::Answered)) })
                     }
                     None => attempts.spawn(async move {
-                        (index, member.client().await.map(Progress::Connected))
+                        (index, member.client().await.map(Box::new).map(Progress::Connected))
                     }),
                 };
                 (next, next_at) = ((next + 1) % self.all.len(), now + head_start);
@@ -193,7 +193,7 @@ impl Members {
                     return Ok(answer);
                 }
                 Ok(Progress::Connected(client)) => {
-                    let asked = request(client);
+                    let asked = request(*client);
                     attempts.spawn(async move { (index, asked.await.map(Progress::Answered)) });
                 }
                 Err(error) => {
