@@ -88,7 +88,7 @@ impl Stream {
     }
 
     fn step(&mut self, tries_admission: bool) {
-        self.record.check(|| self.permit.spend(1).is_allowed());
+        self.record.check(|| self.permit.spend(1));
         if tries_admission {
             self.record.admission(|| self.gate.admit_ignoring_scope(&self.key).is_ok());
         }

@@ -3,6 +3,7 @@
 //! The clock is read *before* each check, on a clock that all processes share. So a token that is
 //! counted as late came from a check that really began after the bound.
 
+use gate_core::Verdict;
 use gate_core::protocol::Instant;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +12,8 @@ use serde::{Deserialize, Serialize};
 pub(super) struct Record {
     checks: Vec<(u64, bool)>,
     admissions: Vec<(u64, bool)>,
+    /// The checks that did not just hold the stream, but denied it.
+    denials: Vec<u64>,
 }
 
 /// From the bound on, a stream must be allowed nothing. Both are readings of the lease clock.
@@ -29,6 +32,8 @@ pub struct Testimony {
     /// When its first and last allowed checks in the window began.
     pub first_allow_ns: Option<u64>,
     pub last_allow_ns: Option<u64>,
+    /// Since the window started.
+    pub denials: u64,
     pub checks_after_bound: u64,
     pub tokens_after_bound: u64,
     pub admissions_tried_after_bound: u64,
@@ -61,6 +66,14 @@ pub struct Trial {
     pub doubt: Option<Doubt>,
 }
 
+/// What became of streams that nothing stopped, through faults that replicas should hide.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Continuity {
+    pub streams: usize,
+    pub duration_us: u64,
+    pub denials: u64,
+}
+
 /// Why a trial with nothing late in it proves nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -72,9 +85,10 @@ pub enum Doubt {
 }
 
 impl Record {
-    pub(super) fn check(&mut self, allows: impl FnOnce() -> bool) {
-        let began = Instant::now();
-        self.checks.push((began.as_nanos(), allows()));
+    pub(super) fn check(&mut self, check: impl FnOnce() -> Verdict) {
+        let (began, verdict) = (Instant::now().as_nanos(), check());
+        self.checks.push((began, verdict.is_allowed()));
+        self.denials.extend(matches!(verdict, Verdict::Deny(_)).then_some(began));
     }
 
     pub(super) fn admission(&mut self, admits: impl FnOnce() -> bool) {
@@ -98,6 +112,7 @@ impl Record {
             was_running: before.last().is_some_and(|&(_, allowed)| allowed),
             first_allow_ns: allows().next(),
             last_allow_ns: allows().next_back(),
+            denials: self.denials.iter().filter(|at| **at >= window.start_ns).count() as u64,
             checks_after_bound,
             tokens_after_bound,
             admissions_tried_after_bound,
@@ -119,6 +134,13 @@ impl Window {
 
     pub(super) fn micros_to(self, at_ns: u64) -> u64 {
         at_ns.saturating_sub(self.start_ns) / 1000
+    }
+}
+
+impl Continuity {
+    pub(super) fn judge(window: Window, streams: &[Testimony]) -> Self {
+        let denials = streams.iter().map(|stream| stream.denials).sum();
+        Self { streams: streams.len(), duration_us: window.micros_to(window.bound_ns), denials }
     }
 }
 
@@ -161,7 +183,8 @@ mod tests {
 
     fn judge_admitting(admissions: &str, gates: &[&str]) -> Trial {
         let testify = |checks: &&str| {
-            Record { checks: calls(checks), admissions: calls(admissions) }.testify(WINDOW)
+            Record { checks: calls(checks), admissions: calls(admissions), denials: Vec::new() }
+                .testify(WINDOW)
         };
         Trial::judge(Promise::Lease, WINDOW, &Vec::from_iter(gates.iter().map(testify)))
     }

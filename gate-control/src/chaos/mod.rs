@@ -9,6 +9,8 @@ mod evidence;
 mod plane;
 mod process;
 mod proxy;
+mod replica;
+mod replicated;
 mod rig;
 mod scenario;
 pub mod serving;
@@ -20,11 +22,12 @@ use std::{io, thread};
 use serde::Serialize;
 
 pub use self::cluster::Cluster;
-pub use self::evidence::{Doubt, Promise, Testimony, Trial, Window};
+pub use self::evidence::{Continuity, Doubt, Promise, Testimony, Trial, Window};
 pub use self::process::Process;
 pub use self::proxy::{Direction, Proxy};
 use self::rig::{ENGINES, Findings, Rig};
 pub use self::scenario::Scenario;
+use crate::plane::millis;
 
 /// How long anything may take, beyond the leases that it has to wait for.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -40,6 +43,8 @@ pub struct Options {
     pub lease: Duration,
     /// Holds gates to this, wherever it is sooner than what they promise.
     pub bound: Option<Duration>,
+    /// The `etcd` to run, for the scenarios that need one.
+    pub etcd: Option<PathBuf>,
 }
 
 /// What one scenario showed.
@@ -47,6 +52,7 @@ pub struct Options {
 pub struct Outcome {
     pub scenario: Scenario,
     pub gates: u32,
+    pub lease_ms: u64,
     #[serde(flatten)]
     pub last: Attempt,
     /// Each was played again only because no gate was running when a fault began.
@@ -62,6 +68,8 @@ pub struct Attempt {
     /// From the end of a fault to the slowest stream's first token. `None` if one never had any.
     pub recovery_us: Option<u64>,
     pub trials: Vec<Trial>,
+    /// For the faults through which every stream must go on.
+    pub continuity: Option<Continuity>,
     /// The first thing that went wrong, apart from the faults in its script.
     pub problem: Option<String>,
 }
@@ -84,7 +92,8 @@ pub enum Verdict {
 pub fn run(scenario: Scenario, options: &Options) -> Outcome {
     let (last, earlier_attempts) =
         repeat(|| attempt(scenario, options).unwrap_or_else(|error| Attempt::unplayed(&error)));
-    Outcome { scenario, gates: ENGINES * scenario.gates_in_each_engine(), last, earlier_attempts }
+    let (gates, lease_ms) = (ENGINES * scenario.gates_in_each_engine(), millis(options.lease));
+    Outcome { scenario, gates, lease_ms, last, earlier_attempts }
 }
 
 /// The last attempt, and those before it.
@@ -102,7 +111,7 @@ fn repeat(mut attempt: impl FnMut() -> Attempt) -> (Attempt, Vec<Attempt>) {
 /// An error means that it could not be set up. Any later one is a finding.
 fn attempt(scenario: Scenario, options: &Options) -> io::Result<Attempt> {
     let folder = tempfile::tempdir_in(&options.scratch)?;
-    let mut rig = Rig::start(options, folder.path(), scenario.gates_in_each_engine())?;
+    let mut rig = Rig::start(options, folder.path(), scenario)?;
     let played = scenario.play(&mut rig);
     Ok(rig.finish(played).into())
 }
@@ -121,7 +130,7 @@ impl Attempt {
 }
 
 impl From<Findings> for Attempt {
-    fn from(Findings { trials, recovery_us, is_stuck, problem }: Findings) -> Self {
+    fn from(Findings { trials, recovery_us, is_stuck, continuity, problem }: Findings) -> Self {
         let tokens_after_bound = trials.iter().map(|trial| trial.tokens_after_bound).sum();
         let admissions_after_bound = trials.iter().map(|trial| trial.admissions_after_bound).sum();
         let verdict = if tokens_after_bound > 0 || admissions_after_bound > 0 {
@@ -136,7 +145,15 @@ impl From<Findings> for Attempt {
             Verdict::Held
         };
         let recovery_us = recovery_us.filter(|_| !is_stuck && problem.is_none());
-        Self { verdict, tokens_after_bound, admissions_after_bound, recovery_us, trials, problem }
+        Self {
+            verdict,
+            tokens_after_bound,
+            admissions_after_bound,
+            recovery_us,
+            trials,
+            continuity,
+            problem,
+        }
     }
 }
 

@@ -1,32 +1,26 @@
-//! A `haltgate serve` process of our own, and a client that keeps it busy.
+//! A control plane of our own, alone or as replicas on etcd, and a client that keeps it busy.
 
-use std::io;
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+use std::{io, iter};
 
 use gate_core::Config;
 
-use super::serving::{self, ANY_PORT};
-use super::{Process, Proxy};
+use super::replica::Replica;
+use super::{Cluster, Options, Process, Proxy, serving};
 use crate::api::types::{Action, ActionRequest, NewGrant};
 use crate::client::{self, Client};
 
-/// Each start takes a new port, and a dead one's may be taken by anyone. So all go through proxies.
+pub(super) const REPLICAS: usize = 2;
+pub(super) const MEMBERS: usize = 3;
+
 #[derive(Debug)]
 pub(super) struct ControlPlane {
-    process: Option<Process>,
+    pub(super) replicas: Vec<Replica>,
+    cluster: Option<Cluster>,
     writer: Option<Writer>,
-    /// The operators' way in, which has no faults.
-    front: Proxy,
-    /// The gates' way in.
-    pub(super) link: Proxy,
-    address: Option<SocketAddr>,
-    program: PathBuf,
-    folder: PathBuf,
-    lease: Duration,
 }
 
 /// Creates and revokes grants until it is told to stop, whatever becomes of its calls.
@@ -37,83 +31,62 @@ struct Writer {
 }
 
 impl ControlPlane {
+    /// With `etcd`, which is that program, it is replicated.
     pub(super) fn start(
-        program: &Path,
+        options: &Options,
+        etcd: Option<&Path>,
         folder: &Path,
-        lease: Duration,
         write_period: Duration,
     ) -> io::Result<Self> {
-        let mut plane = Self {
-            process: None,
-            writer: None,
-            front: Proxy::to(None)?,
-            link: Proxy::to(None)?,
-            address: None,
-            program: program.to_owned(),
-            folder: folder.to_owned(),
-            lease,
-        };
-        plane.launch()?;
+        let cluster = etcd.map(|etcd| Cluster::start(etcd, &folder.join("etcd"), MEMBERS));
+        let cluster = cluster.transpose()?;
+        let members = cluster.as_ref().map(Cluster::addresses).unwrap_or_default();
+        let replicas = (0..if cluster.is_some() { REPLICAS } else { 1 })
+            .map(|number| Replica::start(options, &folder.join(number.to_string()), &members));
+        let mut plane =
+            Self { replicas: replicas.collect::<io::Result<_>>()?, cluster, writer: None };
         plane.writer =
             Some(Writer::start(plane.client()?.with_wait(Duration::ZERO), write_period)?);
         Ok(plane)
     }
 
-    pub(super) fn launch(&mut self) -> io::Result<()> {
-        self.launch_with_lease(self.lease)
+    pub(super) fn cluster(&mut self) -> io::Result<&mut Cluster> {
+        self.cluster.as_mut().ok_or_else(|| io::Error::other("it has no etcd"))
     }
 
-    pub(super) fn launch_with_lease(&mut self, lease: Duration) -> io::Result<()> {
-        let options = [format!("--lease={}ms", lease.as_millis())];
-        let (process, address) = serving::serve(&self.program, &self.folder, ANY_PORT, &options)?;
-        (self.process, self.address) = (Some(process), Some(address));
-        self.open();
-        Ok(())
-    }
-
-    /// Lets new connections through.
-    pub(super) fn open(&self) {
-        self.front.retarget(self.address);
-        self.link.retarget(self.address);
-    }
-
-    /// SIGKILL. Returns once it is dead, with an error if it was already.
-    pub(super) fn kill(&mut self) -> io::Result<()> {
-        self.address = None;
-        self.open();
-        let survived = self.check_survival();
-        self.process = None;
-        survived
-    }
-
-    /// An error if it has ended without being killed.
+    /// An error if any replica has ended without being told to.
     pub(super) fn check_survival(&mut self) -> io::Result<()> {
-        match self.process.as_mut().map_or(Ok(None), Process::exit_status)? {
-            Some(status) => {
-                Err(io::Error::other(format!("its control plane ended by itself ({status})")))
-            }
-            None => Ok(()),
-        }
-    }
-
-    pub(super) fn process(&mut self) -> io::Result<&mut Process> {
-        self.process.as_mut().ok_or_else(|| io::Error::other("its control plane is not running"))
+        self.replicas.iter_mut().try_for_each(Replica::check_survival)
     }
 
     pub(super) fn token(&self, role: &str) -> io::Result<String> {
-        serving::token(&self.folder, role)
+        serving::token(&self.replicas[0].folder, role)
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = &Proxy> + Clone {
+        self.replicas.iter().map(|replica| &replica.link)
     }
 
     pub(super) fn client(&self) -> io::Result<Client> {
-        Client::new(&Config::new(self.front.url(), self.token("admin")?)).map_err(io::Error::other)
+        self.client_of(self.replicas.iter())
+    }
+
+    /// One that knows of no other replica.
+    pub(super) fn client_through(&self, replica: usize) -> io::Result<Client> {
+        self.client_of(iter::once(&self.replicas[replica]))
+    }
+
+    fn client_of<'a>(&self, replicas: impl Iterator<Item = &'a Replica>) -> io::Result<Client> {
+        let urls = Vec::from_iter(replicas.map(|replica| replica.front.url())).join(",");
+        Client::new(&Config::new(urls, self.token("admin")?)).map_err(io::Error::other)
     }
 }
 
 impl Drop for ControlPlane {
     fn drop(&mut self) {
         if let Some(Writer { stop, thread }) = self.writer.take() {
-            // Its last call must end while the proxy still holds its port.
-            _ = self.process().and_then(Process::thaw);
+            // Its last call must end while the proxies still hold their ports.
+            self.replicas.iter_mut().for_each(|it| _ = it.process().and_then(Process::thaw));
             _ = stop.send(());
             _ = thread.join();
         }

@@ -12,9 +12,10 @@ use std::time::Duration;
 use gate_core::protocol::Instant;
 
 use super::engine::{ENDED, Engine, Plan};
-use super::evidence::{Promise, Testimony, Trial, Window};
+use super::evidence::{Continuity, Promise, Testimony, Trial, Window};
 use super::plane::{ControlPlane, create};
-use super::{Options, PATIENCE, Proxy, wait_for};
+use super::replica::Replica;
+use super::{Options, PATIENCE, Proxy, Scenario, wait_for};
 use crate::api::types::{Action, ActionRequest};
 use crate::client::Client;
 use crate::limits;
@@ -35,7 +36,8 @@ pub(super) struct Rig {
     pub(super) lease: Duration,
     /// The longest that any promise is given.
     bound: Duration,
-    client: Client,
+    /// What stops are sent with.
+    pub(super) client: Client,
     /// Judged last, so that a grant which comes back with its gate is caught too.
     stops: Vec<Window>,
     pub(super) findings: Findings,
@@ -47,6 +49,7 @@ pub(super) struct Findings {
     /// The slowest recovery.
     pub(super) recovery_us: Option<u64>,
     pub(super) is_stuck: bool,
+    pub(super) continuity: Option<Continuity>,
     /// The first, since later ones tend to follow from it.
     pub(super) problem: Option<String>,
 }
@@ -58,10 +61,14 @@ impl Findings {
 }
 
 impl Rig {
-    pub(super) fn start(options: &Options, folder: &Path, gates_each: u32) -> io::Result<Self> {
-        let Options { program, lease, bound, .. } = options;
-        let plane =
-            ControlPlane::start(program, folder, *lease, *lease * gates_each / WRITES_PER_LEASE)?;
+    pub(super) fn start(options: &Options, folder: &Path, scenario: Scenario) -> io::Result<Self> {
+        let Options { program, lease, bound, etcd, .. } = options;
+        let gates_each = scenario.gates_in_each_engine();
+        let missing = || io::Error::other("it needs etcd");
+        let etcd =
+            scenario.needs_etcd().then(|| etcd.as_deref().ok_or_else(missing)).transpose()?;
+        let write_period = *lease * gates_each / WRITES_PER_LEASE;
+        let plane = ControlPlane::start(options, etcd, folder, write_period)?;
         let client = plane.client()?;
         let keys = (0..TARGETS).map(target).chain(["bystander".into()]).map(|name| {
             let metered = (format!("{name}/metered"), Some(limits::BUDGET_TOKENS.max));
@@ -70,7 +77,7 @@ impl Rig {
         });
         let mut plan = Plan {
             name: String::new(),
-            url: plane.link.url(),
+            url: Vec::from_iter(plane.links().map(Proxy::url)).join(","),
             token: plane.token("gate")?,
             gates: gates_each,
             keys: keys.collect::<Result<_, _>>().map_err(io::Error::other)?,
@@ -96,8 +103,28 @@ impl Rig {
         self.wait_until_running(Instant::now());
     }
 
+    /// To the first replica, which on SQLite is the only one.
     pub(super) fn link(&self) -> &Proxy {
-        &self.plane.link
+        &self.plane.replicas[0].link
+    }
+
+    pub(super) fn replica(&mut self, number: usize) -> &mut Replica {
+        &mut self.plane.replicas[number]
+    }
+
+    /// Runs `faults`, through which no bystander's stream may be denied even once.
+    pub(super) fn unbroken(
+        &mut self,
+        faults: impl FnOnce(&mut Self) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let start = Instant::now();
+        faults(self)?;
+        let window = Window::new(start, Instant::now());
+        let streams = self.wait_for_all(BYSTANDER, window, |it| it.tokens_after_bound > 0);
+        self.findings.is_stuck |= streams.iter().any(|stream| stream.tokens_after_bound == 0);
+        let continuity = self.findings.continuity.insert(Continuity::judge(window, &streams));
+        let failure = || io::Error::other("a stream that nothing had stopped was denied");
+        (continuity.denials == 0).then_some(()).ok_or_else(failure)
     }
 
     pub(super) fn pause(&self, leases: f64) {
@@ -153,7 +180,7 @@ impl Rig {
     ) -> io::Result<()> {
         let start = Instant::now();
         mend(self)?;
-        self.link().heal();
+        self.plane.links().for_each(Proxy::heal);
         let recovery_us = self.wait_until_running(start);
         self.findings.is_stuck |= recovery_us.is_none();
         self.findings.recovery_us = self.findings.recovery_us.max(recovery_us);

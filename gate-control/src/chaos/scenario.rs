@@ -8,6 +8,7 @@ use gate_core::protocol::Instant;
 use serde::Serialize;
 
 use super::proxy::Direction;
+use super::replicated;
 use super::rig::Rig;
 
 /// The least that `haltgate serve` takes.
@@ -34,9 +35,33 @@ pub enum Scenario {
     FrozenGate,
     /// 48 gates lose their connections together, again and again
     ReconnectStorm,
+    /// On etcd: each replica in turn is killed during a revoke
+    KillReplica,
+    /// On etcd: each replica in turn is frozen during a revoke
+    FreezeReplica,
+    /// On etcd: a follower is killed during a revoke, and then the leader
+    KillMember,
+    /// On etcd: every replica and every member is restarted in turn
+    RollingRestart,
+    /// On etcd: a replica loses etcd, first with a way out for its gates, and then with none
+    CutOffReplica,
+    /// On etcd: two of the three members are killed
+    LostQuorum,
 }
 
 impl Scenario {
+    pub fn needs_etcd(self) -> bool {
+        matches!(
+            self,
+            Self::KillReplica
+                | Self::FreezeReplica
+                | Self::KillMember
+                | Self::RollingRestart
+                | Self::CutOffReplica
+                | Self::LostQuorum
+        )
+    }
+
     pub(super) fn gates_in_each_engine(self) -> u32 {
         if self == Self::ReconnectStorm { 16 } else { 1 }
     }
@@ -53,6 +78,12 @@ impl Scenario {
             Self::FlappingLink => flapping_link(rig),
             Self::FrozenGate => frozen_gate(rig),
             Self::ReconnectStorm => reconnect_storm(rig),
+            Self::KillReplica => rig.unbroken(replicated::kill_replica),
+            Self::FreezeReplica => rig.unbroken(replicated::freeze_replica),
+            Self::KillMember => rig.unbroken(replicated::kill_member),
+            Self::RollingRestart => rig.unbroken(replicated::rolling_restart),
+            Self::CutOffReplica => replicated::cut_off_replica(rig),
+            Self::LostQuorum => replicated::lost_quorum(rig),
         }
     }
 }
@@ -64,17 +95,17 @@ impl fmt::Display for Scenario {
 }
 
 fn kill(rig: &mut Rig) -> io::Result<()> {
-    rig.plane.kill()?;
+    rig.replica(0).kill()?;
     rig.hold_to_lease(Instant::now());
-    rig.recover(|rig| rig.plane.launch())?;
+    rig.recover(|rig| rig.replica(0).launch())?;
     rig.stop()
 }
 
 fn freeze(rig: &mut Rig) -> io::Result<()> {
-    rig.plane.process()?.freeze()?;
+    rig.replica(0).process()?.freeze()?;
     rig.stop_during(|rig| {
         rig.hold_to_lease(Instant::now());
-        rig.recover(|rig| rig.plane.process()?.thaw())
+        rig.recover(|rig| rig.replica(0).process()?.thaw())
     })
 }
 
@@ -85,13 +116,13 @@ fn restart(rig: &mut Rig) -> io::Result<()> {
     rig.outage(|rig| {
         rig.stop_during(|rig| {
             rig.pause(0.05);
-            rig.plane.kill()?;
-            rig.plane.launch_with_lease(SHORTEST_LEASE)
+            rig.replica(0).kill()?;
+            rig.replica(0).launch_with_lease(SHORTEST_LEASE)
         })
     })?;
     // A busy machine could not recover on the short lease. No gate has heard of it yet.
-    rig.plane.kill()?;
-    rig.plane.launch()?;
+    rig.replica(0).kill()?;
+    rig.replica(0).launch()?;
     rig.heal()
 }
 
@@ -154,7 +185,7 @@ fn reconnect_storm(rig: &mut Rig) -> io::Result<()> {
     rig.link().sever();
     rig.outage(Rig::stop)?;
     rig.recover(|rig| {
-        rig.plane.open();
+        rig.replica(0).open();
         Ok(())
     })
 }

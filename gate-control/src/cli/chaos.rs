@@ -1,5 +1,6 @@
 //! `haltgate chaos`, which reads no setting and reaches no control plane but its own.
 
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, io, thread};
 
@@ -11,19 +12,18 @@ use tokio::sync::oneshot;
 use super::args::Global;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
-use crate::chaos::{self, Options, Outcome, Scenario, Verdict};
+use crate::chaos::{self, Cluster, Options, Outcome, Scenario, Verdict};
 use crate::plane::millis;
-use crate::server;
+use crate::server::{self, DEFAULT_LEASE, REPLICA_LEASE, StartError};
 
 #[derive(Args)]
 pub(super) struct Chaos {
-    /// Which to run [default: all]
+    /// Which to run [default: all, and those on etcd if it finds an `etcd` to run]
     #[arg(value_name = "SCENARIO")]
     pub scenarios: Vec<Scenario>,
-    /// The lease of its control plane
-    #[arg(long, value_name = "DURATION", default_value = "500ms")]
-    #[arg(value_parser = humantime::parse_duration)]
-    pub lease: Duration,
+    /// The lease of its control plane [default: 500ms, or 5s on etcd]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub lease: Option<Duration>,
     /// Demand refusal this soon. Well under the lease, it shows what a violation looks like
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub bound: Option<Duration>,
@@ -33,25 +33,39 @@ pub(super) struct Chaos {
 struct Summary {
     /// The worst of them.
     verdict: Verdict,
-    lease_ms: u64,
     scenarios: Vec<Outcome>,
 }
 
-pub(super) fn run(global: &Global, chaos: Chaos) -> Result<Report, Failure> {
+pub(super) fn run(global: &Global, mut chaos: Chaos) -> Result<Report, Failure> {
     if global.url.is_some() {
         let message = "chaos runs only on a control plane of its own; leave --url out";
         return Err(Failure::new(Status::Usage, message));
     }
-    server::check_lease(chaos.lease).map_err(|error| Failure::new(Status::Usage, error))?;
-    let lease_ms = millis(chaos.lease);
-    let scenarios = match play(chaos, global.json) {
+    chaos
+        .lease
+        .map(server::check_lease)
+        .transpose()
+        .map_err(|it| Failure::new(Status::Usage, it))?;
+    let etcd = find_etcd();
+    if chaos.scenarios.is_empty() {
+        let can_play = |scenario: &&Scenario| etcd.is_ok() || !scenario.needs_etcd();
+        chaos.scenarios.extend(Scenario::value_variants().iter().filter(can_play));
+        if let Err(cause) = &etcd {
+            outcome::complain(&format!("leaving out the scenarios on etcd: {cause}"));
+        }
+    } else if let Err(cause) = &etcd
+        && chaos.scenarios.iter().any(|scenario| scenario.needs_etcd())
+    {
+        return Err(Failure::new(Status::Usage, cause));
+    }
+    let scenarios = match play(chaos, etcd.ok(), global.json) {
         Ok(Some(outcomes)) => outcomes,
         Ok(None) => return Err(Failure::new(Status::Interrupted, "interrupted")),
         Err(error) => return Err(Failure::new(Status::Unknown, format!("no verdict: {error}"))),
     };
     let verdicts = scenarios.iter().map(|outcome| outcome.last.verdict);
     let verdict = verdicts.max().unwrap_or(Verdict::Inconclusive);
-    let summary = Summary { verdict, lease_ms, scenarios };
+    let summary = Summary { verdict, scenarios };
     let report = global.report(&summary, |summary| render::chaos(&summary.scenarios, verdict))?;
     Ok(Report { status: status(verdict), ..report })
 }
@@ -61,21 +75,34 @@ pub(super) fn engine() -> Result<Report, Failure> {
     Ok(Report::SILENT)
 }
 
+fn find_etcd() -> Result<PathBuf, String> {
+    if !cfg!(feature = "etcd") {
+        return Err(StartError::BuiltWithoutEtcd.to_string());
+    }
+    let missing = || "no `etcd` is on the PATH; install it, or set HALTGATE_ETCD_BINARY".to_owned();
+    Cluster::find_program().ok_or_else(missing)
+}
+
 /// `None` if a signal came first. The folder is then removed, and the children end with us.
-fn play(chaos: Chaos, quiet: bool) -> io::Result<Option<Vec<Outcome>>> {
+fn play(chaos: Chaos, etcd: Option<PathBuf>, quiet: bool) -> io::Result<Option<Vec<Outcome>>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _context = runtime.enter();
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let scratch = tempfile::Builder::new().prefix("haltgate-chaos-").tempdir()?;
-    let options = Options {
-        program: env::current_exe()?,
-        scratch: scratch.path().to_owned(),
-        lease: Duration::from_millis(millis(chaos.lease)),
-        bound: chaos.bound,
+    let Chaos { scenarios, lease, bound } = chaos;
+    let (program, folder) = (env::current_exe()?, scratch.path().to_owned());
+    let options = move |scenario: Scenario| {
+        let usual = if scenario.needs_etcd() { REPLICA_LEASE } else { DEFAULT_LEASE };
+        let lease = Duration::from_millis(millis(lease.unwrap_or(usual)));
+        Options {
+            program: program.clone(),
+            scratch: folder.clone(),
+            lease,
+            bound,
+            etcd: etcd.clone(),
+        }
     };
-    let all = Scenario::value_variants().to_vec();
-    let scenarios = if chaos.scenarios.is_empty() { all } else { chaos.scenarios };
 
     let (finish, finished) = oneshot::channel();
     thread::Builder::new().spawn(move || {
@@ -83,7 +110,7 @@ fn play(chaos: Chaos, quiet: bool) -> io::Result<Option<Vec<Outcome>>> {
             if !quiet {
                 outcome::complain(&format!("[{number}/{}] {scenario}", scenarios.len()));
             }
-            chaos::run(scenario, &options)
+            chaos::run(scenario, &options(scenario))
         });
         finish.send(outcomes.collect())
     })?;

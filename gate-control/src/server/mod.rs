@@ -29,8 +29,9 @@ pub use crate::plane::with_drift;
 pub use crate::store::{EtcdLogin, EtcdOptions};
 use crate::store::{Folder, Location, Storage, StoreError};
 
+pub(crate) const DEFAULT_LEASE: Duration = Duration::from_millis(500);
 /// Outlasts an election at etcd's default timing. docs/replicas.md has the arithmetic.
-const REPLICA_LEASE: Duration = Duration::from_secs(5);
+pub(crate) const REPLICA_LEASE: Duration = Duration::from_secs(5);
 const MIN_LEASE: Duration = Duration::from_millis(50);
 
 /// How to serve.
@@ -55,7 +56,7 @@ impl Options {
         Self {
             data: data.into(),
             listen: (Ipv4Addr::LOCALHOST, 7411).into(),
-            lease: Duration::from_millis(500),
+            lease: DEFAULT_LEASE,
             tls: None,
             allow_plaintext: false,
             etcd: None,

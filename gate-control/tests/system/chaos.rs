@@ -184,7 +184,7 @@ fn options(scratch: &Path, line: &str) -> Options {
     let program = scratch.join("haltgate");
     fs::write(&program, format!("#!/bin/sh\n{line}\nexec '{HALTGATE}' \"$@\"\n")).unwrap();
     fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
-    Options { program, scratch: scratch.to_owned(), lease: SHORT_LEASE, bound: None }
+    Options { program, scratch: scratch.to_owned(), lease: SHORT_LEASE, bound: None, etcd: None }
 }
 
 /// Their folders in `/proc`.

@@ -1,8 +1,8 @@
 //! What `haltgate chaos` found.
 
 use super::layout::{micros, number, or_dash, paragraphs, table};
-use super::text;
-use crate::chaos::{Attempt, Doubt, Outcome, Promise, Trial, Verdict};
+use super::{count, text};
+use crate::chaos::{Attempt, Continuity, Doubt, Outcome, Promise, Trial, Verdict};
 
 pub(in crate::cli) fn chaos(outcomes: &[Outcome], verdict: Verdict) -> String {
     let header = [
@@ -17,6 +17,12 @@ pub(in crate::cli) fn chaos(outcomes: &[Outcome], verdict: Verdict) -> String {
     ];
     let attempts = || outcomes.iter().flat_map(named_attempts);
     let notes = attempts().filter_map(|(name, it)| Some(text(&format!("{name}: {}", note(it)?))));
+    let unbroken = attempts().filter_map(|(name, attempt)| {
+        let Continuity { streams, duration_us, denials } = attempt.continuity?;
+        let (time, denials) = (micros(duration_us), count(denials, "denial"));
+        Some(format!("{name}: {denials} on {streams} bystanders' streams, in {time} of faults"))
+    });
+    let notes = notes.chain([Vec::from_iter(unbroken).join("\n")]).filter(|note| !note.is_empty());
     let conclusion = match verdict {
         Verdict::Held => "No gate allowed a token after its bound, and all recovered.",
         Verdict::Inconclusive => {
@@ -105,6 +111,7 @@ mod tests {
             admissions_after_bound: 0,
             recovery_us: Some(1),
             trials: vec![trial],
+            continuity: None,
             problem: None,
         }
     }
@@ -114,6 +121,7 @@ mod tests {
         let outcome = Outcome {
             scenario: Scenario::Kill,
             gates: 3,
+            lease_ms: 500,
             last: attempt(Verdict::Held, None),
             earlier_attempts: vec![attempt(Verdict::Inconclusive, Some(Doubt::NoGateRunning))],
         };
