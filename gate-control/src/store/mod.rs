@@ -1,5 +1,7 @@
 //! The durable log, its snapshot and the receipts: on SQLite, or on etcd for several replicas.
 
+#[cfg(test)]
+mod conformance;
 #[cfg(feature = "etcd")]
 mod erasure;
 #[cfg(feature = "etcd")]

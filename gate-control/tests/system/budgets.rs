@@ -208,10 +208,14 @@ fn budget_set_while_a_gate_is_away_binds_it_on_its_return() {
 }
 
 fn assert_shared_exactly(budget: u64) {
-    let plane = Plane::start(LONG_LEASE);
-    let (keys, tally) = (nested_grants(&plane, budget), Tally::new());
+    assert_shared_exactly_through(&[Plane::start(LONG_LEASE)], budget);
+}
+
+pub fn assert_shared_exactly_through(replicas: &[Plane], budget: u64) {
+    let plane = &replicas[0];
+    let (keys, tally) = (nested_grants(plane, budget), Tally::new());
     // All connect before any spends, and all start at once, so that none finishes alone.
-    let mut workers = [0, 1, 2].map(|n| plane.worker(&format!("gate-{n}")));
+    let mut workers = [0, 1, 2].map(|n| replicas[n % replicas.len()].worker(&format!("gate-{n}")));
     thread::scope(|scope| {
         for (n, worker) in workers.iter_mut().enumerate() {
             let (keys, tally) = (streams_of(n, &keys), &tally);
@@ -221,7 +225,7 @@ fn assert_shared_exactly(budget: u64) {
     workers.iter().for_each(assert_all_exhausted);
 
     assert_eq!(tally.count(), budget);
-    let org = wait_for_grant(&plane, "org", |org| org.spent == budget);
+    let org = wait_for_grant(plane, "org", |org| org.spent == budget);
     assert_eq!((org.lent, org.unaccounted, org.remaining), (0, 0, Some(0)));
     assert!(plane.admin().show("org/capped").spent <= budget / 5);
 }

@@ -62,6 +62,55 @@ fn every_scenario_holds_and_uses_none_of_the_users_settings() {
 }
 
 #[test]
+#[cfg(feature = "etcd")]
+fn every_scenario_on_etcd_holds() {
+    let play = |scenario: &str| {
+        let mut command = haltgate();
+        command.args(["chaos", scenario, "--json"]).env("PATH", std::env::var_os("PATH").unwrap());
+        let summary: serde_json::Value =
+            serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+        let outcome = &summary["scenarios"][0];
+        assert_eq!(outcome["verdict"], "held", "{outcome}");
+        let trials = outcome["trials"].as_array().unwrap();
+        let tried = |promise| trials.iter().any(|trial| trial["promise"] == promise);
+        assert!(tried("stop"), "{outcome}");
+        assert_eq!(tried("lease"), matches!(scenario, "cut-off-replica" | "lost-quorum"));
+        if scenario != "lost-quorum" {
+            let continuity = &outcome["continuity"];
+            assert!(continuity["streams"] == 6 && continuity["denials"] == 0, "{outcome}");
+        }
+    };
+
+    thread::scope(|scope| {
+        for group in [
+            ["cut-off-replica", "kill-replica", "lost-quorum"],
+            ["rolling-restart", "freeze-replica", "kill-member"],
+        ] {
+            scope.spawn(move || group.into_iter().for_each(play));
+        }
+    });
+}
+
+#[test]
+#[cfg(feature = "etcd")]
+fn replicas_that_never_share_a_store_are_caught() {
+    let scratch = tempfile::tempdir().unwrap();
+    let own_prefix = r#"[ "$1" = serve ] && set -- "$@" --etcd-prefix "$5""#;
+    let (lease, etcd) = (Duration::from_secs(2), chaos::Cluster::find_program());
+    let options = Options { lease, etcd, ..options(scratch.path(), own_prefix) };
+
+    let outcome = chaos::run(Scenario::FreezeReplica, &options).last;
+
+    assert!(outcome.verdict >= Verdict::Failed, "{outcome:?}");
+}
+
+#[test]
+fn scenario_on_etcd_says_what_it_lacks() {
+    let lack = if cfg!(feature = "etcd") { "HALTGATE_ETCD_BINARY" } else { "--features etcd" };
+    assert_eq!(run(haltgate().args(["chaos", "lost-quorum"])).fails_saying(&[lack]).code, Some(2));
+}
+
+#[test]
 fn control_plane_that_grants_longer_leases_than_it_should_is_caught() {
     let scratch = tempfile::tempdir().unwrap();
     let rewrite = r#"[ "$1" = serve ] && set -- "$1" "$2" "$3" "$4" "$5" --lease=3s"#;

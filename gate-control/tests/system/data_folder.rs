@@ -9,6 +9,13 @@ use rusqlite::Connection;
 use crate::support::*;
 
 #[test]
+#[cfg(not(feature = "etcd"))]
+fn build_without_etcd_says_how_to_get_it() {
+    let mut serve = Plane::new(SHORT_LEASE).serve();
+    run(serve.arg("--etcd=http://127.0.0.1:1")).fails_saying(&["protoc", "--features etcd"]);
+}
+
+#[test]
 fn first_start_writes_private_tokens_that_later_starts_keep() {
     let mut plane = Plane::start(SHORT_LEASE);
     let tokens = ["admin", "gate"].map(|name| plane.token(name));

@@ -113,7 +113,7 @@ fn too_many_children_are_refused_by_the_limits_name() {
     assert!(one_more().is_success());
 }
 
-fn import(prefix: &str, rows: u64) -> Value {
+pub fn import(prefix: &str, rows: u64) -> Value {
     let row =
         |row| json!({ "row": row, "grant": { "name": format!("{prefix}{row}"), "owner": "ada" } });
     json!({ "rows": (1..=rows).map(row).collect::<Value>() })

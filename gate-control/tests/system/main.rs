@@ -16,6 +16,8 @@ mod clock;
 mod data_folder;
 mod delegation;
 mod durability;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod feed;
 mod floods;
 mod imports;
@@ -24,6 +26,8 @@ mod life_cycle;
 mod lost_update;
 mod records;
 mod recovery;
+#[cfg(feature = "etcd")]
+mod replicas;
 mod stops;
 mod support;
 mod tls;

@@ -101,7 +101,7 @@ impl Authority {
         authority
     }
 
-    fn certificate(&self) -> PathBuf {
+    pub fn certificate(&self) -> PathBuf {
         self.folder.path().join("authority.pem")
     }
 

@@ -16,6 +16,8 @@ mod quota;
 mod recent;
 mod retention;
 mod space;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 use std::cell::RefCell;

@@ -44,7 +44,7 @@ impl Quota {
             && let Some(warning) = warning(space)
         {
             self.warned_at = Some(Instant::now());
-            tracing::warn!("{warning}; see docs/etcd.md");
+            tracing::warn!("{warning}; see docs/replicas.md");
         }
         Ok(())
     }

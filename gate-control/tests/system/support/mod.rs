@@ -1,6 +1,8 @@
 //! What the tests share: processes, a proxy, and ways to wait.
 
 mod api;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod plane;
 mod preload;
 mod process;
@@ -16,6 +18,8 @@ pub use gate_control::chaos::Proxy;
 use gate_core::{Gate, Permit, Reason, Verdict};
 
 pub use self::api::{Answer, Api, grant_path};
+#[cfg(feature = "etcd")]
+pub use self::etcd::Etcd;
 pub use self::plane::Plane;
 pub use self::preload::Preload;
 pub use self::process::{Finished, Process, haltgate, run};

@@ -18,6 +18,10 @@ use super::{
 #[derive(Debug)]
 pub struct Plane {
     pub lease: Duration,
+    /// More arguments for `serve`.
+    pub options: Vec<String>,
+    /// The data folder that has the first tokens.
+    pub tokens: PathBuf,
     process: Option<Process>,
     url: String,
     front: Proxy,
@@ -49,14 +53,23 @@ impl Plane {
     /// One that has yet to be launched.
     pub fn new(lease: Duration) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        Self { lease, process: None, url: String::new(), front: Proxy::to(None).unwrap(), folder }
+        let (options, tokens) = (Vec::new(), folder.path().join("data"));
+        Self {
+            lease,
+            options,
+            tokens,
+            process: None,
+            url: String::new(),
+            front: Proxy::to(None).unwrap(),
+            folder,
+        }
     }
 
     /// The command that serves this data folder.
     pub fn serve(&self) -> Command {
         let mut command = haltgate();
         command.args(["serve", "--listen", "127.0.0.1:0", "--data"]).arg(self.data());
-        command.args(["--lease", &format!("{}ms", self.lease.as_millis())]);
+        command.args(["--lease", &format!("{}ms", self.lease.as_millis())]).args(&self.options);
         command
     }
 
@@ -113,7 +126,7 @@ impl Plane {
 
     /// The `admin` or `gate` token of the first start.
     pub fn token(&self, name: &str) -> String {
-        fs::read_to_string(self.data().join(format!("{name}.token"))).unwrap().trim().to_owned()
+        fs::read_to_string(self.tokens.join(format!("{name}.token"))).unwrap().trim().to_owned()
     }
 
     /// Good until the next restart, like [`caller`](Self::caller).
