@@ -11,8 +11,8 @@ use super::Api;
 use crate::driver::unavailable;
 use crate::problem::Result;
 
-/// A store that takes longer than this is too slow to keep gates leased.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// Long enough that neither an election nor a flood makes a replica look unready.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// When it began, and what it found.
 type Check = (Instant, Result<()>);

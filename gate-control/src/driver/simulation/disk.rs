@@ -53,8 +53,9 @@ impl Disk {
         meta.revision
     }
 
-    pub(super) fn load(&self) -> Ledger {
-        let (covered, tail) = self.log.split_at(self.snapshot_at().try_into().unwrap());
+    pub(super) fn load_until(&self, revision: u64) -> Ledger {
+        let log = &self.log[..revision.try_into().unwrap()];
+        let (covered, tail) = log.split_at(self.snapshot_at().try_into().unwrap());
         let changes = covered.iter().flat_map(|stored| &stored.0.changes);
         let details = changes.filter_map(|change| change.event.grant().zip(change.details.clone()));
         let mut ledger =

@@ -71,7 +71,7 @@ impl World {
         // The link looks at budgets every few milliseconds, which matters only after a spend.
         let soon = self.now + self.dice.u64(1..5 * MILLISECOND);
         self.wake_link(number, soon);
-        self.plan_within(self.server.lease() * 2 / 3, Event::Engine(number));
+        self.plan_within(self.deployment.lease() * 2 / 3, Event::Engine(number));
     }
 
     fn act(&mut self, number: usize) {
@@ -142,7 +142,7 @@ impl World {
             self.oracle.judge_refusal(number, holder, reason);
             return verdict;
         }
-        let wall = |at| self.server.wall(at);
+        let wall = |at| self.deployment.wall(at);
         self.oracle.judge_allow(self.now, wall, number, gate.knows, holder);
         let is_metered = self.oracle.judge_spend(self.now, number, gate.knows, holder, tokens);
         self.trace.count(Seen::Allow);

@@ -5,12 +5,12 @@ use std::time::Duration;
 use gate_core::LinkError;
 use jiff::SignedDuration;
 
+use super::deployment::Swap;
 use super::gate::{FAST, SLOW, TRUE};
-use super::machine::{Mishap, Site, Trap};
 use super::network::{DOWN, UP};
 use super::oracle::{Deed, Order, SPARE};
-use super::server::Swap;
 use super::trace::Seen;
+use super::traps::{Mishap, Site, Trap};
 use super::world::{Event, MILLISECOND, Micros, World};
 use crate::driver::Job;
 use crate::plane::Pace;
@@ -64,6 +64,10 @@ faults! {
     StepWallClock,
     Restore,
     OldCopy,
+    /// The rest need several servers.
+    CutOff,
+    LoseQuorum,
+    LoseNews,
 }
 
 impl World {
@@ -71,13 +75,14 @@ impl World {
     pub(super) fn start_storm(&mut self) {
         let share = self.pick(&[2, 3, 6]);
         let faults = Vec::from_iter(Fault::ALL.iter().copied().filter(|_| self.one_in(share)));
-        let lull = self.pick(&[1, 2, 4]) * self.server.lease();
+        let lull = self.pick(&[1, 2, 4]) * self.deployment.lease();
         if self.one_in(2) {
             let [grants_per_part, window] = [3, 4].map(|most| 1 + self.index(most));
-            self.server.settings.pace = Pace { grants_per_part, window, sync_parts_per_step: 1 };
+            self.deployment.settings.pace =
+                Pace { grants_per_part, window, sync_parts_per_step: 1 };
         }
-        self.server.settings.snapshot_after = self.pick(&[3, 16, 256]);
-        trace!(self, "{faults:?}, with {:?}", self.server.settings);
+        self.deployment.settings.snapshot_after = self.pick(&[3, 16, 256]);
+        trace!(self, "{faults:?}, with {:?}", self.deployment.settings);
         self.weather = Some(Weather { faults, lull });
 
         for grant in 0..SPARE {
@@ -85,7 +90,7 @@ impl World {
             self.give(order);
         }
         (0..self.dice.u8(1..=3)).for_each(|_| self.start_engine());
-        self.plan_within(self.server.lease(), Event::Operator);
+        self.plan_within(self.deployment.lease(), Event::Operator);
         self.plan_within(lull, Event::Fault);
     }
 
@@ -93,9 +98,11 @@ impl World {
     pub(super) fn end_storm(&mut self) {
         trace!(self, "the faults end");
         self.weather = None;
-        self.server.traps.clear();
-        self.server.full_until = 0;
-        if self.oracle.is_on_old_copy() || self.server.swap.is_some() {
+        for server in &mut self.servers {
+            (server.traps, server.cut_off_until, server.deaf_until) = Default::default();
+        }
+        self.deployment.full_until = 0;
+        if self.oracle.is_on_old_copy() || self.deployment.swap.is_some() {
             self.swap_store(Swap::Restore);
         }
         for number in Vec::from_iter(self.gates.keys().copied()) {
@@ -113,15 +120,15 @@ impl World {
         let Some(Weather { faults, lull }) = &self.weather else { return };
         let (lull, fault) = (*lull, self.dice.choice(faults).copied());
         if let Some(fault) = fault {
-            let (gate, lease) = (self.any_gate(), self.server.lease());
+            let (gate, lease) = (self.any_gate(), self.deployment.lease());
             let most = self.pick(&[lease / 2, 2 * lease, 2 * lease, 7 * lease]);
             let time = self.dice.u64(..most);
             trace!(self, "FAULT {fault:?} (gate-{gate}, {} ms)", time / MILLISECOND);
             self.trace.count(Seen::Fault(fault));
             self.strike(fault, gate, time);
         }
-        if self.one_in(4) && !self.oracle.is_on_old_copy() && self.server.swap.is_none() {
-            trace!(self, "server: backed up");
+        if self.one_in(4) && !self.oracle.is_on_old_copy() && self.deployment.swap.is_none() {
+            trace!(self, "store: backed up");
             self.back_up();
         }
         self.plan_within(lull, Event::Fault);
@@ -129,7 +136,8 @@ impl World {
 
     /// Not every fault has a use for a gate or a time.
     pub(super) fn strike(&mut self, fault: Fault, number: usize, time: Micros) {
-        let (until, lease) = (self.now + time, self.server.lease());
+        let (until, lease) = (self.now + time, self.deployment.lease());
+        let server = self.any_server();
         let gate = self.gates.get_mut(&number).unwrap();
         match fault {
             Fault::DelayUp | Fault::DelayDown => {
@@ -160,14 +168,17 @@ impl World {
                 self.start_engine();
             }
             Fault::Ambush => gate.is_stalked = true,
-            Fault::Crash => self.set_trap(Mishap::Crash),
-            Fault::Stall => self.set_trap(Mishap::Stall(time)),
-            Fault::StoreError => self.set_trap(Mishap::Error),
-            Fault::FullDisk => self.server.full_until = until,
-            Fault::Shutdown => self.server.submit(Job::Stop),
+            Fault::Crash => self.set_trap(server, Mishap::Crash),
+            Fault::Stall => self.set_trap(server, Mishap::Stall(time)),
+            Fault::StoreError => self.set_trap(server, Mishap::Error),
+            Fault::FullDisk => self.deployment.full_until = until,
+            Fault::Shutdown => self.servers[server].submit(Job::Stop),
+            Fault::CutOff => self.servers[server].cut_off_until = until,
+            Fault::LoseQuorum => self.servers.iter_mut().for_each(|it| it.cut_off_until = until),
+            Fault::LoseNews => self.servers[server].deaf_until = until,
             Fault::ChangeLease => {
                 let lease = self.pick(&LEASES);
-                self.restart(lease);
+                self.restart(server, lease);
             }
             Fault::StepWallClock => {
                 // The last is long enough for lost gates to be forgotten.
@@ -181,40 +192,41 @@ impl World {
 
     pub(super) fn ambush(&mut self, number: usize) {
         trace!(self, "gate-{number} is ambushed");
-        self.strike(Fault::Partition, number, 2 * self.server.lease());
+        self.strike(Fault::Partition, number, 2 * self.deployment.lease());
         let grant = self.gate(number).requests.last().map_or(0, |request| request.holder.grant);
         let deed = if self.one_in(2) { Deed::Pause } else { self.invent_tight_budget(grant) };
         self.give(Order::On(grant, deed));
         if self.one_in(3) {
-            self.restart(LEASES[0]);
+            let server = self.any_server();
+            self.restart(server, LEASES[0]);
         }
     }
 
-    /// Kills the control plane when it is next idle, and starts it with this lease.
-    pub(super) fn restart(&mut self, lease: Micros) {
-        self.server.settings.lease = Duration::from_micros(lease);
-        if self.server.is_running {
-            self.server
-                .traps
-                .insert(0, Trap { site: Site::Idle, spared: 0, mishap: Mishap::Crash });
+    /// Kills a server when it is next idle, and starts it with this lease.
+    pub(super) fn restart(&mut self, server: usize, lease: Micros) {
+        self.deployment.settings.lease = Duration::from_micros(lease);
+        let server = &mut self.servers[server];
+        if server.is_running {
+            server.traps.insert(0, Trap { site: Site::Idle, spared: 0, mishap: Mishap::Crash });
         }
     }
 
     pub(super) fn swap_store(&mut self, swap: Swap) {
-        let Some((_, memory)) = &self.server.backup else { return };
+        let Some((_, memory)) = &self.deployment.backup else { return };
         // A copy from before a restore has an older history, which every gate that knows of the
         // restore refuses without reading it.
         if swap == Swap::Restore || self.oracle.is_of_this_history(memory) {
-            self.server.swap = Some(swap);
-            self.restart(self.server.lease());
+            self.deployment.swap = Some(swap);
+            (0..self.servers.len())
+                .for_each(|server| self.restart(server, self.deployment.lease()));
         }
     }
 
-    fn set_trap(&mut self, mishap: Mishap) {
+    fn set_trap(&mut self, server: usize, mishap: Mishap) {
         let fits = |site: &Site| site.is_in_store() || !matches!(mishap, Mishap::Error);
         let site = self.pick(&Vec::from_iter(Site::ALL.into_iter().filter(fits)));
         let spared = self.dice.u32(..if site == Site::Clock { 40 } else { 2 });
-        self.server.traps.push(Trap { site, spared, mishap });
+        self.servers[server].traps.push(Trap { site, spared, mishap });
     }
 
     fn start_engine(&mut self) {
@@ -222,6 +234,6 @@ impl World {
         let number = self.start_gate(rate);
         // As a share of the shortest lease, which the gate must still be able to keep.
         self.gate(number).sluggishness = self.dice.u64(LEASES[0] / 8..LEASES[0] / 3);
-        self.plan_within(self.server.lease() / 4, Event::Engine(number));
+        self.plan_within(self.deployment.lease() / 4, Event::Engine(number));
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct Gate {
     pub(super) inbox: VecDeque<Downward>,
     dials_at: Micros,
     rings_at: Micros,
+    /// The server that last renewed its lease.
+    leased_by: Option<usize>,
     /// The link's timer fires no more often than this, as on a busy machine.
     pub(super) sluggishness: Micros,
     pub(super) link_frozen_until: Micros,
@@ -64,8 +66,9 @@ impl World {
         trace!(self, "gate-{number} starts, with a clock that counts {rate} ns in a microsecond");
         let started = Instant::from_nanos(uptime_ns + self.now * rate);
         let secret = self.dice.u128(..).to_be_bytes();
+        let replica = Replica::simulated(&format!("gate-{number}"), secret, started).unwrap();
         let gate = Gate {
-            replica: Replica::simulated(&format!("gate-{number}"), secret, started).unwrap(),
+            replica: replica.among(self.servers.len()),
             rate,
             uptime_ns,
             routes: Default::default(),
@@ -73,6 +76,7 @@ impl World {
             inbox: VecDeque::new(),
             dials_at: self.now,
             rings_at: Micros::MAX,
+            leased_by: None,
             sluggishness: 0,
             link_frozen_until: 0,
             engine_frozen_until: 0,
@@ -103,7 +107,9 @@ impl World {
     }
 
     pub(super) fn hang_up(&mut self, number: usize, cause: LinkError) {
-        let dials_at = self.now + self.dice.u64(MILLISECOND..=self.server.lease() / 2);
+        // As often as not, it is slower to dial again than the real link.
+        let most = self.deployment.lease() / if self.one_in(2) { 2 } else { 50 };
+        let dials_at = self.now + self.dice.u64(MILLISECOND..=most);
         let Some(stream) = self.gate(number).stream.take() else { return };
         trace!(self, "gate-{number} loses stream {stream}: {cause:?}");
         self.send_up(stream, None);
@@ -194,7 +200,9 @@ impl World {
             self.trace.count_if(slices.iter().any(|slice| slice.recall != 0), Seen::SliceRecalled);
         }
 
+        let server = self.server_of(number).unwrap();
         let gate = self.gates.get_mut(&number).unwrap();
+        let had_lease = gate.lease_end(self.now).is_some();
         if let Err(error) = gate.replica.handle_message(message, gate.clock(self.now)) {
             let has_gap = gate.stream.is_some_and(|id| self.streams[&id].has_gap);
             assert!(has_gap, "gate-{number} refused a sound stream: {error}");
@@ -216,6 +224,8 @@ impl World {
             let lease_end = gate.lease_end(self.now);
             self.trace.count_if(lease_end.is_none(), Seen::LateAnswerToHeartbeat);
             self.oracle.judge_lease(self.now, number, gate.knows, lease_end);
+            let last = gate.leased_by.replace(server);
+            self.trace.count_if(had_lease && last != Some(server), Seen::GateMovedWithinItsLease);
             if std::mem::take(&mut gate.is_stalked) {
                 self.ambush(number);
             }

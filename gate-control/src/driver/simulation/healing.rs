@@ -5,10 +5,9 @@ use gate_core::{Reason, Verdict};
 use super::Simulation;
 use super::oracle::{Deed, GRANTS, Order, SPARE};
 use super::trace::Seen;
-use super::world::World;
+use super::world::{SECOND, World};
 use crate::api::types::{Grant, Outcome};
-use crate::driver::{Job, State};
-use crate::ledger::tests::assert_same;
+use crate::driver::Job;
 
 impl Simulation {
     pub(super) fn heal(&mut self) {
@@ -93,6 +92,10 @@ impl Simulation {
 
     fn check_books(&mut self) {
         self.await_usage();
+        if self.world().is_shared() {
+            // Other replicas hear of unmetered spending only through the log.
+            self.run_for(6 * SECOND);
+        }
         let shown = self.read(|view| {
             GRANTS.map(|(name, _)| view.ledger().tree().named(name).map(|it| view.grant(it)))
         });
@@ -105,23 +108,22 @@ impl Simulation {
         }
     }
 
-    /// What the next start would load must be what this one knew.
     fn shut_down(&mut self) {
-        self.world().server.submit(Job::Stop);
-        let (driver, host) = (self.driver.as_mut().unwrap(), &mut self.machine);
-        while driver.turn(host).is_continue() {}
-        let State::Serving(run) = &driver.state else { panic!("a healthy store failed") };
-        let world = host.0.borrow();
-        let view = run.view(&driver.store, world.server.clocks(world.now));
-        assert_same(view.ledger(), &world.disk.load());
+        for number in 0..self.machines.len() {
+            let before = self.world().servers[number].orderly_stops;
+            self.world().servers[number].submit(Job::Stop);
+            self.wait_for("an orderly stop", |sim| {
+                (sim.world().servers[number].orderly_stops > before).then_some(())
+            });
+        }
     }
 }
 
 impl World {
     fn is_settled(&self) -> bool {
         self.operator.is_done()
-            && self.server.swap.is_none()
-            && self.server.traps.is_empty()
+            && self.deployment.swap.is_none()
+            && self.servers.iter().all(|server| server.is_running && server.traps.is_empty())
             && self.gates.iter().all(|(&number, gate)| {
                 gate.knows == self.oracle.latest()
                     && !self.oracle.is_holding(number)

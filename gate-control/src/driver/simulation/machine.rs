@@ -1,219 +1,295 @@
 //! The driver's host and store. Each call is a place where it can crash, stall or be refused.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
-use std::panic::resume_unwind;
-use std::rc::Rc;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use corosensei::Yielder;
+
+use super::server::Server;
 use super::trace::Seen;
+use super::traps::{Mishap, Site};
 use super::world::{Micros, World};
-use crate::driver::{Host, Input, Job, Traffic};
+use crate::driver::{Driver, Host, Input, Job, Settings, State, Traffic};
+use crate::ledger::tests::assert_same;
 use crate::ledger::{Digest, Entry, Ledger, Row, RowKey};
 use crate::plane::{Now, Record, SessionId};
-use crate::store::{Appended, Head, Sealed, Storage, StoreError};
+use crate::store::{Appended, Head, News, Sealed, Storage, StoreError};
 
 const STEP_TIME: Micros = 10;
 const SYNC_TIME: Micros = 200;
 
-#[derive(Clone)]
-pub(super) struct Machine(pub(super) Rc<RefCell<World>>);
-
-/// What a killed driver unwinds with.
-pub(super) struct Crash;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Site {
-    Idle,
-    /// Between reading the clock and using the reading.
-    Clock,
-    Load,
-    Lookup,
-    ReadHead,
-    BeforeAppend,
-    AfterAppend,
-    BeforeReceipts,
-    AfterReceipts,
-    BeforeSnapshot,
-    AfterSnapshot,
+/// Where one server runs.
+#[derive(Clone, Copy)]
+pub(super) struct Machine<'a> {
+    pub(super) world: &'a RefCell<World>,
+    pub(super) yielder: &'a Yielder<(), ()>,
+    pub(super) number: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Mishap {
-    Crash,
-    Stall(Micros),
-    Error,
-}
+/// What a killed driver unwinds with, and how long it stays down.
+struct Crash(Micros);
 
-/// A mishap that lies in wait at a site, and lets `spared` calls pass first.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Trap {
-    pub(super) site: Site,
-    pub(super) spared: u32,
-    pub(super) mishap: Mishap,
-}
-
-impl Site {
-    pub(super) const ALL: [Self; 11] = [
-        Self::Idle,
-        Self::Clock,
-        Self::Load,
-        Self::Lookup,
-        Self::ReadHead,
-        Self::BeforeAppend,
-        Self::AfterAppend,
-        Self::BeforeReceipts,
-        Self::AfterReceipts,
-        Self::BeforeSnapshot,
-        Self::AfterSnapshot,
-    ];
-
-    pub(super) fn is_in_store(self) -> bool {
-        !matches!(self, Self::Idle | Self::Clock)
+impl Machine<'_> {
+    /// Starts the process again whenever it ends.
+    pub(super) fn run(self) {
+        loop {
+            let started = self.world().start_process(self.number);
+            let serve = |settings| match catch_unwind(AssertUnwindSafe(|| self.serve(settings))) {
+                Ok(downtime) => downtime,
+                Err(cause) => cause.downcast::<Crash>().unwrap_or_else(|it| resume_unwind(it)).0,
+            };
+            self.sleep(started.map_or_else(|wait| wait, serve));
+        }
     }
-}
 
-impl World {
-    fn pass(&mut self, site: Site) -> Result<(), StoreError> {
-        let traps = &mut self.server.traps;
-        let Some(index) = traps.iter().position(|trap| trap.site == site) else { return Ok(()) };
+    fn serve(mut self, settings: Settings) -> Micros {
+        let Ok(mut driver) = Driver::begin(self, settings, move || self.now()) else {
+            return self.world().end_process(self.number);
+        };
+        self.server().herald = Arc::clone(&driver.herald);
+        while driver.turn(&mut self).is_continue() {}
+        if let State::Serving(run) = &driver.state {
+            // What the next start would load must be what this one knew.
+            let world = &mut *self.world();
+            let view = run.view(&self, world.clocks(self.number, world.now));
+            assert_same(view.ledger(), &world.disk.load_until(view.head.0));
+            world.servers[self.number].orderly_stops += 1;
+        }
+        self.world().end_process(self.number)
+    }
+
+    fn world(&self) -> RefMut<'_, World> {
+        self.world.borrow_mut()
+    }
+
+    fn server(&self) -> RefMut<'_, Server> {
+        RefMut::map(self.world(), |world| &mut world.servers[self.number])
+    }
+
+    fn sleep(&self, time: Micros) {
+        self.wait(time, false);
+    }
+
+    fn wait(&self, time: Micros, wakes_for_input: bool) {
+        let wakes_at = self.world().now + time;
+        let mut server = self.server();
+        (server.wakes_at, server.wakes_for_input) = (wakes_at, wakes_for_input);
+        drop(server);
+        self.yielder.suspend(());
+    }
+
+    fn pass(&self, site: Site) -> Result<(), StoreError> {
+        self.suffer(site, self.spring(site))
+    }
+
+    fn spring(&self, site: Site) -> Option<Mishap> {
+        let traps = &mut self.server().traps;
+        let index = traps.iter().position(|trap| trap.site == site)?;
         if traps[index].spared > 0 {
             traps[index].spared -= 1;
-            return Ok(());
+            return None;
         }
-        let mishap = traps.remove(index).mishap;
-        trace!(self, "server: {mishap:?} at {site:?}");
+        Some(traps.remove(index).mishap)
+    }
+
+    fn suffer(&self, site: Site, mishap: Option<Mishap>) -> Result<(), StoreError> {
+        let Some(mishap) = mishap else { return Ok(()) };
+        let mut guard = self.world();
+        let world = &mut *guard;
+        trace!(world, "server-{}: {mishap:?} at {site:?}", self.number);
         match mishap {
             Mishap::Crash => {
-                self.trace.count(Seen::CrashAt(site));
-                self.end_process();
-                resume_unwind(Box::new(Crash))
+                world.trace.count(Seen::CrashAt(site));
+                resume_unwind(Box::new(Crash(world.end_process(self.number))))
             }
             Mishap::Stall(time) => {
-                self.trace.count(Seen::StallAt(site));
-                self.run_for(time);
+                world.trace.count(Seen::StallAt(site));
+                drop(guard);
+                self.sleep(time);
                 Ok(())
             }
             Mishap::Error => {
-                self.trace.count(Seen::ErrorAt(site));
-                Err(io::Error::other("the disk failed").into())
+                world.trace.count(Seen::ErrorAt(site));
+                Err(io::Error::other("the store failed").into())
             }
         }
     }
 
-    fn write(&mut self, sites: [Site; 2], write: impl FnOnce(&mut Self)) -> Result<(), StoreError> {
-        self.run_for(SYNC_TIME);
-        self.pass(sites[0])?;
-        if self.now < self.server.full_until {
-            trace!(self, "server: the disk is full");
-            self.trace.count(Seen::DiskWasFull);
+    /// One way between a replica and the store. If it is cut off, it waits a lease and gives up.
+    fn travel(&self) -> Result<(), StoreError> {
+        if !self.is_shared() {
+            return Ok(());
+        }
+        let mut world = self.world();
+        let outage = world.servers[self.number].cut_off_until.saturating_sub(world.now);
+        let (patience, way) = (world.deployment.lease(), world.dice.u64(20..400));
+        drop(world);
+        self.sleep(outage.min(patience) + way);
+        if outage > patience { Err(io::Error::other("no quorum").into()) } else { Ok(()) }
+    }
+
+    fn check_room(&self) -> Result<(), StoreError> {
+        let world = &mut *self.world();
+        if world.now < world.deployment.full_until {
+            trace!(world, "store: the disk is full");
+            world.trace.count(Seen::DiskWasFull);
             return Err(io::Error::from(io::ErrorKind::StorageFull).into());
         }
-        write(self);
+        Ok(())
+    }
+
+    fn write(&self, sites: [Site; 2], write: impl FnOnce(&mut World)) -> Result<(), StoreError> {
+        self.sleep(SYNC_TIME);
+        self.pass(sites[0])?;
+        self.check_room()?;
+        write(&mut self.world());
         self.pass(sites[1])
     }
-}
 
-impl Machine {
-    fn look_up<T>(&self, find: impl FnOnce(&World) -> T) -> Result<T, StoreError> {
-        let mut world = self.0.borrow_mut();
-        world.pass(Site::Lookup).map(|()| find(&world))
+    /// Finds nothing beyond what the store has shown this server.
+    fn look_up<T>(
+        &self,
+        revision: u64,
+        find: impl FnOnce(&(Entry, Sealed)) -> T,
+    ) -> Result<Option<T>, StoreError> {
+        self.pass(Site::Lookup)?;
+        let is_shown = revision <= self.server().head;
+        Ok(self.world().disk.get(revision).filter(|_| is_shown).map(find))
+    }
+
+    /// The instant at which an append takes effect, or finds that it cannot.
+    fn compare_and_append(&self, head: Head, entries: &[Entry]) -> Appended {
+        let world = &mut *self.world();
+        let end = world.disk.head();
+        let appended = if head == end {
+            if !entries.is_empty() {
+                world.append(Some(self.number), entries);
+            }
+            Appended::At(world.disk.head())
+        } else {
+            assert!(world.is_shared(), "the driver has lost track of the head");
+            world.trace.count_if(!entries.is_empty(), Seen::AppendOvertaken);
+            let newer = (head.0 + 1..=end.0).map(|at| world.disk.get(at).unwrap().0.clone());
+            Appended::Overtaken { entries: newer.collect(), head: end }
+        };
+        world.servers[self.number].head = world.disk.head().0;
+        appended
     }
 }
 
-impl Host for Machine {
+impl Host for Machine<'_> {
     fn now(&self) -> Now {
-        let mut world = self.0.borrow_mut();
-        let now = world.server.clocks(world.now);
-        world.pass(Site::Clock).unwrap();
+        let world = self.world.borrow();
+        let now = world.clocks(self.number, world.now);
+        drop(world);
+        self.pass(Site::Clock).unwrap();
         now
     }
 
     fn next(&mut self, patience: Duration) -> Option<Input> {
-        let mut world = self.0.borrow_mut();
         let patience = Micros::try_from(patience.as_nanos().div_ceil(1000)).unwrap();
-        let end = (world.now + patience).min(world.server.horizon).max(world.now + STEP_TIME);
-        world.run_until(end, |world| patience > 0 && world.server.has_input());
-        world.pass(Site::Idle).unwrap();
-        drop(world);
+        self.wait(patience.max(STEP_TIME), patience > 0);
+        self.pass(Site::Idle).unwrap();
         if patience == 0 {
             return None;
         }
-        let traffic = self.try_traffic().map(|(id, traffic)| Input::Traffic(id, traffic));
-        traffic.or_else(|| self.try_job().map(Input::Job))
+        (self.try_traffic().map(|(id, traffic)| Input::Traffic(id, traffic)))
+            .or_else(|| self.try_news().map(Input::News))
+            .or_else(|| self.try_job().map(Input::Job))
     }
 
     fn queued_traffic(&self) -> usize {
-        self.0.borrow().server.traffic.len()
+        self.server().traffic.len()
     }
 
     fn try_traffic(&mut self) -> Option<(SessionId, Traffic)> {
-        self.0.borrow_mut().server.traffic.pop_front()
+        self.server().traffic.pop_front()
     }
 
     fn try_job(&mut self) -> Option<Job> {
-        self.0.borrow_mut().server.jobs.pop_front()
+        self.server().jobs.pop_front()
+    }
+
+    fn try_news(&mut self) -> Option<News> {
+        self.server().news.pop_front()
     }
 
     fn publish_head(&mut self, revision: u64) {
-        assert_eq!(revision, self.0.borrow().disk.head().0, "the published head is not the log's");
+        assert_eq!(revision, self.server().head, "the published head is not the log's");
     }
 
     fn publish_secrets(&mut self, ledger: &Ledger) {
-        self.0.borrow().server.directory.follow(ledger);
+        self.server().directory.follow(ledger);
     }
 }
 
-impl Storage for Machine {
+impl Storage for Machine<'_> {
     fn load(&self) -> Result<(Ledger, Head, u64), StoreError> {
-        let world = &mut *self.0.borrow_mut();
-        world.pass(Site::Load)?;
+        self.travel()?;
+        self.pass(Site::Load)?;
+        let world = &mut *self.world();
         world.trace.count_if(world.disk.snapshot_at() > 1, Seen::StartFromSnapshot);
-        Ok((world.disk.load(), world.disk.head(), world.disk.snapshot_at()))
+        world.servers[self.number].head = world.disk.head().0;
+        Ok((
+            world.disk.load_until(world.disk.head().0),
+            world.disk.head(),
+            world.disk.snapshot_at(),
+        ))
     }
 
     fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended, StoreError> {
-        let mut world = self.0.borrow_mut();
-        assert_eq!(head, world.disk.head(), "the driver has lost track of the head");
-        match entries {
-            [] => world.pass(Site::ReadHead),
-            _ => world.write([Site::BeforeAppend, Site::AfterAppend], |world| {
-                let writes = entries.iter().filter(|entry| entry.header.write.is_some());
-                world.trace.count_if(writes.count() > 1, Seen::WritesSharedACommit);
-                entries.iter().for_each(|entry| world.commit(entry));
-            }),
-        }?;
-        Ok(Appended::At(world.disk.head()))
+        self.travel()?;
+        let last_site = if entries.is_empty() {
+            Site::ReadHead
+        } else {
+            self.sleep(SYNC_TIME);
+            let mishap = self.spring(Site::BeforeAppend);
+            if self.is_shared() && matches!(mishap, Some(Mishap::Crash | Mishap::Error)) {
+                self.world().send_straggler(head, entries);
+            }
+            self.suffer(Site::BeforeAppend, mishap)?;
+            self.check_room()?;
+            Site::AfterAppend
+        };
+        let appended = self.compare_and_append(head, entries);
+        self.pass(last_site)?;
+        self.travel().map(|()| appended)
     }
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>, StoreError> {
-        self.look_up(|world| world.disk.get(revision).map(|(entry, _)| entry.clone()))
+        self.look_up(revision, |(entry, _)| entry.clone())
     }
 
     fn hash_at(&self, revision: u64) -> Result<Option<Digest>, StoreError> {
-        self.look_up(|world| world.disk.get(revision).map(|(_, sealed)| sealed.hash))
+        self.look_up(revision, |(_, sealed)| sealed.hash)
     }
 
     fn read(&self, after: u64) -> Result<Vec<Sealed>, StoreError> {
-        self.look_up(|world| {
-            (after + 1..).map_while(|next| Some(world.disk.get(next)?.1.clone())).collect()
-        })
+        self.look_up(after + 1, |(_, sealed)| sealed.clone()).map(Vec::from_iter)
     }
 
+    /// As on etcd, a replica's own rows make no snapshot.
     fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<(), StoreError> {
-        self.0.borrow_mut().write([Site::BeforeSnapshot, Site::AfterSnapshot], |world| {
+        if self.is_shared() {
+            return Ok(());
+        }
+        self.write([Site::BeforeSnapshot, Site::AfterSnapshot], |world| {
             world.disk.snapshot(rows);
-            trace!(world, "server: snapshot at {}", world.disk.snapshot_at());
+            trace!(world, "store: snapshot at {}", world.disk.snapshot_at());
         })
     }
 
     fn receipt(&self, revision: u64) -> Result<Option<Record>, StoreError> {
-        self.look_up(|world| world.disk.receipts.get(&revision).cloned())
+        self.pass(Site::Lookup)?;
+        Ok(self.world().disk.receipts.get(&revision).cloned())
     }
 
     fn save_receipts(&mut self, receipts: &BTreeMap<u64, Record>) -> Result<(), StoreError> {
-        self.0.borrow_mut().write([Site::BeforeReceipts, Site::AfterReceipts], |world| {
+        self.write([Site::BeforeReceipts, Site::AfterReceipts], |world| {
             world.disk.receipts.extend(receipts.clone());
         })
     }
@@ -222,10 +298,21 @@ impl Storage for Machine {
     fn scrub(&mut self) -> Result<(), StoreError> {
         Ok(())
     }
+
+    fn is_shared(&self) -> bool {
+        self.world().is_shared()
+    }
+
+    fn post(&mut self, notice: Vec<u8>) {
+        let mut world = self.world();
+        if world.now >= world.servers[self.number].cut_off_until {
+            world.tell_others(Some(self.number), || News::Notice(notice.clone()));
+        }
+    }
 }
 
-impl fmt::Debug for Machine {
+impl fmt::Debug for Machine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Machine").finish_non_exhaustive()
+        f.debug_struct("Machine").field("number", &self.number).finish_non_exhaustive()
     }
 }

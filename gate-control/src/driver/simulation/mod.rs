@@ -1,12 +1,13 @@
 //! The real driver, plane, ledger, replicas and token path, in a world that one seed decides.
 //!
-//! There is one thread. The driver runs as it does in production, and whenever it waits for its host
-//! or its store, the rest of the world runs inside that call. A crash unwinds out of the call.
+//! There is one thread. Each driver runs as it does in production, in a coroutine that yields to the
+//! rest of the world whenever it waits for its host or its store. A crash unwinds out of the call.
 //! `docs/testing.md` lists the faults and the checks.
 
 #[macro_use]
 mod trace;
 
+mod deployment;
 mod disk;
 mod engine;
 mod faults;
@@ -19,49 +20,52 @@ mod oracle;
 mod scenarios;
 mod seeds;
 mod server;
+mod sharing;
+mod traps;
 mod world;
 
 use std::cell::{RefCell, RefMut};
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 
-use self::machine::{Crash, Machine};
+use corosensei::Coroutine;
+
+use self::machine::Machine;
 use self::oracle::Order;
 use self::trace::Trace;
 use self::world::{MILLISECOND, Micros, SECOND, World};
-use super::{Driver, Host, Job, View};
+use super::{Job, View};
 use crate::api::types::Receipt;
 
 /// Far longer than any recovery takes. What has not happened by then never will.
 const PATIENCE: Micros = 20 * SECOND;
 
 struct Simulation {
-    machine: Machine,
-    /// Absent while the control plane's process is.
-    driver: Option<Driver<Machine>>,
+    world: Rc<RefCell<World>>,
+    /// One for each of the world's servers.
+    machines: Vec<Coroutine<(), (), ()>>,
 }
 
 impl Simulation {
-    /// A founded store, with no gates, grants or faults yet.
-    fn new(seed: u64, lease: Micros, trace: Trace) -> Self {
-        let world = World::new(seed, lease, trace);
-        Self { machine: Machine(Rc::new(RefCell::new(world))), driver: None }
+    /// A founded store, with no gates, grants or faults yet. Several servers share it, as on etcd.
+    fn new(seed: u64, lease: Micros, servers: usize, trace: Trace) -> Self {
+        let world = Rc::new(RefCell::new(World::new(seed, lease, servers, trace)));
+        let boot = |number| {
+            let world = Rc::clone(&world);
+            Coroutine::new(move |yielder, ()| Machine { world: &world, yielder, number }.run())
+        };
+        Self { machines: (0..servers).map(boot).collect(), world }
     }
 
     fn world(&self) -> RefMut<'_, World> {
-        self.machine.0.borrow_mut()
+        self.world.borrow_mut()
     }
 
     fn run_for(&mut self, time: Micros) {
         let end = self.world().now + time;
-        self.world().server.horizon = end;
-        while self.world().now < end {
-            match catch_unwind(AssertUnwindSafe(|| self.turn())) {
-                Ok(()) => {}
-                Err(cause) if cause.is::<Crash>() => self.driver = None,
-                Err(failure) => resume_unwind(failure),
-            }
+        loop {
+            let Some(number) = self.world().run_until_a_server_wakes(end) else { return };
+            self.machines[number].resume(());
         }
     }
 
@@ -95,28 +99,12 @@ impl Simulation {
         read: impl FnOnce(&View<'_>) -> T + Send + 'static,
     ) -> Option<T> {
         let (reply, answer) = mpsc::channel();
-        self.world().server.submit(Job::Read(Box::new(move |view| _ = reply.send(read(view)))));
+        let number = self.world().any_server();
+        let job = Job::Read(Box::new(move |view| _ = reply.send(read(view))));
+        self.world().servers[number].submit(job);
         self.wait_for("a read", |_| match answer.try_recv() {
             Err(mpsc::TryRecvError::Empty) => None,
             outcome => Some(outcome.ok()),
         })
-    }
-
-    fn turn(&mut self) {
-        let machine = self.machine.clone();
-        let is_serving = match &mut self.driver {
-            Some(driver) => driver.turn(&mut self.machine).is_continue(),
-            None => {
-                let Some(settings) = self.world().await_start() else { return };
-                self.driver = Driver::begin(machine.clone(), settings, || machine.now()).ok();
-                let herald = self.driver.as_ref().map(|driver| Arc::clone(&driver.herald));
-                self.world().server.herald = herald.unwrap_or_default();
-                self.driver.is_some()
-            }
-        };
-        if !is_serving {
-            self.world().end_process();
-            self.driver = None;
-        }
     }
 }

@@ -18,6 +18,7 @@ pub(super) const DOWN: usize = 1;
 #[derive(Default)]
 pub(super) struct Stream {
     gate: usize,
+    server: usize,
     pipes: [Pipe; 2],
     /// Present while the control plane has this stream open.
     downlink: Option<mpsc::Receiver<Result<wire::Down, Dismissal>>>,
@@ -55,7 +56,9 @@ pub(super) enum Downward {
 impl World {
     pub(super) fn open_stream(&mut self, gate: usize) -> u64 {
         self.dialled += 1;
-        let stream = Stream { gate, ..Stream::default() };
+        // Each gate numbers the servers in its own order.
+        let server = (gate + self.gate(gate).replica.poll_redial().server) % self.servers.len();
+        let stream = Stream { gate, server, ..Stream::default() };
         self.streams.insert(self.dialled, stream);
         self.dialled
     }
@@ -70,12 +73,13 @@ impl World {
 
     pub(super) fn arrive_up(&mut self, id: u64, message: Option<wire::Up>) {
         let Some(stream) = self.streams.get_mut(&id) else { return };
+        let server = stream.server;
         let traffic = match message {
             Some(wire::Up { kind: Some(up::Kind::Hello(hello)) }) => {
-                if !self.server.is_running {
+                if !self.servers[server].is_running {
                     return self.end_stream(id, LinkError::Unreachable("refused".to_owned()));
                 }
-                trace!(self, "gate-{} > Hello, on stream {id}", stream.gate);
+                trace!(self, "gate-{} > Hello, to server-{server} on stream {id}", stream.gate);
                 self.trace.count_if(!hello.holds.is_empty(), Seen::HoldOutlivedItsStream);
                 let (downlink, receiver) = mpsc::channel(DOWNLINK);
                 (stream.downlink, stream.inlet) = (Some(receiver), Some(downlink.downgrade()));
@@ -92,7 +96,7 @@ impl World {
                 Traffic::Disconnected
             }
         };
-        self.server.traffic.push_back((SessionId(id), traffic));
+        self.servers[server].traffic.push_back((SessionId(id), traffic));
     }
 
     pub(super) fn arrive_down(&mut self, id: u64, message: Downward) {
@@ -131,10 +135,10 @@ impl World {
     }
 
     /// Without power, the control plane's machine does not even close its sockets.
-    pub(super) fn drop_streams(&mut self, lost_power: bool) {
+    pub(super) fn drop_streams(&mut self, server: usize, lost_power: bool) {
         let mut open = Vec::new();
         for (&id, stream) in &mut self.streams {
-            if stream.downlink.take().is_some() {
+            if stream.server == server && stream.downlink.take().is_some() {
                 stream.pipes[DOWN].is_severed |= lost_power;
                 open.push(id);
             }
@@ -156,6 +160,10 @@ impl World {
     pub(super) fn last_arrival(&self) -> Micros {
         let pipes = self.streams.values().flat_map(|stream| stream.pipes);
         pipes.map(|pipe| pipe.last_arrival).fold(self.now, Micros::max)
+    }
+
+    pub(super) fn server_of(&self, gate: usize) -> Option<usize> {
+        Some(self.streams.get(&self.gates[&gate].stream?)?.server)
     }
 
     pub(super) fn is_sound(&self, id: u64) -> bool {

@@ -8,7 +8,7 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 use super::oracle::{Attempt, Deed, GRANTS, Key, Order, SPARE, Version, Witness, owner};
 use super::trace::Seen;
 use super::world::{Event, MILLISECOND, Micros, World};
-use crate::api::types::{Action, ActionRequest, Code, NewGrant, Outcome, Receipt};
+use crate::api::types::{Action, ActionRequest, Code, GateOutcome, NewGrant, Outcome, Receipt};
 use crate::driver::handle::PendingWrite;
 use crate::driver::{Done, Job};
 use crate::ledger::tests::request;
@@ -21,7 +21,8 @@ pub(super) struct Operator {
     orders: Vec<(Order, Option<Result<Receipt>>)>,
     /// The order behind each attempt.
     attempts: Vec<usize>,
-    awaited: Vec<(usize, oneshot::Receiver<Result<Done>>)>,
+    /// Each with its server.
+    awaited: Vec<(usize, usize, oneshot::Receiver<Result<Done>>)>,
     /// Attempts that are on their way to the control plane.
     planned: usize,
     /// The least wait before a retry.
@@ -66,7 +67,7 @@ impl World {
         // Two people may have the same idea.
         let last = self.operator.orders.last().map(|(order, _)| *order);
         let order = last.filter(|_| self.one_in(8)).unwrap_or_else(|| self.invent_order());
-        let lease = self.server.lease();
+        let lease = self.deployment.lease();
         let id = self.operator.orders.len();
         self.operator.orders.push((order, None));
         // A slow order is overtaken by later ones, and a hasty client repeats its own.
@@ -82,34 +83,36 @@ impl World {
 
     pub(super) fn attempt(&mut self, id: usize) {
         self.operator.planned -= 1;
+        let server = self.any_server();
         // Receipts are not to be trusted on an old copy, as the manual says.
-        if !self.server.is_running || self.oracle.is_on_old_copy() {
+        if !self.servers[server].is_running || self.oracle.is_on_old_copy() {
             return self.retry(id);
         }
         let number = self.operator.attempts.len();
         self.operator.attempts.push(id);
         let attempt = self.operator.attempt(number);
-        trace!(self, "operator: {attempt:?}");
+        trace!(self, "operator: {attempt:?} to server-{server}");
         let is_busy = self.weather.is_some() && self.one_in(4);
-        let queued = if is_busy { self.dice.u64(..self.server.lease()) } else { 0 };
-        let arrived = self.server.clocks(self.now.saturating_sub(queued)).clock;
-        let patience = Duration::from_micros(self.dice.u64(..self.server.lease()));
+        let queued = if is_busy { self.dice.u64(..self.deployment.lease()) } else { 0 };
+        let arrived = self.clocks(server, self.now.saturating_sub(queued)).clock;
+        let patience = Duration::from_micros(self.dice.u64(..self.deployment.lease()));
         let give_up_at = (self.weather.is_some() && self.one_in(4)).then(|| arrived + patience);
         let (reply, answer) = oneshot::channel();
         let request = to_request(attempt);
-        let announcement = self.server.herald.announce(&self.server.directory, &request);
+        let to = &mut self.servers[server];
+        let announcement = to.herald.announce(&to.directory, &request);
         let write = PendingWrite { request, arrived, give_up_at, reply, announcement };
-        self.server.submit(Job::Write(Box::new(write)));
+        to.submit(Job::Write(Box::new(write)));
         self.collect_downlinks();
-        self.operator.awaited.push((number, answer));
+        self.operator.awaited.push((number, server, answer));
     }
 
     pub(super) fn collect_answers(&mut self) {
-        for (number, mut answer) in std::mem::take(&mut self.operator.awaited) {
+        for (number, server, mut answer) in std::mem::take(&mut self.operator.awaited) {
             let attempt = self.operator.attempt(number);
             match answer.try_recv() {
-                Err(TryRecvError::Empty) => self.operator.awaited.push((number, answer)),
-                Ok(Ok(done)) => self.take_receipt(attempt, done),
+                Err(TryRecvError::Empty) => self.operator.awaited.push((number, server, answer)),
+                Ok(Ok(done)) => self.take_receipt(attempt, server, done),
                 Ok(Err(problem)) if problem.code != Code::OutcomeUnknown => {
                     trace!(self, "operator: attempt {number} is refused: {problem}");
                     self.oracle.judge_rejection(attempt);
@@ -125,13 +128,14 @@ impl World {
         }
     }
 
-    pub(super) fn abandon_attempts(&mut self) {
-        let awaited = std::mem::take(&mut self.operator.awaited);
-        awaited.into_iter().for_each(|(number, _)| self.outcome_unknown(number));
+    pub(super) fn abandon_attempts(&mut self, server: usize) {
+        let lost = Vec::from_iter(self.operator.awaited.extract_if(.., |it| it.1 == server));
+        lost.into_iter().for_each(|(number, ..)| self.outcome_unknown(number));
     }
 
     /// The instant of the answer is the earliest at which a caller could act on it.
-    fn take_receipt(&mut self, attempt: Attempt, Done { receipt, nonce, .. }: Done) {
+    fn take_receipt(&mut self, attempt: Attempt, server: usize, done: Done) {
+        let Done { receipt, nonce, .. } = done;
         trace!(self, "operator: attempt {} gets {}", attempt.number, describe(&receipt));
         let witnesses = self.gates.iter().map(|(&gate, it)| {
             let open = it.requests.iter().map(|request| request.holder).collect();
@@ -142,6 +146,12 @@ impl World {
         assert_eq!(first.id, attempt.id, "the receipt is another order's");
         self.audit_leases();
 
+        let is_far = |it: &GateOutcome| {
+            let mut gates = self.gates.keys().filter(|gate| it.gate == format!("gate-{gate}"));
+            let far = gates.any(|gate| self.server_of(*gate).is_some_and(|its| its != server));
+            far && it.outcome == Outcome::Confirmed
+        };
+        self.trace.count_if(receipt.gates.iter().any(is_far), Seen::ConfirmedOnAnotherReplica);
         let has = |outcome| receipt.gates.iter().any(|gate| gate.outcome == outcome);
         self.trace.count_if(has(Outcome::Confirmed), Seen::ReceiptConfirmed);
         self.trace.count_if(has(Outcome::Fenced), Seen::ReceiptFenced);
@@ -166,7 +176,7 @@ impl World {
 
     fn retry(&mut self, id: usize) {
         if self.operator.answer(id).is_none() {
-            let window = self.pick(&[1, 20, 100]) * self.server.lease() / 100;
+            let window = self.pick(&[1, 20, 100]) * self.deployment.lease() / 100;
             let at = self.now + self.operator.retry_after + self.dice.u64(..=window);
             self.operator.planned += 1;
             self.plan(at, Event::Attempt(id));
@@ -191,8 +201,8 @@ impl World {
     }
 
     fn invent_deadline(&mut self) -> Timestamp {
-        let most = self.pick(&[2, 10, 10_000]) * self.server.lease();
-        self.server.wall(self.now + self.dice.u64(..most))
+        let most = self.pick(&[2, 10, 10_000]) * self.deployment.lease();
+        self.deployment.wall(self.now + self.dice.u64(..most))
     }
 
     /// Mostly one that makes sense, and more often a loosening than not, so that work goes on.

@@ -4,13 +4,13 @@ use gate_core::{Reason, Verdict};
 use jiff::SignedDuration;
 
 use super::Simulation;
+use super::deployment::Swap;
 use super::faults::Fault;
 use super::gate::{SLOW, TRUE};
-use super::machine::{Mishap, Site, Trap};
 use super::oracle::Deed::{self, Pause, Release, Revoke, SetBudget};
 use super::oracle::Order::On;
-use super::server::Swap;
 use super::trace::Trace;
+use super::traps::{Mishap, Site, Trap};
 use super::world::{MILLISECOND, Micros, SECOND};
 use crate::api::types::Outcome::{self, Confirmed, Fenced};
 use crate::api::types::Receipt;
@@ -35,7 +35,7 @@ fn a_disconnected_gate_is_fenced_only_after_a_lease_and_the_drift_allowance() {
 
 #[test]
 fn the_drift_allowance_covers_the_longest_lease_on_the_slowest_clock() {
-    let mut sim = Simulation::new(0, 60 * SECOND, Trace::default());
+    let mut sim = Simulation::new(0, 60 * SECOND, 1, Trace::default());
     sim.create(TEAM, None);
     let gate = sim.world().start_gate(SLOW);
     sim.wait_for("the first lease", |sim| sim.lease_end(gate));
@@ -62,7 +62,7 @@ fn the_longer_lease_fences_across_two_restarts() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     sim.strike(Fault::Partition, 0);
     for _ in 0..2 {
-        sim.world().restart(LEASE / 10);
+        sim.world().restart(0, LEASE / 10);
         sim.run_for(LEASE / 4);
     }
     let receipt = sim.order(On(TEAM, Revoke));
@@ -74,7 +74,7 @@ fn the_longer_lease_fences_across_two_restarts() {
 #[test]
 fn an_expiry_that_has_fallen_due_reaches_the_gate_before_its_next_lease() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
-    let in_an_hour = sim.world().server.wall(3600 * SECOND);
+    let in_an_hour = sim.world().deployment.wall(3600 * SECOND);
     sim.order(On(TEAM, Deed::Extend(in_an_hour)));
     let (request, lease_end) = (sim.admit(0, TEAM), sim.lease_end(0));
     sim.world().step_wall_clock(SignedDuration::from_hours(1));
@@ -115,7 +115,7 @@ fn a_repeat_after_a_crash_does_not_claim_that_nothing_was_cut() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     sim.admit(0, TEAM);
     let crash = Trap { site: Site::BeforeReceipts, spared: 0, mishap: Mishap::Crash };
-    sim.world().server.traps.push(crash);
+    sim.world().servers[0].traps.push(crash);
     // The gate is back, and has said what it cut, before there is a receipt to note it on.
     sim.world().operator.retry_after = LEASE;
     let receipt = sim.order(On(TEAM, Revoke));
@@ -124,8 +124,8 @@ fn a_repeat_after_a_crash_does_not_claim_that_nothing_was_cut() {
 
 #[test]
 fn a_stop_in_an_early_part_of_an_update_is_counted_on_its_receipt() {
-    let mut sim = Simulation::new(0, LEASE, Trace::default());
-    sim.world().server.settings.pace.grants_per_part = 1;
+    let mut sim = Simulation::new(0, LEASE, 1, Trace::default());
+    sim.world().deployment.settings.pace.grants_per_part = 1;
     sim.populate(1, &[(TEAM, None), (AGENT, None), (SIBLING, None)]);
     sim.admit(0, AGENT);
     let [pause, _] =
@@ -210,7 +210,7 @@ fn nested_budgets_are_met_exactly_by_many_small_spends() {
 impl Simulation {
     /// Gates numbered from 0, which have these grants, with these budgets, and a lease.
     fn serving(gates: usize, grants: &[(usize, Option<u64>)]) -> Self {
-        let mut sim = Self::new(0, LEASE, Trace::default());
+        let mut sim = Self::new(0, LEASE, 1, Trace::default());
         sim.populate(gates, grants);
         sim
     }

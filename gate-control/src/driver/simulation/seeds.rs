@@ -10,7 +10,8 @@ use super::Simulation;
 use super::faults::LEASES;
 use super::trace::{Seen, Trace};
 
-const SEEDS: u64 = 2000;
+const SEEDS: u64 = 2500;
+const SERVERS: [usize; 5] = [1, 1, 1, 2, 3];
 /// How long the faults go on, in leases.
 const STORM: Range<u64> = 4..16;
 /// How much of a failed run's trace is shown unasked.
@@ -65,7 +66,8 @@ fn a_seed_gives_the_same_trace_twice() {
 /// Returns whether it passed.
 fn run(seed: u64, trace: Trace) -> (bool, Trace) {
     let lease = LEASES[usize::try_from(seed % LEASES.len() as u64).unwrap()];
-    let mut sim = Simulation::new(seed, lease, trace);
+    let servers = SERVERS[usize::try_from(seed % SERVERS.len() as u64).unwrap()];
+    let mut sim = Simulation::new(seed, lease, servers, trace);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         sim.world().start_storm();
         let leases = sim.world().dice.u64(STORM);

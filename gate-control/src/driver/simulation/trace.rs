@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gate_core::Reason;
 
 use super::faults::Fault;
-use super::machine::Site;
+use super::traps::Site;
 use super::world::{Micros, SECOND};
 
 /// Adds a line to a world's trace. The arguments are evaluated only if it keeps one.
@@ -78,6 +78,10 @@ seen! {
     OldCopyRefused,
     OldBudgetSpentExactly,
     BooksExact,
+    AppendOvertaken,
+    AppendStraggled,
+    ConfirmedOnAnotherReplica,
+    GateMovedWithinItsLease,
 }
 
 const REFUSALS: [Reason; 13] = [

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use gate_core::protocol::wire;
 
+use super::deployment::Deployment;
 use super::disk::Disk;
 use super::faults::Weather;
 use super::gate::Gate;
@@ -13,6 +14,8 @@ use super::operator::Operator;
 use super::oracle::Oracle;
 use super::server::Server;
 use super::trace::Trace;
+use crate::ledger::Entry;
+use crate::store::{Head, News};
 
 /// True time, which is also the rate of the control plane's clock.
 pub(super) type Micros = u64;
@@ -26,7 +29,8 @@ pub(super) struct World {
     /// Events of one instant happen in the order in which they were planned.
     agenda: BTreeMap<(Micros, u64), Event>,
     planned: u64,
-    pub(super) server: Server,
+    pub(super) deployment: Deployment,
+    pub(super) servers: Vec<Server>,
     pub(super) disk: Disk,
     pub(super) streams: BTreeMap<u64, Stream>,
     pub(super) dialled: u64,
@@ -44,6 +48,9 @@ pub(super) enum Event {
     /// `None` ends the stream.
     Up(u64, Option<wire::Up>),
     Down(u64, Downward),
+    News(usize, News),
+    /// An append that reaches the store after its call has failed, and how many swaps came before.
+    Straggler(Head, Vec<Entry>, u32),
     Link(usize),
     Engine(usize),
     Attempt(usize),
@@ -52,13 +59,14 @@ pub(super) enum Event {
 }
 
 impl World {
-    pub(super) fn new(seed: u64, lease: Micros, trace: Trace) -> Self {
+    pub(super) fn new(seed: u64, lease: Micros, servers: usize, trace: Trace) -> Self {
         Self {
             now: 0,
             dice: Rng::with_seed(seed),
             agenda: BTreeMap::new(),
             planned: 0,
-            server: Server::new(lease),
+            deployment: Deployment::new(lease),
+            servers: (0..servers).map(|_| Server::default()).collect(),
             disk: Disk::founded(),
             streams: BTreeMap::new(),
             dialled: 0,
@@ -82,19 +90,28 @@ impl World {
         self.plan(at, event);
     }
 
-    /// Runs the world until `end`, or until `is_done`, while the driver stands still.
-    pub(super) fn run_until(&mut self, end: Micros, is_done: impl Fn(&Self) -> bool) {
+    /// Returns which server should run next, or `None` at `end`.
+    pub(super) fn run_until_a_server_wakes(&mut self, end: Micros) -> Option<usize> {
         self.collect_output();
-        while !is_done(self) {
-            let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end) else {
-                self.now = self.now.max(end);
-                return;
+        loop {
+            if let Some(number) = self.servers.iter().position(|it| it.is_awake(self.now)) {
+                return Some(number);
+            }
+            let until = self.servers.iter().map(|server| server.wakes_at).fold(end, Micros::min);
+            let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= until) else {
+                if self.now == end {
+                    return None;
+                }
+                self.now = until;
+                continue;
             };
             let ((at, _), event) = next.remove_entry();
             self.now = at;
             match event {
                 Event::Up(stream, message) => self.arrive_up(stream, message),
                 Event::Down(stream, message) => self.arrive_down(stream, message),
+                Event::News(server, news) => self.arrive_news(server, news),
+                Event::Straggler(head, entries, swaps) => self.straggle(head, &entries, swaps),
                 Event::Link(gate) => self.ring_link(gate),
                 Event::Engine(gate) => self.run_engine(gate),
                 Event::Attempt(order) => self.attempt(order),
@@ -102,10 +119,6 @@ impl World {
                 Event::Fault => self.strike_at_random(),
             }
         }
-    }
-
-    pub(super) fn run_for(&mut self, time: Micros) {
-        self.run_until(self.now + time, |_| false);
     }
 
     /// Takes what the driver has sent and answered, before any time passes.
@@ -125,6 +138,10 @@ impl World {
     /// Drawn as a `u32`, so that a seed means the same on every platform.
     pub(super) fn index(&mut self, length: usize) -> usize {
         self.dice.u32(..u32::try_from(length).unwrap()) as usize
+    }
+
+    pub(super) fn any_server(&mut self) -> usize {
+        self.index(self.servers.len())
     }
 
     pub(super) fn any_gate(&mut self) -> usize {

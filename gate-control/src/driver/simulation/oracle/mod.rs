@@ -146,7 +146,9 @@ impl Oracle {
         self.memory.clone()
     }
 
-    pub(super) fn started(&mut self, lease: Micros) {
+    /// Other replicas may have granted the old lease up to `beside_others_at`.
+    pub(super) fn started(&mut self, beside_others_at: Option<Micros>, lease: Micros) {
+        beside_others_at.into_iter().for_each(|now| self.stopped(now));
         (self.lease, self.longest_lease) = (lease, self.longest_lease.max(lease));
     }
 
