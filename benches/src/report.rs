@@ -15,9 +15,8 @@ pub struct Report {
 }
 
 impl Report {
-    /// Takes the names to run from the command line.
-    pub fn from_args() -> Self {
-        Self { wanted: std::env::args().skip(1).collect(), rows: 0, missed: 0 }
+    pub fn of(wanted: Vec<String>) -> Self {
+        Self { wanted, rows: 0, missed: 0 }
     }
 
     /// Whether the benchmark of this name was asked for.

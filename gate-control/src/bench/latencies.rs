@@ -35,6 +35,7 @@ impl Span {
 /// One call, with its times counted from its sending.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample {
+    pub sent: Instant,
     pub first: Duration,
     pub last: Duration,
     pub answer: Duration,
@@ -54,7 +55,7 @@ impl Sample {
                 return Err(io::Error::other(message));
             }
             let [first, last, answer] = [first, last, answered].map(|time| time.since(sent));
-            Ok(Self { first, last, answer, was_behind })
+            Ok(Self { sent, first, last, answer, was_behind })
         };
         timings.iter().zip(spans).map(sample).collect()
     }

@@ -55,6 +55,10 @@ impl OwnPlane {
         Ok(Access { operator: config("admin")?, gate: config("gate")?, direct: Some(self.address) })
     }
 
+    pub fn process_id(&self) -> Option<u32> {
+        self.process.as_ref().map(Process::id)
+    }
+
     /// Kills it, and starts it again on the same port.
     pub fn restart(&mut self) -> io::Result<()> {
         self.process = None;

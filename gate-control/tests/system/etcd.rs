@@ -187,7 +187,7 @@ fn trail_is_pruned_to_its_limit_and_says_so_and_no_stop_is_forgotten() {
     wait_until("the pruning", || {
         round += 1;
         plane.admin().post("/v1/imports", import(&format!("r{round}-"), 300)).ok::<Imported>();
-        plane.admin().get("/v1/audit").ok::<serde_json::Value>()["skipped"].as_u64() > Some(10)
+        plane.log().contains("the audit trail now begins after")
     });
     plane.restart();
     link.heal();

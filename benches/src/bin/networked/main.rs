@@ -8,6 +8,7 @@ mod fleet;
 mod floors;
 mod footprint;
 mod peers;
+mod replicas;
 mod stop;
 
 use std::path::PathBuf;
@@ -29,6 +30,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("idle", footprint::idle),
     ("sync", footprint::first_sync),
     ("fleet", fleet::run),
+    ("replicas", replicas::run),
 ];
 /// Between stops, as in `haltgate bench stop`. Every process is asleep again well within it.
 const PERIOD: Duration = Duration::from_millis(5);

@@ -7,7 +7,7 @@ use super::oracle::{Deed, GRANTS, Order, SPARE};
 use super::trace::Seen;
 use super::world::{SECOND, World};
 use crate::api::types::{Grant, Outcome};
-use crate::driver::Job;
+use crate::driver::{Job, View};
 
 impl Simulation {
     pub(super) fn heal(&mut self) {
@@ -37,11 +37,15 @@ impl Simulation {
             if !sim.world().is_settled() {
                 return None;
             }
-            let gates = sim.read(|view| view.plane.gates(view.now.clock))?;
-            let counted = Vec::from_iter(gates.iter().filter(|gate| gate.state != "lost"));
-            let world = sim.world();
-            let all_live = counted.iter().all(|gate| gate.state == "live");
-            (all_live && counted.len() == world.gates.len() && world.is_settled()).then_some(())
+            for number in 0..sim.machines.len() {
+                let gates = |view: &View<'_>| view.plane.gates(view.now.clock);
+                let gates =
+                    sim.read_on(number, move |it| (!it.is_stopping).then(|| gates(it)))??;
+                let counted = Vec::from_iter(gates.iter().filter(|gate| gate.state != "lost"));
+                let all_live = counted.iter().all(|gate| gate.state == "live");
+                (all_live && counted.len() == sim.world().gates.len()).then_some(())?;
+            }
+            sim.world().is_settled().then_some(())
         });
     }
 

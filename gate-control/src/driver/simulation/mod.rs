@@ -98,8 +98,16 @@ impl Simulation {
         &mut self,
         read: impl FnOnce(&View<'_>) -> T + Send + 'static,
     ) -> Option<T> {
-        let (reply, answer) = mpsc::channel();
         let number = self.world().any_server();
+        self.read_on(number, read)
+    }
+
+    fn read_on<T: Send + 'static>(
+        &mut self,
+        number: usize,
+        read: impl FnOnce(&View<'_>) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = mpsc::channel();
         let job = Job::Read(Box::new(move |view| _ = reply.send(read(view))));
         self.world().servers[number].submit(job);
         self.wait_for("a read", |_| match answer.try_recv() {

@@ -5,12 +5,9 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use gate_control::bench::{Slot, Timing};
-use gate_control::chaos::Process;
+use gate_control::chaos::Cluster;
 use prost::Message;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -29,29 +26,17 @@ const PROGRAM: &str = "etcd";
 const KEY: &[u8] = b"/peer/stops";
 
 pub struct Etcd {
-    urls: Vec<String>,
-    _process: Process,
+    pub urls: Vec<String>,
+    _cluster: Cluster,
     _folder: TempDir,
 }
 
 impl Etcd {
-    pub fn start(_members: usize) -> io::Result<Self> {
-        let folder = tempfile::tempdir()?;
-        let free = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr();
-        let (url, peer) = (format!("http://{}", free()?), format!("http://{}", free()?));
-        let mut command = Command::new(PROGRAM);
-        command.arg("--data-dir").arg(folder.path()).stderr(Stdio::null());
-        command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
-        command.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]);
-        command.args(["--initial-cluster", &format!("default={peer}")]);
-        let process = Process::spawn(&mut command).map_err(needs(PROGRAM))?;
-        for _ in 0..300 {
-            if Client::open(&url).is_ok() {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(100));
-        }
-        Ok(Self { urls: vec![url], _process: process, _folder: folder })
+    pub fn start(members: usize) -> io::Result<Self> {
+        let program = Cluster::find_program().ok_or_else(|| io::ErrorKind::NotFound.into());
+        let (program, folder) = (program.map_err(needs(PROGRAM))?, tempfile::tempdir()?);
+        let cluster = Cluster::start(&program, folder.path(), members)?;
+        Ok(Self { urls: cluster.urls(), _cluster: cluster, _folder: folder })
     }
 
     /// Puts go to the first member, and the watcher is on the last.
