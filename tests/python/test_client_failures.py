@@ -212,3 +212,44 @@ def test_bad_settings_are_refused_without_being_repeated(url, token):
     with pytest.raises(api.ConfigError) as raised:
         haltgate.Client(url, token)
     assert TOKEN not in "".join(traceback.format_exception(raised.value))
+
+
+READY = answer(200, b"ok\n")
+
+
+def posts(*servers):
+    return [it for server in servers for it in server.requests if it.command == "POST"]
+
+
+def test_dead_unready_and_silent_replicas_are_passed_over(serve, call):
+    released = threading.Event()
+    silent = serve(lambda _: released.wait(PATIENCE_S))
+    unready, sound = serve(refuse(503, "unavailable")), serve(READY, answer(200, RECEIPT))
+    urls = f"http://127.0.0.1:{free_port()}, {unready.url},{silent.url}/,{sound.url},"
+
+    receipt = call(urls, "revoke", "a")
+
+    released.set()
+    assert receipt.id == 7
+    assert posts(unready, silent) == []
+
+
+@pytest.mark.parametrize("ending", [hang_up, answer(202, {**RECEIPT, "complete": False})])
+def test_write_that_one_replica_leaves_unfinished_is_repeated_under_its_key(serve, call, ending):
+    first = serve(READY, ending, refuse(503, "unavailable"))
+    second = serve(READY, answer(200, RECEIPT))
+
+    assert call(f"{first.url},{second.url}", "revoke", "a").complete
+
+    sent, repeated = posts(first, second)
+    assert sent.headers["Idempotency-Key"] == repeated.headers["Idempotency-Key"]
+
+
+def test_refusal_by_one_replica_is_final_but_settles_no_doubt_about_another(serve, call):
+    refusing, spare = serve(READY, refuse(404, "not_found")), serve(READY)
+    with pytest.raises(api.NotFound):
+        call(f"{refusing.url},{spare.url}", "revoke", "a")
+    assert spare.requests == []
+
+    with pytest.raises(api.OutcomeUnknown):
+        call(f"{serve(READY, hang_up).url},{refusing.url}", "revoke", "a")

@@ -17,7 +17,7 @@ import httpx
 from haltgate.client._calls import Page
 from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._reads import Reads
-from haltgate.client._settings import find_token, find_url, tls_context
+from haltgate.client._settings import find_token, find_urls, tls_context
 from haltgate.client._times import Duration, milliseconds
 from haltgate.client._writes import Writes
 
@@ -39,7 +39,9 @@ class _Api(Reads, Writes):
 
     def __init__(self, url: str | None, token: str | None, timeout: Duration) -> None:
         timeout_s = milliseconds("timeout", timeout) / 1000
-        self._endpoint = Endpoint(find_url(url), find_token(token), timeout_s)
+        urls = find_urls(url)
+        self._endpoint = Endpoint(urls, find_token(token), timeout_s)
+        self._tls = tls_context(urls)
 
     @property
     def url(self) -> str:
@@ -62,7 +64,7 @@ class Client(_Api):
         self, url: str | None = None, token: str | None = None, *, timeout: Duration = _TIMEOUT_S
     ) -> None:
         super().__init__(url, token, timeout)
-        self._transport = httpx.HTTPTransport(verify=tls_context(self.url), limits=_LIMITS)
+        self._transport = httpx.HTTPTransport(verify=self._tls, limits=_LIMITS)
 
     def close(self) -> None:
         """Closes the connections of calls under way. An idle client has none."""
@@ -110,7 +112,7 @@ class AsyncClient(_Api):
         self, url: str | None = None, token: str | None = None, *, timeout: Duration = _TIMEOUT_S
     ) -> None:
         super().__init__(url, token, timeout)
-        self._transport = httpx.AsyncHTTPTransport(verify=tls_context(self.url), limits=_LIMITS)
+        self._transport = httpx.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS)
 
     async def aclose(self) -> None:
         """Closes the connections of calls under way. An idle client has none."""

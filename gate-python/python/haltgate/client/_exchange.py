@@ -4,7 +4,8 @@ import re
 import secrets
 import ssl
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeVar
 from urllib.parse import quote, urlencode
 
@@ -37,10 +38,16 @@ Plan = Generator[httpx.Request | float, httpx.Response | Exception | None, T]
 
 _CONNECT_TIMEOUT_S = 5.0
 _RETRY_DELAYS_S = (0.05, 0.2, 0.75)
+# Replicas are all unavailable during an election.
+_REPLICATED_RETRY_DELAYS_S = (*_RETRY_DELAYS_S, 1.5, 2.5)
+_PROBE_TIMEOUT_S = 1.5
+# How long the first replica may keep a request before another is asked: three default leases.
+_FIRST_TURN_S = 15.0
 _BODY_BYTES = 64 * 1024
 # The ledger looks the idempotency key up before it gives these, so they prove that an earlier
 # attempt failed too. `Unauthenticated` does not: a write can revoke the key that sent it.
 _CONCLUSIVE = (Conflict, Invalid, LimitExceeded, NotFound, VersionMismatch)
+_PASSING = ("busy", "outcome_unknown", "unavailable")
 # Under TLS 1.3, a client learns that its certificate was refused only after it has sent.
 _REFUSED_HANDSHAKE = re.compile(r"CERTIFICATE|UNKNOWN_CA|ALERT_DECRYPT_ERROR")
 
@@ -48,18 +55,20 @@ _REFUSED_HANDSHAKE = re.compile(r"CERTIFICATE|UNKNOWN_CA|ALERT_DECRYPT_ERROR")
 class Endpoint:
     """Plans requests to one control plane, under one token."""
 
-    def __init__(self, url: str, token: str, timeout_s: float) -> None:
-        self.url = url
+    def __init__(self, urls: list[str], token: str, timeout_s: float) -> None:
+        self.url = ",".join(urls)
+        #: The replica that last answered comes first.
+        self._urls = urls
         self._token = token
         self._timeout_s = timeout_s
 
     def read(
         self, kind: type[T], route: str, query: Fields | None = None, *, extra_s: float = 0
     ) -> Plan[T]:
-        return self._attempts(kind, self._request(route, query or {}, None, extra_s))
+        return self._attempts(kind, _Call.of(route, query or {}, None, extra_s))
 
     def dry_run(self, kind: type[T], route: str, body: Fields) -> Plan[T]:
-        return self._attempts(kind, self._request(route, {}, {**body, "dry_run": True}))
+        return self._attempts(kind, _Call.of(route, {}, {**body, "dry_run": True}))
 
     def write(
         self,
@@ -74,47 +83,75 @@ class Endpoint:
         if not re.fullmatch(r"[!-~]+", key) or SECRET.search(key):
             raise Invalid("an idempotency key is printable ASCII with no space or secret in it")
         wait_ms = None if wait is None else milliseconds("wait", wait)
-        request = self._request(route, {"wait_ms": wait_ms}, body)
-        request.headers["Idempotency-Key"] = key
-        result = yield from self._attempts(kind, request, key)
+        call = replace(_Call.of(route, {"wait_ms": wait_ms}, body), key=key)
+        result = yield from self._attempts(kind, call)
+        if not result.complete and wait is None and len(self._urls) > 1:
+            # A replica that is shutting down stops waiting for the gates, and another can finish.
+            with suppress(ClientError):
+                result = yield from self._attempts(kind, call)
         if not result.complete:
             raise Incomplete(result, key)
         return result
 
-    def _request(
-        self, route: str, query: Fields, body: Fields | None, extra_s: float = 0
-    ) -> httpx.Request:
-        target = f"{route}?{urlencode(_present(query), errors='replace')}".removesuffix("?")
-        if SECRET.search(target):
-            raise Invalid("a key or token was given as a name or filter; it was not sent")
+    def _request(self, url: str, call: "_Call", timeout_s: float) -> httpx.Request:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
-        timeout = httpx.Timeout(self._timeout_s + extra_s, connect=_CONNECT_TIMEOUT_S)
+        if call.key:
+            headers["Idempotency-Key"] = call.key
+        timeout = httpx.Timeout(timeout_s + call.extra_s, connect=_CONNECT_TIMEOUT_S)
         try:
             return httpx.Request(
-                "GET" if body is None else "POST",
-                f"{self.url}/v1/{target}",
+                "GET" if call.content is None else "POST",
+                f"{url}/v1/{call.target}",
                 headers=headers,
-                content=None if body is None else _encode(body),
+                content=call.content,
                 extensions={"timeout": timeout.as_dict()},
             )
         except httpx.InvalidURL:
             raise LimitExceeded("a name or filter is too long for a URL") from None
 
-    def _attempts(self, kind: type[T], request: httpx.Request, key: str | None = None) -> Plan[T]:
-        doubt = None
-        delays = iter(_RETRY_DELAYS_S)
+    def _attempts(self, kind: type[T], call: "_Call") -> Plan[T]:
+        urls, is_replicated = self._urls, len(self._urls) > 1
+        delays = iter(_REPLICATED_RETRY_DELAYS_S if is_replicated else _RETRY_DELAYS_S)
+        timeout_s = min(self._timeout_s, _FIRST_TURN_S) if is_replicated else self._timeout_s
+        doubts: dict[str, str] = {}
         while True:
-            outcome = self._interpret(kind, (yield request))
-            if not isinstance(outcome, _Failure):
-                return outcome
-            if outcome.may_have_committed:
-                doubt = doubt or outcome.cause
-            if not outcome.is_worth_retrying or (delay := next(delays, None)) is None:
+            is_hopeful = False
+            for place, url in enumerate(urls):
+                request = self._request(url, call, timeout_s)
+                unready = (yield from self._probe(url)) if is_replicated else None
+                outcome = unready or self._interpret(kind, (yield request))
+                if not isinstance(outcome, _Failure):
+                    self._urls = urls[place:] + urls[:place]
+                    return outcome
+                if outcome.may_have_committed:
+                    doubts.setdefault(url, outcome.cause)
+                    is_hopeful |= timeout_s < self._timeout_s
+                    timeout_s = self._timeout_s
+                is_hopeful = not outcome.is_final and (is_hopeful or outcome.is_worth_retrying)
+                if outcome.is_final:
+                    break
+            if not is_hopeful or (delay := next(delays, None)) is None:
                 break
             yield delay
-        if key and doubt and not isinstance(outcome.error, _CONCLUSIVE):
-            raise OutcomeUnknown(doubt, key)
+        if isinstance(outcome.error, _CONCLUSIVE):
+            # Another replica may still be about to commit its attempt.
+            doubts.pop(url, None)
+        if call.key and doubts:
+            raise OutcomeUnknown(next(iter(doubts.values())), call.key)
         raise outcome.error
+
+    def _probe(self, url: str) -> "Plan[_Failure | None]":
+        """A frozen replica accepts connections, and would keep a stop for its whole time-out."""
+        timeout = httpx.Timeout(_PROBE_TIMEOUT_S).as_dict()
+        reply = yield httpx.Request("GET", f"{url}/readyz", extensions={"timeout": timeout})
+        if not isinstance(reply, httpx.Response):
+            failure, is_hopeful = self._broken_link(reply), not _is_refused_handshake(reply)
+            return replace(failure, may_have_committed=False, is_worth_retrying=is_hopeful)
+        if not reply.is_server_error:
+            return None
+        cause = "no replica is ready"
+        error = self._unreachable(cause, "that etcd has a quorum")
+        return _Failure(cause, error, may_have_committed=False, is_worth_retrying=True)
 
     def _interpret(self, kind: type[T], reply: httpx.Response | Exception | None) -> "T | _Failure":
         if not isinstance(reply, httpx.Response):
@@ -130,7 +167,8 @@ class Endpoint:
         error = REFUSALS.get(problem.code, Refused)(message)
         error.code = problem.code
         if problem.code in REFUSALS or reply.is_client_error:
-            return _Failure(message, error, may_have_committed=False, is_worth_retrying=False)
+            may_pass = len(self._urls) > 1 and problem.code in _PASSING
+            return _Failure(message, error, may_have_committed=False, is_worth_retrying=may_pass)
         if problem.code == "outcome_unknown":
             return _Failure(message, error, may_have_committed=True, is_worth_retrying=True)
         return self._foreign(reply.status_code)
@@ -179,11 +217,33 @@ def segment(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class _Call:
+    """A request, for any replica."""
+
+    target: str
+    content: bytes | None
+    extra_s: float
+    key: str | None = None
+
+    @classmethod
+    def of(cls, route: str, query: Fields, body: Fields | None, extra_s: float = 0) -> "_Call":
+        target = f"{route}?{urlencode(_present(query), errors='replace')}".removesuffix("?")
+        if SECRET.search(target):
+            raise Invalid("a key or token was given as a name or filter; it was not sent")
+        return cls(target, None if body is None else _encode(body), extra_s)
+
+
+@dataclass(frozen=True)
 class _Failure:
     cause: str
     error: ClientError
     may_have_committed: bool
     is_worth_retrying: bool
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it is about the request, so that every replica would say the same."""
+        return isinstance(self.error, Refused) and self.error.code not in _PASSING
 
 
 @dataclass(frozen=True)

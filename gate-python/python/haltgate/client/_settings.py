@@ -16,12 +16,13 @@ DEFAULT_URL = "http://127.0.0.1:7411"
 SECRET = re.compile(r"hgt?_[0-9a-fA-F]{64}")
 
 
-def find_url(given: str | None) -> str:
-    url = (_variable("HALTGATE_URL") or DEFAULT_URL) if given is None else given
-    url = url.strip().rstrip("/")
-    if not _is_plain_url(url):
+def find_urls(given: str | None) -> list[str]:
+    """One for each replica."""
+    text = (_variable("HALTGATE_URL") or DEFAULT_URL) if given is None else given
+    urls = [url.strip().rstrip("/") for url in text.split(",") if url.strip()]
+    if not urls or not all(map(_is_plain_url, urls)):
         raise ConfigError("the URL must look like http://127.0.0.1:7411 or https://host:7411")
-    return url
+    return list(dict.fromkeys(urls))
 
 
 def find_token(given: str | None) -> str:
@@ -32,9 +33,9 @@ def find_token(given: str | None) -> str:
     return token
 
 
-def tls_context(url: str) -> ssl.SSLContext:
+def tls_context(urls: list[str]) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if httpx.URL(url).scheme == "https":
+    if any(httpx.URL(url).scheme == "https" for url in urls):
         _load_authorities(context)
         _load_identity(context)
     return context
