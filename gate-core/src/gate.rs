@@ -21,7 +21,7 @@ use crate::verdict::{Denied, Reason, Verdict};
 use crate::wakeups::Wakeups;
 
 /// How many permits of a batch are tested with one branch.
-const RUN: usize = 8;
+const RUN: usize = 16;
 
 /// A replica of the grants and a lease on it, kept fresh by a thread of its own.
 ///

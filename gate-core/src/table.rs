@@ -1,6 +1,7 @@
 //! A map that is read without a lock: immutable sorted shards, each swapped whole by one writer.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -11,7 +12,7 @@ use crate::key::KeyDigest;
 pub(crate) const SHARDS: usize = 4096;
 
 /// A key whose bits are already evenly spread.
-pub(crate) trait Spread: Copy + Ord {
+pub(crate) trait Spread: Copy + Ord + Hash {
     fn bits(&self) -> u64;
 }
 
@@ -29,7 +30,7 @@ impl Spread for KeyDigest {
 }
 
 /// Pending changes to a table. `None` removes.
-pub(crate) type Edits<K, V> = BTreeMap<K, Option<V>>;
+pub(crate) type Edits<K, V> = HashMap<K, Option<V>>;
 
 type Shard<K, V> = ArcSwap<Vec<(K, V)>>;
 
@@ -47,8 +48,10 @@ impl<K: Spread, V: Clone> Table<K, V> {
     #[inline]
     pub(crate) fn get(&self, key: &K) -> Option<V> {
         let shard = self.shards[self.shard_of(key)].load();
-        let index = shard.binary_search_by(|(other, _)| other.cmp(key)).ok()?;
-        Some(shard[index].1.clone())
+        // By its bits first, which are quicker to compare than a whole digest.
+        let first = shard.partition_point(|(other, _)| other.bits() < key.bits());
+        let mut alike = shard[first..].iter().take_while(|(other, _)| other.bits() == key.bits());
+        alike.find(|(other, _)| other == key).map(|(_, value)| value.clone())
     }
 
     pub(crate) fn keys(&self) -> Vec<K> {
@@ -60,18 +63,19 @@ impl<K: Spread, V: Clone> Table<K, V> {
     }
 
     /// Copies each shard that is touched once, however many edits fall in it.
-    pub(crate) fn apply(&self, edits: Edits<K, V>) {
-        let mut by_shard = BTreeMap::<usize, Edits<K, V>>::new();
-        for (key, value) in edits {
-            by_shard.entry(self.shard_of(&key)).or_default().insert(key, value);
-        }
-        for (index, edits) in by_shard {
-            let old = self.shards[index].load();
-            let mut new = Vec::with_capacity(old.len() + edits.len());
-            new.extend(old.iter().filter(|(key, _)| !edits.contains_key(key)).cloned());
-            new.extend(edits.into_iter().filter_map(|(key, value)| Some((key, value?))));
-            new.sort_by_key(|(key, _)| *key);
-            self.shards[index].store(Arc::new(new));
+    pub(crate) fn apply(&self, mut edits: Edits<K, V>) {
+        let mut keys = Vec::from_iter(edits.keys().copied());
+        keys.sort_unstable_by_key(|key| (self.shard_of(key), key.bits(), *key));
+        for keys in keys.chunk_by(|one, other| self.shard_of(one) == self.shard_of(other)) {
+            let shard = &self.shards[self.shard_of(&keys[0])];
+            let (old, is_edited) = (shard.load(), |key: &K| {
+                keys.binary_search_by_key(&(key.bits(), *key), |it| (it.bits(), *it)).is_ok()
+            });
+            let mut new = Vec::with_capacity(old.len() + keys.len());
+            new.extend(old.iter().filter(|(key, _)| !is_edited(key)).cloned());
+            new.extend(keys.iter().filter_map(|key| Some((*key, edits.remove(key)??))));
+            new.sort_by_key(|(key, _)| key.bits());
+            shard.store(Arc::new(new));
         }
     }
 

@@ -268,8 +268,8 @@ struct Tree {
 
 impl Tree {
     fn stale(parent: Restrictions, child: Restrictions) -> Self {
-        let parent = Arc::new(Cell::new(1, None, 0, parent, Box::default()));
-        let child = Cell::new(2, Some(Arc::clone(&parent)), 0, child, Box::default());
+        let parent = Arc::new(Cell::new(1, None, 0, parent, Arc::default()));
+        let child = Cell::new(2, Some(Arc::clone(&parent)), 0, child, Arc::default());
         Self { authority: Authority::new(), parent, child, pass: Pass::new(0) }
     }
 

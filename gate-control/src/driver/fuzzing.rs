@@ -25,14 +25,19 @@ use super::{
 };
 use crate::api::{self, types};
 use crate::ledger::{Command, Digest, Event, Ledger, Request};
-use crate::plane::{Dismissal, Now, Pace, SessionId};
+use crate::plane::{Dismissal, Frame, Now, Pace, SessionId};
 use crate::problem::Result;
-use crate::store::{Folder, Head, Store};
+use crate::store::{Folder, Head, Location, Store};
 
 /// Small, so that a handful of grants and writes reach split updates, full windows and snapshots.
 const SETTINGS: Settings = Settings {
     lease: Rig::LEASE,
-    pace: Pace { grants_per_part: 2, window: 4, sync_parts_per_step: 1 },
+    pace: Pace {
+        grants_per_part: 2,
+        window: 4,
+        sync_parts_per_step: 1,
+        linger_per_gate: Duration::ZERO,
+    },
     snapshot_after: 16,
 };
 
@@ -51,7 +56,7 @@ pub struct Rig {
 #[derive(Debug)]
 pub struct Stream {
     id: SessionId,
-    messages: mpsc::Receiver<Result<wire::Down, Dismissal>>,
+    messages: mpsc::Receiver<Result<Frame, Dismissal>>,
 }
 
 /// A write that may still be waiting for gates.
@@ -141,7 +146,8 @@ impl Rig {
         self.router.get_or_init(|| {
             // Only a backup would use the folder.
             let folder = tempfile::tempdir().expect("a folder");
-            api::router(self.handle.clone(), &Folder::lock(folder.path()).expect("a lock"))
+            let folder = Folder::lock(folder.path()).expect("a lock");
+            api::router(self.handle.clone(), &folder, Location::Sqlite(folder.store()))
         });
         let Self { driver, host, router, runtime, .. } = self;
         runtime.block_on(async {
@@ -208,7 +214,9 @@ impl Stream {
     /// The next message, if there is one yet, or why the stream has ended.
     pub fn receive(&mut self) -> Result<Option<wire::Down>, String> {
         match self.messages.try_recv() {
-            Ok(message) => message.map(Some).map_err(|dismissal| format!("{dismissal:?}")),
+            Ok(message) => message
+                .map(|frame| Some(frame.read()))
+                .map_err(|dismissal| format!("{dismissal:?}")),
             Err(TryRecvError::Empty) => Ok(None),
             Err(closed) => Err(closed.to_string()),
         }

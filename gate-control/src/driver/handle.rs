@@ -14,7 +14,7 @@ use super::{Directory, View};
 use crate::api::types::{Code, Problem, Receipt, Role};
 use crate::ledger::{Digest, GrantId, Permission, Request};
 use crate::limits;
-use crate::plane::{Dismissal, Now, Plane, SessionId, Written};
+use crate::plane::{Dismissal, Frame, Now, Plane, SessionId, Written};
 use crate::problem::{Result, refuse};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -74,7 +74,7 @@ pub(crate) struct Done {
     pub(crate) grant: Option<GrantId>,
 }
 
-pub(crate) type Downlink = mpsc::Sender<Result<wire::Down, Dismissal>>;
+pub(crate) type Downlink = mpsc::Sender<Result<Frame, Dismissal>>;
 
 #[derive(Debug)]
 pub(crate) enum Traffic {

@@ -15,7 +15,7 @@ use super::directory::Directory;
 use super::handle::Downlink;
 use crate::api::types::{Action, ActionRequest, Code};
 use crate::ledger::{Command, Entry, Event, Request};
-use crate::plane::Dismissal;
+use crate::plane::{Dismissal, Frame};
 use crate::problem::Result;
 
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ pub(super) struct Herald(Mutex<State>);
 #[derive(Debug, Default)]
 struct State {
     /// Weak, since a stream ends when the driver lets go of it.
-    listeners: Vec<WeakSender<Result<wire::Down, Dismissal>>>,
+    listeners: Vec<WeakSender<Result<Frame, Dismissal>>>,
     pending: BTreeMap<u64, Standing>,
     /// No longer pending, and yet to be settled.
     finished: Vec<u64>,
@@ -58,10 +58,9 @@ impl Herald {
         }
         // The other half of the room is the driver's, which ends a stream that has none.
         let links = listeners.iter().filter_map(WeakSender::upgrade);
-        let told =
-            links.filter(|link| link.capacity() > link.max_capacity() / 2).filter_map(|link| {
-                link.try_send(Ok(wire::Down { kind: Some(down::Kind::Hold(hold)) })).ok()
-            });
+        let told = links
+            .filter(|link| link.capacity() > link.max_capacity() / 2)
+            .filter_map(|link| link.try_send(Ok(down::Kind::Hold(hold).into())).ok());
         (told.count() > 0).then(|| {
             pending.insert(hold.operation, Standing::MayCommit);
             Announcement { herald: Arc::clone(self), operation: hold.operation }

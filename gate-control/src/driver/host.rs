@@ -26,6 +26,11 @@ pub(super) trait Host {
     /// Waits for one input. Gates come first, so that a busy API cannot delay their heartbeats.
     fn next(&mut self, patience: Duration) -> Option<Input>;
 
+    /// Waits for a job alone, while the gates' messages gather.
+    fn linger(&mut self, _time: Duration) -> Option<Job> {
+        None
+    }
+
     fn queued_traffic(&self) -> usize;
 
     fn try_traffic(&mut self) -> Option<(SessionId, Traffic)>;
@@ -72,6 +77,12 @@ impl Host for Inbox {
                 () = tokio::time::sleep(patience) => None,
             }
         })
+    }
+
+    fn linger(&mut self, time: Duration) -> Option<Job> {
+        let job =
+            self.runtime.block_on(async { tokio::time::timeout(time, self.jobs.recv()).await });
+        job.ok().map(|job| job.unwrap_or(Job::Stop))
     }
 
     fn queued_traffic(&self) -> usize {

@@ -34,10 +34,17 @@ pub(super) struct Outcomes {
 
 impl Step {
     /// Waits for one input, then takes what else is queued, up to the first change or read.
-    pub(super) fn gather(host: &mut impl Host, patience: Duration) -> Self {
+    pub(super) fn gather(host: &mut impl Host, patience: Duration, linger: Duration) -> Self {
         let mut step = Self::default();
         match host.next(patience) {
-            Some(Input::Traffic(id, traffic)) => step.traffic.push((id, traffic)),
+            Some(Input::Traffic(id, traffic)) => {
+                step.traffic.push((id, traffic));
+                if !linger.is_zero()
+                    && let Some(job) = host.linger(linger.min(patience))
+                {
+                    step.take_job(job);
+                }
+            }
             Some(Input::News(news)) => step.take_news(news),
             Some(Input::Job(job)) => step.take_job(job),
             None => {}

@@ -187,10 +187,14 @@ impl Ledger {
         Ok(digest)
     }
 
+    /// Ids come in runs, so that an import writes to few pages of the store.
     fn next_grant_id(&self) -> GrantId {
-        let mut seed = [self.meta.origin, self.meta.history, self.meta.grants_created, 0];
+        const RUN: u64 = 256;
+        let grants_created = self.meta.grants_created;
+        let mut seed = [self.meta.origin, self.meta.history, grants_created / RUN, 0];
         loop {
-            let id = GrantId(Digest::of(seed.map(u64::to_be_bytes).as_flattened()).prefix());
+            let run = Digest::of(seed.map(u64::to_be_bytes).as_flattened()).prefix() / RUN;
+            let id = GrantId(run * RUN + grants_created % RUN);
             if self.tree.get(id).is_none() {
                 return id;
             }

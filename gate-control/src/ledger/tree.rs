@@ -92,6 +92,11 @@ impl Tree {
         self.changes.range((Excluded(place), Unbounded)).filter_map(|(_, id)| self.get(*id))
     }
 
+    /// The place of the last that [`Self::changed_after`] would give.
+    pub(crate) fn last_change(&self) -> Option<(u64, GrantId)> {
+        self.changes.last().copied()
+    }
+
     /// Grants in the order in which they fall due.
     pub(crate) fn timers(&self) -> impl Iterator<Item = (Timestamp, &Grant)> {
         self.timers.iter().filter_map(|(due, id)| Some((*due, self.get(*id)?)))

@@ -3,12 +3,18 @@
 //! A first sync, a resume and the live stream are one walk along the ledger's order of changes. It
 //! never reads the log, so no snapshot or archiving can hide a revocation from a gate that was away.
 
+use std::collections::HashMap;
+use std::time::Duration;
+
 use gate_core::protocol::Instant;
 use gate_core::protocol::wire::{self, down};
 
+use super::frame::{Frame, Grants};
 use super::session::Session;
 use super::{Output, Plane, millis};
 use crate::ledger::{Digest, Grant, GrantId, Ledger};
+
+const TIMER_GRAIN: Duration = Duration::from_millis(1);
 
 /// How much is sent at a time.
 #[derive(Clone, Copy, Debug)]
@@ -18,34 +24,60 @@ pub(crate) struct Pace {
     pub(crate) window: usize,
     /// Parts of first syncs in one step, over all gates, so that they delay no heartbeat or stop.
     pub(crate) sync_parts_per_step: usize,
+    /// How long a step waits for more of the gates' messages, for each gate. Every step looks at
+    /// every gate, so a large fleet would otherwise keep the driver busy with one heartbeat each.
+    pub(crate) linger_per_gate: Duration,
 }
 
 impl Default for Pace {
     fn default() -> Self {
-        Self { grants_per_part: 512, window: 16, sync_parts_per_step: 4 }
+        Self {
+            grants_per_part: 512,
+            window: 16,
+            sync_parts_per_step: 4,
+            linger_per_gate: Duration::from_micros(10),
+        }
     }
 }
 
+/// The grants of one part of an update.
+#[derive(Clone, Default)]
+struct Part {
+    grants: Grants,
+    /// The last that it covers, if more follow.
+    breaks_at: Option<(u64, GrantId)>,
+}
+
+/// Those made in this step, by their first grant and the revision to which archived ones are left out.
+type Parts = HashMap<((u64, GrantId), u64), Part>;
+
 impl Plane {
+    /// How long gates' messages may wait for company. Zero in a small fleet.
+    pub(crate) fn linger(&self) -> Duration {
+        let linger = self.pace.linger_per_gate * u32::try_from(self.sessions.len()).unwrap_or(0);
+        Some(linger.min(self.lease / 50)).filter(|it| *it >= TIMER_GRAIN).unwrap_or_default()
+    }
+
     pub(super) fn feed(&mut self, now: Instant) {
         let head = self.ledger.meta().revision;
-        let mut sync_parts = 0;
+        let (mut sync_parts, mut parts) = (0, Parts::new());
+        let last_change = self.ledger.tree().last_change();
         for (&id, session) in &mut self.sessions {
-            let mut send =
-                |kind| self.outputs.push_back(Output::Send(id, wire::Down { kind: Some(kind) }));
+            let mut send = |frame| self.outputs.push_back(Output::Send(id, frame));
             let wants_lease = session.heartbeat.is_some() && self.ledger.is_enrolled(session.gate);
             session.behind |= session.sent < self.awaited
                 || (wants_lease && session.sent < head)
                 || !session.slices.is_empty()
                 || !session.settled.is_empty()
-                || self.ledger.tree().changed_after(session.cursor).next().is_some();
+                || last_change > Some(session.cursor);
 
-            let enrolled = self.ledger.is_enrolled(session.gate);
             if session.can_continue(self.pace)
+                && let enrolled = self.ledger.is_enrolled(session.gate)
                 && (enrolled || sync_parts < self.pace.sync_parts_per_step)
             {
                 sync_parts += usize::from(!enrolled);
-                send(down::Kind::Update(session.next_part(&self.ledger, self.hash, self.pace)));
+                let part = session.next_grants(&self.ledger, self.pace, &mut parts);
+                send(session.frame(part, &self.ledger, self.hash));
             }
             // Only behind every change that was committed before the heartbeat arrived.
             if wants_lease
@@ -54,11 +86,8 @@ impl Plane {
                     session.heartbeat.take().zip(self.roster.get_mut(&session.gate))
             {
                 presence.leased(now);
-                send(down::Kind::Lease(wire::Lease {
-                    nonce,
-                    revision: head,
-                    lease_ms: millis(self.lease),
-                }));
+                let lease = wire::Lease { nonce, revision: head, lease_ms: millis(self.lease) };
+                send(down::Kind::Lease(lease).into());
             }
             if !session.behind && !std::mem::replace(&mut session.is_synced, true) {
                 self.outputs.push_back(Output::Synced(id));
@@ -76,18 +105,29 @@ impl Session {
         !self.behind && self.in_flight.is_empty()
     }
 
-    fn next_part(&mut self, ledger: &Ledger, hash: Digest, pace: Pace) -> wire::Update {
+    fn next_grants(&self, ledger: &Ledger, pace: Pace, parts: &mut Parts) -> Part {
+        let mut changed = ledger.tree().changed_after(self.cursor).peekable();
+        let Some(first) = changed.peek().copied().map(place) else { return Part::default() };
+        // Gates that came before the part's first change all get the same.
+        let skips_to = self.skips_archived_to.max(first.0.saturating_sub(1));
+        let make = || {
+            let covered = Vec::from_iter(changed.by_ref().take(pace.grants_per_part));
+            let sent = covered.iter().filter(|it| it.is_current() || it.changed_at > skips_to);
+            Part {
+                grants: Grants::encode(sent.map(|grant| record(ledger, grant)).collect()),
+                breaks_at: changed.next().and(covered.last().copied()).map(place),
+            }
+        };
+        parts.entry((first, skips_to)).or_insert_with(make).clone()
+    }
+
+    fn frame(&mut self, part: Part, ledger: &Ledger, hash: Digest) -> Frame {
         let mut update =
             wire::Update { from: self.sent, sequence: self.updates, ..Default::default() };
         self.updates += 1;
-        let mut changed = ledger.tree().changed_after(self.cursor);
-        for grant in changed.by_ref().take(pace.grants_per_part) {
-            self.cursor = (grant.changed_at, grant.id);
-            if grant.is_current() || grant.changed_at > self.skips_archived_to {
-                update.grants.push(record(ledger, grant));
-            }
-        }
-        if changed.next().is_none() {
+        if let Some(cursor) = part.breaks_at {
+            self.cursor = cursor;
+        } else {
             let meta = ledger.meta();
             let (origin, history, revision) = (meta.origin, meta.history, meta.revision);
             update.to = Some(wire::Position { origin, history, revision, hash: hash.0.to_vec() });
@@ -98,8 +138,13 @@ impl Session {
             (self.sent, self.cursor, self.behind) = (revision, (revision, GrantId::MAX), false);
         }
         self.in_flight.push_back(update.to.as_ref().map(|to| to.revision));
-        update
+        Frame::update(update, part.grants)
     }
+}
+
+/// In the order of changes.
+fn place(grant: &Grant) -> (u64, GrantId) {
+    (grant.changed_at, grant.id)
 }
 
 fn record(ledger: &Ledger, grant: &Grant) -> wire::Grant {

@@ -8,7 +8,7 @@ use crate::ledger::{Digest, Entry, Event, Request};
 use crate::problem::{Result, refuse};
 
 /// The most grants that one step of an import handles, so that it delays no heartbeat or stop.
-pub(crate) const IMPORT_STEP: usize = 200;
+pub(crate) const IMPORT_STEP: usize = 50;
 
 /// Who is looking after the staged grants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

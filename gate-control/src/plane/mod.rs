@@ -7,6 +7,7 @@
 //! the store has caught up. If the append fails, the plane is thrown away and rebuilt from the store.
 
 mod feed;
+mod frame;
 mod holds;
 mod import;
 mod lending;
@@ -24,6 +25,7 @@ use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
 
 pub(crate) use self::feed::Pace;
+pub(crate) use self::frame::Frame;
 pub(crate) use self::import::IMPORT_STEP;
 use self::import::Importer;
 use self::lending::Lending;
@@ -68,7 +70,7 @@ pub(crate) struct Written {
 
 #[derive(Debug)]
 pub(crate) enum Output {
-    Send(SessionId, wire::Down),
+    Send(SessionId, Frame),
     /// The stream has had a whole update, so stops may now be pushed on it ahead of their commit.
     Synced(SessionId),
     Dismiss(SessionId, Dismissal),

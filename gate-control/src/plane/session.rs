@@ -130,7 +130,7 @@ impl Plane {
     }
 
     pub(super) fn send(&mut self, id: SessionId, kind: down::Kind) {
-        self.outputs.push_back(Output::Send(id, wire::Down { kind: Some(kind) }));
+        self.outputs.push_back(Output::Send(id, kind.into()));
     }
 
     pub(super) fn dismiss_gate(&mut self, gate: GateId, dismissal: Dismissal) {

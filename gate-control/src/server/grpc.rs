@@ -7,16 +7,18 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::HeaderMap;
+use axum::routing::post;
 use gate_core::protocol::MAX_LEASE;
-use gate_core::protocol::wire::feed_server::{Feed, FeedServer};
-use gate_core::protocol::wire::{Down, Up, up};
+use gate_core::protocol::wire::{Up, up};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::codegen::BoxStream;
+use tonic::codegen::{BoxFuture, BoxStream};
+use tonic::server::{Grpc, StreamingService};
 use tonic::{Request, Response, Status, Streaming};
 
+use super::codec::FeedCodec;
 use super::connections::Connection;
 use super::listen::REFUSAL_DELAY;
 use crate::api::bearer;
@@ -24,45 +26,50 @@ use crate::api::types::{Code, Problem};
 use crate::driver::{Handle, Relay, Traffic, unavailable};
 use crate::ledger::{Digest, Permission};
 use crate::limits;
-use crate::plane::{Dismissal, SessionId};
+use crate::plane::{Dismissal, Frame, SessionId};
 
 /// Several times the feed's window. A gate that fills it is not reading, and is dropped.
 const DOWNLINK: usize = 64;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Downlink = mpsc::WeakSender<Result<Down, Dismissal>>;
+type Downlink = mpsc::WeakSender<Result<Frame, Dismissal>>;
 
 pub(super) fn router(driver: Handle) -> Router {
     let seats = Arc::new(Semaphore::new(limits::GATES.count()));
-    let service = FeedServer::new(Service { driver, seats, sessions: AtomicU64::new(0) })
-        .max_decoding_message_size(limits::GATE_MESSAGE_BYTES.count());
-    Router::new().route_service("/haltgate.v1.Feed/Follow", service)
+    let service = Service { driver, seats, sessions: Arc::default() };
+    let follow = async move |request: axum::extract::Request| {
+        let limit = limits::GATE_MESSAGE_BYTES.count();
+        Grpc::new(FeedCodec).max_decoding_message_size(limit).streaming(service, request).await
+    };
+    Router::new().route("/haltgate.v1.Feed/Follow", post(follow))
 }
 
+#[derive(Clone)]
 struct Service {
     driver: Handle,
     seats: Arc<Semaphore>,
-    sessions: AtomicU64,
+    sessions: Arc<AtomicU64>,
 }
 
-#[tonic::async_trait]
-impl Feed for Service {
-    type FollowStream = BoxStream<Down>;
+impl StreamingService<Up> for Service {
+    type Response = Frame;
+    type ResponseStream = BoxStream<Frame>;
+    type Future = BoxFuture<Response<Self::ResponseStream>, Status>;
 
-    async fn follow(
-        &self,
-        request: Request<Streaming<Up>>,
-    ) -> Result<Response<BoxStream<Down>>, Status> {
-        let stream = self.open(request).await;
-        if stream.is_err() {
-            sleep(REFUSAL_DELAY).await;
-        }
-        stream.map(Response::new)
+    fn call(&mut self, request: Request<Streaming<Up>>) -> Self::Future {
+        let service = self.clone();
+        Box::pin(async move {
+            let stream = service.open(request).await;
+            if stream.is_err() {
+                sleep(REFUSAL_DELAY).await;
+            }
+            stream.map(Response::new)
+        })
     }
 }
 
 impl Service {
-    async fn open(&self, request: Request<Streaming<Up>>) -> Result<BoxStream<Down>, Status> {
+    async fn open(&self, request: Request<Streaming<Up>>) -> Result<BoxStream<Frame>, Status> {
         let (metadata, extensions, mut uplink) = request.into_parts();
         let credential = self.authenticate(metadata.as_ref()).await.map_err(refusal)?;
         let Ok(Ok(Some(Up { kind: Some(up::Kind::Hello(hello)) }))) =

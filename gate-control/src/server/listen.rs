@@ -3,6 +3,7 @@
 //! Every connection starts on the API's runtime. One that turns out to carry a gate moves to the
 //! gates' runtime, where no flood of requests or handshakes can come before a heartbeat.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -28,6 +29,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::io::InspectWriter;
 
 use super::connections::{Class, Connection, Connections};
+use super::socket::Socket;
 use crate::api::bearer;
 use crate::driver::Handle;
 use crate::ledger::Digest;
@@ -41,7 +43,7 @@ pub(super) const REFUSAL_DELAY: Duration = Duration::from_millis(50);
 /// Answers that are already decided get this long to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(1);
 
-/// Call within the gates' runtime, so that it is the one to hear of their sockets.
+/// Call within the API's runtime, which is the first to hear of each socket.
 pub(super) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -88,7 +90,11 @@ impl Port {
     async fn accept(&self, connections: &Connections) -> TcpStream {
         loop {
             connections.room().await;
-            match self.listener.accept().await {
+            let accepted = poll_fn(|task| {
+                let _context = self.api_runtime.enter();
+                self.listener.poll_accept(task)
+            });
+            match accepted.await {
                 Ok((stream, _)) => return stream,
                 Err(error) => {
                     // Most likely out of descriptors, which retrying at once cannot mend.
@@ -130,6 +136,7 @@ async fn greet(
     // A stop must not wait for Nagle's algorithm.
     _ = stream.set_nodelay(true);
     let connection = Arc::clone(&tasks.connection);
+    let stream = Socket::new(stream, connection.carries_a_gate.clone(), tasks.gates.clone());
     let stream = InspectWriter::new(stream, move |_: &[u8]| connection.note_write());
     match tls {
         Some(tls) => match tls.accept(stream).await {

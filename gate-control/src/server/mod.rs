@@ -1,5 +1,6 @@
 //! `haltgate serve` as a library: one port for gates and the API, on threads of its own.
 
+mod codec;
 mod connections;
 mod data;
 mod error;
@@ -8,6 +9,7 @@ mod listen;
 #[cfg(feature = "etcd")]
 mod replica;
 mod restore;
+mod socket;
 mod tls;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -95,7 +97,7 @@ impl Server {
         let folder = data::lock(&data)?;
         let (runtime, api_runtime) = (runtime("haltgate-gates")?, runtime("haltgate-api")?);
         let listener = {
-            let _context = runtime.enter();
+            let _context = api_runtime.enter();
             listen::bind(listen).map_err(|source| StartError::listen(listen, source))?
         };
         let url = format!(

@@ -31,7 +31,8 @@ pub(crate) type Listener = Box<dyn Fn(News) + Send + Sync>;
 
 /// An ordered, durable log with a conditional append, a snapshot of it, and the receipts.
 ///
-/// Each write is atomic, and durable once it returns. One that fails may still have happened.
+/// Each write is atomic, and one that fails may still have happened. An append is durable once it
+/// returns; the latest snapshot and receipts may be lost with the machine.
 pub(crate) trait Storage: Debug {
     /// The snapshot with the log's tail replayed over it, and the snapshot's revision.
     fn load(&self) -> Result<(Ledger, Head, u64)>;

@@ -74,7 +74,7 @@ fn large_import_never_leaves_a_gate_stale() {
 fn import_cut_short_by_sigkill_leaves_all_of_its_rows_or_none() {
     const ROWS: u64 = 4_000;
     // Its rows are first staged and then published, so these fall in one phase each.
-    for entries in [5, 25] {
+    for entries in [20, 100] {
         let mut plane = Plane::start(SHORT_LEASE);
         let csv: String = (0..ROWS).map(|row| format!("g{row},ada\n")).collect();
         fs::write(plane.path("fleet.csv"), format!("name,owner\n{csv}")).unwrap();

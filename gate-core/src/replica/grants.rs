@@ -3,7 +3,7 @@
 //! An update holds only each grant's latest state, so the order of the original changes is lost.
 //! Applying every restriction before any loosening never shows a state laxer than both ends.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::update::Record;
@@ -17,7 +17,7 @@ use crate::token_path::{Cell, Restrictions};
 /// What one part of an update newly restricted.
 #[derive(Default)]
 pub(super) struct Stops {
-    pub(super) grants: HashMap<u64, Stop>,
+    pub(super) grants: BTreeMap<u64, Stop>,
     pub(super) fleet: bool,
 }
 
@@ -56,21 +56,28 @@ pub(super) fn restrict(cache: &Cache, records: &[Record]) -> Stops {
 /// mention no longer exists.
 pub(super) fn apply(
     cache: &Cache,
-    records: Vec<Record>,
+    mut records: Vec<Record>,
     from_scratch: bool,
 ) -> Result<TableEdits, LinkError> {
     // A grant that changed while the update was being sent appears twice; the later one counts.
-    let mut records: BTreeMap<u64, Record> = records.into_iter().map(|r| (r.id, r)).collect();
-    let mut edits = TableEdits::default();
+    records.reverse();
+    records.sort_by_key(|record| record.id);
+    records.dedup_by_key(|record| record.id);
+    // Only large, flat allocations are made for the work, since only those go back to the system.
+    let ids = Vec::from_iter(records.iter().map(|record| record.id));
+    let mut records = Vec::from_iter(records.into_iter().map(Some));
+    let mut take = |id: u64| records[ids.binary_search(&id).ok()?].take();
+    let (keys, grants) = (Edits::with_capacity(ids.len()), Edits::with_capacity(ids.len()));
+    let mut edits = TableEdits { scopes: HashSet::new(), keys, grants };
     if from_scratch {
-        for id in cache.grants.keys().into_iter().filter(|id| !records.contains_key(id)) {
+        for id in cache.grants.keys().into_iter().filter(|id| ids.binary_search(id).is_err()) {
             edits.forget(cache, id);
         }
     }
-    while let Some((_, record)) = records.pop_first() {
+    for &id in &ids {
         // Parents first, since a cell points to its parent's.
-        let mut line = vec![record];
-        while let Some(parent) = line.last().and_then(|last| records.remove(&last.parent?)) {
+        let mut line = Vec::from_iter(take(id));
+        while let Some(parent) = line.last().and_then(|last| take(last.parent?)) {
             line.push(parent);
         }
         line.into_iter().rev().try_for_each(|record| edits.store(cache, record, from_scratch))?;
@@ -78,8 +85,9 @@ pub(super) fn apply(
     Ok(edits)
 }
 
-#[derive(Default)]
 pub(super) struct TableEdits {
+    /// Grants with the same models share one list.
+    scopes: HashSet<Arc<[String]>>,
     keys: Edits<KeyDigest, (Arc<Cell>, u32)>,
     grants: Edits<u64, (Arc<Cell>, KeyDigest)>,
 }
@@ -95,6 +103,14 @@ impl TableEdits {
 
     fn find(&self, cache: &Cache, id: u64) -> Option<(Arc<Cell>, KeyDigest)> {
         self.grants.get(&id).cloned().unwrap_or_else(|| cache.grants.get(&id))
+    }
+
+    fn scope(&mut self, models: Box<[String]>) -> Arc<[String]> {
+        self.scopes.get(&*models).cloned().unwrap_or_else(|| {
+            let scope = Arc::from(models);
+            self.scopes.insert(Arc::clone(&scope));
+            scope
+        })
     }
 
     fn forget(&mut self, cache: &Cache, id: u64) {
@@ -129,7 +145,7 @@ impl TableEdits {
             let lifted = cell.state().restrictions().without(record.restrictions);
             !lifted.intersects(Restrictions::PERMANENT)
                 && (!from_scratch || *old_key == key)
-                && cell.models == record.models // A scope is fixed with its cell.
+                && *cell.models == *record.models // A scope is fixed with its cell.
                 && cell.parent.as_ref().map(Arc::as_ptr) == parent.as_ref().map(Arc::as_ptr)
         });
         let cell = match existing {
@@ -145,7 +161,7 @@ impl TableEdits {
             None => {
                 self.forget(cache, record.id);
                 let Record { id, generation, restrictions, models, metered, .. } = record;
-                let cell = Cell::new(id, parent, generation, restrictions, models);
+                let cell = Cell::new(id, parent, generation, restrictions, self.scope(models));
                 cell.balance.reset(metered);
                 Arc::new(cell)
             }

@@ -25,6 +25,8 @@ pub(super) struct Permits {
     accounts: BTreeMap<u64, Account>,
     /// The accounts that are not dormant.
     active: BTreeSet<u64>,
+    /// Those of them that cannot wait for a heartbeat: metered, or with something new to say.
+    pressing: BTreeSet<u64>,
     impacts: BTreeMap<u64, Impact>,
 }
 
@@ -37,25 +39,27 @@ struct Impact {
 
 impl Permits {
     pub(super) fn new(cache: Arc<Cache>) -> Self {
-        let (early, accounts, active, impacts) = Default::default();
-        Self { cache, early, accounts, active, impacts }
+        let (early, accounts, active, pressing, impacts) = Default::default();
+        Self { cache, early, accounts, active, pressing, impacts }
     }
 
     /// Whether a budget is in use here.
     pub(super) fn is_metering(&self) -> bool {
-        let mut active = self.active.iter().filter_map(|id| self.accounts.get(id));
-        active.any(|account| account.cell.balance.is_metered())
+        let mut pressing = self.pressing.iter().filter_map(|id| self.accounts.get(id));
+        pressing.any(|account| account.cell.balance.is_metered())
     }
 
     /// Takes in new permits and serves waiters. Unmetered usage is gathered only with `all`.
     pub(super) fn tend(&mut self, now: Instant, all: bool) {
         self.collect_arrivals(now);
         let mut answered = false;
-        self.each_active(|account| {
-            if all || account.cell.balance.is_metered() {
+        for id in if all { &self.active } else { &self.pressing } {
+            if let Some(account) = self.accounts.get_mut(id)
+                && (all || account.cell.balance.is_metered())
+            {
                 answered |= account.serve(0, now);
             }
-        });
+        }
         if answered {
             self.cache.wake_waiters();
         }
@@ -72,6 +76,7 @@ impl Permits {
                     account.settle(true);
                 }
                 self.active.remove(&record.id);
+                self.pressing.remove(&record.id);
             } else if cell.balance.is_metered() != record.metered {
                 let account = self.activate(&cell, now);
                 account.settle(record.metered);
@@ -86,6 +91,7 @@ impl Permits {
             // Only a grant that has since been archived has no account.
             if let Some(account) = self.accounts.get_mut(&slice.grant) {
                 self.active.insert(slice.grant);
+                self.pressing.insert(slice.grant);
                 answered |= account.apply(slice, now)?;
             }
         }
@@ -105,6 +111,9 @@ impl Permits {
                     stops.grants.get(&cell.id).filter(|stop| level == 0 || !stop.key_only)
                 })
                 .collect();
+            if reaching.is_empty() && !stops.fleet {
+                return;
+            }
             let revisions = reaching.iter().map(|stop| stop.revision);
             let revisions: BTreeSet<_> =
                 revisions.chain(stops.fleet.then_some(fleet_revision)).collect();
@@ -131,13 +140,19 @@ impl Permits {
     /// What the control plane has yet to hear.
     pub(super) fn reports(&mut self, usage_too: bool) -> Vec<wire::Report> {
         let mut statements = Vec::new();
-        let Self { accounts, active, .. } = self;
-        active.retain(|id| {
-            accounts.get_mut(id).is_some_and(|account| {
-                statements.extend(account.report(usage_too));
-                !account.is_dormant()
-            })
-        });
+        let due =
+            Vec::from_iter(if usage_too { &self.active } else { &self.pressing }.iter().copied());
+        for id in due {
+            let Some(account) = self.accounts.get_mut(&id) else { continue };
+            statements.extend(account.report(usage_too));
+            let is_dormant = account.is_dormant();
+            if is_dormant {
+                self.active.remove(&id);
+            }
+            if is_dormant || !account.cell.balance.is_metered() {
+                self.pressing.remove(&id);
+            }
+        }
         let mut reports: Vec<_> = (statements.chunks(ACCOUNTS_PER_REPORT))
             .map(|accounts| wire::Report { accounts: accounts.to_vec(), impacts: Vec::new() })
             .collect();
@@ -162,12 +177,14 @@ impl Permits {
     /// Anything sent on the last stream may have been lost.
     pub(super) fn report_again(&mut self) {
         self.active.extend(self.accounts.keys());
+        self.pressing.clone_from(&self.active);
         self.accounts.values_mut().for_each(Account::report_again);
         self.impacts.values_mut().for_each(|impact| impact.reported = None);
     }
 
     pub(super) fn count_from_zero(&mut self) {
         self.accounts.values_mut().for_each(Account::count_from_zero);
+        self.pressing.clone_from(&self.active);
         self.impacts.clear();
     }
 
@@ -213,6 +230,7 @@ impl Permits {
     /// The account of `cell`, which is watched from now until it is dormant again.
     fn activate(&mut self, cell: &Arc<Cell>, now: Instant) -> &mut Account {
         self.active.insert(cell.id);
+        self.pressing.insert(cell.id);
         let account = self.accounts.entry(cell.id);
         let account = account.or_insert_with(|| Account::new(Arc::clone(cell), now));
         account.move_to(cell);

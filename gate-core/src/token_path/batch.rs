@@ -10,9 +10,10 @@ use crate::clock::Instant;
 use crate::sync::AtomicU64;
 use crate::verdict::Verdict;
 
-const VOID: u64 = u64::MAX;
+const VOID: u64 = 1;
 
-/// No value is used twice in a process, so another gate's permit never matches.
+/// No value is used twice in a process, so another gate's permit never matches. Each has just 32
+/// bits set, so the AND of many permits' stamps equals the gate's only if every one of them does.
 #[derive(Debug)]
 pub(super) struct Stamp(AtomicU64);
 
@@ -72,7 +73,6 @@ impl Authority {
         self.view(now, |view| {
             // Behind the lease, as any grant's state must be.
             let stamp = self.stamp.get();
-            let doubt = |permit| pass(permit).stamp.get() ^ stamp;
             let check_each = |permits: &[P], verdicts: &mut [Verdict]| {
                 let mut all_allowed = true;
                 for (permit, verdict) in permits.iter().zip(verdicts) {
@@ -92,7 +92,7 @@ impl Authority {
             let (outputs, last_verdicts) = verdicts.as_chunks_mut::<RUN>();
             let mut all_allowed = check_each(last_permits, last_verdicts);
             for (run, output) in runs.iter().zip(outputs) {
-                if run.iter().fold(0, |all, permit| all | doubt(permit)) == 0 {
+                if run.iter().fold(stamp, |all, permit| all & pass(permit).stamp.get()) == stamp {
                     *output = [Verdict::Allow; RUN];
                 } else {
                     all_allowed &= check_each(run, output);
@@ -106,7 +106,21 @@ impl Authority {
 fn unused() -> u64 {
     // Not the type that the models replace, which cannot be a static.
     use std::sync::atomic::AtomicU64;
-    static NEXT: AtomicU64 = AtomicU64::new(1);
+    static NEXT: AtomicU64 = AtomicU64::new(u32::MAX as u64);
     // Relaxed: only uniqueness matters.
-    NEXT.fetch_add(1, Relaxed)
+    let (Ok(stamp) | Err(stamp)) = NEXT.fetch_update(Relaxed, Relaxed, |it| Some(successor(it)));
+    stamp
+}
+
+/// The next number with as many bits set. There are more than 10^18 stamps.
+fn successor(bits: u64) -> u64 {
+    let carried = bits + (1 << bits.trailing_zeros());
+    carried | (bits ^ carried) >> (bits.trailing_zeros() + 2)
+}
+
+#[test]
+fn stamps_grow_and_keep_half_of_their_bits_set() {
+    let stamps = Vec::from_iter((0..100_000).map(|_| unused()));
+    assert!(stamps.is_sorted_by(|one, next| one < next));
+    assert!(stamps.iter().all(|stamp| stamp.count_ones() == 32));
 }

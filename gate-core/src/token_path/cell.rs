@@ -76,7 +76,7 @@ pub(crate) struct Cell {
     pub(crate) balance: Balance,
     pub(crate) id: u64,
     /// Empty allows every model.
-    pub(crate) models: Box<[String]>,
+    pub(crate) models: Arc<[String]>,
 }
 
 impl Cell {
@@ -86,7 +86,7 @@ impl Cell {
         parent: Option<Arc<Cell>>,
         generation: u32,
         restrictions: Restrictions,
-        models: Box<[String]>,
+        models: Arc<[String]>,
     ) -> Self {
         let state = AtomicU64::new(State::new(generation, restrictions).0);
         Self { state, parent, balance: Balance::empty(), id, models }

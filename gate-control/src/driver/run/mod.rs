@@ -120,7 +120,7 @@ impl Run {
 
     fn step(&mut self, store: &mut impl Storage, host: &mut impl Host) -> Result<()> {
         let patience = self.patience(host.now());
-        let mut step = Step::gather(host, patience);
+        let mut step = Step::gather(host, patience, self.plane.linger());
         step.screen_writes(|write| match self.stop_at {
             Some(_) => Err(unavailable()),
             None => write.check_room(&self.plane),

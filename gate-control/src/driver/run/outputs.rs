@@ -124,7 +124,7 @@ impl Run {
         host: &impl Host,
         Receipts { changed, completed }: Receipts,
     ) -> Result<Now> {
-        // Stored first, so that no crash can make a receipt say less than its caller was told.
+        // Stored first, so that the caller can read its receipt back.
         let saved = if changed.is_empty() { Ok(()) } else { store.save_receipts(&changed) };
         let now = host.now();
         completed.into_iter().for_each(|(id, record)| self.answer(store, now, id, record));

@@ -77,9 +77,10 @@ impl World {
         let faults = Vec::from_iter(Fault::ALL.iter().copied().filter(|_| self.one_in(share)));
         let lull = self.pick(&[1, 2, 4]) * self.deployment.lease();
         if self.one_in(2) {
+            let linger_per_gate = Duration::from_micros(self.pick(&[0, 1000]));
             let [grants_per_part, window] = [3, 4].map(|most| 1 + self.index(most));
             self.deployment.settings.pace =
-                Pace { grants_per_part, window, sync_parts_per_step: 1 };
+                Pace { grants_per_part, window, sync_parts_per_step: 1, linger_per_gate };
         }
         self.deployment.settings.snapshot_after = self.pick(&[3, 16, 256]);
         trace!(self, "{faults:?}, with {:?}", self.deployment.settings);

@@ -26,6 +26,7 @@ pub(super) struct Gate {
     pub(super) inbox: VecDeque<Downward>,
     dials_at: Micros,
     rings_at: Micros,
+    is_mid_update: bool,
     /// The server that last renewed its lease.
     leased_by: Option<usize>,
     /// The link's timer fires no more often than this, as on a busy machine.
@@ -76,6 +77,7 @@ impl World {
             inbox: VecDeque::new(),
             dials_at: self.now,
             rings_at: Micros::MAX,
+            is_mid_update: false,
             leased_by: None,
             sluggishness: 0,
             link_frozen_until: 0,
@@ -116,7 +118,7 @@ impl World {
         let gate = self.gate(number);
         gate.inbox.clear();
         gate.replica.handle_disconnected(cause);
-        gate.dials_at = dials_at;
+        (gate.dials_at, gate.is_mid_update) = (dials_at, false);
         self.wake_link(number, dials_at);
     }
 
@@ -191,11 +193,13 @@ impl World {
         let mut settled = Vec::new();
         if let Some(down::Kind::Hold(hold)) = message.kind {
             let attempt = self.operator.attempt(hold.operation.try_into().unwrap());
+            self.trace.count_if(self.gates[&number].is_mid_update, Seen::HoldOvertookAnUpdate);
             self.oracle.held(number, self.gates[&number].knows, attempt);
         }
         if let Some(down::Kind::Update(update @ wire::Update { to, slices, .. })) = &message.kind {
             settled.clone_from(&update.settled);
             concludes = to.is_some();
+            self.gate(number).is_mid_update = !concludes;
             self.trace.count_if(!concludes, Seen::UpdateInParts);
             self.trace.count_if(slices.iter().any(|slice| slice.recall != 0), Seen::SliceRecalled);
         }

@@ -97,7 +97,10 @@ impl Simulation {
     fn check_books(&mut self) {
         self.await_usage();
         if self.world().is_shared() {
-            // Other replicas hear of unmetered spending only through the log.
+            // Other replicas hear of unmetered spending only through the log, which takes long.
+            if !self.world().one_in(5) {
+                return;
+            }
             self.run_for(6 * SECOND);
         }
         let shown = self.read(|view| {

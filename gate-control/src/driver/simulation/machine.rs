@@ -202,6 +202,11 @@ impl Host for Machine<'_> {
             .or_else(|| self.try_job().map(Input::Job))
     }
 
+    fn linger(&mut self, time: Duration) -> Option<Job> {
+        self.sleep(time.as_micros().try_into().unwrap());
+        self.try_job()
+    }
+
     fn queued_traffic(&self) -> usize {
         self.server().traffic.len()
     }

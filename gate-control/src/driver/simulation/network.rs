@@ -9,7 +9,7 @@ use super::trace::Seen;
 use super::world::{Event, Micros, World};
 use crate::driver::Traffic;
 use crate::ledger::Digest;
-use crate::plane::{Dismissal, SessionId};
+use crate::plane::{Dismissal, Frame, SessionId};
 
 const DOWNLINK: usize = 64;
 pub(super) const UP: usize = 0;
@@ -21,8 +21,8 @@ pub(super) struct Stream {
     server: usize,
     pipes: [Pipe; 2],
     /// Present while the control plane has this stream open.
-    downlink: Option<mpsc::Receiver<Result<wire::Down, Dismissal>>>,
-    inlet: Option<mpsc::WeakSender<Result<wire::Down, Dismissal>>>,
+    downlink: Option<mpsc::Receiver<Result<Frame, Dismissal>>>,
+    inlet: Option<mpsc::WeakSender<Result<Frame, Dismissal>>>,
     /// Whether it has lost something other than a lease or a hold, which excuses a protocol error.
     pub(super) has_gap: bool,
     pub(super) is_clogged: bool,
@@ -114,7 +114,7 @@ impl World {
                 let is_full = downlink.capacity() == 0 && downlink.is_closed();
                 self.trace.count_if(is_full, Seen::DownlinkOverflowed);
                 match downlink.try_recv() {
-                    Ok(Ok(message)) => sent.push((id, Ok(message))),
+                    Ok(Ok(frame)) => sent.push((id, Ok(frame.read()))),
                     Err(TryRecvError::Empty) => break,
                     end => {
                         sent.push((id, Err(end.ok().and_then(Result::err))));

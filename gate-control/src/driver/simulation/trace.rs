@@ -55,6 +55,7 @@ seen! {
     WritesSharedACommit,
     HoldBecameAStop,
     HoldCameToNothing,
+    HoldOvertookAnUpdate,
     HoldOutlivedItsStream,
     LateResumeRefused,
     LateAnswerToHeartbeat,

@@ -34,6 +34,8 @@ pub(crate) struct Store {
     db: Connection,
     /// Whether the write-ahead log may still hold text that has been erased.
     unscrubbed: bool,
+    /// Whether a commit waits for the disk.
+    is_syncing: bool,
 }
 
 impl Store {
@@ -97,7 +99,7 @@ impl Store {
     /// Appends all of `entries` or none, and only if the log ends at `head`. With no entries, this
     /// is a fresh read of the head.
     pub(crate) fn append(&mut self, mut head: Head, entries: &[Entry]) -> Result<Head> {
-        let transaction = self.db.transaction()?;
+        let transaction = self.begin(!entries.is_empty())?;
         let last = "SELECT revision, hash FROM log ORDER BY revision DESC LIMIT 1";
         let found = transaction
             .prepare_cached(last)?
@@ -105,13 +107,16 @@ impl Store {
         if found.optional()?.unwrap_or_default() != head {
             return Err(StoreError::Damaged("another program has changed the log".to_owned()));
         }
+        let mut has_erased = false;
         for entry in entries {
             let sealed = Sealed::new(entry, head.1)?;
-            self.unscrubbed |= erase(&transaction, entry)?;
+            has_erased |= erase(&transaction, entry)?;
             insert(&transaction, entry, &sealed)?;
             head = (sealed.revision, sealed.hash);
         }
-        transaction.commit()?;
+        let committed = transaction.commit();
+        self.unscrubbed |= has_erased;
+        committed?;
         self.scrub()?;
         Ok(head)
     }
@@ -164,7 +169,7 @@ impl Store {
 
     /// The rows must describe the ledger at a revision that is already in the log.
     pub(crate) fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<()> {
-        let transaction = self.db.transaction()?;
+        let transaction = self.begin(false)?;
         for (key, row) in rows {
             let key = key.to_string();
             match row {
@@ -187,7 +192,7 @@ impl Store {
     }
 
     pub(crate) fn save_receipts(&mut self, receipts: &BTreeMap<u64, impl Serialize>) -> Result<()> {
-        let transaction = self.db.transaction()?;
+        let transaction = self.begin(false)?;
         for (revision, receipt) in receipts {
             (transaction.prepare_cached("REPLACE INTO receipts VALUES (?1, ?2)")?)
                 .execute(params![revision, serde_json::to_string(receipt)?])?;
@@ -202,10 +207,24 @@ impl Store {
         self.db.close().map_err(|(_, error)| error.into())
     }
 
+    /// Unless it is synced, it outlives the process, and only the next sync makes it outlive the
+    /// machine. That is enough for what the log can replace, or a repeated write can find out again.
+    fn begin(&mut self, is_synced: bool) -> Result<Transaction<'_>> {
+        if self.is_syncing != is_synced {
+            self.db.pragma_update(
+                None,
+                "synchronous",
+                if is_synced { "FULL" } else { "NORMAL" },
+            )?;
+            self.is_syncing = is_synced;
+        }
+        Ok(self.db.transaction()?)
+    }
+
     fn configure(db: Connection) -> Result<Self> {
         db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;")?;
         // The last run may have died between an erasure and its scrub.
-        Ok(Self { db, unscrubbed: true })
+        Ok(Self { db, unscrubbed: true, is_syncing: true })
     }
 
     fn first_after(&self, revision: u64) -> Result<Option<Sealed>> {
