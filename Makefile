@@ -7,6 +7,9 @@ export CARGO_TARGET_DIR ?= $(CURDIR)/target
 # Without bytecode, every start of vLLM would compile it anew.
 export PYTHONDONTWRITEBYTECODE :=
 
+# `make test ETCD=1` adds replicas, and needs protoc, etcd and etcdctl.
+FEATURES := $(if $(ETCD),--features gate-control/etcd)
+
 VENV := $(CACHE)/venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --quiet
@@ -15,7 +18,7 @@ PYTEST := $(BIN)/python -m pytest --quiet
 .PHONY: control-plane python-package engines quickstart
 
 test:
-	cargo test --locked
+	cargo test --locked $(FEATURES)
 
 # Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind and openssl.
 test-bindings: control-plane python-package
@@ -33,18 +36,23 @@ test-quickstart:
 
 lint: engines
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --exclude quickstart --all-targets -- -D warnings
+	cargo clippy --locked --workspace --exclude quickstart --all-targets $(FEATURES) -- -D warnings
+	cargo clippy --locked -p gate-control -- -D warnings
 	cargo clippy --locked --release -p quickstart --all-targets --no-deps -- -D warnings
 	$(BIN)/ruff format --check --no-cache
 	$(BIN)/ruff check --no-cache
 	$(BIN)/mypy --cache-dir $(CACHE)/mypy
 
+# Needs protoc, etcd and valkey-server too. A missed target shows in its row, and stops nothing.
+bench: FIGURES := cargo run --locked --release -p haltgate-benches --features cedar,etcd --bin
 bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines
 bench: control-plane engines
-	cargo bench --locked -p gate-core --bench token_path
+	-$(FIGURES) in-process
+	-$(FIGURES) networked -- --plot docs/stops.svg
 	cargo bench --locked -p gate-control --bench refill
 	$(BIN)/python gate-python/benches/token_path.py
 	$(BIN)/python gate-python/benches/vllm_step.py
+	$(BIN)/python gate-python/benches/vllm_throughput.py
 	$(BIN)/python gate-python/benches/availability.py
 	$(MAKE) -C gate-ffi bench
 	$(MAKE) -C examples/llama-cpp bench PYTHON=$(BIN)/python
@@ -54,7 +62,7 @@ install:
 	$(MAKE) -C gate-ffi install
 
 control-plane:
-	cargo build --locked
+	cargo build --locked $(FEATURES)
 
 quickstart:
 	cargo build --locked --release -p quickstart

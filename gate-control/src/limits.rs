@@ -36,16 +36,6 @@ limits! {
     IMPORT_ROWS "import_rows" = 250_000;
     /// One run's grants are in one tree.
     BENCH_STOPS "bench_stops" = 200_000;
-    POLICY_BYTES "policy_bytes" = 128 << 10;
-    CONDITION_BYTES "condition_bytes" = 4096;
-    CONDITION_DEPTH "condition_depth" = 32;
-    /// All of a policy's regular expressions, compiled.
-    PATTERN_BYTES "pattern_bytes" = 1 << 20;
-    /// The work of all the conditions that one action meets.
-    RULING_STEPS "ruling_steps" = 50_000;
-    REDACTED_FIELDS "redacted_fields" = 64;
-    /// A duration in a policy.
-    WAIT_SECONDS "wait_seconds" = 30 * 24 * 3600;
     HEADER_BYTES "header_bytes" = 64 << 10;
     /// Reads, and again writes, of one token or of all the keys of one tree.
     OPEN_REQUESTS "open_requests" = 256;

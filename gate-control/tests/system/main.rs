@@ -9,6 +9,7 @@
 
 mod access;
 mod bad_input;
+mod bench;
 mod bounds;
 mod budgets;
 mod chaos;
