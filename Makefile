@@ -47,8 +47,8 @@ lint: engines
 bench: FIGURES := cargo run --locked --release -p haltgate-benches --features cedar,etcd --bin
 bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines
 bench: control-plane engines
-	-$(FIGURES) in-process
-	-$(FIGURES) networked -- --plot docs/stops.svg
+	$(FIGURES) in-process || [ $$? = 3 ]
+	$(FIGURES) networked -- --plot docs/stops.svg || [ $$? = 3 ]
 	cargo bench --locked -p gate-control --bench refill
 	$(BIN)/python gate-python/benches/token_path.py
 	$(BIN)/python gate-python/benches/vllm_step.py

@@ -34,16 +34,19 @@ impl Report {
         self.print(&format_args!("| {what} | | | | | | skipped: {why} |"));
     }
 
-    /// Fails if a target was missed, or if no benchmark had any of the names.
+    /// Status 3 if a target was missed, and a failure if no benchmark had any of the names.
     pub fn finish(self) -> ExitCode {
         match self {
             Self { rows: 0, wanted, .. } => {
-                eprintln!("No benchmark's name holds any of {wanted:?}.")
+                eprintln!("No benchmark's name holds any of {wanted:?}.");
+                ExitCode::FAILURE
             }
-            Self { missed: 0, .. } => return ExitCode::SUCCESS,
-            Self { missed, rows, .. } => eprintln!("{missed} of {rows} rows missed their targets."),
+            Self { missed: 0, .. } => ExitCode::SUCCESS,
+            Self { missed, rows, .. } => {
+                eprintln!("{missed} of {rows} rows missed their targets.");
+                ExitCode::from(3)
+            }
         }
-        ExitCode::FAILURE
     }
 
     fn print(&mut self, row: &dyn fmt::Display) {

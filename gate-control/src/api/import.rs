@@ -8,6 +8,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
+use tokio::sync::oneshot;
 
 use super::Api;
 use super::caller::{Attempt, Caller};
@@ -32,7 +33,7 @@ pub(super) async fn import(
     let body = http::read_body(body, limits::IMPORT_BYTES).await?;
     // Its own thread, since it must run to its end if the client leaves, and parsing is slow.
     let runtime = tokio::runtime::Handle::current();
-    let job = tokio::task::spawn_blocking(move || {
+    let job = in_background(move || {
         let _only_one = only_one;
         let Import { rows } = http::parse(&body)?;
         limits::IMPORT_ROWS.check("the number of rows", rows.len())?;
@@ -59,7 +60,23 @@ pub(super) async fn import(
         };
         Ok(written(StatusCode::CREATED, imported.complete, imported))
     });
-    job.await.map_err(interrupted)?
+    let failed = |error| Code::Unavailable.because(format!("cannot start the import: {error}"));
+    job.map_err(failed)?.await.map_err(interrupted)?
+}
+
+/// Runs `work` on a new thread, which yields its core to any that a stop wakes.
+fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<oneshot::Receiver<T>> {
+    let (reply, outcome) = oneshot::channel();
+    std::thread::Builder::new().name("haltgate-import".to_owned()).spawn(move || {
+        // Elsewhere, this would lower the whole process.
+        if cfg!(target_os = "linux") {
+            _ = rustix::process::nice(10);
+        }
+        _ = reply.send(work());
+    })?;
+    Ok(outcome)
 }
 
 async fn run(attempt: &Attempt, rows: &[ImportRow], wait: Wait) -> Result<Done> {

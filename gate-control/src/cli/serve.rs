@@ -101,6 +101,11 @@ pub(super) fn restore(global: &Global, restore: Restore) -> Result<Report, Failu
             lines.push(format!("These tokens work; revoke any that should not: {tokens}."));
         }
         lines.push(
+            "Make sure that the old control plane, and every replica of it, has been down for a \
+             lease: no new stop reaches a gate that still follows it."
+                .to_owned(),
+        );
+        lines.push(
             "Stops, rotations and spending after the backup are not in it, so every grant is \
              quarantined. Start `haltgate serve`, repeat what is missing, and \
              `haltgate grant release` those that may go on."

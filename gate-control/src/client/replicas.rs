@@ -17,7 +17,7 @@ const RETRY_DELAYS_MS: &[u64] = &[50, 200, 750];
 /// The same with several replicas, which must outlast an election.
 const REPLICATED_RETRY_DELAYS_MS: &[u64] = &[50, 200, 750, 1500, 2500];
 const PROBE_PERIOD: Duration = Duration::from_millis(500);
-/// A little longer than a replica gives its own store.
+/// A replica that takes longer is frozen, or waiting for its store.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub(super) struct Replicas {

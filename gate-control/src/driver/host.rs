@@ -26,8 +26,8 @@ pub(super) trait Host {
     /// Waits for one input. Gates come first, so that a busy API cannot delay their heartbeats.
     fn next(&mut self, patience: Duration) -> Option<Input>;
 
-    /// Waits for a job alone, while the gates' messages gather.
-    fn linger(&mut self, _time: Duration) -> Option<Job> {
+    /// Waits for any input but the gates' messages, which gather meanwhile.
+    fn linger(&mut self, _time: Duration) -> Option<Input> {
         None
     }
 
@@ -58,6 +58,20 @@ pub(super) struct Inbox {
     pub(super) runtime: runtime::Handle,
 }
 
+impl Inbox {
+    fn wait(&mut self, patience: Duration, hears_gates: bool) -> Option<Input> {
+        self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                Some((id, traffic)) = self.traffic.recv(), if hears_gates => Some(Input::Traffic(id, traffic)),
+                Some(news) = self.news.recv() => Some(Input::News(news)),
+                job = self.jobs.recv() => Some(Input::Job(job.unwrap_or(Job::Stop))),
+                () = tokio::time::sleep(patience) => None,
+            }
+        })
+    }
+}
+
 impl Host for Inbox {
     fn now(&self) -> Now {
         Now::read()
@@ -68,21 +82,11 @@ impl Host for Inbox {
         if patience.is_zero() {
             return None;
         }
-        self.runtime.block_on(async {
-            tokio::select! {
-                biased;
-                Some((id, traffic)) = self.traffic.recv() => Some(Input::Traffic(id, traffic)),
-                Some(news) = self.news.recv() => Some(Input::News(news)),
-                job = self.jobs.recv() => Some(Input::Job(job.unwrap_or(Job::Stop))),
-                () = tokio::time::sleep(patience) => None,
-            }
-        })
+        self.wait(patience, true)
     }
 
-    fn linger(&mut self, time: Duration) -> Option<Job> {
-        let job =
-            self.runtime.block_on(async { tokio::time::timeout(time, self.jobs.recv()).await });
-        job.ok().map(|job| job.unwrap_or(Job::Stop))
+    fn linger(&mut self, time: Duration) -> Option<Input> {
+        self.wait(time, false)
     }
 
     fn queued_traffic(&self) -> usize {

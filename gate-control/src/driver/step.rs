@@ -36,18 +36,9 @@ impl Step {
     /// Waits for one input, then takes what else is queued, up to the first change or read.
     pub(super) fn gather(host: &mut impl Host, patience: Duration, linger: Duration) -> Self {
         let mut step = Self::default();
-        match host.next(patience) {
-            Some(Input::Traffic(id, traffic)) => {
-                step.traffic.push((id, traffic));
-                if !linger.is_zero()
-                    && let Some(job) = host.linger(linger.min(patience))
-                {
-                    step.take_job(job);
-                }
-            }
-            Some(Input::News(news)) => step.take_news(news),
-            Some(Input::Job(job)) => step.take_job(job),
-            None => {}
+        step.take(host.next(patience));
+        if !step.traffic.is_empty() && !linger.is_zero() {
+            step.take(host.linger(linger.min(patience)));
         }
         step.traffic.extend((0..host.queued_traffic()).map_while(|_| host.try_traffic()));
         (0..NEWS_PER_STEP).map_while(|_| host.try_news()).for_each(|news| step.take_news(news));
@@ -83,6 +74,15 @@ impl Step {
                 Ok(()) => self.writes.push(write),
                 Err(problem) => _ = write.reply.send(Err(problem)),
             }
+        }
+    }
+
+    fn take(&mut self, input: Option<Input>) {
+        match input {
+            Some(Input::Traffic(id, traffic)) => self.traffic.push((id, traffic)),
+            Some(Input::News(news)) => self.take_news(news),
+            Some(Input::Job(job)) => self.take_job(job),
+            None => {}
         }
     }
 

@@ -14,6 +14,8 @@ use super::session::Session;
 use super::{Output, Plane, millis};
 use crate::ledger::{Digest, Grant, GrantId, Ledger};
 
+/// A gate that asks for tokens may wait this much longer.
+const LONGEST_LINGER: Duration = Duration::from_millis(10);
 const TIMER_GRAIN: Duration = Duration::from_millis(1);
 
 /// How much is sent at a time.
@@ -55,7 +57,10 @@ impl Plane {
     /// How long gates' messages may wait for company. Zero in a small fleet.
     pub(crate) fn linger(&self) -> Duration {
         let linger = self.pace.linger_per_gate * u32::try_from(self.sessions.len()).unwrap_or(0);
-        Some(linger.min(self.lease / 50)).filter(|it| *it >= TIMER_GRAIN).unwrap_or_default()
+        let most = if self.waits.is_empty() { LONGEST_LINGER } else { TIMER_GRAIN };
+        Some(linger.min(most).min(self.lease / 50))
+            .filter(|it| *it >= TIMER_GRAIN)
+            .unwrap_or_default()
     }
 
     pub(super) fn feed(&mut self, now: Instant) {

@@ -43,20 +43,17 @@ pub(super) fn open(folder: &Folder) -> Result<Store, StartError> {
 fn found(folder: &Folder) -> Result<(), StoreError> {
     Folder::blank(&folder.draft())?;
     let store = Store::create(&folder.draft())?;
-    finish(store, &mut Ledger::default(), Head::default(), first_events(folder, new_origin()?)?)?;
+    finish(store, &mut Ledger::default(), Head::default(), first_events(folder)?)?;
     Folder::journals(&folder.store()).try_for_each(|journal| Folder::discard(&journal))?;
     folder.adopt(&folder.draft())?;
     announce_tokens(folder);
     Ok(())
 }
 
-/// 53 bits, which any JSON reader keeps exact.
-pub(super) fn new_origin() -> Result<u64, StoreError> {
-    Ok(u64::from_be_bytes(secret::random()?) >> 11)
-}
-
 /// Writes the first tokens.
-pub(super) fn first_events(folder: &Folder, origin: u64) -> Result<Vec<Event>, StoreError> {
+pub(super) fn first_events(folder: &Folder) -> Result<Vec<Event>, StoreError> {
+    // 53 bits, which any JSON reader keeps exact.
+    let origin = u64::from_be_bytes(secret::random()?) >> 11;
     let mut events = vec![Event::Founded { origin, history: history_now() }];
     for role in FIRST_ROLES {
         events.push(issue_token(folder, role.as_str(), role.as_str(), role)?.0);

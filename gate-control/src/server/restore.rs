@@ -60,7 +60,7 @@ pub fn restore_to_etcd(
             // First, so that the old history is never served beside the new one.
             restored.replaced = set_aside(&folder, history)?;
             let store = Store::open(&folder.restoring())?;
-            folder.note_origin(store.load()?.0.meta().origin)?;
+            folder.note_lineage(crate::store::Lineage::of(&store.load()?.0))?;
             destination.fill(&store)?;
             store.close()?;
             Ok(Folder::discard(&folder.restoring())?)

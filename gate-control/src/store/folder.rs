@@ -90,8 +90,13 @@ impl Folder {
 
     /// Which store on etcd this folder has served, so that its loss is not taken for a first start.
     #[cfg(feature = "etcd")]
-    pub(crate) fn note_origin(&self, origin: u64) -> io::Result<()> {
-        self.write_line(&self.origin(), &origin.to_string())
+    pub(crate) fn note_lineage(&self, lineage: super::Lineage) -> io::Result<()> {
+        self.write_line(&self.origin(), &serde_json::to_string(&lineage)?)
+    }
+
+    #[cfg(feature = "etcd")]
+    pub(crate) fn noted_lineage(&self) -> Option<super::Lineage> {
+        serde_json::from_slice(&fs::read(self.origin()).ok()?).ok()
     }
 
     pub(crate) fn origin(&self) -> PathBuf {

@@ -8,6 +8,8 @@ mod erasure;
 pub(crate) mod etcd;
 mod etcd_options;
 mod folder;
+#[cfg(feature = "etcd")]
+mod lineage;
 mod seal;
 mod sqlite;
 mod storage;
@@ -17,6 +19,8 @@ use std::path::{Path, PathBuf};
 
 pub use self::etcd_options::{EtcdLogin, EtcdOptions};
 pub(crate) use self::folder::Folder;
+#[cfg(feature = "etcd")]
+pub(crate) use self::lineage::Lineage;
 pub(crate) use self::seal::Sealed;
 pub(crate) use self::sqlite::Store;
 pub(crate) use self::storage::{Appended, News, Storage};

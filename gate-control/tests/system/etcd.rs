@@ -75,6 +75,13 @@ fn folder_never_serves_a_store_other_than_its_own() {
     restore().fails_saying(&["already holds a store", "--etcd-prefix"]);
     run(&mut plane.serve()).fails_saying(&["pass --etcd"]);
     run(plane.serve().args([&etcd.option(), "--etcd-prefix=/typo"])).fails_saying(&["not under"]);
+
+    // Once it has been restored elsewhere, it never goes back to the history that it left.
+    let mut again = haltgate();
+    again.arg("restore").arg(plane.path("backup")).arg("--data").arg(plane.data());
+    let restored = run(again.args([&etcd.option(), "--etcd-prefix=/new"])).succeeds();
+    assert!(restored.stdout.contains("every replica"), "{restored:?}");
+    run(plane.serve().arg(etcd.option())).fails_saying(&["not under"]);
 }
 
 #[test]

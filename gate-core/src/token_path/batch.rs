@@ -3,6 +3,7 @@
 //! The gate's stamp changes after every restricting store, and a permit that a batch allows keeps
 //! the stamp read before its walk. While the two are equal, that walk's answer stands.
 
+use std::hint::black_box;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{Authority, Pass, View};
@@ -91,9 +92,11 @@ impl Authority {
             let (runs, last_permits) = permits.as_chunks::<RUN>();
             let (outputs, last_verdicts) = verdicts.as_chunks_mut::<RUN>();
             let mut all_allowed = check_each(last_permits, last_verdicts);
+            // Opaque, so that it is copied in wide stores, and not one tag at a time.
+            let allowed = black_box([Verdict::Allow; RUN]);
             for (run, output) in runs.iter().zip(outputs) {
                 if run.iter().fold(stamp, |all, permit| all & pass(permit).stamp.get()) == stamp {
-                    *output = [Verdict::Allow; RUN];
+                    *output = allowed;
                 } else {
                     all_allowed &= check_each(run, output);
                 }

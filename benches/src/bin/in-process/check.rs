@@ -40,7 +40,7 @@ pub fn run(report: &mut Report) {
         })
     };
     let two = with_company("check, two threads on one grant", true);
-    let row = alongside(other, || two.beside(with_company("one thread", false)));
+    let row = alongside(other, || two.beside(with_company("one checks, and one spins", false)));
     report.add(row.target(AtMostTimes(NOISE)));
 }
 

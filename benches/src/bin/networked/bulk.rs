@@ -9,7 +9,7 @@ use gate_core::protocol::Instant;
 use haltgate_benches::Target::AtMostTimes;
 use haltgate_benches::{Report, Row};
 
-use crate::stop::{REFUSAL, compare};
+use crate::stop::{RECEIPT, REFUSAL, compare};
 use crate::{ALONE, Haltgate, Options, PERIOD};
 
 /// Grants in each branch of a tree.
@@ -36,9 +36,12 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
         }
     };
     let what = format!("{REFUSAL}, during an import of {size} grants");
+    let receipt = format!("{RECEIPT}, during that import");
+    let receipts = compare(99.0, (&receipt, &busy.answer), ("idle", &idle.answer));
     let (busy, idle) = ((what.as_str(), &busy.first), ("idle", &idle.first));
     report.add(compare(50.0, busy, idle));
     report.add(compare(99.0, busy, idle).target(AtMostTimes(3.0)));
+    report.add(receipts);
 
     // A tree can be revoked only once, so the percentiles are of pauses.
     let single = haltgate.grants.create(1)?.remove(0);
@@ -84,7 +87,11 @@ fn stop_during_import(
     latencies: &mut Latencies,
 ) -> io::Result<Target> {
     thread::scope(|scope| {
-        let import = scope.spawn(|| (import_tree(client, number, size), Instant::now()));
+        let import = scope.spawn(|| {
+            // The importing client would be on another machine, and take no core from the rest.
+            _ = rustix::process::nice(19);
+            (import_tree(client, number, size), Instant::now())
+        });
         let mut samples = Vec::new();
         while !import.is_finished() {
             let outlasted = || io::Error::other("the import outlasted the grants to stop");

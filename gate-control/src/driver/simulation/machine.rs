@@ -202,9 +202,9 @@ impl Host for Machine<'_> {
             .or_else(|| self.try_job().map(Input::Job))
     }
 
-    fn linger(&mut self, time: Duration) -> Option<Job> {
+    fn linger(&mut self, time: Duration) -> Option<Input> {
         self.sleep(time.as_micros().try_into().unwrap());
-        self.try_job()
+        self.try_job().map(Input::Job)
     }
 
     fn queued_traffic(&self) -> usize {

@@ -33,6 +33,14 @@ impl<'a> Claim<'a> {
         Ok(is_ours.then_some(Self { space, name, guard }))
     }
 
+    /// Goes on under a new name, so that no late copy of an earlier request can take effect.
+    pub(super) fn rename(mut self) -> Result<Self> {
+        let (key, name) = (self.space.keys.claim(), hex::encode(secret::random::<8>()?));
+        self.space.write_if(&self.guard, vec![put(key.clone(), &*name)])?;
+        self.guard[0] = Compare::value(key, CompareOp::Equal, &*name);
+        Ok(Self { name, ..self })
+    }
+
     /// Also shows the others that the holder is alive.
     pub(super) fn write(&self, mut writes: Vec<TxnOp>) -> Result<()> {
         writes.push(put(self.space.keys.claim(), &*self.name));

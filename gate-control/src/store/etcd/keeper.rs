@@ -24,6 +24,8 @@ use crate::store::{EtcdOptions, Result};
 const PERIOD: Duration = Duration::from_secs(1);
 /// How long a claim may go unused before its holder is taken for dead.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(60);
+/// An erasure takes a whole new snapshot, and each old one stays in etcd's history for minutes.
+const ERASURE_BYTES_PER_SECOND: u64 = 512 << 10;
 /// etcd applies nothing else while it deletes a range.
 const KEYS_PER_DELETE: i64 = 512;
 
@@ -128,8 +130,10 @@ impl Keeper {
         }
         let age = self.snapshot.get_or_insert((at, Instant::now())).1.elapsed();
         let bytes = self.backlog.bytes.load(Relaxed);
+        let is_affordable =
+            age.as_secs() >= image.manifest.snapshot_bytes / ERASURE_BYTES_PER_SECOND;
         image.head.0 > at
-            && (self.backlog.erased_at.load(Relaxed) > at
+            && (self.backlog.erased_at.load(Relaxed) > at && is_affordable
                 || self.retention.wants_snapshot(&image.manifest, bytes, age))
     }
 

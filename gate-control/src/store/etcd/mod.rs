@@ -20,7 +20,7 @@ mod space;
 mod tests;
 mod transfer;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -40,7 +40,8 @@ use self::space::{KEY_BYTES, Space};
 pub(crate) use self::transfer::{Destination, back_up};
 use super::storage::Listener;
 use super::{
-    Appended, EtcdOptions, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, Storage, StoreError,
+    Appended, EtcdOptions, Head, Lineage, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, Storage,
+    StoreError,
 };
 use crate::ledger::{Digest, Entry, Ledger, Row, RowKey};
 use crate::plane::Record;
@@ -54,6 +55,8 @@ pub(crate) struct Etcd {
     space: Arc<Space>,
     appender: Appender,
     recent: RefCell<Recent>,
+    /// Of the last load.
+    lineage: Cell<Option<Lineage>>,
     backlog: Arc<Backlog>,
     ears: Arc<Ears>,
     outbox: Outbox,
@@ -84,6 +87,7 @@ impl Etcd {
             _closer: Closer { spaces: [Arc::clone(&space), bulk], _keeper: alive },
             appender: Appender::default(),
             recent: RefCell::default(),
+            lineage: Cell::default(),
             space,
             backlog,
             ears,
@@ -91,26 +95,39 @@ impl Etcd {
     }
 
     /// Which store is under the prefix, if any.
-    pub(crate) fn origin(&self) -> Result<Option<u64>> {
+    pub(crate) fn lineage(&self) -> Result<Option<Lineage>> {
         let found = self.space.get([get(self.space.keys.origin())])?.key();
         Ok(found.map(|found| serde_json::from_slice(found.value())).transpose()?)
     }
 
-    /// Begins the log unless there is one, and returns the origin of whichever is there.
-    pub(crate) fn found(&self, origin: u64, first: &Entry) -> Result<u64> {
+    /// Begins the log unless there is one, and returns the lineage of whichever is there.
+    pub(crate) fn found(&self, lineage: Lineage, first: &Entry) -> Result<Lineage> {
         let (keys, sealed) = (&self.space.keys, Sealed::new(first, Digest::default())?);
         let is_empty =
             [keys.head(), keys.claim()].map(|key| Compare::version(key, CompareOp::Equal, 0));
         let (key, head) = (keys.at(Series::Log, sealed.revision), (sealed.revision, sealed.hash));
         let stage = |part| self.space.write_if(&is_empty, vec![part]);
         if let Some(mut writes) = self.space.stage(key, &format::encode_batch(&[sealed]), stage)? {
-            writes.push(put(keys.origin(), origin.to_string()));
+            writes.push(put(keys.origin(), serde_json::to_vec(&lineage)?));
             writes.push(put(keys.head(), format::encode_head(head)?));
             self.space.write_if(&is_empty, writes)?;
         }
         let cause =
             "a restore into this prefix is under way, or was cut short and must be repeated";
-        self.origin()?.ok_or_else(|| StoreError::Etcd(cause.to_owned()))
+        self.lineage()?.ok_or_else(|| StoreError::Etcd(cause.to_owned()))
+    }
+
+    /// Refuses what has just been loaded, unless it has all that this process had seen before.
+    fn check_succession(&self, loaded: Lineage, (revision, hash): Head) -> Result<()> {
+        let goes_on = match self.lineage.get() {
+            Some(known) if known == loaded => match self.hash_at(revision)? {
+                Some(found) => found == hash,
+                None => revision < self.start()?.0,
+            },
+            known => known.is_none_or(|known| loaded.succeeds(known)),
+        };
+        let cause = "etcd has gone back to an older store, in which stops may be missing";
+        goes_on.then_some(()).ok_or_else(|| StoreError::Damaged(cause.to_owned()))
     }
 
     /// Checks another replica's entries, and takes them in.
@@ -181,9 +198,14 @@ impl Storage for Etcd {
             recent.push(sealed, entry);
         })?;
         recent.head = image.head;
+        let (earlier, lineage) = (self.recent.replace(recent), Lineage::of(&state.ledger));
+        if let Err(error) = self.check_succession(lineage, earlier.head) {
+            self.recent.replace(earlier);
+            return Err(error);
+        }
+        self.lineage.set(Some(lineage));
         self.backlog.reset(state.tail_bytes);
-        self.backlog.note(&recent.erasures);
-        self.recent.replace(recent);
+        self.backlog.note(&self.recent.borrow().erasures);
         Ok((state.ledger, image.head, image.manifest.head.0))
     }
 

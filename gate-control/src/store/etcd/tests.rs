@@ -34,12 +34,12 @@ impl Member {
 impl Engine for Member {
     type Store = Etcd;
 
-    fn found(first: &Entry, _: &mut Ledger) -> Self {
+    fn found(first: &Entry, ledger: &mut Ledger) -> Self {
         let program = Cluster::find_program().expect("these tests need `etcd` on the PATH");
         let folder = TempDir::new().unwrap();
         let cluster = Cluster::start(&program, folder.path(), 1).unwrap();
         let member = Self { options: EtcdOptions::new(cluster.urls()), cluster, _folder: folder };
-        assert_eq!(member.open().found(7, first).unwrap(), 7);
+        member.open().found(Lineage::of(ledger), first).unwrap();
         member
     }
 
@@ -146,4 +146,14 @@ fn a_store_that_was_rolled_back_is_not_followed() {
     for entries in [&[][..], &[entry]] {
         assert!(matches!(fixture.store.append(fixture.head, entries), Err(StoreError::Damaged(_))));
     }
+
+    // Nor once another process has taken the old log further than this one's.
+    let delete = space.keys.delete(Series::Log, old_head.0, u64::MAX);
+    space.write_if(&[], delete.into()).unwrap();
+    let mut newcomer = fixture.engine.open();
+    let (mut ledger, head, _) = newcomer.load().unwrap();
+    assert!(fixture.store.load().unwrap_err().to_string().contains("older store"));
+    let others = Vec::from_iter(numbered(5..9).map(|it| run(&mut ledger, &it).unwrap()));
+    newcomer.append(head, &others).unwrap();
+    assert!(fixture.store.load().unwrap_err().to_string().contains("older store"));
 }

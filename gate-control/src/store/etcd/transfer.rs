@@ -11,7 +11,7 @@ use super::keys::{Series, get, put};
 use super::members::Haste;
 use super::retention::Retention;
 use super::space::{Bundle, KEY_BYTES, Space};
-use crate::store::{EtcdOptions, Head, Result, Sealed, Storage, Store, StoreError};
+use crate::store::{EtcdOptions, Head, Lineage, Result, Sealed, Storage, Store, StoreError};
 
 /// Copies the store, as it was at one instant, into an empty file. Writes go on.
 pub(crate) fn back_up(options: &EtcdOptions, to: &Path) -> Result<()> {
@@ -63,6 +63,8 @@ impl Destination {
         claim.write(
             [Series::Log, Series::Receipts].map(|it| keys.delete(it, 0, u64::MAX)).concat(),
         )?;
+        // A late copy of that request must not delete what follows.
+        let claim = claim.rename()?;
 
         let mut bundle = Bundle::default();
         for_each_page(store, start.0, |values, _| {
@@ -77,7 +79,7 @@ impl Destination {
 
         let snapshot = format::encode_snapshot(ledger.rows(), store.grant_texts()?)?;
         let mut writes = claim.stage(keys.snapshot(), &snapshot)?;
-        writes.push(put(keys.origin(), ledger.meta().origin.to_string()));
+        writes.push(put(keys.origin(), serde_json::to_vec(&Lineage::of(&ledger))?));
         writes.push(put(keys.head(), format::encode_head(head)?));
         let manifest = Manifest { head, snapshot_bytes: snapshot.len() as u64, stretches };
         claim.finish(writes, &manifest, start)?;

@@ -92,3 +92,17 @@ fn a_grant_that_lost_its_text_and_so_its_scope_does_not_load() {
     fixture.store.db.execute("DELETE FROM texts", []).unwrap();
     assert!(matches!(fixture.store.load(), Err(StoreError::Damaged(_))));
 }
+
+#[test]
+fn an_append_is_synced_whatever_came_before_it() {
+    const FULL: u8 = 2;
+    let mut fixture = Fixture::new();
+    let level =
+        |it: &Fixture| it.store.db.pragma_query_value(None, "synchronous", |row| row.get(0));
+    fixture.store.save_receipts(&BTreeMap::from([(1, ())])).unwrap();
+    assert_ne!(level(&fixture), Ok(FULL));
+
+    fixture.write([create("a", None)]);
+
+    assert_eq!(level(&fixture), Ok(FULL));
+}

@@ -111,14 +111,15 @@ class Endpoint:
 
     def _attempts(self, kind: type[T], call: "_Call") -> Plan[T]:
         urls, is_replicated = self._urls, len(self._urls) > 1
-        delays = iter(_REPLICATED_RETRY_DELAYS_S if is_replicated else _RETRY_DELAYS_S)
+        delays = _REPLICATED_RETRY_DELAYS_S if is_replicated else _RETRY_DELAYS_S
         timeout_s = min(self._timeout_s, _FIRST_TURN_S) if is_replicated else self._timeout_s
         doubts: dict[str, str] = {}
-        while True:
+        for delay in [*delays, None]:
             is_hopeful = False
             for place, url in enumerate(urls):
                 request = self._request(url, call, timeout_s)
-                unready = (yield from self._probe(url)) if is_replicated else None
+                # The last round asks even those that seem slow, since all of them may be.
+                unready = (yield from self._probe(url)) if is_replicated and delay else None
                 outcome = unready or self._interpret(kind, (yield request))
                 if not isinstance(outcome, _Failure):
                     self._urls = urls[place:] + urls[:place]
@@ -130,7 +131,7 @@ class Endpoint:
                 is_hopeful = not outcome.is_final and (is_hopeful or outcome.is_worth_retrying)
                 if outcome.is_final:
                     break
-            if not is_hopeful or (delay := next(delays, None)) is None:
+            if not is_hopeful or delay is None:
                 break
             yield delay
         if isinstance(outcome.error, _CONCLUSIVE):

@@ -1,5 +1,5 @@
-//! Other systems, timed as Haltgate is: the same schedule, kept connections, requests encoded
-//! beforehand, and listeners in other processes that sleep on their sockets.
+//! Other systems, timed as Haltgate is: the same schedule, kept connections, and listeners in
+//! other processes that sleep on their sockets. Only etcd's time includes a client library.
 
 mod etcd;
 mod listeners;
