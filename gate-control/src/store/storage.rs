@@ -9,6 +9,7 @@ use crate::plane::Record;
 
 /// What became of an append.
 #[derive(Debug)]
+#[cfg_attr(not(any(test, feature = "etcd")), allow(dead_code, reason = "SQLite is never shared"))]
 pub(crate) enum Appended {
     /// The log now ends here.
     At(Head),
@@ -20,6 +21,7 @@ pub(crate) enum Appended {
 
 /// Word from another replica. Any of it may be late or lost.
 #[derive(Debug)]
+#[cfg_attr(not(any(test, feature = "etcd")), allow(dead_code, reason = "SQLite is never shared"))]
 pub(crate) enum News {
     /// The log has reached this revision.
     Grew(u64),
