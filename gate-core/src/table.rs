@@ -1,7 +1,5 @@
 //! A map that is read without a lock: immutable sorted shards, each swapped whole by one writer.
 
-use std::collections::HashMap;
-use std::hash::Hash;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -12,7 +10,7 @@ use crate::key::KeyDigest;
 pub(crate) const SHARDS: usize = 4096;
 
 /// A key whose bits are already evenly spread.
-pub(crate) trait Spread: Copy + Ord + Hash {
+pub(crate) trait Spread: Copy + Ord {
     fn bits(&self) -> u64;
 }
 
@@ -29,8 +27,9 @@ impl Spread for KeyDigest {
     }
 }
 
-/// Pending changes to a table. `None` removes.
-pub(crate) type Edits<K, V> = HashMap<K, Option<V>>;
+/// Pending changes to a table. `None` removes a key, unless it is also given a value. Of several
+/// values, the last counts.
+pub(crate) type Edits<K, V> = Vec<(K, Option<V>)>;
 
 type Shard<K, V> = ArcSwap<Vec<(K, V)>>;
 
@@ -64,16 +63,17 @@ impl<K: Spread, V: Clone> Table<K, V> {
 
     /// Copies each shard that is touched once, however many edits fall in it.
     pub(crate) fn apply(&self, mut edits: Edits<K, V>) {
-        let mut keys = Vec::from_iter(edits.keys().copied());
-        keys.sort_unstable_by_key(|key| (self.shard_of(key), key.bits(), *key));
-        for keys in keys.chunk_by(|one, other| self.shard_of(one) == self.shard_of(other)) {
-            let shard = &self.shards[self.shard_of(&keys[0])];
-            let (old, is_edited) = (shard.load(), |key: &K| {
-                keys.binary_search_by_key(&(key.bits(), *key), |it| (it.bits(), *it)).is_ok()
-            });
-            let mut new = Vec::with_capacity(old.len() + keys.len());
+        edits.sort_by_key(|(key, value)| (self.shard_of(key), key.bits(), *key, value.is_some()));
+        for edits in edits.chunk_by_mut(|a, b| self.shard_of(&a.0) == self.shard_of(&b.0)) {
+            let shard = &self.shards[self.shard_of(&edits[0].0)];
+            let old = shard.load();
+            let is_edited = |key: &K| {
+                edits.binary_search_by_key(&(key.bits(), *key), |(it, _)| (it.bits(), *it)).is_ok()
+            };
+            let mut new = Vec::with_capacity(old.len() + edits.len());
             new.extend(old.iter().filter(|(key, _)| !is_edited(key)).cloned());
-            new.extend(keys.iter().filter_map(|key| Some((*key, edits.remove(key)??))));
+            let lasts = edits.chunk_by_mut(|a, b| a.0 == b.0).filter_map(<[_]>::last_mut);
+            new.extend(lasts.filter_map(|(key, value)| Some((*key, value.take()?))));
             new.sort_by_key(|(key, _)| key.bits());
             shard.store(Arc::new(new));
         }

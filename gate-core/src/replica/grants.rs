@@ -3,7 +3,7 @@
 //! An update holds only each grant's latest state, so the order of the original changes is lost.
 //! Applying every restriction before any loosening never shows a state laxer than both ends.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::update::Record;
@@ -67,7 +67,7 @@ pub(super) fn apply(
     let ids = Vec::from_iter(records.iter().map(|record| record.id));
     let mut records = Vec::from_iter(records.into_iter().map(Some));
     let mut take = |id: u64| records[ids.binary_search(&id).ok()?].take();
-    let (keys, grants) = (Edits::with_capacity(ids.len()), Edits::with_capacity(ids.len()));
+    let (keys, grants) = (Edits::with_capacity(ids.len()), HashMap::with_capacity(ids.len()));
     let mut edits = TableEdits { scopes: HashSet::new(), keys, grants };
     if from_scratch {
         for id in cache.grants.keys().into_iter().filter(|id| ids.binary_search(id).is_err()) {
@@ -89,14 +89,14 @@ pub(super) struct TableEdits {
     /// Grants with the same models share one list.
     scopes: HashSet<Arc<[String]>>,
     keys: Edits<KeyDigest, (Arc<Cell>, u32)>,
-    grants: Edits<u64, (Arc<Cell>, KeyDigest)>,
+    grants: HashMap<u64, Option<(Arc<Cell>, KeyDigest)>>,
 }
 
 impl TableEdits {
     /// The revision goes between the tables. Whoever sees it finds its grants by id, and whoever
     /// finds a new key writes a ticket no older than that key.
     pub(super) fn publish(self, cache: &Cache, position: &wire::Position) {
-        cache.grants.apply(self.grants);
+        cache.grants.apply(self.grants.into_iter().collect());
         cache.applied.store(Arc::new((position.history, position.revision)));
         cache.keys.apply(self.keys);
     }
@@ -119,7 +119,7 @@ impl TableEdits {
             cache.authority.restrict(&cell, cell.state().generation(), Restrictions::REVOKED);
         }
         self.grants.insert(id, None);
-        self.keys.entry(key).or_insert(None);
+        self.keys.push((key, None));
     }
 
     fn store(
@@ -155,7 +155,7 @@ impl TableEdits {
                 if old_key == key && listed == Some(record.generation) {
                     return Ok(());
                 }
-                self.keys.entry(old_key).or_insert(None);
+                self.keys.push((old_key, None));
                 cell
             }
             None => {
@@ -166,7 +166,7 @@ impl TableEdits {
                 Arc::new(cell)
             }
         };
-        self.keys.insert(key, Some((Arc::clone(&cell), record.generation)));
+        self.keys.push((key, Some((Arc::clone(&cell), record.generation))));
         self.grants.insert(record.id, Some((cell, key)));
         Ok(())
     }
