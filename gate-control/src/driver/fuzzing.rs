@@ -191,7 +191,7 @@ impl Rig {
     fn view(&self) -> View<'_> {
         match &self.driver.state {
             State::Serving(run) => run.view(&self.driver.store, self.host.now),
-            State::Failed { .. } => unreachable!("each step checks"),
+            State::Failed(_) => unreachable!("each step checks"),
         }
     }
 

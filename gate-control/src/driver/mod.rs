@@ -60,9 +60,7 @@ struct Settings {
 enum State {
     Serving(Box<Run>),
     /// The store has failed, and everything is refused.
-    Failed {
-        retry_at: Instant,
-    },
+    Failed(Failure),
 }
 
 impl<S: Storage + Send + 'static> Driver<S> {
@@ -75,7 +73,7 @@ impl<S: Storage + Send + 'static> Driver<S> {
     pub(crate) fn longest_lease(&self) -> Duration {
         match &self.state {
             State::Serving(run) => run.longest_lease(),
-            State::Failed { .. } => gate_core::protocol::MAX_LEASE,
+            State::Failed(_) => gate_core::protocol::MAX_LEASE,
         }
     }
 
@@ -121,7 +119,7 @@ impl<S: Storage> Driver<S> {
     fn turn(&mut self, host: &mut impl Host) -> ControlFlow<()> {
         let run = match &mut self.state {
             State::Serving(run) => run,
-            &mut State::Failed { retry_at } => return self.recover(retry_at, host),
+            &mut State::Failed(failure) => return self.recover(failure, host),
         };
         let error = match run.advance(&mut self.store, host) {
             Ok(flow) => return flow,
@@ -131,13 +129,14 @@ impl<S: Storage> Driver<S> {
         let flow = if run.is_stopping() { Break(()) } else { Continue(()) };
         self.owed = run.owed_stops();
         // Dropping the run ends every stream.
-        self.state = State::Failed { retry_at: host.now().clock + RETRY_PERIOD };
+        self.state = State::Failed(Failure::of(&error, host.now()));
         self.herald.lose_track();
         flow
     }
 
     /// Dropping a job or a downlink tells its sender.
-    fn recover(&mut self, retry_at: Instant, host: &mut impl Host) -> ControlFlow<()> {
+    fn recover(&mut self, failure: Failure, host: &mut impl Host) -> ControlFlow<()> {
+        let Failure { retry_at, is_damage } = failure;
         match host.next(retry_at.since(host.now().clock)) {
             Some(Input::Job(Job::Stop)) => return Break(()),
             Some(Input::Job(Job::Write(write))) => {
@@ -158,12 +157,31 @@ impl<S: Storage> Driver<S> {
                     State::Serving(Box::new(run))
                 }
                 Err(error) => {
-                    tracing::debug!(%error, "the store is still failing");
-                    State::Failed { retry_at: host.now().clock + RETRY_PERIOD }
+                    let failure = Failure::of(&error, host.now());
+                    if failure.is_damage && !is_damage {
+                        tracing::error!(%error, "the store answers, but cannot be trusted");
+                    } else {
+                        tracing::debug!(%error, "the store is still failing");
+                    }
+                    State::Failed(failure)
                 }
             };
         }
         Continue(())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Failure {
+    retry_at: Instant,
+    /// Unlike an outage it needs a person, so one that follows an outage is logged too.
+    is_damage: bool,
+}
+
+impl Failure {
+    fn of(error: &StoreError, now: Now) -> Self {
+        let is_damage = matches!(error, StoreError::Damaged(_));
+        Self { retry_at: now.clock + RETRY_PERIOD, is_damage }
     }
 }
 

@@ -126,7 +126,8 @@ impl Etcd {
             },
             known => known.is_none_or(|known| loaded.succeeds(known)),
         };
-        let cause = "etcd has gone back to an older store, in which stops may be missing";
+        let cause = "etcd has gone back to an older store, in which stops may be missing; \
+            do not restart replicas on it, but see Recovery in docs/deployment.md";
         goes_on.then_some(()).ok_or_else(|| StoreError::Damaged(cause.to_owned()))
     }
 
