@@ -119,27 +119,30 @@ class Endpoint:
             for place, url in enumerate(urls):
                 request = self._request(url, call, timeout_s)
                 # The last round asks even those that seem slow, since all of them may be.
-                unready = (yield from self._probe(url)) if is_replicated and delay else None
-                outcome = unready or self._interpret(kind, (yield request))
-                if not isinstance(outcome, _Failure):
-                    self._urls = urls[place:] + urls[:place]
-                    return outcome
-                if outcome.may_have_committed:
-                    doubts.setdefault(url, outcome.cause)
+                failure = (yield from self._probe(url)) if is_replicated and delay else None
+                if failure is None:
+                    outcome = self._interpret(kind, (yield request))
+                    if not isinstance(outcome, _Failure):
+                        self._urls = urls[place:] + urls[:place]
+                        return outcome
+                    failure = outcome
+                error = failure.error
+                if failure.may_have_committed:
+                    doubts.setdefault(url, failure.cause)
                     is_hopeful |= timeout_s < self._timeout_s
                     timeout_s = self._timeout_s
-                is_hopeful = not outcome.is_final and (is_hopeful or outcome.is_worth_retrying)
-                if outcome.is_final:
+                is_hopeful = not failure.is_final and (is_hopeful or failure.is_worth_retrying)
+                if failure.is_final:
                     break
             if not is_hopeful or delay is None:
                 break
             yield delay
-        if isinstance(outcome.error, _CONCLUSIVE):
+        if isinstance(error, _CONCLUSIVE):
             # Another replica may still be about to commit its attempt.
             doubts.pop(url, None)
         if call.key and doubts:
             raise OutcomeUnknown(next(iter(doubts.values())), call.key)
-        raise outcome.error
+        raise error
 
     def _probe(self, url: str) -> "Plan[_Failure | None]":
         """A frozen replica accepts connections, and would keep a stop for its whole time-out."""
