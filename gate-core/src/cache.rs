@@ -6,10 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
-use arc_swap::{ArcSwap, ArcSwapOption};
+use arc_swap::ArcSwapOption;
 use crossbeam_queue::SegQueue;
 use event_listener::Event;
 
+use crate::applied::Applied;
 use crate::clock::Instant;
 use crate::error::LinkError;
 use crate::fork;
@@ -29,8 +30,7 @@ pub(crate) struct Cache {
     /// be admitted under the new generation.
     pub(crate) keys: Table<KeyDigest, (Arc<Cell>, u32)>,
     pub(crate) grants: Table<u64, (Arc<Cell>, KeyDigest)>,
-    /// The history and revision that the tables have reached.
-    pub(crate) applied: ArcSwap<(u64, u64)>,
+    pub(crate) applied: Applied,
     /// New permits, which the replica collects at least five times per lease.
     pub(crate) arrivals: SegQueue<Arrival>,
     pub(crate) doorbell: Doorbell,
@@ -49,7 +49,7 @@ impl Cache {
             fork_generation: fork::generation(),
             keys: Table::new(shards),
             grants: Table::new(shards),
-            applied: ArcSwap::default(),
+            applied: Applied::default(),
             arrivals: SegQueue::new(),
             doorbell: Doorbell::new()?,
             changed: Event::new(),
@@ -88,9 +88,16 @@ impl Cache {
         self.wake_waiters();
     }
 
+    pub(crate) fn clear_problem(&self) {
+        // A swap is dear in a process of many threads, and every renewal comes here.
+        if self.problem.load().is_some() {
+            self.problem.store(None);
+        }
+    }
+
     /// The cell that a ticket names, or `None` while this gate is behind it.
     pub(crate) fn resolve(&self, ticket: &Ticket, model: Option<&str>) -> Option<Binding> {
-        let (history, revision) = **self.applied.load();
+        let (history, revision) = self.applied.get();
         if (history, revision) < (ticket.history, ticket.revision) {
             return None;
         }

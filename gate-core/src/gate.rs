@@ -161,7 +161,7 @@ impl Gate {
             lease_remaining: if usable { until.since(now) } else { Duration::ZERO },
             stale_for: (now >= until).then(|| now.since(until)),
             grace_remaining: self.cache.grace_remaining(now),
-            revision: self.cache.applied.load().1,
+            revision: self.cache.applied.get().1,
             problem: self.cache.problem.load().as_deref().cloned(),
         }
     }
@@ -212,7 +212,7 @@ impl Gate {
         let found = (key.len() <= MAX_KEY_BYTES).then(|| cache.keys.get(&KeyDigest::of(key)));
         let (cell, generation) = found.flatten().ok_or(Denied(Reason::UnknownKey))?;
         let in_scope = model.is_none_or(|model| cell.covers(model));
-        let (history, revision) = **cache.applied.load();
+        let (history, revision) = cache.applied.get();
         let ticket = Ticket { grant: cell.id, generation, history, revision };
         let permit = Permit::new(cache, ticket, Some(Ok(cell)));
         let verdict = permit.check_at(now);

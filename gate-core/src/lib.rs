@@ -22,6 +22,7 @@
 //! No check that begins after a stop has returned allows that grant, and a gate that has lost its
 //! control plane for one lease denies everything.
 
+mod applied;
 mod cache;
 mod clock;
 mod config;

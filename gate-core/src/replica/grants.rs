@@ -97,7 +97,7 @@ impl TableEdits {
     /// finds a new key writes a ticket no older than that key.
     pub(super) fn publish(self, cache: &Cache, position: &wire::Position) {
         cache.grants.apply(self.grants.into_iter().collect());
-        cache.applied.store(Arc::new((position.history, position.revision)));
+        cache.applied.set(position.history, position.revision);
         cache.keys.apply(self.keys);
     }
 

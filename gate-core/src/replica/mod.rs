@@ -376,7 +376,7 @@ impl Replica {
             // Counting from the sending means that a delayed answer extends nothing.
             let until = sent + self.lease;
             self.cache.authority.lease.set(until);
-            self.cache.problem.store(None);
+            self.cache.clear_problem();
             if was_stale || !self.leased || now >= until {
                 self.cache.wake_waiters();
             }

@@ -1,7 +1,7 @@
 //! A thousand gates: how soon the last one refuses, and whether they all stay and come back.
 
 use std::time::{Duration, Instant};
-use std::{io, slice, thread};
+use std::{io, thread};
 
 use gate_control::bench::{Latencies, Layout, Schedule};
 use haltgate_benches::Figure::{Count, Percent};
@@ -18,9 +18,9 @@ const PAUSE: Duration = Duration::from_millis(73);
 const RETURN_PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
-    let (gates, stops) = (options.size(1000, 200), options.size(200, 20));
+    let (gates, stops) = (1000, options.size(200, 40));
     let soak = Duration::from_secs(options.size(300, 5));
-    let layout = Layout { gates: gates as usize, per_process: 250 };
+    let layout = Layout { gates: gates as usize, per_process: 50 };
 
     // Before and after, not in turns: the gates' heartbeats would slow Valkey down.
     let mut published = Latencies::default();
@@ -28,8 +28,8 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
 
     let mut haltgate = Haltgate::start(layout)?;
     let (start, mut ours) = (Instant::now(), Latencies::default());
-    for target in haltgate.grants.create(stops)? {
-        ours.extend(haltgate.rig.revoke(slice::from_ref(&target), PAUSE)?);
+    for _ in 0..stops {
+        ours.extend(haltgate.rig.revoke(&haltgate.grants.create(1)?, PAUSE)?);
     }
     let rest = soak.saturating_sub(start.elapsed()).max(soak / 10);
     let used = share_of_a_core(haltgate.plane.process_id(), rest)?;
