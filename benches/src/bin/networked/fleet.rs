@@ -20,21 +20,24 @@ const RETURN_PATIENCE: Duration = Duration::from_secs(30);
 pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     let (gates, stops) = (1000, options.size(200, 40));
     let soak = Duration::from_secs(options.size(300, 5));
-    let layout = Layout { gates: gates as usize, per_process: 50 };
+    let layout = Layout { gates: gates as usize, per_process: 250 };
 
     // Before and after, not in turns: the gates' heartbeats would slow Valkey down.
     let mut published = Latencies::default();
     fan_out(layout, stops / 2, &mut published)?;
 
     let mut haltgate = Haltgate::start(layout)?;
-    let (start, mut ours) = (Instant::now(), Latencies::default());
-    for _ in 0..stops {
-        ours.extend(haltgate.rig.revoke(&haltgate.grants.create(1)?, PAUSE)?);
-    }
+    let (start, ours) = (Instant::now(), revoke(&mut haltgate, stops)?);
     let rest = soak.saturating_sub(start.elapsed()).max(soak / 10);
     let used = share_of_a_core(haltgate.plane.process_id(), rest)?;
     let (health, soaked) = (haltgate.rig.gates.health()?, start.elapsed().as_secs());
     let (missing, took) = restart(&mut haltgate, gates)?;
+    drop(haltgate);
+
+    // The gates share this machine, so at the default lease their heartbeats leave little of it.
+    let mut haltgate = Haltgate::serving_with(vec!["--lease=5s".to_owned()], layout)?;
+    let unhurried = revoke(&mut haltgate, stops)?;
+    let used_unhurried = share_of_a_core(haltgate.plane.process_id(), soak / 10)?;
     drop(haltgate);
 
     fan_out(layout, stops / 2, &mut published)?;
@@ -51,11 +54,24 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
         Row::new(format!("times that any of {gates} gates was stale in {soaked} s"), lapses);
     report.add(stale.target(AtMost(Count(0))));
     let heartbeats = format!("control plane with {gates} idle gates, share of a core");
-    report.add(Row::new(heartbeats, Percent(used)));
+    report.add(Row::new(&heartbeats, Percent(used)));
     let lost = Row::new("gates that did not return after a restart", Count(missing));
     report.add(lost.target(AtMost(Count(0))));
     report.add(Row::new("control plane killed to the last gate's return", took));
+
+    let last = format!("with a 5 s lease: {}", last.0);
+    report.add(compare(50.0, (&last, &unhurried.last), subscriber));
+    report.add(compare(99.0, (&last, &unhurried.last), subscriber));
+    report.add(Row::new(format!("with a 5 s lease: {heartbeats}"), Percent(used_unhurried)));
     Ok(())
+}
+
+fn revoke(haltgate: &mut Haltgate, stops: usize) -> io::Result<Latencies> {
+    let mut latencies = Latencies::default();
+    for _ in 0..stops {
+        latencies.extend(haltgate.rig.revoke(&haltgate.grants.create(1)?, PAUSE)?);
+    }
+    Ok(latencies)
 }
 
 fn fan_out(layout: Layout, messages: usize, latencies: &mut Latencies) -> io::Result<()> {
