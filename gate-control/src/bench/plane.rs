@@ -1,8 +1,9 @@
 //! The control plane under measurement: how it is reached, and one of our own.
 
-use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{io, thread};
 
 use gate_core::Config;
 use tempfile::TempDir;
@@ -57,6 +58,14 @@ impl OwnPlane {
 
     pub fn process_id(&self) -> Option<u32> {
         self.process.as_ref().map(Process::id)
+    }
+
+    /// Stops it for that long, as a stalled machine would.
+    pub fn freeze_for(&mut self, time: Duration) -> io::Result<()> {
+        let process = self.process.as_mut().ok_or(io::ErrorKind::NotFound)?;
+        process.freeze()?;
+        thread::sleep(time);
+        process.thaw()
     }
 
     /// Kills it, and starts it again on the same port.

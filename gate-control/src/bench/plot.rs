@@ -71,7 +71,6 @@ fn draw(
         .configure_series_labels()
         .position(SeriesLabelPosition::UpperLeft)
         .label_font((FONT, 16))
-        .background_style(WHITE.mix(0.85))
         .draw()?;
     picture.present()
 }

@@ -35,7 +35,7 @@ const SETTINGS: Settings = Settings {
     pace: Pace {
         grants_per_part: 2,
         window: 4,
-        sync_parts_per_step: 1,
+        sync_grants_per_step: 1,
         linger_per_gate: Duration::ZERO,
     },
     snapshot_after: 16,

@@ -24,8 +24,9 @@ pub(crate) struct Pace {
     pub(crate) grants_per_part: usize,
     /// Parts that one gate may have unconfirmed. Past that, its changes gather in the ledger.
     pub(crate) window: usize,
-    /// Parts of first syncs in one step, over all gates, so that they delay no heartbeat or stop.
-    pub(crate) sync_parts_per_step: usize,
+    /// Grants of first syncs in one step, over all gates, so that they delay no heartbeat or stop.
+    /// A gate that comes back and has missed none takes no turn.
+    pub(crate) sync_grants_per_step: usize,
     /// How long a step waits for more of the gates' messages, for each gate. Every step looks at
     /// every gate, so a large fleet would otherwise keep the driver busy with one heartbeat each.
     pub(crate) linger_per_gate: Duration,
@@ -36,7 +37,7 @@ impl Default for Pace {
         Self {
             grants_per_part: 512,
             window: 16,
-            sync_parts_per_step: 4,
+            sync_grants_per_step: 2048,
             linger_per_gate: Duration::from_micros(10),
         }
     }
@@ -46,6 +47,7 @@ impl Default for Pace {
 #[derive(Clone, Default)]
 struct Part {
     grants: Grants,
+    count: usize,
     /// The last that it covers, if more follow.
     breaks_at: Option<(u64, GrantId)>,
 }
@@ -65,7 +67,7 @@ impl Plane {
 
     pub(super) fn feed(&mut self, now: Instant) {
         let head = self.ledger.meta().revision;
-        let (mut sync_parts, mut parts) = (0, Parts::new());
+        let (mut sync_grants, mut parts) = (0, Parts::new());
         let last_change = self.ledger.tree().last_change();
         for (&id, session) in &mut self.sessions {
             let mut send = |frame| self.outputs.push_back(Output::Send(id, frame));
@@ -78,10 +80,10 @@ impl Plane {
 
             if session.can_continue(self.pace)
                 && let enrolled = self.ledger.is_enrolled(session.gate)
-                && (enrolled || sync_parts < self.pace.sync_parts_per_step)
+                && (enrolled || sync_grants < self.pace.sync_grants_per_step)
             {
-                sync_parts += usize::from(!enrolled);
                 let part = session.next_grants(&self.ledger, self.pace, &mut parts);
+                sync_grants += if enrolled { 0 } else { part.count };
                 send(session.frame(part, &self.ledger, self.hash));
             }
             // Only behind every change that was committed before the heartbeat arrived.
@@ -120,6 +122,7 @@ impl Session {
             let sent = covered.iter().filter(|it| it.is_current() || it.changed_at > skips_to);
             Part {
                 grants: Grants::encode(sent.map(|grant| record(ledger, grant)).collect()),
+                count: covered.len(),
                 breaks_at: changed.next().and(covered.last().copied()).map(place),
             }
         };

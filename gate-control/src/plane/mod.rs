@@ -97,6 +97,8 @@ pub(crate) struct Plane {
     /// Gates are sent at least this revision at once, because a write waits for them.
     awaited: u64,
     sessions: BTreeMap<SessionId, Session>,
+    /// A gate has one session at most.
+    session_ids: BTreeMap<GateId, SessionId>,
     roster: BTreeMap<GateId, Presence>,
     /// The gates that have said goodbye in this step.
     closing: BTreeSet<GateId>,
@@ -130,6 +132,7 @@ impl Plane {
             inherited_fence: now.clock + with_drift(inherited),
             awaited: 0,
             sessions: BTreeMap::new(),
+            session_ids: BTreeMap::new(),
             closing: BTreeSet::new(),
             lending: Lending::default(),
             usage: Usage::new(now.clock),

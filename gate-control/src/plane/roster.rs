@@ -47,7 +47,7 @@ impl Presence {
 
 impl Plane {
     pub(crate) fn gates(&self, now: Instant) -> Vec<types::Gate> {
-        let session = |id: GateId| self.sessions.values().find(|session| session.gate == id);
+        let session = |id: GateId| self.sessions.get(self.session_ids.get(&id)?);
         let describe = |id: GateId, name: &str, standing: Option<Standing>| {
             let presence = self.roster.get(&id);
             let last_lease =
@@ -168,7 +168,7 @@ impl Plane {
             }
             Standing::Lost
                 if now.wall.duration_since(gate.since) >= MEMORY
-                    && self.sessions.values().all(|session| session.gate != gate.id) =>
+                    && !self.session_ids.contains_key(&gate.id) =>
             {
                 Some(Event::GateForgotten { gate: gate.id })
             }

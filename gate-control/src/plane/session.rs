@@ -79,6 +79,7 @@ impl Plane {
         let gate = session.gate;
         self.dismiss_gate(gate, Dismissal::Replaced);
         self.sessions.insert(id, session);
+        self.session_ids.insert(gate, id);
         let meta = self.ledger.meta();
         let welcome = wire::Welcome {
             protocol: VERSION,
@@ -108,6 +109,7 @@ impl Plane {
     /// The gate stays on the roster: it may still hold a lease.
     pub(crate) fn handle_disconnected(&mut self, id: SessionId) {
         if let Some(session) = self.sessions.remove(&id) {
+            self.session_ids.remove(&session.gate);
             self.lending.forget(session.gate);
         }
     }
@@ -126,7 +128,7 @@ impl Plane {
     }
 
     pub(super) fn session_of(&mut self, gate: GateId) -> Option<&mut Session> {
-        self.sessions.values_mut().find(|session| session.gate == gate)
+        self.sessions.get_mut(self.session_ids.get(&gate)?)
     }
 
     pub(super) fn send(&mut self, id: SessionId, kind: down::Kind) {
@@ -134,7 +136,7 @@ impl Plane {
     }
 
     pub(super) fn dismiss_gate(&mut self, gate: GateId, dismissal: Dismissal) {
-        if let Some((&id, _)) = self.sessions.iter().find(|(_, session)| session.gate == gate) {
+        if let Some(&id) = self.session_ids.get(&gate) {
             self.dismiss(id, dismissal);
         }
     }

@@ -33,7 +33,9 @@ use crate::table::SHARDS;
 const HEARTBEATS_PER_LEASE: u32 = 5;
 /// An answer to an older heartbeat than these would grant a lease that has already run out.
 const REMEMBERED_HEARTBEATS: usize = 2 * HEARTBEATS_PER_LEASE as usize;
-const WELCOME_TIMEOUT: Duration = Duration::from_secs(2);
+/// The least silence that ends a stream when there is no lease to save. A whole fleet may be coming
+/// back, and if each gate left the queue before its turn, none would ever be served.
+const STALE_SILENCE: Duration = Duration::from_secs(2);
 /// The least silence that ends a stream, since with a short lease reconnecting would only add load.
 const MIN_SILENCE: Duration = Duration::from_millis(500);
 /// A spend may not wake the link, so the link looks this often while a budget is in use.
@@ -131,7 +133,7 @@ impl Replica {
 
     /// A new stream is open.
     pub fn handle_connected(&mut self, now: Instant) {
-        self.stream = Some(Stream { silent_at: now + WELCOME_TIMEOUT, ..Stream::default() });
+        self.stream = Some(Stream { silent_at: now + STALE_SILENCE, ..Stream::default() });
         self.note_progress(now);
         self.outbox = VecDeque::from([up::Kind::Hello(wire::Hello {
             protocol: VERSION,
@@ -170,7 +172,8 @@ impl Replica {
             (Some(_), _) => return Err(LinkError::Protocol("a message out of order")),
             (None, _) => return Err(LinkError::Protocol("an unknown message")),
         }
-        stream.silent_at = now + self.lease.max(MIN_SILENCE);
+        stream.silent_at =
+            now + self.lease.max(if self.leased { MIN_SILENCE } else { STALE_SILENCE });
         if was_catching_up || stream.is_catching_up() {
             self.note_progress(now);
         }

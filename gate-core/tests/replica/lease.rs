@@ -157,6 +157,22 @@ fn welcome_is_awaited_for_two_seconds() {
 }
 
 #[test]
+fn gate_with_no_lease_to_save_waits_longer_for_its_turn() {
+    for (is_leased, patience) in [(true, 500), (false, 2000)] {
+        let mut plane = Plane::new();
+        plane.lease_ms = 500;
+        plane.connect();
+        plane.push([grant(1)]);
+        if is_leased {
+            plane.renew();
+        }
+        plane.advance(Duration::from_millis(patience - 1));
+        let end = plane.now + Duration::from_millis(1);
+        assert_eq!(plane.replica.handle_timeout(end), Err(LinkError::Silent));
+    }
+}
+
+#[test]
 fn unanswered_heartbeats_go_on_and_the_last_ten_are_remembered() {
     let mut plane = Plane::new();
     plane.lease_ms = 1000;

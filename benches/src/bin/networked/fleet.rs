@@ -15,6 +15,8 @@ use crate::{Haltgate, Options};
 
 /// A round is one stop, after this pause. It is prime, so as not to keep step with heartbeats.
 const PAUSE: Duration = Duration::from_millis(73);
+/// Long enough for every gate to be struck off.
+const FREEZE: Duration = Duration::from_secs(4);
 const RETURN_PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
@@ -31,7 +33,11 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     let rest = soak.saturating_sub(start.elapsed()).max(soak / 10);
     let used = share_of_a_core(haltgate.plane.process_id(), rest)?;
     let (health, soaked) = (haltgate.rig.gates.health()?, start.elapsed().as_secs());
-    let (missing, took) = restart(&mut haltgate, gates)?;
+    let killed = Instant::now();
+    haltgate.plane.restart()?;
+    let restarted = await_return(&mut haltgate, gates, killed)?;
+    haltgate.plane.freeze_for(FREEZE)?;
+    let thawed = await_return(&mut haltgate, gates, Instant::now())?;
     drop(haltgate);
 
     // The gates share this machine, so at the default lease their heartbeats leave little of it.
@@ -55,9 +61,11 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     report.add(stale.target(AtMost(Count(0))));
     let heartbeats = format!("control plane with {gates} idle gates, share of a core");
     report.add(Row::new(&heartbeats, Percent(used)));
-    let lost = Row::new("gates that did not return after a restart", Count(missing));
-    report.add(lost.target(AtMost(Count(0))));
-    report.add(Row::new("control plane killed to the last gate's return", took));
+    for (fault, (missing, took)) in [("a kill and restart", restarted), ("a freeze", thawed)] {
+        let lost = Row::new(format!("gates that did not return after {fault}"), Count(missing));
+        report.add(lost.target(AtMost(Count(0))));
+        report.add(Row::new(format!("the last gate's return after {fault}"), took));
+    }
 
     let last = format!("with a 5 s lease: {}", last.0);
     report.add(compare(50.0, (&last, &unhurried.last), subscriber));
@@ -82,10 +90,12 @@ fn fan_out(layout: Layout, messages: usize, latencies: &mut Latencies) -> io::Re
     Ok(())
 }
 
-/// How many gates got no lease from the new process, and how long the others took.
-fn restart(haltgate: &mut Haltgate, gates: u32) -> io::Result<(u32, Duration)> {
-    let start = Instant::now();
-    haltgate.plane.restart()?;
+/// How many gates got no new lease, and how long after `start` the others had one.
+fn await_return(
+    haltgate: &mut Haltgate,
+    gates: u32,
+    start: Instant,
+) -> io::Result<(u32, Duration)> {
     loop {
         let listed = haltgate.client.gates().map_err(io::Error::other)?.gates;
         let back =

@@ -80,7 +80,7 @@ impl World {
             let linger_per_gate = Duration::from_micros(self.pick(&[0, 1000]));
             let [grants_per_part, window] = [3, 4].map(|most| 1 + self.index(most));
             self.deployment.settings.pace =
-                Pace { grants_per_part, window, sync_parts_per_step: 1, linger_per_gate };
+                Pace { grants_per_part, window, sync_grants_per_step: 1, linger_per_gate };
         }
         self.deployment.settings.snapshot_after = self.pick(&[3, 16, 256]);
         trace!(self, "{faults:?}, with {:?}", self.deployment.settings);
