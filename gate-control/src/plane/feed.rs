@@ -80,7 +80,9 @@ impl Plane {
 
             if session.can_continue(self.pace)
                 && let enrolled = self.ledger.is_enrolled(session.gate)
-                && (enrolled || sync_grants < self.pace.sync_grants_per_step)
+                && (enrolled
+                    || last_change <= Some(session.cursor)
+                    || sync_grants < self.pace.sync_grants_per_step)
             {
                 let part = session.next_grants(&self.ledger, self.pace, &mut parts);
                 sync_grants += if enrolled { 0 } else { part.count };

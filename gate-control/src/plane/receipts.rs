@@ -2,6 +2,7 @@
 
 use gate_core::protocol::{Instant, wire};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 use super::{Output, Plane, Written};
 use crate::api::types::{GateOutcome, Outcome, State};
@@ -75,10 +76,15 @@ impl Record {
         record
     }
 
-    pub(crate) fn note_impact(&mut self, gate: GateId, impact: wire::Impact) {
-        let id = gate.to_string();
-        if let Some(outcome) = self.gates.iter_mut().find(|outcome| outcome.id == id) {
-            (outcome.cut, outcome.open) = (Some(impact.cut), Some(impact.open));
+    pub(crate) fn note_impacts(
+        &mut self,
+        impacts: impl IntoIterator<Item = (GateId, wire::Impact)>,
+    ) {
+        let impacts = BTreeMap::from_iter(impacts.into_iter().map(|(id, it)| (id.to_string(), it)));
+        for outcome in &mut self.gates {
+            if let Some(impact) = impacts.get(&outcome.id) {
+                (outcome.cut, outcome.open) = (Some(impact.cut), Some(impact.open));
+            }
         }
     }
 }
@@ -173,7 +179,7 @@ impl Plane {
 
     pub(super) fn note_impact(&mut self, gate: GateId, impact: wire::Impact) {
         for wait in self.waits.values_mut().filter(|wait| wait.record.revision == impact.revision) {
-            wait.record.note_impact(gate, impact);
+            wait.record.note_impacts([(gate, impact)]);
         }
         self.outputs.push_back(Output::Impact(gate, impact));
     }

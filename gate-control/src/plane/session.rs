@@ -78,6 +78,7 @@ impl Plane {
         };
         let gate = session.gate;
         self.dismiss_gate(gate, Dismissal::Replaced);
+        self.handle_disconnected(id);
         self.sessions.insert(id, session);
         self.session_ids.insert(gate, id);
         let meta = self.ledger.meta();

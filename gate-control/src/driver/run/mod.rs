@@ -2,6 +2,7 @@
 
 mod commit;
 mod outputs;
+mod revisions;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::ControlFlow;
@@ -12,6 +13,7 @@ use gate_core::protocol::{Instant, wire};
 
 use self::commit::Freshness;
 use self::outputs::Receipts;
+use self::revisions::Revisions;
 use super::handle::{Downlink, PendingWrite, outcome_unknown, unavailable};
 use super::herald::Herald;
 use super::owed::OwedStops;
@@ -39,6 +41,7 @@ pub(super) struct Run {
     waiting: BTreeMap<WaitId, (Entry, PendingWrite)>,
     /// The latest receipts that this replica made. Only it revises them, so no revision is lost.
     own_receipts: BTreeSet<u64>,
+    revisions: Revisions,
     stop_at: Option<Instant>,
     /// The stops of a step whose commit failed.
     unstored: Vec<Request>,
@@ -67,6 +70,7 @@ impl Run {
             herald: Arc::clone(herald),
             waiting,
             own_receipts,
+            revisions: Revisions::default(),
             stop_at,
             unstored,
         };
@@ -157,6 +161,7 @@ impl Run {
             self.deliver(store, host.now().clock, &mut receipts)?;
         }
         self.tell_peers(store, host.now().clock)?;
+        self.revise(store, &mut receipts)?;
         let now = self.issue(store, host, receipts)?;
         host.publish_head(self.head.0);
         entries.iter().for_each(commit::trace);
@@ -172,6 +177,9 @@ impl Run {
     }
 
     fn patience(&self, now: Now) -> Duration {
+        if !self.revisions.is_empty() {
+            return Duration::ZERO;
+        }
         let impatient = self.waiting.values().filter_map(|(_, write)| write.give_up_at);
         impatient.map(|at| at.since(now.clock)).fold(self.plane.poll_timeout(now), Duration::min)
     }

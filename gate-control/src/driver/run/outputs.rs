@@ -98,13 +98,20 @@ impl Run {
                     receipts.completed.push((id, record));
                 }
                 Output::Impact(gate, impact) => {
-                    if self.may_revise(impact.revision)
-                        && let Some(mut record) = receipts.earlier(store, impact.revision)?
-                    {
-                        record.note_impact(gate, impact);
-                        receipts.changed.insert(impact.revision, record);
+                    if impact.revision <= self.head.0 && self.may_revise(impact.revision) {
+                        self.revisions.note(gate, impact);
                     }
                 }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn revise(&mut self, store: &impl Storage, receipts: &mut Receipts) -> Result<()> {
+        for (revision, impacts) in self.revisions.take_some() {
+            if let Some(mut record) = receipts.earlier(store, revision)? {
+                record.note_impacts(impacts);
+                receipts.changed.insert(revision, record);
             }
         }
         Ok(())
