@@ -1,4 +1,4 @@
-//! Prints rows as they are measured, as a Markdown table that `docs/performance.md` can take whole.
+//! Prints rows as they are measured, as a Markdown table.
 
 use std::fmt;
 use std::process::ExitCode;

@@ -1,8 +1,9 @@
 //! Waits until each gate has confirmed a write or is fenced, and records which.
 
+use std::collections::BTreeMap;
+
 use gate_core::protocol::{Instant, wire};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 
 use super::{Output, Plane, Written};
 use crate::api::types::{GateOutcome, Outcome, State};
