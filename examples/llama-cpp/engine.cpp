@@ -93,6 +93,8 @@ void Engine::hold_or_end(llama_seq_id slot, haltgate::Verdict verdict) {
     Sequence &sequence = sequences_.at(slot);
     if (sequence.permit.must_end(verdict)) return end(slot, verdict.name());
 
+    // A stop that has yet to be committed. The verdict that follows it says what it was.
+    if (verdict.reason() == HALTGATE_REASON_STOPPING) return;
     if (verdict.reason() == HALTGATE_REASON_REFILLING)
         // A spend does no I/O. A wait, however short, has the gate ask for the tokens at once.
         (void)sequence.permit.wait(0ms);
