@@ -20,19 +20,21 @@ impl Restrictions {
     pub const QUARANTINED: Self = Self(1 << 3);
     pub const PAUSED: Self = Self(1 << 4);
     pub const REVIEW_DUE: Self = Self(1 << 5);
+    pub const AWAITING_APPROVAL: Self = Self(1 << 6);
     /// Those that are never lifted.
     pub const PERMANENT: Self = Self(Self::REVOKED.0 | Self::COMPLETED.0);
     /// A stop is on its way. Only the gate sets it, so it is no part of the protocol.
     pub(crate) const STOPPING: Self = Self(1 << 30);
 
     /// By bit number, which is also the order of severity.
-    const REASONS: [Reason; 6] = [
+    const REASONS: [Reason; 7] = [
         Reason::Revoked,
         Reason::Completed,
         Reason::Expired,
         Reason::Quarantined,
         Reason::Paused,
         Reason::ReviewDue,
+        Reason::AwaitingApproval,
     ];
 
     /// `None` if a bit is unknown: a restriction that is not understood must not be ignored.
