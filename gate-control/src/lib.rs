@@ -5,6 +5,7 @@ pub mod bench;
 pub mod chaos;
 pub mod cli;
 pub mod client;
+mod console;
 mod driver;
 pub mod import;
 mod ledger;

@@ -2,13 +2,12 @@
 
 use axum::Json;
 use axum::body::Body;
-use axum::http::StatusCode;
 use axum::response::Response;
 
 use super::caller::Caller;
-use super::grants::find_action;
-use super::http::{Path, Query, written};
-use super::types::{Action, Fleet, Gates, Wait};
+use super::grants::{find_action, write_or_preview};
+use super::http::{Path, Query};
+use super::types::{Action, ActionRequest, Fleet, Gates, Wait};
 use crate::ledger::{Command, Permission};
 use crate::problem::Result;
 
@@ -28,6 +27,7 @@ pub(super) async fn show(caller: Caller) -> Result<Json<Fleet>> {
         version: meta.fleet_version,
         lease_ms: meta.lease_ms,
         revision: meta.revision,
+        recent_stops: meta.recent_stops.into(),
     }))
 }
 
@@ -38,7 +38,7 @@ pub(super) async fn switch(
     body: Body,
 ) -> Result<Response> {
     let paused = find_action(&[Action::Pause, Action::Resume], &action)? == Action::Pause;
-    let (attempt, request) = caller.attempt(Permission::Operate, body).await?;
-    let receipt = attempt.write(Command::Fleet { paused, request }, wait).await?.receipt;
-    Ok(written(StatusCode::OK, receipt.complete, receipt))
+    let (attempt, mut request) = caller.attempt::<ActionRequest>(Permission::Operate, body).await?;
+    let dry_run = std::mem::take(&mut request.dry_run);
+    write_or_preview(attempt, Command::Fleet { paused, request }, wait, dry_run).await
 }

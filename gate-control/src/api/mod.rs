@@ -8,6 +8,7 @@ mod grants;
 mod health;
 mod http;
 mod import;
+mod listing;
 mod tokens;
 pub mod types;
 
@@ -41,7 +42,7 @@ pub(crate) fn router(driver: Handle, folder: &Folder, store: Location) -> Router
         .route("/healthz", get(health::alive))
         .route("/readyz", get(health::ready))
         .route("/v1/whoami", get(tokens::whoami))
-        .route("/v1/grants", get(grants::list).post(grants::create))
+        .route("/v1/grants", get(listing::list).post(grants::create))
         // A name may hold slashes, so the action is split off the end by hand.
         .route("/v1/grants/{*path}", get(grants::show).post(grants::act))
         .route("/v1/selections/{action}", post(grants::select))
@@ -55,6 +56,7 @@ pub(crate) fn router(driver: Handle, folder: &Folder, store: Location) -> Router
         .route("/v1/tokens", get(tokens::list).post(tokens::create))
         .route("/v1/tokens/{name}/revoke", post(tokens::revoke))
         .route("/v1/backup", get(backup::download))
+        .merge(crate::console::router())
         .fallback(async || http::no_such_route())
         .method_not_allowed_fallback(async || {
             (

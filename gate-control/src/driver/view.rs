@@ -61,6 +61,8 @@ impl View<'_> {
             review_at: grant.review.map(|review| review.at),
             key_generation: grant.generation,
             delegated: grant.delegated,
+            children: ledger.tree().live_children(grant.id),
+            has_children: ledger.tree().children(grant.id).any(Grant::is_current),
         }
     }
 

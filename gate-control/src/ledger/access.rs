@@ -43,8 +43,12 @@ pub(crate) enum Permission {
 impl Permission {
     pub(crate) fn roles(self) -> &'static [Role] {
         match self {
-            Self::Identify => &[Role::Admin, Role::Operator, Role::Viewer, Role::Gate],
-            Self::ReadGrants | Self::ReadFleet => &[Role::Admin, Role::Operator, Role::Viewer],
+            Self::Identify => {
+                &[Role::Admin, Role::Operator, Role::Approver, Role::Viewer, Role::Gate]
+            }
+            Self::ReadGrants | Self::ReadFleet => {
+                &[Role::Admin, Role::Operator, Role::Approver, Role::Viewer]
+            }
             Self::CreateAndEnd | Self::Operate => &[Role::Admin, Role::Operator],
             Self::Administer => &[Role::Admin],
             Self::Connect => &[Role::Gate],

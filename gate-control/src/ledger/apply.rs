@@ -5,11 +5,18 @@ use super::{Change, Entry, Event, GrantId, Header, Ledger, Row, RowKey, Standing
 
 /// How many idempotency keys are remembered.
 const REMEMBERED_WRITES: usize = 100_000;
+const RECENT_STOPS: usize = 100;
 
 impl Ledger {
     pub(crate) fn apply(&mut self, entry: &Entry) {
         for change in &entry.changes {
             self.apply_change(&entry.header, change);
+        }
+        if entry.is_stop() {
+            self.meta.recent_stops.push_back(entry.header.revision);
+            self.meta
+                .recent_stops
+                .drain(..self.meta.recent_stops.len().saturating_sub(RECENT_STOPS));
         }
         self.conclude(&entry.header);
     }
@@ -100,6 +107,7 @@ impl Ledger {
                     expired: false,
                     review,
                     review_due: false,
+                    approval_holds: 0,
                     budget,
                     usage: Usage::default(),
                     metered_at: 0,

@@ -43,6 +43,8 @@ impl ActionRequest {
             ("unlimited", self.unlimited, action == Action::SetBudget),
             ("owner", self.owner.is_some(), action == Action::Transfer),
             ("tree", self.tree, action == Action::Release),
+            // A preview never comes this far.
+            ("dry_run", self.dry_run, false),
         ];
         match fields.iter().find(|(_, given, taken)| *given && !taken) {
             Some((field, ..)) => {

@@ -99,7 +99,7 @@ impl Command {
         }
     }
 
-    fn action(&self) -> &'static str {
+    pub(crate) fn action(&self) -> &'static str {
         match self {
             Self::Create(_) => "create",
             Self::Act { action, .. } | Self::Select { action, .. } => action.as_str(),
@@ -134,7 +134,7 @@ impl Ledger {
         }
         let principal = self.authorize(credential, command.permission())?;
         let note = command.note()?;
-        let changes = self.decide(&principal, request, now)?;
+        let changes = self.decide(&principal, command, request.fresh_digest, now)?;
 
         let mut header = self.next_header(now, principal.into_actor());
         header.write = Some(Write {
@@ -184,8 +184,26 @@ impl Ledger {
         }
     }
 
+    /// The events that a write would have, and the version that it would be conditional on.
+    pub(crate) fn rehearse(
+        &self,
+        principal: &Principal,
+        command: &Command,
+        now: Timestamp,
+    ) -> Result<(Vec<Event>, u64)> {
+        let version = match command {
+            Command::Select { action, selector, .. } => {
+                return Ok((self.select(*action, selector)?, self.meta.revision));
+            }
+            Command::Act { name, .. } => self.find(principal, name)?.version,
+            _ => self.meta.fleet_version,
+        };
+        let changes = self.decide(principal, command, Digest::default(), now)?;
+        Ok((changes.into_iter().map(|change| change.event).collect(), version))
+    }
+
     /// The events of an action by selector.
-    pub(crate) fn select(&self, action: Action, selector: &Selector) -> Result<Vec<Event>> {
+    fn select(&self, action: Action, selector: &Selector) -> Result<Vec<Event>> {
         if selector.owner.is_none() && selector.labels.is_empty() {
             refuse!(
                 Invalid,
@@ -210,11 +228,11 @@ impl Ledger {
     fn decide(
         &self,
         principal: &Principal,
-        request: &Request,
+        command: &Command,
+        digest: Digest,
         now: Timestamp,
     ) -> Result<Vec<Change>> {
-        let digest = request.fresh_digest;
-        let event = match &request.command {
+        let event = match command {
             Command::Create(new) => {
                 return Ok(vec![self.create(principal, new, digest, false, now)?]);
             }

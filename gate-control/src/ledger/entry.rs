@@ -17,6 +17,14 @@ pub(crate) struct Entry {
     pub(crate) note: Option<Note>,
 }
 
+impl Entry {
+    /// Whether somebody asked for it in order to take tokens away.
+    pub(crate) fn is_stop(&self) -> bool {
+        let first = self.changes.first().filter(|_| self.header.write.is_some());
+        first.is_some_and(|change| change.event.is_stop())
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Header {
     pub(crate) revision: u64,
@@ -235,6 +243,13 @@ pub(crate) enum Event {
 }
 
 impl Event {
+    pub(crate) fn is_stop(&self) -> bool {
+        matches!(
+            self,
+            Self::Paused { .. } | Self::Revoked { .. } | Self::Completed { .. } | Self::FleetPaused
+        )
+    }
+
     /// The grant that the event is about.
     pub(crate) fn grant(&self) -> Option<GrantId> {
         match *self {

@@ -28,6 +28,8 @@ pub(crate) struct Grant {
     pub(crate) expired: bool,
     pub(crate) review: Option<Review>,
     pub(crate) review_due: bool,
+    /// Its pending requests that hold its tokens.
+    pub(crate) approval_holds: u32,
     pub(crate) budget: Option<u64>,
     pub(crate) usage: Usage,
     /// The revision at which it went from no budget to one, or 0.
@@ -90,6 +92,7 @@ impl Grant {
             _ if self.quarantined => State::Quarantined,
             _ if self.paused => State::Paused,
             _ if self.review_due => State::ReviewDue,
+            _ if self.approval_holds > 0 => State::AwaitingApproval,
             _ => State::Active,
         }
     }
@@ -102,6 +105,7 @@ impl Grant {
             (self.quarantined, Restrictions::QUARANTINED),
             (self.paused, Restrictions::PAUSED),
             (self.review_due, Restrictions::REVIEW_DUE),
+            (self.approval_holds > 0, Restrictions::AWAITING_APPROVAL),
         ]
         .into_iter()
         .filter(|(applies, _)| *applies)
@@ -132,14 +136,15 @@ impl State {
     pub(crate) fn severity(self) -> u8 {
         match self {
             Self::Active => 0,
-            Self::ReviewDue => 1,
-            Self::Paused => 2,
-            Self::Quarantined => 3,
-            Self::Expired => 4,
-            Self::Completed => 5,
-            Self::Revoked => 6,
-            Self::Archived => 7,
-            Self::Erased => 8,
+            Self::AwaitingApproval => 1,
+            Self::ReviewDue => 2,
+            Self::Paused => 3,
+            Self::Quarantined => 4,
+            Self::Expired => 5,
+            Self::Completed => 6,
+            Self::Revoked => 7,
+            Self::Archived => 8,
+            Self::Erased => 9,
         }
     }
 

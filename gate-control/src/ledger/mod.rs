@@ -16,7 +16,7 @@ pub(crate) mod tests;
 mod text;
 mod tree;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -61,6 +61,8 @@ pub(crate) struct Meta {
     pub(crate) fleet_version: u64,
     pub(crate) fleet_stopped_at: u64,
     pub(crate) import_accepted: bool,
+    /// The revisions of the latest stops that have a receipt, oldest first.
+    pub(crate) recent_stops: VecDeque<u64>,
     grants_created: u64,
 }
 
@@ -77,7 +79,9 @@ impl Ledger {
     pub(crate) fn state(&self, id: GrantId) -> (State, Option<&Grant>) {
         let tightest = self.tree.lineage(id).min_by_key(|grant| u8::MAX - grant.state().severity());
         match tightest.map_or(State::Erased, Grant::state) {
-            State::Active if self.meta.fleet_paused => (State::Paused, None),
+            State::Active | State::AwaitingApproval if self.meta.fleet_paused => {
+                (State::Paused, None)
+            }
             state => (state, tightest),
         }
     }

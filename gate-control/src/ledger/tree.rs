@@ -44,6 +44,30 @@ impl Tree {
         self.names.range::<str, _>((Included(first), Unbounded)).filter_map(|(_, id)| self.get(*id))
     }
 
+    /// The same, for those right below `prefix`: a path and a slash, or nothing. It jumps over
+    /// what is below them.
+    pub(crate) fn level<'a>(
+        &'a self,
+        prefix: &'a str,
+        first: &str,
+    ) -> impl Iterator<Item = &'a Grant> + use<'a> {
+        let mut from = prefix.max(first).to_owned();
+        std::iter::from_fn(move || {
+            loop {
+                let grant = self.by_name(&from).next()?;
+                let name = &grant.details.name;
+                match name.strip_prefix(prefix)?.split_once('/') {
+                    // `0` follows `/`.
+                    Some((above, _)) => from = format!("{prefix}{above}0"),
+                    None => {
+                        from = format!("{name}\0");
+                        return Some(grant);
+                    }
+                }
+            }
+        })
+    }
+
     /// The grant, then each ancestor.
     pub(crate) fn lineage(&self, id: GrantId) -> impl Iterator<Item = &Grant> {
         std::iter::successors(self.get(id), |grant| self.get(grant.parent?))

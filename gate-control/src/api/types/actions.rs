@@ -82,6 +82,8 @@ pub struct ActionRequest {
     pub unlimited: bool,
     pub owner: Option<String>,
     pub tree: bool,
+    /// For a stop or `resume`: changes nothing, and answers with a [`Preview`].
+    pub dry_run: bool,
 }
 
 /// The body of `POST /v1/selections/{pause|resume|revoke|release}`. A grant must match all of it.
@@ -103,7 +105,7 @@ pub struct Selection {
 pub struct Preview {
     pub dry_run: bool,
     pub action: String,
-    /// A selection's version is a revision of the log.
+    /// What to pass as `if_version`. A selection's is a revision of the log.
     pub version: u64,
     /// The first 1,000 of the grants that match, and of those below them.
     pub grants: Vec<String>,

@@ -9,6 +9,8 @@ pub struct Fleet {
     pub version: u64,
     pub lease_ms: u64,
     pub revision: u64,
+    /// The receipts of the last 100 stops, oldest first.
+    pub recent_stops: Vec<u64>,
 }
 
 /// `GET /v1/gates`.

@@ -68,12 +68,17 @@ pub struct Grant {
     pub key_generation: u32,
     /// Whether its parent's key created it.
     pub delegated: bool,
+    /// Those that have not been revoked or completed.
+    pub children: u64,
+    /// Whether it has any that are not archived.
+    pub has_children: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Active,
+    AwaitingApproval,
     Paused,
     ReviewDue,
     Quarantined,
@@ -88,6 +93,7 @@ impl State {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Active => "active",
+            Self::AwaitingApproval => "awaiting_approval",
             Self::Paused => "paused",
             Self::ReviewDue => "review_due",
             Self::Quarantined => "quarantined",
@@ -111,6 +117,12 @@ pub struct GrantQuery {
     pub state: Option<State>,
     /// This grant and all below it.
     pub under: Option<String>,
+    /// This grant's own children.
+    pub parent: Option<String>,
+    /// Those that have no parent.
+    pub roots: bool,
+    /// Text in the name, the owner, the purpose or a label, in any letter case.
+    pub search: Option<String>,
     /// The previous page's `next`.
     pub after: Option<String>,
     /// At most 1,000, which is the default.

@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Everything, including tokens, erasure and backups
+    /// Everything, including tokens, the policy, erasure and backups
     Admin,
     /// Reads everything, and creates, changes and stops grants
     Operator,
-    /// Reads grants, gates, receipts and the audit trail
+    /// Reads what a viewer does, and approves or rejects agents' actions
+    Approver,
+    /// Reads grants, gates, receipts, approvals and the audit trail
     Viewer,
     /// Connects a gate, and nothing else
     Gate,
@@ -21,6 +23,7 @@ impl Role {
         match self {
             Self::Admin => "admin",
             Self::Operator => "operator",
+            Self::Approver => "approver",
             Self::Viewer => "viewer",
             Self::Gate => "gate",
         }

@@ -77,7 +77,7 @@ pub(super) fn preview(preview: &Preview) -> String {
 }
 
 pub(super) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {
-    let fleet = fleet.map(|Fleet { paused, version, lease_ms, revision }| {
+    let fleet = fleet.map(|Fleet { paused, version, lease_ms, revision, .. }| {
         let switch = if *paused { "PAUSED until `haltgate resume --all`" } else { "running" };
         format!("Fleet {switch} (version {version}); lease {lease_ms} ms; revision {revision}")
     });
