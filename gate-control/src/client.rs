@@ -10,6 +10,7 @@
 //! # Ok(()) }
 //! ```
 
+mod approvals;
 mod error;
 mod failure;
 mod replicas;
@@ -27,11 +28,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::error::Error;
+pub(crate) use self::tls::config as tls_config;
 use self::transport::{Transport, Write};
 use crate::api::types::{
-    Action, ActionRequest, AuditPage, AuditQuery, CreatedGrant, Fleet, Gates, Grant, GrantPage,
-    GrantQuery, Identity, Import, Imported, NewGrant, NewToken, Preview, Receipt, Selection,
-    Tokens, Verification, Wait,
+    Action, ActionRequest, AuditPage, AuditQuery, CreatedGrant, Explanation, Fleet, Gates, Grant,
+    GrantPage, GrantQuery, Identity, Import, Imported, KeyQuestion, NewGrant, NewToken, Preview,
+    Receipt, Selection, Tokens, Verification, Wait,
 };
 use crate::limits;
 
@@ -111,6 +113,10 @@ impl Client {
 
     pub fn import(&self, import: &Import) -> Result<Imported, Error> {
         self.post("imports", import, LONG_PATIENCE)
+    }
+
+    pub fn explain(&self, question: &KeyQuestion) -> Result<Explanation, Error> {
+        self.transport.ask("explain", Some(&encode(question)?), PATIENCE)
     }
 
     pub fn fleet(&self) -> Result<Fleet, Error> {

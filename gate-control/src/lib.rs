@@ -11,10 +11,13 @@ pub mod import;
 mod ledger;
 pub mod limits;
 mod plane;
+mod policy;
 mod problem;
 mod secret;
 pub mod server;
 mod store;
+mod text_file;
+mod webhooks;
 pub mod when;
 
 #[cfg(feature = "fuzzing")]

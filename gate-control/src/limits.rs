@@ -50,6 +50,32 @@ limits! {
     GATE_MESSAGE_BYTES "gate_message_bytes" = 512 << 10;
     REPORT_ACCOUNTS "report_accounts" = 4096;
     REPORT_IMPACTS "report_impacts" = 256;
+
+    /// Of the JSON in an action or a stored run.
+    JSON_DEPTH "json_depth" = 32;
+    /// A request that stores a paused run.
+    RUN_BYTES "run_bytes" = 1 << 20;
+    /// Pending, or approved and not claimed: under one root, and in all.
+    TREE_APPROVALS "tree_approvals" = 1000;
+    TREE_APPROVAL_BYTES "tree_approval_bytes" = 32 << 20;
+    OPEN_APPROVALS "open_approvals" = 10_000;
+    OPEN_APPROVAL_BYTES "open_approval_bytes" = 128 << 20;
+    /// Of each kind that has ended. Past these, the oldest is left to the audit trail.
+    KEPT_APPROVALS "kept_approvals" = 10_000;
+    KEPT_APPROVAL_BYTES "kept_approval_bytes" = 32 << 20;
+    /// A policy's deadline, and its other durations.
+    WAIT_SECONDS "wait_seconds" = 30 * 24 * 60 * 60;
+    POLICY_BYTES "policy_bytes" = 128 << 10;
+    CONDITION_BYTES "condition_bytes" = 4096;
+    CONDITION_DEPTH "condition_depth" = 32;
+    /// All of a policy's regular expressions, compiled.
+    PATTERN_BYTES "pattern_bytes" = 1 << 20;
+    /// The work of one action's conditions. Past it, the action asks.
+    RULING_STEPS "ruling_steps" = 50_000;
+    REDACTED_FIELDS "redacted_fields" = 64;
+    /// The regression set. The second is also the limit of a request that changes it or the policy.
+    CASES "cases" = 2000;
+    CASE_BYTES "case_bytes" = 1 << 20;
 }
 
 impl Limit {
@@ -72,9 +98,6 @@ impl Limit {
 
     pub fn exceeded(self, what: &str) -> Problem {
         let Self { name, max } = self;
-        Problem {
-            code: Code::LimitExceeded,
-            message: format!("{what} is over the limit {name} ({max})"),
-        }
+        Code::LimitExceeded.because(format!("{what} is over the limit {name} ({max})"))
     }
 }

@@ -24,11 +24,10 @@ fn parse(
     let text = text.trim();
     let duration = || shift(humantime::parse_duration(text).ok()?.try_into().ok()?);
     let utc = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
-    text.parse().ok().or_else(utc).or_else(duration).ok_or_else(|| Problem {
-        code: Code::Invalid,
-        message: format!(
+    text.parse().ok().or_else(utc).or_else(duration).ok_or_else(|| {
+        Code::Invalid.because(format!(
             "{field} is not a time; write a duration (2h, 7d), a date (2027-01-31) \
              or a timestamp (2027-01-31T12:00:00Z)"
-        ),
+        ))
     })
 }

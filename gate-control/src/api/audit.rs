@@ -8,15 +8,13 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::caller::Caller;
-use super::http::{Path, Query};
-use super::types::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, Verification};
+use super::http::{MAX_WAIT, Path, Query};
+use super::types::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, ToolCall, Verification};
 use crate::driver::View;
 use crate::ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal};
 use crate::problem::Result;
 use crate::store::{Head, StoreError};
 use crate::when;
-
-const MAX_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) async fn receipt(caller: Caller, Path(id): Path<u64>) -> Result<Json<Receipt>> {
     caller.read(Permission::ReadFleet, move |view, _| view.stored_receipt(id)).await.map(Json)
@@ -155,14 +153,22 @@ fn describe(view: &View<'_>, entry: &Entry, change: &Change) -> Value {
         #[serde(flatten)]
         details: Option<&'a Details>,
         #[serde(skip_serializing_if = "Option::is_none")]
+        action: Option<&'a ToolCall>,
+        /// What a person said of a decision, or an agent of an outcome.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        remark: Option<&'a String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         name: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         selector: Option<&'a String>,
     }
 
+    let said = change.approval_text();
     let described = Described {
         event: &change.event,
-        details: change.details.as_ref(),
+        details: change.details(),
+        action: said.and_then(|said| Some(&said.request.as_ref()?.action)),
+        remark: said.and_then(|said| said.reason.as_ref().or(said.detail.as_ref())),
         name: change.event.grant().map(|id| view.ledger().name_of(id)),
         selector: entry.note.as_ref().and_then(|note| note.selector.as_ref()),
     };

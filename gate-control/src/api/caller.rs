@@ -1,7 +1,7 @@
 //! Who is calling. Every read and write goes through a [`Caller`], which names its permission.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::FromRequestParts;
@@ -13,11 +13,11 @@ use sha2::Sha256;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::types::{Code, IDEMPOTENCY_KEY, Problem, Wait};
-use super::{Api, http};
+use super::{Api, Metrics, http};
 use crate::driver::{Done, Handle, View};
 use crate::ledger::{Command, Digest, Idempotency, Permission, Principal, Request};
-use crate::limits;
-use crate::problem::Result;
+use crate::limits::{self, Limit};
+use crate::problem::{Result, refuse};
 use crate::secret;
 
 /// It holds the caller's secret, so it has no `Debug`.
@@ -25,8 +25,11 @@ use crate::secret;
 pub(super) struct Caller {
     pub(super) driver: Handle,
     pub(super) credential: Digest,
-    /// Keyed with the secret, which is never stored.
+    /// It is never stored.
+    secret: Arc<str>,
+    /// Keyed with the secret.
     mac: Hmac<Sha256>,
+    metrics: Metrics,
     path: String,
     idempotency_key: Option<Vec<u8>>,
     _open: Arc<Option<OwnedSemaphorePermit>>,
@@ -71,6 +74,8 @@ impl FromRequestParts<Api> for Caller {
             _open: Arc::new((!is_stop).then(|| driver.open_request(is_write)).transpose()?),
             driver,
             credential,
+            secret: secret.into(),
+            metrics: api.metrics.clone(),
             mac: Hmac::new_from_slice(secret.as_bytes())
                 .map_err(|_| Code::Unauthenticated.because("a malformed token"))?,
             path: parts.uri.path().to_owned(),
@@ -91,14 +96,42 @@ impl Caller {
             .await
     }
 
+    pub(super) async fn read_even_if_stopped<T: Send + 'static>(
+        &self,
+        permission: Permission,
+        read: impl FnOnce(&View<'_>, Principal) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let credential = self.credential;
+        self.driver
+            .read(move |view| read(view, view.ledger().recognize(&credential, permission)?))
+            .await
+    }
+
+    /// An imported key can have any shape, so the caller's own is looked for too.
+    pub(super) fn check_for_keys(&self, what: &str, text: &str) -> Result<()> {
+        if secret::appears_in(text) || text.contains(&*self.secret) {
+            refuse!(Invalid, "{what} holds a Haltgate key or token, which must not be stored");
+        }
+        Ok(())
+    }
+
     /// Begins a write, and parses its body.
     pub(super) async fn attempt<T: DeserializeOwned>(
         self,
         permission: Permission,
         body: Body,
     ) -> Result<(Attempt, T)> {
+        self.attempt_within(limits::BODY_BYTES, permission, body).await
+    }
+
+    pub(super) async fn attempt_within<T: DeserializeOwned>(
+        self,
+        limit: Limit,
+        permission: Permission,
+        body: Body,
+    ) -> Result<(Attempt, T)> {
         self.may(permission).await?;
-        let body = http::read_body(body, limits::BODY_BYTES).await?;
+        let body = http::read_body(body, limit).await?;
         Ok((self.attempt_with(&body)?, http::parse(&body)?))
     }
 
@@ -124,7 +157,7 @@ impl Caller {
         }
     }
 
-    fn sign(&self, parts: &[&[u8]]) -> Digest {
+    pub(super) fn sign(&self, parts: &[&[u8]]) -> Digest {
         let mut mac = self.mac.clone();
         for part in parts {
             mac.update(&(part.len() as u64).to_be_bytes());
@@ -138,9 +171,10 @@ impl Attempt {
     /// Commits the command, and waits for the gates. The receipt has any secret that it issued.
     pub(super) async fn write(&self, command: Command, wait: Wait) -> Result<Done> {
         let prefix = command.issues();
-        let request = self.request(command);
+        let (request, began) = (self.request(command), Instant::now());
         let mut done =
             self.caller.driver.write(request, wait.wait_ms.map(Duration::from_millis)).await?;
+        self.caller.metrics.note_write(&done.receipt, began.elapsed());
         done.receipt.key = prefix.map(|prefix| self.secret(prefix, done.nonce, 0));
         Ok(done)
     }

@@ -11,6 +11,8 @@ use super::types::{Action, ActionRequest, Fleet, Gates, Wait};
 use crate::ledger::{Command, Permission};
 use crate::problem::Result;
 
+pub(super) const SWITCHES: [Action; 2] = [Action::Pause, Action::Resume];
+
 pub(super) async fn gates(caller: Caller) -> Result<Json<Gates>> {
     caller
         .read(Permission::ReadFleet, |view, _| {
@@ -37,7 +39,7 @@ pub(super) async fn switch(
     Query(wait): Query<Wait>,
     body: Body,
 ) -> Result<Response> {
-    let paused = find_action(&[Action::Pause, Action::Resume], &action)? == Action::Pause;
+    let paused = find_action(&SWITCHES, &action)? == Action::Pause;
     let (attempt, mut request) = caller.attempt::<ActionRequest>(Permission::Operate, body).await?;
     let dry_run = std::mem::take(&mut request.dry_run);
     write_or_preview(attempt, Command::Fleet { paused, request }, wait, dry_run).await

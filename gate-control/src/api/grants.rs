@@ -15,6 +15,9 @@ use crate::ledger::{Command, Permission, Principal, Selector};
 use crate::plane::Record;
 use crate::problem::{Result, refuse};
 
+pub(super) const SELECTABLE: [Action; 4] =
+    [Action::Pause, Action::Resume, Action::Revoke, Action::Release];
+
 pub(super) async fn create(
     caller: Caller,
     Query(wait): Query<Wait>,
@@ -67,8 +70,7 @@ pub(super) async fn select(
     Query(wait): Query<Wait>,
     body: Body,
 ) -> Result<Response> {
-    let action =
-        find_action(&[Action::Pause, Action::Resume, Action::Revoke, Action::Release], &action)?;
+    let action = find_action(&SELECTABLE, &action)?;
     let (attempt, Selection { owner, labels, reason, if_version, dry_run }) =
         caller.attempt(Permission::Operate, body).await?;
     let selector = Selector::new(owner.as_deref(), &labels)?;

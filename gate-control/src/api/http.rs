@@ -16,28 +16,28 @@ use crate::limits::{self, Limit};
 use crate::problem::Result;
 use crate::secret;
 
+/// The longest that a read waits for news.
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(30);
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let about = |limit: Limit| self.message.contains(limit.name);
+        let is_about_the_body = self.message.starts_with("the body");
         let status = match self.code {
-            Code::LimitExceeded if about(limits::BODY_BYTES) || about(limits::IMPORT_BYTES) => {
-                StatusCode::PAYLOAD_TOO_LARGE
-            }
+            Code::LimitExceeded if is_about_the_body => StatusCode::PAYLOAD_TOO_LARGE,
             Code::Invalid | Code::LimitExceeded => StatusCode::BAD_REQUEST,
             Code::Unauthenticated => StatusCode::UNAUTHORIZED,
             Code::Forbidden => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
-            Code::Conflict => StatusCode::CONFLICT,
+            Code::Conflict | Code::Denied => StatusCode::CONFLICT,
             Code::VersionMismatch => StatusCode::PRECONDITION_FAILED,
             Code::Busy => StatusCode::TOO_MANY_REQUESTS,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             Code::OutcomeUnknown => StatusCode::INTERNAL_SERVER_ERROR,
         };
         // A message may quote the request, and a key may have been put in the wrong field.
-        let error = self.code.because(secret::redact(self.message));
+        let error = Self { message: secret::redact(self.message), ..self };
         let mut response = (status, Json(ErrorBody { error })).into_response();
         if status == StatusCode::UNAUTHORIZED {
             response
@@ -49,7 +49,7 @@ impl IntoResponse for Problem {
 }
 
 pub(super) fn no_such_route() -> Problem {
-    Code::NotFound.because("there is no such route; docs/api.md lists them")
+    Code::NotFound.because("there is no such route; /v1/openapi.json lists them")
 }
 
 /// The answer to a write: 202 until it is complete. It may hold a secret, so it is not cached.
@@ -75,6 +75,14 @@ pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).map_err(|error| {
         Code::Invalid.because(format!("the body is not what this route takes: {error}"))
     })
+}
+
+/// For work that could keep a thread of the API from a stop.
+pub(super) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|_| Code::Unavailable.because("the work failed; see the control plane's log"))?
 }
 
 pub(super) struct Query<T>(pub(super) T);

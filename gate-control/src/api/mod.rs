@@ -1,14 +1,23 @@
 //! The JSON API under `/v1`.
 
+mod acting;
+mod approvals;
 mod audit;
 mod backup;
+mod binding;
 mod caller;
+mod explain;
 mod fleet;
 mod grants;
 mod health;
 mod http;
 mod import;
 mod listing;
+mod metrics;
+mod openapi;
+mod policy;
+mod routes;
+mod runs;
 mod tokens;
 pub mod types;
 
@@ -17,10 +26,11 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::get;
 use tokio::sync::Mutex;
 
 pub(crate) use self::caller::bearer;
+pub(crate) use self::metrics::{Delivery, Metrics};
 use self::types::Code;
 use crate::driver::Handle;
 use crate::store::{Folder, Location};
@@ -34,28 +44,16 @@ struct Api {
     /// would keep the erased text on disk.
     backups: Arc<Mutex<(Location, PathBuf)>>,
     last_check: health::LastCheck,
+    policies: policy::Policies,
+    metrics: Metrics,
 }
 
-pub(crate) fn router(driver: Handle, folder: &Folder, store: Location) -> Router {
+pub(crate) fn router(driver: Handle, folder: &Folder, store: Location, metrics: Metrics) -> Router {
     let backups = Arc::new(Mutex::new((store, folder.backup())));
-    Router::new()
+    openapi::router(routes::all())
         .route("/healthz", get(health::alive))
         .route("/readyz", get(health::ready))
-        .route("/v1/whoami", get(tokens::whoami))
-        .route("/v1/grants", get(listing::list).post(grants::create))
-        // A name may hold slashes, so the action is split off the end by hand.
-        .route("/v1/grants/{*path}", get(grants::show).post(grants::act))
-        .route("/v1/selections/{action}", post(grants::select))
-        .route("/v1/imports", post(import::import))
-        .route("/v1/fleet", get(fleet::show))
-        .route("/v1/fleet/{action}", post(fleet::switch))
-        .route("/v1/gates", get(fleet::gates))
-        .route("/v1/receipts/{id}", get(audit::receipt))
-        .route("/v1/audit", get(audit::list))
-        .route("/v1/audit/verify", get(audit::verify))
-        .route("/v1/tokens", get(tokens::list).post(tokens::create))
-        .route("/v1/tokens/{name}/revoke", post(tokens::revoke))
-        .route("/v1/backup", get(backup::download))
+        .route("/metrics", get(metrics::show))
         .merge(crate::console::router())
         .fallback(async || http::no_such_route())
         .method_not_allowed_fallback(async || {
@@ -69,5 +67,7 @@ pub(crate) fn router(driver: Handle, folder: &Folder, store: Location) -> Router
             importing: Arc::default(),
             backups,
             last_check: Default::default(),
+            policies: Default::default(),
+            metrics,
         })
 }

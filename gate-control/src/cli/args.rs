@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
+use super::approvals::ApprovalCommand;
 use super::audit::Audit;
 use super::bench::Bench;
 use super::chaos::Chaos;
 use super::grants::GrantCommand;
+use super::policy::PolicyCommand;
 use super::serve::{Restore, Serve};
 use crate::api::types::Role;
 
@@ -62,6 +64,12 @@ pub(super) enum Command {
     Complete(One),
     /// Show what an earlier write achieved
     Receipt { id: u64 },
+    /// List and decide agents' requests to act
+    #[command(subcommand)]
+    Approval(ApprovalCommand),
+    /// Say which actions need a person
+    #[command(subcommand)]
+    Policy(PolicyCommand),
     /// List the gates
     Gates,
     /// Read, export or verify the audit trail
@@ -75,6 +83,16 @@ pub(super) enum Command {
     Token(TokenCommand),
     /// Show the name and role of the token in use
     Whoami,
+    /// Say why gates refuse the key on standard input
+    Explain {
+        /// The model that it asks for
+        #[arg(long)]
+        model: Option<String>,
+    },
+    /// Say why a gate cannot connect. Run it with the engine's environment
+    Doctor,
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
     /// Measure how fast a stop is
     #[command(subcommand)]
     Bench(Bench),

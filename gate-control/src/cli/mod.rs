@@ -3,14 +3,18 @@
 //! Commands return a report and never print, so that all text passes through `render::text` or
 //! `render::json` and the exit status is decided in one place. Only streams write as they go.
 
+mod approvals;
 mod args;
 mod audit;
 mod bench;
 mod chaos;
+mod doctor;
 mod etcd;
+mod explain;
 mod grants;
 mod new_file;
 mod outcome;
+mod policy;
 pub mod render;
 mod serve;
 mod stops;
@@ -19,7 +23,7 @@ use std::io;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use gate_core::Config;
 
 use self::args::{Cli, Command, Global, TokenCommand, Write};
@@ -48,6 +52,11 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
             stops::one(global, Action::Complete, one, ActionRequest::default())
         }
         Command::Receipt { id } => global.receipt(&global.client()?.receipt(id)?),
+        Command::Approval(command) => approvals::run(global, command),
+        Command::Policy(command) => policy::run(global, command),
+        Command::Explain { model } => explain::run(global, model),
+        Command::Doctor => doctor::run(global),
+        Command::Completions { shell } => Ok(completions(shell)),
         Command::Gates => gates(global),
         Command::Audit(audit) => audit::run(global, audit),
         Command::Backup { file } => backup(global, &file),
@@ -60,6 +69,12 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
             render::text(&format!("{} ({})", identity.name, identity.role))
         }),
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Report {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "haltgate", &mut script);
+    Report { text: String::from_utf8_lossy(&script).into_owned(), status: Status::Complete }
 }
 
 fn gates(global: &Global) -> Result<Report, Failure> {
@@ -135,8 +150,6 @@ impl Global {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     fn parses(line: &str) -> bool {

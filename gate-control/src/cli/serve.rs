@@ -37,7 +37,10 @@ pub(super) struct Serve {
     /// Admit only clients with a certificate from this authority
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_client_ca: Option<PathBuf>,
-    /// Listen, or reach etcd, beyond loopback without TLS, exposing tokens and keys to the network
+    /// Post pending approvals and stops to this URL, signed with DIR/webhook.secret
+    #[arg(long, value_name = "URL", env = "HALTGATE_WEBHOOK", hide_env_values = true)]
+    pub webhook: Option<String>,
+    /// Listen, or reach etcd or a webhook, beyond loopback without TLS, exposing tokens and keys to the network
     #[arg(long)]
     pub insecure_allow_plaintext: bool,
     #[command(flatten)]
@@ -67,6 +70,7 @@ pub(super) fn serve(serve: Serve) -> Result<Report, Failure> {
     options.listen = serve.listen;
     options.lease = serve.lease.unwrap_or(options.lease);
     options.allow_plaintext = serve.insecure_allow_plaintext;
+    options.webhook = serve.webhook;
     let client_ca = serve.tls_client_ca;
     options.tls =
         serve.tls_cert.zip(serve.tls_key).map(|(cert, key)| TlsFiles { cert, key, client_ca });

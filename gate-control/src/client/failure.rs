@@ -49,11 +49,11 @@ impl Failure {
     /// ledger's own refusals do, since it looks the idempotency key up first. A write can revoke
     /// the token that sent it.
     pub(super) fn settles_doubt(&self) -> bool {
-        use Code::{Conflict, Invalid, LimitExceeded, NotFound, VersionMismatch};
+        use Code::{Conflict, Denied, Invalid, LimitExceeded, NotFound, VersionMismatch};
         matches!(
             self,
             Self::Refused(Problem {
-                code: Conflict | Invalid | LimitExceeded | NotFound | VersionMismatch,
+                code: Conflict | Denied | Invalid | LimitExceeded | NotFound | VersionMismatch,
                 ..
             })
         )

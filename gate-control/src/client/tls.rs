@@ -11,7 +11,7 @@ use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
 use super::error::{Error, invalid};
 
-pub(super) fn config(files: &Tls) -> Result<TlsConfig, Error> {
+pub(crate) fn config(files: &Tls) -> Result<TlsConfig, Error> {
     let unreadable = |error: ConnectError| Error::Config(error.to_string());
     #[allow(deprecated, reason = "ring has no post-quantum exchange, but is what gates link")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());

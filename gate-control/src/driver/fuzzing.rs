@@ -71,7 +71,8 @@ impl Rig {
         let driver = Driver::begin(found(now.wall), SETTINGS, || now).expect("a start");
         let runtime = runtime::Builder::new_current_thread().enable_time().build();
         let runtime = runtime.expect("a runtime");
-        let ((senders, jobs, traffic), (head, follower)) = (queues::open(), watch::channel(0));
+        let ((senders, jobs, traffic), (head, follower)) =
+            (queues::open(), watch::channel(Default::default()));
         let directory = Arc::default();
         let herald = Arc::clone(&driver.herald);
         let handle = Handle::new(
@@ -147,7 +148,12 @@ impl Rig {
             // Only a backup would use the folder.
             let folder = tempfile::tempdir().expect("a folder");
             let folder = Folder::lock(folder.path()).expect("a lock");
-            api::router(self.handle.clone(), &folder, Location::Sqlite(folder.store()))
+            api::router(
+                self.handle.clone(),
+                &folder,
+                Location::Sqlite(folder.store()),
+                api::Metrics::new(),
+            )
         });
         let Self { driver, host, router, runtime, .. } = self;
         runtime.block_on(async {
@@ -258,8 +264,8 @@ impl Host for Stepped {
         self.inbox.try_job()
     }
 
-    fn publish_head(&mut self, revision: u64) {
-        self.inbox.publish_head(revision);
+    fn publish_head(&mut self, progress: super::Progress) {
+        self.inbox.publish_head(progress);
     }
 
     fn publish_secrets(&mut self, ledger: &Ledger) {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::herald::{Announcement, Herald};
 use super::queues::{GATE_WINDOW, Senders, Share};
-use super::{Directory, View};
+use super::{Directory, Progress, View};
 use crate::api::types::{Code, Problem, Receipt, Role};
 use crate::ledger::{Digest, GrantId, Permission, Request};
 use crate::limits;
@@ -26,7 +26,7 @@ pub(crate) struct Handle {
     senders: Senders,
     directory: Arc<Directory>,
     herald: Arc<Herald>,
-    head: watch::Receiver<u64>,
+    head: watch::Receiver<Progress>,
     runtime: runtime::Handle,
     /// These two are the caller's, in a handle that acts for one.
     role: Option<Role>,
@@ -88,7 +88,7 @@ impl Handle {
         senders: Senders,
         directory: Arc<Directory>,
         herald: Arc<Herald>,
-        head: watch::Receiver<u64>,
+        head: watch::Receiver<Progress>,
         runtime: runtime::Handle,
     ) -> Self {
         Self { senders, directory, herald, head, runtime, role: None, share: Arc::default() }
@@ -208,7 +208,12 @@ impl Handle {
 
     /// Returns when the log has passed that revision, or the driver has ended.
     pub(crate) async fn passed(&self, revision: u64) {
-        _ = self.head.clone().wait_for(|head| *head > revision).await;
+        _ = self.head.clone().wait_for(|head| head.revision > revision).await;
+    }
+
+    /// The same, for the end of any approval's wait.
+    pub(crate) async fn decided_after(&self, revision: u64) {
+        _ = self.head.clone().wait_for(|head| head.decided_at > revision).await;
     }
 
     /// Returns when the driver has ended.

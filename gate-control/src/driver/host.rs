@@ -19,6 +19,13 @@ pub(super) enum Input {
     News(News),
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Progress {
+    pub(super) revision: u64,
+    /// The last revision at which an approval stopped being pending.
+    pub(super) decided_at: u64,
+}
+
 /// The driver reads no clock and waits for nothing except through this, so that it can be simulated.
 pub(super) trait Host {
     fn now(&self) -> Now;
@@ -41,8 +48,8 @@ pub(super) trait Host {
         None
     }
 
-    /// Tells those who wait that the log has reached this revision.
-    fn publish_head(&mut self, revision: u64);
+    /// Tells those who wait how far the log has come.
+    fn publish_head(&mut self, progress: Progress);
 
     /// Tells those who screen callers which secrets this committed ledger knows.
     fn publish_secrets(&mut self, _ledger: &Ledger) {}
@@ -54,7 +61,7 @@ pub(super) struct Inbox {
     pub(super) traffic: Uplinks,
     pub(super) news: mpsc::Receiver<News>,
     pub(super) directory: Arc<Directory>,
-    pub(super) head: watch::Sender<u64>,
+    pub(super) head: watch::Sender<Progress>,
     pub(super) runtime: runtime::Handle,
 }
 
@@ -109,7 +116,7 @@ impl Host for Inbox {
         self.directory.follow(ledger);
     }
 
-    fn publish_head(&mut self, revision: u64) {
-        self.head.send_if_modified(|head| std::mem::replace(head, revision) != revision);
+    fn publish_head(&mut self, progress: Progress) {
+        self.head.send_if_modified(|head| std::mem::replace(head, progress) != progress);
     }
 }

@@ -30,7 +30,7 @@ use self::directory::Directory;
 pub(crate) use self::handle::{Done, Handle, Relay, Traffic, unavailable};
 use self::handle::{Job, outcome_unknown};
 use self::herald::Herald;
-use self::host::{Host, Inbox, Input};
+use self::host::{Host, Inbox, Input, Progress};
 use self::owed::OwedStops;
 use self::run::Run;
 pub(crate) use self::view::View;
@@ -88,7 +88,7 @@ impl<S: Storage + Send + 'static> Driver<S> {
         if let State::Serving(run) = &self.state {
             directory.follow(run.view(&self.store, Now::read()).ledger());
         }
-        let (publisher, head) = watch::channel(0);
+        let (publisher, head) = watch::channel(Progress::default());
         let herald = Arc::clone(&self.herald);
         let handle = Handle::new(senders, Arc::clone(&directory), herald, head, runtime.clone());
         let inbox = Inbox { jobs, traffic, news, directory, head: publisher, runtime };

@@ -12,26 +12,15 @@ pub mod trace;
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use crate::api::types::{Code, ImportRow, NewGrant, Problem};
 use crate::limits::{IMPORT_BYTES, IMPORT_ROWS};
+use crate::text_file::{decode, read_bytes};
 
 /// The rows of the file at `path`, parents first.
 pub fn read(path: &Path) -> Result<Vec<ImportRow>, Problem> {
-    parse(&read_bytes(path)?)
-}
-
-fn read_bytes(path: &Path) -> Result<Vec<u8>, Problem> {
-    let unreadable = |error: io::Error| invalid(format!("cannot read {}: {error}", path.display()));
-    let file = File::open(path).map_err(unreadable)?;
-    IMPORT_BYTES.check("the file", file.metadata().map_err(unreadable)?.len())?;
-    // A pipe has no length to check beforehand.
-    let mut bytes = Vec::new();
-    file.take(IMPORT_BYTES.max + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    Ok(bytes)
+    parse(&read_bytes(path, IMPORT_BYTES)?)
 }
 
 /// The rows of a file's contents, parents first.
@@ -45,21 +34,6 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<ImportRow>, Problem> {
         table::parse(&text, &mut rows)?;
     }
     rows.finish()
-}
-
-/// Text whose lines all end in LF.
-fn decode(bytes: &[u8]) -> Result<String, Problem> {
-    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    if malformed {
-        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
-        let (line, encoding) = (before.matches('\n').count() + 1, encoding.name());
-        return Err(invalid(format!(
-            "line {line} is not {encoding} text; save the file as UTF-8 \
-             (in a spreadsheet, as \"CSV UTF-8\")"
-        )));
-    }
-    Ok(text)
 }
 
 /// The rows so far, whichever format they came from.
@@ -106,7 +80,7 @@ fn path(grant: &NewGrant) -> String {
 }
 
 fn invalid(message: impl Into<String>) -> Problem {
-    Problem { code: Code::Invalid, message: message.into() }
+    Code::Invalid.because(message)
 }
 
 fn in_row(row: u64, message: impl Display) -> Problem {

@@ -28,7 +28,7 @@ pub struct Request {
 
 /// The requests in the file at `path`, in the order of their arrival.
 pub fn read(path: &Path) -> Result<Vec<Request>, Problem> {
-    parse(&read_bytes(path)?)
+    parse(&read_bytes(path, IMPORT_BYTES)?)
 }
 
 /// The requests in a file's contents, in the order of their arrival.

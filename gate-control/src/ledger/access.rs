@@ -38,6 +38,10 @@ pub(crate) enum Permission {
     Operate,
     Administer,
     Connect,
+    /// Ask for an action, claim it and record its outcome. It is for agents alone.
+    Act,
+    Decide,
+    Reassign,
 }
 
 impl Permission {
@@ -52,11 +56,14 @@ impl Permission {
             Self::CreateAndEnd | Self::Operate => &[Role::Admin, Role::Operator],
             Self::Administer => &[Role::Admin],
             Self::Connect => &[Role::Gate],
+            Self::Act => &[],
+            Self::Decide => &[Role::Admin, Role::Approver],
+            Self::Reassign => &[Role::Admin, Role::Operator, Role::Approver],
         }
     }
 
-    fn is_open_to_agents(self) -> bool {
-        matches!(self, Self::Identify | Self::ReadGrants | Self::CreateAndEnd)
+    pub(crate) fn is_open_to_agents(self) -> bool {
+        matches!(self, Self::Identify | Self::ReadGrants | Self::CreateAndEnd | Self::Act)
     }
 }
 
@@ -66,6 +73,10 @@ impl Principal {
             Self::Agent(grant) => Some(grant),
             Self::Token { .. } => None,
         }
+    }
+
+    pub(crate) fn own_grant(&self) -> Result<GrantId> {
+        self.agent().ok_or_else(|| Code::Forbidden.because("this needs a grant's key"))
     }
 
     pub(super) fn into_actor(self) -> Actor {
@@ -102,7 +113,7 @@ impl Ledger {
     }
 
     /// Like `authorize`, but accepts the key of a stopped grant, which may be repeating the very
-    /// write that stopped it.
+    /// write that stopped it, or reporting how an action ended.
     pub(crate) fn recognize(
         &self,
         credential: &Digest,
@@ -117,6 +128,9 @@ impl Ledger {
             }
             (Some(Token { name, role, .. }), _) if permission.roles().contains(role) => {
                 Ok(Principal::Token { name: name.clone(), role: *role })
+            }
+            (Some(_), _) if permission == Permission::Act => {
+                refuse!(Forbidden, "only an agent does this; use its grant's key, not a token")
             }
             (Some(Token { role, .. }), _) => {
                 refuse!(

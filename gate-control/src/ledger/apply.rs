@@ -12,6 +12,7 @@ impl Ledger {
         for change in &entry.changes {
             self.apply_change(&entry.header, change);
         }
+        self.settle_approvals(entry);
         if entry.is_stop() {
             self.meta.recent_stops.push_back(entry.header.revision);
             self.meta
@@ -43,7 +44,7 @@ impl Ledger {
             }
             Event::Restored { history } => self.restore(revision, history),
             Event::Started { lease_ms } => {
-                self.meta.lease_ms = lease_ms;
+                (self.meta.lease_ms, self.meta.started_at) = (lease_ms, revision);
                 self.meta.longest_lease_ms = self.meta.longest_lease_ms.max(lease_ms);
             }
             Event::LeaseSettled => self.meta.longest_lease_ms = self.meta.lease_ms,
@@ -89,7 +90,7 @@ impl Ledger {
                     root: parent
                         .and_then(|id| self.tree.get(id))
                         .map_or(grant, |parent| parent.root),
-                    details: change.details.clone().unwrap_or_default(),
+                    details: change.details().cloned().unwrap_or_default(),
                     digest,
                     generation: 1,
                     delegated,
@@ -133,7 +134,7 @@ impl Ledger {
             }
             Event::BudgetSet { grant, budget } => self.set_budget(revision, grant, budget),
             Event::Transferred { grant } => {
-                let details = change.details.clone().unwrap_or_default();
+                let details = change.details().cloned().unwrap_or_default();
                 self.amend(revision, grant, |it| it.details.merge(details));
             }
             Event::Released { grant } => self.amend(revision, grant, |it| it.quarantined = false),
@@ -161,11 +162,18 @@ impl Ledger {
             Event::GateForgotten { gate } => self.remove_gate(gate, false),
             Event::Abandoned { .. } => {}
             Event::Accounted { gate, grant, account } => self.account_for(gate, grant, account),
+
+            Event::Approval { grant, approval, ref step } => {
+                self.apply_step(header, (grant, approval), step, change.approval_text());
+            }
+            Event::PolicyApplied { version, ref text } => self.apply_policy(header, version, text),
+            Event::CaseAdded { ref case } => self.set_case(revision, &case.name, Some(case)),
+            Event::CaseRemoved { ref case } => self.set_case(revision, case, None),
         }
     }
 
     /// Edits a grant, and queues it for the gates and the snapshot.
-    fn touch(&mut self, revision: u64, id: GrantId, edit: impl FnOnce(&mut Grant)) {
+    pub(super) fn touch(&mut self, revision: u64, id: GrantId, edit: impl FnOnce(&mut Grant)) {
         self.will_change(RowKey::Grant(id));
         self.tree.edit(id, |grant| {
             grant.changed_at = revision;

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::create::{deadline, review};
-use super::{Change, Details, Digest, Event, Grant, Ledger, Permission, Review, Stage, text};
+use super::{Change, Details, Digest, Event, Grant, Ledger, Permission, Review, Stage, Text, text};
 use crate::api::types::{Action, ActionRequest, Code};
 use crate::limits;
 use crate::problem::{Result, refuse};
@@ -153,7 +153,7 @@ impl Ledger {
             .filter(|it| text::same_owner(&it.details.owner, &target.details.owner));
         let change = |it: &Grant| Change {
             event: Event::Transferred { grant: it.id },
-            details: Some(details.clone()),
+            text: Some(Text::Grant(details.clone())),
         };
         Ok(moved.map(change).collect())
     }

@@ -4,8 +4,8 @@
 use jiff::Timestamp;
 
 use super::{
-    Change, Digest, Entry, Event, Grant, Idempotency, Ledger, Note, Permission, Principal, Write,
-    text,
+    Asking, Change, Digest, Entry, Event, Grant, Idempotency, Ledger, Move, Note, Permission,
+    Principal, RulesChange, Write, text,
 };
 use crate::api::types::{Action, ActionRequest, Labels, NewGrant, NewToken, Role};
 use crate::problem::{Result, refuse};
@@ -30,6 +30,9 @@ pub(crate) enum Command {
     AcceptImport { grants: usize },
     CreateToken(NewToken),
     RevokeToken { name: String, request: ActionRequest },
+    Ask(Box<Asking>),
+    Approval { id: String, wanted: Move },
+    Rules(RulesChange),
 }
 
 #[derive(Debug)]
@@ -73,7 +76,11 @@ impl Command {
             Self::Select { .. } | Self::Fleet { .. } | Self::AcceptImport { .. } => {
                 Permission::Operate
             }
-            Self::CreateToken(_) | Self::RevokeToken { .. } => Permission::Administer,
+            Self::CreateToken(_) | Self::RevokeToken { .. } | Self::Rules(_) => {
+                Permission::Administer
+            }
+            Self::Ask(_) => Permission::Act,
+            Self::Approval { wanted, .. } => wanted.permission(),
         }
     }
 
@@ -85,7 +92,7 @@ impl Command {
             }
             Self::Fleet { paused, .. } => *paused,
             Self::RevokeToken { .. } => true,
-            Self::Create(_) | Self::AcceptImport { .. } | Self::CreateToken(_) => false,
+            _ => false,
         }
     }
 
@@ -108,6 +115,10 @@ impl Command {
             Self::AcceptImport { .. } => "import",
             Self::CreateToken(_) => "create-token",
             Self::RevokeToken { .. } => "revoke-token",
+            Self::Ask(_) => "request-action",
+            Self::Approval { wanted, .. } => wanted.as_str(),
+            Self::Rules(RulesChange { policy: Some(_), .. }) => "apply-policy",
+            Self::Rules(_) => "change-cases",
         }
     }
 
@@ -117,6 +128,10 @@ impl Command {
             | Self::Fleet { request, .. }
             | Self::RevokeToken { request, .. } => (request.reason.as_deref(), None),
             Self::Select { reason, selector, .. } => (reason.as_deref(), Some(selector.describe())),
+            Self::Rules(RulesChange { reason, .. })
+            | Self::Approval { wanted: Move::Reassign { reason, .. }, .. } => {
+                (reason.as_deref(), None)
+            }
             _ => (None, None),
         };
         let note = Note { reason: text::prose("the reason", reason)?, selector };
@@ -128,13 +143,24 @@ impl Ledger {
     /// Applies the write, or changes nothing.
     pub(crate) fn execute(&mut self, request: &Request, now: Timestamp) -> Result<Decision> {
         let Request { credential, command, idempotency, nonce, .. } = request;
-        self.recognize(credential, command.permission())?;
+        let mut principal = self.recognize(credential, command.permission())?;
         if let Some(revision) = self.earlier_write(*idempotency)? {
             return Ok(Decision::Repeat(revision));
         }
-        let principal = self.authorize(credential, command.permission())?;
-        let note = command.note()?;
+        // A stopped agent's action is denied with a reason, and it may still report an outcome.
+        if !matches!(
+            command,
+            Command::Ask(_)
+                | Command::Approval { wanted: Move::Claim { .. } | Move::Finish { .. }, .. }
+        ) {
+            principal = self.authorize(credential, command.permission())?;
+        }
+        let mut note = command.note()?;
         let changes = self.decide(&principal, command, request.fresh_digest, now)?;
+        if matches!(command, Command::Ask(_)) && changes.iter().any(|it| it.event.is_stop()) {
+            let reason = "it kept asking for an action that a person had rejected";
+            note = Some(Note { reason: Some(reason.to_owned()), selector: None });
+        }
 
         let mut header = self.next_header(now, principal.into_actor());
         header.write = Some(Write {
@@ -271,6 +297,11 @@ impl Ledger {
                 Event::TokenCreated { token: name.clone(), role: *role, digest }
             }
             Command::RevokeToken { name, request } => self.revoke_token(name, request)?,
+            Command::Ask(asking) => return self.ask(principal.own_grant()?, asking),
+            Command::Approval { id, wanted } => {
+                return Ok(vec![self.advance(principal, id, wanted)?]);
+            }
+            Command::Rules(change) => return self.change_rules(change),
         };
         Ok(vec![event.into()])
     }

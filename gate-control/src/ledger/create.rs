@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{
     Change, Details, Digest, Entry, Event, Grant, GrantId, Ledger, Permission, Principal, Review,
-    text,
+    Text, text,
 };
 use crate::api::types::{Code, ImportRow, NewGrant, Problem, State};
 use crate::problem::{Result, refuse};
@@ -69,7 +69,7 @@ impl Ledger {
             review: review(now, new.review.as_deref())?,
             staged,
         };
-        Ok(Change { event, details: Some(details) })
+        Ok(Change { event, text: Some(Text::Grant(details)) })
     }
 
     pub(super) fn check_expiry(

@@ -1,13 +1,13 @@
 //! What the log holds. These types are the store's format: add to them, and never reinterpret.
 //!
-//! Events hold no text about a grant. That travels beside them, in [`Details`] and [`Note`], so that
+//! Events hold no text about a grant. That travels beside them, in [`Text`] and [`Note`], so that
 //! it can be erased without breaking the hash chain.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Account, Digest, GateId, GrantId};
-use crate::api::types::{Labels, Role};
+use super::{Account, ApprovalId, ApprovalText, Digest, GateId, GrantId, Step};
+use crate::api::types::{Case, Labels, Role};
 
 /// One atomic step of the log.
 #[derive(Clone, Debug)]
@@ -62,12 +62,30 @@ pub(crate) struct Idempotency {
 #[derive(Clone, Debug)]
 pub(crate) struct Change {
     pub(crate) event: Event,
-    pub(crate) details: Option<Details>,
+    pub(crate) text: Option<Text>,
+}
+
+/// Its event says which kind it is.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub(crate) enum Text {
+    Grant(Details),
+    Approval(Box<ApprovalText>),
+}
+
+impl Change {
+    pub(crate) fn details(&self) -> Option<&Details> {
+        if let Some(Text::Grant(details)) = &self.text { Some(details) } else { None }
+    }
+
+    pub(crate) fn approval_text(&self) -> Option<&ApprovalText> {
+        if let Some(Text::Approval(text)) = &self.text { Some(text) } else { None }
+    }
 }
 
 impl From<Event> for Change {
     fn from(event: Event) -> Self {
-        Self { event, details: None }
+        Self { event, text: None }
     }
 }
 
@@ -240,6 +258,24 @@ pub(crate) enum Event {
         grant: GrantId,
         account: Account,
     },
+
+    Approval {
+        grant: GrantId,
+        approval: ApprovalId,
+        #[serde(flatten)]
+        step: Step,
+    },
+    /// Voids every open approval.
+    PolicyApplied {
+        version: u64,
+        text: String,
+    },
+    CaseAdded {
+        case: Box<Case>,
+    },
+    CaseRemoved {
+        case: String,
+    },
 }
 
 impl Event {
@@ -248,6 +284,10 @@ impl Event {
             self,
             Self::Paused { .. } | Self::Revoked { .. } | Self::Completed { .. } | Self::FleetPaused
         )
+    }
+
+    pub(crate) fn approval(&self) -> Option<ApprovalId> {
+        if let Self::Approval { approval, .. } = *self { Some(approval) } else { None }
     }
 
     /// The grant that the event is about.
@@ -269,6 +309,7 @@ impl Event {
             | Self::Archived { grant }
             | Self::Erased { grant }
             | Self::Discarded { grant }
+            | Self::Approval { grant, .. }
             | Self::Accounted { grant, .. } => Some(grant),
             _ => None,
         }

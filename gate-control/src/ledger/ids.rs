@@ -44,6 +44,11 @@ id! {
     GateId
 }
 
+id! {
+    /// Derived from the history, as a grant's is.
+    ApprovalId
+}
+
 impl GrantId {
     pub(crate) const MIN: Self = Self(0);
     pub(crate) const MAX: Self = Self(u64::MAX);

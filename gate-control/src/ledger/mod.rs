@@ -4,12 +4,14 @@
 mod access;
 mod accounts;
 mod apply;
+mod approvals;
 mod change;
 mod command;
 mod create;
 mod entry;
 mod grant;
 mod ids;
+mod rules;
 mod snapshot;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -23,10 +25,14 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::access::{Permission, Principal, Token};
 pub(crate) use self::accounts::{Account, Gate, Standing};
+use self::approvals::Register;
+pub(crate) use self::approvals::{Approval, ApprovalText, Asking, Move, RequestText, Step};
 pub(crate) use self::command::{Command, Decision, Request, Selector};
 pub(crate) use self::entry::*;
 pub(crate) use self::grant::{Grant, Stage};
-pub(crate) use self::ids::{Digest, GateId, GrantId};
+pub(crate) use self::ids::{ApprovalId, Digest, GateId, GrantId};
+use self::rules::Rules;
+pub(crate) use self::rules::{PolicyVersion, RulesChange};
 pub(crate) use self::snapshot::{Row, RowKey};
 use self::tree::Tree;
 use crate::api::types::State;
@@ -40,6 +46,8 @@ pub(crate) struct Ledger {
     accounts: BTreeMap<(GateId, GrantId), Account>,
     /// The accounts that have tokens out.
     slices: BTreeSet<(GateId, GrantId)>,
+    approvals: Register,
+    rules: Rules,
     /// Recent writes that had an idempotency key, by revision and by key.
     writes: BTreeMap<u64, Idempotency>,
     write_keys: HashMap<Digest, u64>,
@@ -63,6 +71,11 @@ pub(crate) struct Meta {
     pub(crate) import_accepted: bool,
     /// The revisions of the latest stops that have a receipt, oldest first.
     pub(crate) recent_stops: VecDeque<u64>,
+    /// The revisions of the latest start, of the latest end to a pending approval, and of the latest
+    /// change to the policy or its cases.
+    pub(crate) started_at: u64,
+    pub(crate) decided_at: u64,
+    rules_changed_at: u64,
     grants_created: u64,
 }
 
@@ -73,6 +86,14 @@ impl Ledger {
 
     pub(crate) fn tree(&self) -> &Tree {
         &self.tree
+    }
+
+    pub(crate) fn approvals(&self) -> &Register {
+        &self.approvals
+    }
+
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.rules
     }
 
     /// A grant's state as gates see it, and the grant that imposes it: `None` for the fleet's switch.
@@ -98,9 +119,14 @@ impl Ledger {
         names
     }
 
-    /// Every expiry and review that has fallen due.
+    pub(crate) fn next_due(&self) -> Option<Timestamp> {
+        let grant = self.tree.timers().next().map(|(due, _)| due);
+        grant.into_iter().chain(self.approvals.timers().next().map(|(due, _)| due)).min()
+    }
+
+    /// Every expiry, review and escalation that has fallen due.
     pub(crate) fn due(&self, now: Timestamp) -> Vec<Change> {
-        let mut changes = Vec::new();
+        let mut changes = Vec::from_iter(self.approvals_due(now));
         for (_, grant) in self.tree.timers().take_while(|(due, _)| *due <= now) {
             if !grant.expired && grant.expires_at.is_some_and(|at| at <= now) {
                 changes.push(Event::Expired { grant: grant.id }.into());
@@ -117,6 +143,15 @@ impl Ledger {
         let entry = Entry { header: self.next_header(at, Actor::System), changes, note: None };
         self.apply(&entry);
         entry
+    }
+
+    /// Whether gates must hear of the entry that was just applied. Most about actions change nothing
+    /// for them, and a silent gate should not delay every tool call.
+    pub(crate) fn concerns_gates(&self, entry: &Entry) -> bool {
+        let is_about_actions = |change: &Change| change.event.approval().is_some();
+        entry.changes.is_empty()
+            || !entry.changes.iter().all(is_about_actions)
+            || self.tree.last_change().is_some_and(|(at, _)| at == entry.header.revision)
     }
 
     fn next_header(&self, at: Timestamp, actor: Actor) -> Header {

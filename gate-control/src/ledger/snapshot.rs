@@ -7,8 +7,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Account, Details, Gate, GateId, Grant, GrantId, Idempotency, Ledger, Meta, Stage, Token,
+    Account, Approval, ApprovalId, Details, Gate, GateId, Grant, GrantId, Idempotency, Ledger,
+    Meta, PolicyVersion, Stage, Token,
 };
+use crate::api::types::Case;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -19,6 +21,9 @@ pub(crate) enum Row {
     Gate(Gate),
     Account(GateId, GrantId, Account),
     Write(u64, Idempotency),
+    Approval(Box<Approval>),
+    Policy(PolicyVersion),
+    Case(Box<Case>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +34,9 @@ pub(crate) enum RowKey {
     Gate(GateId),
     Account(GateId, GrantId),
     Write(u64),
+    Approval(ApprovalId),
+    Policy(u64),
+    Case(String),
 }
 
 impl fmt::Display for RowKey {
@@ -40,6 +48,9 @@ impl fmt::Display for RowKey {
             Self::Gate(id) => write!(f, "gate/{id}"),
             Self::Account(gate, grant) => write!(f, "account/{gate}/{grant}"),
             Self::Write(revision) => write!(f, "write/{revision:016x}"),
+            Self::Approval(id) => write!(f, "approval/{id}"),
+            Self::Policy(version) => write!(f, "policy/{version:016x}"),
+            Self::Case(name) => write!(f, "case/{name}"),
         }
     }
 }
@@ -69,16 +80,21 @@ impl Ledger {
             .chain(self.tokens.keys().cloned().map(RowKey::Token))
             .chain(self.gates.keys().copied().map(RowKey::Gate))
             .chain(self.accounts.keys().map(|&(gate, grant)| RowKey::Account(gate, grant)))
-            .chain(self.writes.keys().copied().map(RowKey::Write));
+            .chain(self.writes.keys().copied().map(RowKey::Write))
+            .chain(self.approvals.iter().map(|approval| RowKey::Approval(approval.id)))
+            .chain(self.rules.versions.keys().copied().map(RowKey::Policy))
+            .chain(self.rules.cases.keys().cloned().map(RowKey::Case));
         keys.filter_map(|key| Some((key.clone(), self.row(key)?)))
     }
 
-    /// A grant that has lost its parent or its text, and with them some of its limits.
+    /// A grant that has lost its parent or some text, and with them a limit or a rejection.
     pub(crate) fn first_incomplete(&self) -> Option<GrantId> {
         let textless =
             |grant: &Grant| grant.stage != Stage::Erased && grant.details.name.is_empty();
         let orphan = |grant: &Grant| grant.parent.is_some_and(|id| self.tree.get(id).is_none());
-        self.tree.iter().find(|grant| textless(grant) || orphan(grant)).map(|grant| grant.id)
+        let grant = self.tree.iter().find(|grant| textless(grant) || orphan(grant));
+        let asker = || self.approvals.iter().find(|it| it.action().is_none()).map(|it| it.grant);
+        grant.map(|grant| grant.id).or_else(asker)
     }
 
     pub(crate) fn dirty_rows(&self) -> usize {
@@ -129,6 +145,9 @@ impl Ledger {
                 self.writes.insert(revision, idempotency);
                 self.write_keys.insert(idempotency.key, revision);
             }
+            Row::Approval(approval) => self.approvals.insert(*approval),
+            Row::Policy(policy) => _ = self.rules.versions.insert(policy.version, policy),
+            Row::Case(case) => _ = self.rules.cases.insert(case.name.clone(), *case),
         }
     }
 
@@ -144,6 +163,9 @@ impl Ledger {
                     self.write_keys.remove(&idempotency.key);
                 }
             }
+            RowKey::Approval(id) => _ = self.approvals.remove(*id),
+            RowKey::Policy(version) => _ = self.rules.versions.remove(version),
+            RowKey::Case(name) => _ = self.rules.cases.remove(name),
         }
     }
 
@@ -157,6 +179,9 @@ impl Ledger {
                 Row::Account(gate, grant, *self.accounts.get(&(gate, grant))?)
             }
             RowKey::Write(revision) => Row::Write(revision, *self.writes.get(&revision)?),
+            RowKey::Approval(id) => Row::Approval(Box::new(self.approvals.get(id)?.clone())),
+            RowKey::Policy(version) => Row::Policy(self.rules.at(version)?.clone()),
+            RowKey::Case(name) => Row::Case(Box::new(self.rules.cases.get(&name)?.clone())),
         })
     }
 }

@@ -30,6 +30,10 @@ impl Tree {
         self.grants.values()
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.grants.len()
+    }
+
     /// Staged grants are found too, since their names are taken.
     pub(crate) fn named(&self, name: &str) -> Option<&Grant> {
         self.get(*self.names.get(name)?)

@@ -61,8 +61,8 @@ impl Now {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Written {
     pub(crate) revision: u64,
-    /// The revision that gates must confirm. For a repeat, that is the head.
-    through: u64,
+    /// The revision that gates must confirm, if any. For a repeat, that is the head.
+    through: Option<u64>,
     /// Read at once, so that a caller cannot mistake a later write's version for its own.
     version: Option<u64>,
     is_repeat: bool,
@@ -165,17 +165,19 @@ impl Plane {
         self.record_due(now);
         self.log_usage_before(&request.command, now);
         let decision = self.ledger.execute(request, now.wall)?;
-        self.awaited = self.ledger.meta().revision;
+        let head = self.ledger.meta().revision;
         let is_repeat = matches!(decision, Decision::Repeat(_));
-        let (revision, version) = match decision {
-            Decision::Repeat(revision) => (revision, None),
+        let (revision, version, through) = match decision {
+            Decision::Repeat(revision) => (revision, None, Some(head)),
             Decision::Applied(entry) => {
                 let version = self.ledger.version_after(&entry, &request.command);
+                let through = self.ledger.concerns_gates(&entry).then_some(head);
                 self.log(entry);
-                (self.awaited, version)
+                (head, version, through)
             }
         };
-        Ok(Written { revision, through: self.awaited, version, is_repeat })
+        self.awaited = through.unwrap_or(self.awaited);
+        Ok(Written { revision, through, version, is_repeat })
     }
 
     /// Does what has fallen due, and returns the entries to append.
@@ -225,9 +227,10 @@ impl Plane {
         {
             return Duration::ZERO;
         }
-        let timer = self.ledger.tree().timers().next();
-        let timer =
-            timer.map(|(due, _)| due.duration_since(now.wall).try_into().unwrap_or_default());
+        let timer = self
+            .ledger
+            .next_due()
+            .map(|due| due.duration_since(now.wall).try_into().unwrap_or_default());
         let fences = self.waits.values().map(|wait| wait.fence.since(now.clock));
         fences.chain(timer).fold(TICK, Duration::min)
     }

@@ -91,8 +91,9 @@ impl Record {
 }
 
 impl Entry {
+    /// Those that a receipt accounts for. A step of an approval affects no grant.
     pub(crate) fn events(&self) -> Vec<&Event> {
-        self.changes.iter().map(|change| &change.event).collect()
+        self.changes.iter().map(|it| &it.event).filter(|it| it.approval().is_none()).collect()
     }
 }
 
@@ -109,7 +110,8 @@ impl Plane {
         let tops = tops(&self.ledger, &events);
         let mut record = Record::draft_under(&tops, &self.ledger, revision, &events);
         record.version = written.version;
-        let mut gates = Vec::from_iter(self.ledger.leaseholders());
+        let mut gates =
+            Vec::from_iter(self.ledger.leaseholders().filter(|_| written.through.is_some()));
         gates.sort_by_key(|gate| &gate.name);
         record.gates = Vec::from_iter(gates.iter().map(|gate| GateOutcome {
             gate: gate.name.clone(),
@@ -127,7 +129,7 @@ impl Plane {
             record,
             gates: gates.iter().map(|gate| gate.id).collect(),
             tops,
-            through: written.through,
+            through: written.through.unwrap_or(0),
             arrived,
             fence: self.fence(now),
         };

@@ -57,7 +57,8 @@ impl Plane {
             self.follow_import(entry, now);
             self.observe(entry, now);
             let is_publication = |event: &&Event| matches!(event, Event::ImportPublished { .. });
-            if entry.header.write.is_some() || entry.events().iter().any(is_publication) {
+            let is_awaited = entry.header.write.is_some() && self.ledger.concerns_gates(entry);
+            if is_awaited || entry.events().iter().any(is_publication) {
                 self.await_for_peers(entry.header.revision);
             }
         }

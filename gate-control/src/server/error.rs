@@ -10,6 +10,8 @@ use crate::store::StoreError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
+    #[error("cannot set the webhook up: {0}")]
+    Webhook(String),
     #[error("the lease must be between {min:?} and {max:?}; pass another --lease")]
     Lease { min: Duration, max: Duration },
     #[error(

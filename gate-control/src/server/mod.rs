@@ -30,6 +30,7 @@ use crate::driver::{Driver, Handle};
 pub use crate::plane::with_drift;
 pub use crate::store::{EtcdLogin, EtcdOptions};
 use crate::store::{Folder, Location, Storage, StoreError};
+use crate::webhooks::{Courier, Receiver};
 
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_millis(500);
 /// Outlasts an election at etcd's default timing. docs/replicas.md has the arithmetic.
@@ -50,6 +51,8 @@ pub struct Options {
     pub allow_plaintext: bool,
     /// Keeps the store on etcd, with any other replicas, and not in the folder.
     pub etcd: Option<EtcdOptions>,
+    /// A URL that is told of pending approvals and of stops.
+    pub webhook: Option<String>,
 }
 
 impl Options {
@@ -62,6 +65,7 @@ impl Options {
             tls: None,
             allow_plaintext: false,
             etcd: None,
+            webhook: None,
         }
     }
 
@@ -83,7 +87,7 @@ pub struct Server {
 impl Server {
     /// Returns once the port is open and the store is loaded.
     pub fn start(options: Options) -> Result<Self, StartError> {
-        let Options { data, listen, lease, tls, allow_plaintext, etcd } = options;
+        let Options { data, listen, lease, tls, allow_plaintext, etcd, webhook } = options;
         check_lease(lease)?;
         match &etcd {
             Some(etcd) if cfg!(feature = "etcd") => etcd.check().map_err(StartError::Etcd)?,
@@ -95,6 +99,17 @@ impl Server {
         }
         let tls = tls.as_ref().map(TlsFiles::acceptor).transpose()?;
         let folder = data::lock(&data)?;
+        let metrics = api::Metrics::new();
+        let courier = webhook.map(|url| {
+            let receiver =
+                Receiver::new(&url, allow_plaintext, &folder).map_err(StartError::Webhook)?;
+            Courier::new(receiver, &folder, metrics.clone()).map_err(|error| {
+                StartError::Webhook(format!(
+                    "cannot read webhook.cursor ({error}); delete it to go on from now"
+                ))
+            })
+        });
+        let courier = courier.transpose()?;
         let (runtime, api_runtime) = (runtime("haltgate-gates")?, runtime("haltgate-api")?);
         let listener = {
             let _context = api_runtime.enter();
@@ -120,8 +135,11 @@ impl Server {
             }
         };
         let port = Port { listener, tls, api_runtime: api_runtime.handle().clone() };
-        let router =
-            api::router(handle.clone(), &folder, location).merge(grpc::router(handle.clone()));
+        if let Some(courier) = courier {
+            api_runtime.spawn(courier.run(handle.clone()));
+        }
+        let router = api::router(handle.clone(), &folder, location, metrics)
+            .merge(grpc::router(handle.clone()));
 
         let (stop, runtime_handle) = (CancellationToken::new(), runtime.handle().clone());
         let stopping = stop.clone();

@@ -222,7 +222,7 @@ pub(super) fn erased_text_is_gone_and_the_chain_still_verifies<E: Engine>() {
 
     for revision in [2, 602] {
         let entry = fixture.store.entry(revision).unwrap().unwrap();
-        assert!(entry.note.is_none() && entry.changes[0].details.is_none(), "{entry:?}");
+        assert!(entry.note.is_none() && entry.changes[0].text.is_none(), "{entry:?}");
     }
     fixture.tidy();
     assert!(!fixture.engine.holds("doomed") && fixture.engine.holds("kept-599"));

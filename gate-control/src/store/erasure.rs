@@ -4,12 +4,14 @@ use std::collections::HashMap;
 
 use super::seal::NOTE_SLOT;
 use super::{Result, Sealed};
-use crate::ledger::{Entry, Event, GrantId};
+use crate::ledger::{ApprovalId, Entry, Event, GrantId, Ledger};
 
 /// A grant's text from one entry. It outlives the entry, when the log is pruned.
 #[derive(Clone, Debug)]
 pub(super) struct GrantText {
     pub(super) grant: GrantId,
+    /// Present if it is about one of the grant's actions.
+    pub(super) approval: Option<ApprovalId>,
     pub(super) revision: u64,
     pub(super) slot: u64,
     pub(super) salted: Vec<u8>,
@@ -21,6 +23,16 @@ pub(super) struct Erasures {
     grants: HashMap<GrantId, u64>,
     /// The last revision that erased a grant, or 0.
     pub(super) latest: u64,
+}
+
+impl GrantText {
+    /// Once an approval is no longer kept, its texts last only as long as their entries.
+    pub(super) fn is_needed_by(&self, ledger: &Ledger) -> bool {
+        self.approval.is_none_or(|id| {
+            let kept = ledger.approvals().get(id);
+            kept.is_some_and(|it| it.text_revisions().any(|revision| revision == self.revision))
+        })
+    }
 }
 
 impl Erasures {
@@ -49,7 +61,8 @@ impl Sealed {
     pub(super) fn grant_texts(&self, entry: &Entry) -> impl Iterator<Item = GrantText> {
         (NOTE_SLOT + 1..).zip(&entry.changes).filter_map(|(slot, change)| {
             let (grant, salted) = (change.event.grant()?, self.texts.get(&slot)?.clone());
-            Some(GrantText { grant, revision: self.revision, slot: slot as u64, salted })
+            let approval = change.event.approval();
+            Some(GrantText { grant, approval, revision: self.revision, slot: slot as u64, salted })
         })
     }
 
@@ -65,9 +78,5 @@ impl Sealed {
             }
         }
         Ok(self.texts.len() < before)
-    }
-
-    pub(super) fn size(&self) -> usize {
-        self.body.len() + self.texts.values().map(Vec::len).sum::<usize>()
     }
 }

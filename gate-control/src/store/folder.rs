@@ -52,6 +52,14 @@ impl Folder {
         self.path.join(format!("{name}.token"))
     }
 
+    pub(crate) fn webhook_secret(&self) -> PathBuf {
+        self.path.join("webhook.secret")
+    }
+
+    pub(crate) fn webhook_cursor(&self) -> PathBuf {
+        self.path.join("webhook.cursor")
+    }
+
     /// Makes an empty file that only this user can read, in place of any database there.
     pub(crate) fn blank(path: &Path) -> io::Result<File> {
         Self::journals(path).try_for_each(|journal| Self::discard(&journal))?;
@@ -75,13 +83,13 @@ impl Folder {
     }
 
     pub(crate) fn write_token(&self, name: &str, token: &str) -> io::Result<PathBuf> {
-        self.write_line(&self.token(name), token)?;
+        Self::write_line(&self.token(name), token)?;
         Ok(self.token(name))
     }
 
     /// Kept outside the store too, since a restore needs it most when the store is unreadable.
     pub(crate) fn note_lease(&self, lease: Duration) -> io::Result<()> {
-        self.write_line(&self.path.join("lease"), &humantime::format_duration(lease).to_string())
+        Self::write_line(&self.path.join("lease"), &humantime::format_duration(lease).to_string())
     }
 
     pub(crate) fn noted_lease(&self) -> Option<Duration> {
@@ -91,7 +99,7 @@ impl Folder {
     /// Which store on etcd this folder has served, so that its loss is not taken for a first start.
     #[cfg(feature = "etcd")]
     pub(crate) fn note_lineage(&self, lineage: super::Lineage) -> io::Result<()> {
-        self.write_line(&self.origin(), &serde_json::to_string(&lineage)?)
+        Self::write_line(&self.origin(), &serde_json::to_string(&lineage)?)
     }
 
     #[cfg(feature = "etcd")]
@@ -107,20 +115,18 @@ impl Folder {
     pub(crate) fn adopt(&self, draft: &Path) -> io::Result<()> {
         File::open(draft)?.sync_all()?;
         fs::rename(draft, self.store())?;
-        self.sync()
+        File::open(&self.path)?.sync_all()
     }
 
-    fn write_line(&self, path: &Path, line: &str) -> io::Result<()> {
+    /// Replaces the file at `path`, which is one of this folder's.
+    pub(crate) fn write_line(path: &Path, line: &str) -> io::Result<()> {
+        let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
         // A temporary file is readable by this user alone.
-        let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
         writeln!(file, "{line}")?;
         file.as_file().sync_all()?;
         file.persist(path)?;
-        self.sync()
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        File::open(&self.path)?.sync_all()
+        File::open(folder)?.sync_all()
     }
 }
 

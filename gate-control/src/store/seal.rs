@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::StoreError;
-use crate::ledger::{Change, Digest, Entry, Event, GrantId, Header};
+use crate::ledger::{ApprovalId, Change, Digest, Entry, Event, GrantId, Header, Row, Text};
 use crate::secret;
 
-/// The slot of an entry's note. The details of its first change are in the next, and so on.
+/// The slot of an entry's note. The text of its first change is in the next, and so on.
 pub(super) const NOTE_SLOT: usize = 0;
 
 #[derive(Clone, Debug)]
@@ -47,8 +47,8 @@ impl Sealed {
             texts.insert(NOTE_SLOT, salt(note)?);
         }
         for (slot, change) in (NOTE_SLOT + 1..).zip(&entry.changes) {
-            if let Some(details) = &change.details {
-                texts.insert(slot, salt(details)?);
+            if let Some(text) = &change.text {
+                texts.insert(slot, salt(text)?);
             }
         }
         let body = serde_json::to_string(&Body {
@@ -62,7 +62,13 @@ impl Sealed {
     /// The entry, less what has been erased.
     pub(crate) fn open(&self) -> Result<Entry, StoreError> {
         let Body { header, events, .. } = serde_json::from_str(&self.body)?;
-        let change = |(slot, event)| Ok(Change { event, details: self.text(slot)? });
+        let change = |(slot, event): (usize, Event)| {
+            let text = match event.approval() {
+                Some(_) => self.text(slot)?.map(Text::Approval),
+                None => self.text(slot)?.map(Text::Grant),
+            };
+            Ok(Change { event, text })
+        };
         let changes =
             (NOTE_SLOT + 1..).zip(events).map(change).collect::<Result<_, StoreError>>()?;
         Ok(Entry { header, changes, note: self.text(NOTE_SLOT)? })
@@ -97,9 +103,29 @@ impl Sealed {
         Ok(())
     }
 
+    pub(super) fn size(&self) -> usize {
+        self.body.len() + self.texts.values().map(Vec::len).sum::<usize>()
+    }
+
     fn text<T: DeserializeOwned>(&self, slot: usize) -> Result<Option<T>, StoreError> {
         self.texts.get(&slot).map(|bytes| unsalt(bytes)).transpose()
     }
+}
+
+/// Gives a snapshot's approvals their texts back. `find` has one by its approval and revision.
+pub(super) fn restore_approvals<T: AsRef<[u8]>>(
+    rows: &mut [Row],
+    mut find: impl FnMut(ApprovalId, u64) -> Result<Option<T>, StoreError>,
+) -> Result<(), StoreError> {
+    for row in rows {
+        let Row::Approval(approval) = row else { continue };
+        for revision in Vec::from_iter(approval.text_revisions()) {
+            if let Some(salted) = find(approval.id, revision)? {
+                approval.take_in(unsalt(salted.as_ref())?);
+            }
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn unsalt<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {

@@ -1,11 +1,12 @@
 //! What can be done to a grant, to a selection, or to the fleet.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
 
 /// The last segment of `POST /v1/grants/{name}/{action}`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     Pause,
@@ -68,7 +69,7 @@ impl Action {
 }
 
 /// The optional body of an [`Action`], and of `POST /v1/fleet/{pause|resume}`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ActionRequest {
     pub reason: Option<String>,
@@ -87,7 +88,7 @@ pub struct ActionRequest {
 }
 
 /// The body of `POST /v1/selections/{pause|resume|revoke|release}`. A grant must match all of it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
     /// Compared without regard to letter case.
@@ -101,7 +102,7 @@ pub struct Selection {
     pub dry_run: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Preview {
     pub dry_run: bool,
     pub action: String,

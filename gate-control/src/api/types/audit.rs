@@ -1,10 +1,13 @@
 //! The audit trail.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::DateTime;
+
 /// The query of `GET /v1/audit`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuditQuery {
     /// Only later revisions: the previous page's `next`.
@@ -24,7 +27,7 @@ pub struct AuditQuery {
 }
 
 /// The log has been read to its end when `next` equals `head`. A page before that can be empty.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct AuditPage {
     pub entries: Vec<AuditEntry>,
     pub next: u64,
@@ -34,9 +37,10 @@ pub struct AuditPage {
     pub skipped: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct AuditEntry {
     pub revision: u64,
+    #[schemars(with = "DateTime")]
     pub at: Timestamp,
     pub actor: String,
     pub reason: Option<String>,
@@ -50,7 +54,7 @@ pub struct AuditEntry {
 }
 
 /// `GET /v1/audit/verify`. A broken chain is an answer, not an error.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Verification {
     pub valid: bool,
     /// How many of the oldest entries are past their retention, and gone.

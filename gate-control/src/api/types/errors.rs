@@ -1,23 +1,36 @@
 //! Refusals.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The body of every answer that is not a success.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     pub error: Problem,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[error("{message}")]
 pub struct Problem {
     pub code: Code,
     /// The cause and the cure.
     pub message: String,
+    /// Present with the code `denied`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub denial: Option<Denial>,
+}
+
+/// Why an action may not run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Denial {
+    /// Such as `rejected`, `already_claimed` or `revoked`.
+    pub reason: String,
+    /// Whether waiting, and then asking again under the same call id, may help.
+    pub retryable: bool,
 }
 
 /// After any of these but `OutcomeUnknown`, nothing was changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Code {
@@ -33,6 +46,8 @@ pub enum Code {
     NotFound,
     /// 409
     Conflict,
+    /// 409: an agent's action may not run. A claim for a changed action has voided its approval.
+    Denied,
     /// 412
     VersionMismatch,
     /// 429: too much is under way. Try again shortly.

@@ -1,9 +1,10 @@
 //! The fleet's switch, and its gates.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// `GET /v1/fleet`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Fleet {
     pub paused: bool,
     pub version: u64,
@@ -14,12 +15,12 @@ pub struct Fleet {
 }
 
 /// `GET /v1/gates`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Gates {
     pub gates: Vec<Gate>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Gate {
     pub gate: String,
     pub id: String,

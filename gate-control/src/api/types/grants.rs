@@ -1,12 +1,13 @@
 //! Grants: new ones, imported ones, and how they are shown.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Labels;
+use super::{DateTime, Labels};
 
 /// The body of `POST /v1/grants`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewGrant {
     /// One segment, or a whole path whose parent exists.
@@ -27,7 +28,7 @@ pub struct NewGrant {
 }
 
 /// The answer to `POST /v1/grants`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CreatedGrant {
     /// Absent when an existing key was adopted.
     pub key: Option<String>,
@@ -38,7 +39,7 @@ pub struct CreatedGrant {
 }
 
 /// `GET /v1/grants/{name}`, where `id:HEX` also serves as a name.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Grant {
     /// The whole path, or `id:HEX` once erased.
     pub name: String,
@@ -62,8 +63,11 @@ pub struct Grant {
     pub unaccounted: u64,
     /// What the tightest budget above or on it still allows.
     pub remaining: Option<u64>,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
+    #[schemars(with = "Option<DateTime>")]
     pub expires_at: Option<Timestamp>,
+    #[schemars(with = "Option<DateTime>")]
     pub review_at: Option<Timestamp>,
     pub key_generation: u32,
     /// Whether its parent's key created it.
@@ -74,7 +78,7 @@ pub struct Grant {
     pub has_children: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Active,
@@ -107,7 +111,7 @@ impl State {
 }
 
 /// The query of `GET /v1/grants`. An agent's key sees only its own subtree.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GrantQuery {
     pub owner: Option<String>,
@@ -130,20 +134,20 @@ pub struct GrantQuery {
 }
 
 /// Grants in the order of their names. A page can be empty and still have a `next`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct GrantPage {
     pub grants: Vec<Grant>,
     pub next: Option<String>,
 }
 
 /// The body of `POST /v1/imports`. All of the rows are created, or none. Parents come first.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Import {
     pub rows: Vec<ImportRow>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImportRow {
     /// What errors call this row.
@@ -151,7 +155,7 @@ pub struct ImportRow {
     pub grant: NewGrant,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Imported {
     pub complete: bool,
     pub receipt: u64,
@@ -159,7 +163,7 @@ pub struct Imported {
     pub grants: Vec<ImportedGrant>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ImportedGrant {
     pub name: String,
     /// Absent when the row had `key_sha256`.

@@ -1,16 +1,19 @@
 //! What a write achieved, gate by gate.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{DateTime, StoppedActions};
+
 /// What a write achieved. `GET /v1/receipts/{id}` returns it again, brought up to date.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Receipt {
     /// The write's revision in the audit trail.
     pub id: u64,
-    /// An [`Action`](super::Action), or `create`, `import`, `pause-all`, `resume-all`, `create-token` or
-    /// `revoke-token`.
+    /// An [`Action`](super::Action), or another write's name, such as `create` or `pause-all`.
     pub action: String,
+    #[schemars(with = "DateTime")]
     pub at: Timestamp,
     /// `token:NAME` or `grant:NAME`.
     pub actor: String,
@@ -25,6 +28,9 @@ pub struct Receipt {
     /// What those grants had spent, as far as gates had reported.
     pub tokens_spent: u64,
     pub gates: Vec<GateOutcome>,
+    /// On a stop's receipt: what had become of those grants' actions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub actions: Option<StoppedActions>,
     /// What a stop does not do.
     pub notice: Option<String>,
     /// The new key or token, from `create`, `rotate` and `create-token`. Never shown again.
@@ -32,7 +38,7 @@ pub struct Receipt {
     pub key: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GateOutcome {
     /// The gate's name.
     pub gate: String,
@@ -47,7 +53,7 @@ pub struct GateOutcome {
     pub open: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// The gate has applied the write.

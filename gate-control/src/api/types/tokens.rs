@@ -1,9 +1,14 @@
 //! Named tokens and their roles.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+use super::DateTime;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Everything, including tokens, the policy, erasure and backups
@@ -32,7 +37,7 @@ impl Role {
 
 /// The body of `POST /v1/tokens`, which answers with a [`Receipt`](super::Receipt) whose `key` is the token.
 /// `POST /v1/tokens/{name}/revoke` takes an optional `reason`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewToken {
     pub name: String,
@@ -40,21 +45,22 @@ pub struct NewToken {
 }
 
 /// `GET /v1/tokens`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Tokens {
     pub tokens: Vec<Token>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Token {
     pub name: String,
     pub role: Role,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
     pub revoked: bool,
 }
 
 /// `GET /v1/whoami`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Identity {
     /// The token's name, or the grant's.
     pub name: String,

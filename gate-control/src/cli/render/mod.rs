@@ -1,20 +1,26 @@
 //! Answers as people read them. Whatever a function here returns is safe to print.
 
+mod approvals;
 mod bench;
 mod chaos;
+mod diagnosis;
 mod escape;
 mod grants;
 mod layout;
+mod policy;
 
 use serde_json::Value;
 
+pub(super) use self::approvals::{approval, approval_stats, approvals};
 pub(super) use self::bench::bench;
 pub(super) use self::chaos::chaos;
+pub(super) use self::diagnosis::{checks, explanation};
 pub(super) use self::escape::json;
 pub use self::escape::text;
 pub(super) use self::grants::{created, grant, grants, import_rows, imported};
 pub(super) use self::layout::count;
 use self::layout::{fields, micros, number, or_dash, paragraphs, table, time};
+pub(super) use self::policy::{cases, policy, suggestions, test_run};
 use crate::api::types::{AuditEntry, Fleet, Gate, Outcome, Preview, Receipt, Token, Verification};
 
 /// How many grants a receipt names to a person.
@@ -57,6 +63,7 @@ pub fn receipt(receipt: &Receipt) -> String {
              everything."
                 .to_owned()
         }),
+        receipt.actions.as_ref().and_then(approvals::stopped_actions),
         incomplete(receipt.complete, receipt.id),
         receipt.notice.as_deref().map(text),
         receipt.key.as_deref().map(|key| secret(if about_tokens { "token" } else { "key" }, key)),

@@ -18,7 +18,7 @@ use super::handle::{Downlink, PendingWrite, outcome_unknown, unavailable};
 use super::herald::Herald;
 use super::owed::OwedStops;
 use super::step::{Outcomes, Step};
-use super::{Host, Settings, Traffic, View};
+use super::{Host, Progress, Settings, Traffic, View};
 use crate::ledger::{Entry, Request};
 use crate::plane::{Now, Plane, Recollection, SessionId, WaitId};
 use crate::store::{Head, Storage, StoreError};
@@ -163,7 +163,8 @@ impl Run {
         self.tell_peers(store, host.now().clock)?;
         self.revise(store, &mut receipts)?;
         let now = self.issue(store, host, receipts)?;
-        host.publish_head(self.head.0);
+        let decided_at = self.plane.ledger().meta().decided_at;
+        host.publish_head(Progress { revision: self.head.0, decided_at });
         entries.iter().for_each(commit::trace);
 
         if let Some(read) = step.read {

@@ -57,7 +57,8 @@ impl Disk {
         let log = &self.log[..revision.try_into().unwrap()];
         let (covered, tail) = log.split_at(self.snapshot_at().try_into().unwrap());
         let changes = covered.iter().flat_map(|stored| &stored.0.changes);
-        let details = changes.filter_map(|change| change.event.grant().zip(change.details.clone()));
+        let details =
+            changes.filter_map(|change| change.event.grant().zip(change.details().cloned()));
         let mut ledger =
             Ledger::from_rows(self.rows.values().cloned().collect(), HashMap::from_iter(details));
         tail.iter().for_each(|stored| ledger.apply(&stored.0));

@@ -13,7 +13,7 @@ use super::server::Server;
 use super::trace::Seen;
 use super::traps::{Mishap, Site};
 use super::world::{Micros, World};
-use crate::driver::{Driver, Host, Input, Job, Settings, State, Traffic};
+use crate::driver::{Driver, Host, Input, Job, Progress, Settings, State, Traffic};
 use crate::ledger::tests::assert_same;
 use crate::ledger::{Digest, Entry, Ledger, Row, RowKey};
 use crate::plane::{Now, Record, SessionId};
@@ -223,7 +223,7 @@ impl Host for Machine<'_> {
         self.server().news.pop_front()
     }
 
-    fn publish_head(&mut self, revision: u64) {
+    fn publish_head(&mut self, Progress { revision, .. }: Progress) {
         assert_eq!(revision, self.server().head, "the published head is not the log's");
     }
 

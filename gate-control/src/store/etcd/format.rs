@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::ledger::{Digest, GrantId, Row};
+use crate::ledger::{ApprovalId, Digest, GrantId, Row};
 use crate::store::erasure::GrantText;
 use crate::store::{FORMAT, Head, Result, Sealed, StoreError};
 
@@ -109,6 +109,8 @@ struct StoredText {
     slot: u64,
     #[prost(bytes, tag = 4)]
     salted: Vec<u8>,
+    #[prost(fixed64, optional, tag = 5)]
+    approval: Option<u64>,
 }
 
 /// The texts come along, since they outlive the entries that brought them.
@@ -117,8 +119,9 @@ pub(super) fn encode_snapshot(
     texts: Vec<GrantText>,
 ) -> Result<Vec<u8>> {
     let rows = rows.map(|row| serde_json::to_vec(&row)).collect::<Result<_, _>>()?;
-    let stored = |GrantText { grant, revision, slot, salted }| StoredText {
+    let stored = |GrantText { grant, approval, revision, slot, salted }| StoredText {
         grant: grant.0,
+        approval: approval.map(|id| id.0),
         revision,
         slot,
         salted,
@@ -129,8 +132,9 @@ pub(super) fn encode_snapshot(
 pub(super) fn decode_snapshot(bytes: &[u8]) -> Result<(Vec<Row>, Vec<GrantText>)> {
     let Snapshot { rows, texts } = Snapshot::decode(bytes)?;
     let rows = rows.into_iter().map(|row| serde_json::from_slice(&row));
-    let text = |StoredText { grant, revision, slot, salted }| GrantText {
+    let text = |StoredText { grant, approval, revision, slot, salted }| GrantText {
         grant: GrantId(grant),
+        approval: approval.map(ApprovalId),
         revision,
         slot,
         salted,

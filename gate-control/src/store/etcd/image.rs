@@ -25,7 +25,7 @@ pub(super) struct Image<'a> {
 #[derive(Debug, Default)]
 pub(super) struct Replayed {
     pub(super) ledger: Ledger,
-    /// Every grant's texts, oldest first, less those that are erased.
+    /// Every grant's texts, oldest first, less those that are erased or no longer needed.
     pub(super) texts: Vec<GrantText>,
     /// Those since the snapshot, whose texts may still be in the log.
     pub(super) erasures: Erasures,
@@ -68,7 +68,9 @@ impl<'a> Image<'a> {
         if at != self.head {
             return Err(missing("the log's end"));
         }
-        state.texts.retain(|text| !state.erasures.cover(text.grant, text.revision));
+        state.texts.retain(|text| {
+            !state.erasures.cover(text.grant, text.revision) && text.is_needed_by(&state.ledger)
+        });
         match state.ledger.first_incomplete() {
             Some(grant) => Err(missing(&format!("part of the grant with id {grant}"))),
             None => Ok(state),
@@ -82,11 +84,19 @@ impl<'a> Image<'a> {
         let found = self.space.get([get_at(self.space.keys.snapshot(), self.moment)])?.key();
         let bytes =
             self.space.fetch(&found.ok_or_else(|| missing("the snapshot"))?, self.moment)?;
-        let (rows, texts) = format::decode_snapshot(&bytes)?;
+        let (mut rows, texts) = format::decode_snapshot(&bytes)?;
         let mut details = HashMap::<_, Details>::new();
+        let mut of_approvals = HashMap::new();
         for text in &texts {
-            details.entry(text.grant).or_default().merge(seal::unsalt(&text.salted)?);
+            match text.approval {
+                Some(id) => _ = of_approvals.insert((id, text.revision), &text.salted),
+                None => details.entry(text.grant).or_default().merge(seal::unsalt(&text.salted)?),
+            }
         }
+        seal::restore_approvals(
+            &mut rows,
+            |id, revision| Ok(of_approvals.remove(&(id, revision))),
+        )?;
         Ok(Replayed { ledger: Ledger::from_rows(rows, details), texts, ..Replayed::default() })
     }
 }

@@ -77,7 +77,7 @@ impl Destination {
         })?;
         claim.write(bundle.take())?;
 
-        let snapshot = format::encode_snapshot(ledger.rows(), store.grant_texts()?)?;
+        let snapshot = format::encode_snapshot(ledger.rows(), store.grant_texts(&ledger)?)?;
         let mut writes = claim.stage(keys.snapshot(), &snapshot)?;
         writes.push(put(keys.origin(), serde_json::to_vec(&Lineage::of(&ledger))?));
         writes.push(put(keys.head(), format::encode_head(head)?));

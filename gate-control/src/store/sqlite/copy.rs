@@ -2,8 +2,8 @@
 
 use rusqlite::{Transaction, params};
 
-use super::{Store, insert, is_erased};
-use crate::ledger::{GrantId, Ledger};
+use super::{INSERT_TEXT, Store, insert, is_erased};
+use crate::ledger::{ApprovalId, GrantId, Ledger};
 use crate::store::erasure::GrantText;
 use crate::store::{Head, Result, Sealed};
 
@@ -24,25 +24,34 @@ impl Store {
                 .execute("INSERT INTO log VALUES (?1, '', ?2)", params![start.0, start.1.0])?;
         }
         for text in texts.iter().filter(|text| text.revision <= start.0) {
-            let row = params![text.revision, text.slot, text.grant.0.cast_signed(), text.salted];
-            (transaction.prepare_cached("INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4)")?)
-                .execute(row)?;
+            let grant = text.grant.0.cast_signed();
+            let approval = text.approval.map(|id| id.0.cast_signed());
+            let row = params![text.revision, text.slot, grant, approval, text.salted];
+            transaction.prepare_cached(INSERT_TEXT)?.execute(row)?;
         }
         Ok(Copy(transaction))
     }
 
-    /// All that are not erased, oldest first.
-    pub(in crate::store) fn grant_texts(&self) -> Result<Vec<GrantText>> {
+    /// All that the ledger needs, oldest first.
+    pub(in crate::store) fn grant_texts(&self, ledger: &Ledger) -> Result<Vec<GrantText>> {
         let mut query = self.db.prepare(
-            "SELECT grant_id, revision, slot, text FROM texts WHERE grant_id IS NOT NULL ORDER BY id",
+            "SELECT grant_id, revision, slot, text, approval FROM texts
+             WHERE grant_id IS NOT NULL ORDER BY id",
         )?;
         let texts = query.query_map([], |row| {
             let grant = GrantId(row.get::<_, i64>(0)?.cast_unsigned());
-            Ok(GrantText { grant, revision: row.get(1)?, slot: row.get(2)?, salted: row.get(3)? })
+            let approval = row.get::<_, Option<i64>>(4)?.map(|id| ApprovalId(id.cast_unsigned()));
+            Ok(GrantText {
+                grant,
+                approval,
+                revision: row.get(1)?,
+                slot: row.get(2)?,
+                salted: row.get(3)?,
+            })
         })?;
-        let mut texts = texts.collect::<rusqlite::Result<Vec<_>>>()?;
-        texts.retain(|text| !is_erased(&text.salted));
-        Ok(texts)
+        let is_wanted = |text: &GrantText| !is_erased(&text.salted) && text.is_needed_by(ledger);
+        let texts = texts.filter(|text| text.as_ref().map_or(true, is_wanted));
+        Ok(texts.collect::<rusqlite::Result<_>>()?)
     }
 }
 

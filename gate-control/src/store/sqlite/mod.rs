@@ -15,9 +15,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{FORMAT, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, Storage, StoreError, seal};
-use crate::ledger::{Details, Digest, Entry, Event, GrantId, Ledger, Row, RowKey};
+use crate::ledger::{ApprovalId, Details, Digest, Entry, Event, GrantId, Ledger, Row, RowKey};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Halt");
+const INSERT_TEXT: &str = "INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4, ?5)";
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
@@ -71,7 +72,7 @@ impl Store {
         let mut query = self.db.prepare("SELECT value FROM snapshot")?;
         let rows =
             query.query_and_then([], |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?));
-        let rows = rows?.collect::<Result<Vec<Row>>>()?;
+        let mut rows = rows?.collect::<Result<Vec<Row>>>()?;
         let meta =
             rows.iter().find_map(|row| if let Row::Meta(meta) = row { Some(meta) } else { None });
         let missing = |what: &str| StoreError::Damaged(format!("{what} is missing"));
@@ -79,6 +80,7 @@ impl Store {
         let mut head =
             (snapshot_at, self.hash_at(snapshot_at)?.ok_or_else(|| missing("the log's end"))?);
 
+        seal::restore_approvals(&mut rows, |id, revision| self.approval_text(id, revision))?;
         let mut ledger = Ledger::from_rows(rows, self.details(snapshot_at)?);
         while let page = self.read(head.0)?
             && !page.is_empty()
@@ -146,7 +148,7 @@ impl Store {
         while (page.len() as u64) < PAGE_ENTRIES && bytes < PAGE_BYTES {
             let last = page.last().map_or(after, |sealed: &Sealed| sealed.revision);
             let Some(sealed) = self.first_after(last)? else { break };
-            bytes += sealed.body.len();
+            bytes += sealed.size();
             page.push(sealed);
         }
         Ok(page)
@@ -246,11 +248,20 @@ impl Store {
         Ok(Some(sealed))
     }
 
+    fn approval_text(&self, id: ApprovalId, revision: u64) -> Result<Option<Vec<u8>>> {
+        let mut query = self
+            .db
+            .prepare_cached("SELECT text FROM texts WHERE revision = ?1 AND approval = ?2")?;
+        let text = query.query_row(params![revision, id.0.cast_signed()], |row| row.get(0));
+        Ok(text.optional()?.filter(|text: &Vec<u8>| !is_erased(text)))
+    }
+
     /// Every grant's details as of that revision.
     fn details(&self, revision: u64) -> Result<HashMap<GrantId, Details>> {
         let mut query = self.db.prepare(
-            "SELECT grant_id, text FROM texts INDEXED BY details_by_grant
-             WHERE grant_id IS NOT NULL AND revision <= ?1 ORDER BY grant_id, revision",
+            "SELECT grant_id, text FROM texts INDEXED BY texts_by_grant
+             WHERE grant_id IS NOT NULL AND approval IS NULL AND revision <= ?1
+             ORDER BY grant_id, revision",
         )?;
         let (mut rows, mut all) = (query.query([revision])?, HashMap::<_, Details>::new());
         while let Some(row) = rows.next()? {
@@ -279,9 +290,16 @@ fn insert(transaction: &Transaction<'_>, entry: &Entry, sealed: &Sealed) -> Resu
     let grant_of =
         |index: usize| entry.changes.get(index)?.event.grant().map(|id| id.0.cast_signed());
     for (&slot, text) in &sealed.texts {
-        let grant = slot.checked_sub(seal::NOTE_SLOT + 1).and_then(grant_of);
-        let id = (transaction.prepare_cached("INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4)")?)
-            .insert(params![sealed.revision, slot, grant, text])?;
+        let index = slot.checked_sub(seal::NOTE_SLOT + 1);
+        let approval = index.and_then(|index| entry.changes.get(index)?.event.approval());
+        let (grant, approval) = (index.and_then(grant_of), approval.map(|id| id.0.cast_signed()));
+        let id = (transaction.prepare_cached(INSERT_TEXT)?).insert(params![
+            sealed.revision,
+            slot,
+            grant,
+            approval,
+            text
+        ])?;
         if slot == seal::NOTE_SLOT {
             for subject in (0..entry.changes.len()).filter_map(grant_of) {
                 (transaction

@@ -13,12 +13,14 @@ CREATE TABLE texts (
     id       INTEGER PRIMARY KEY,
     revision INTEGER NOT NULL,
     slot     INTEGER NOT NULL,
-    -- Set on a grant's details, and NULL on a note.
+    -- Set on text about a grant or its actions, and NULL on a note.
     grant_id INTEGER,
+    -- Set on text about an action.
+    approval INTEGER,
     text     BLOB NOT NULL
 ) STRICT;
 CREATE INDEX texts_by_revision ON texts (revision);
-CREATE INDEX details_by_grant ON texts (grant_id, revision) WHERE grant_id IS NOT NULL;
+CREATE INDEX texts_by_grant ON texts (grant_id, revision, approval) WHERE grant_id IS NOT NULL;
 
 -- The grants whose erasure also erases a note.
 CREATE TABLE note_subjects (

@@ -1,5 +1,7 @@
 //! The committed state, as the API shows it.
 
+mod approvals;
+
 use crate::api::types::{self, Code, Problem, Receipt};
 use crate::ledger::{Actor, Entry, Event, Grant, Ledger};
 use crate::plane::{Now, Plane, Record};
@@ -98,6 +100,7 @@ impl View<'_> {
             version: record.version,
             tokens_spent: record.tokens_spent,
             gates: record.gates,
+            actions: entry.is_stop().then(|| self.stopped_actions(entry)),
             notice: entry.changes.first().and_then(|first| notice(&first.event)).map(str::to_owned),
             key: None,
         }

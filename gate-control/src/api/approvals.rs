@@ -1,0 +1,127 @@
+//! Approvals, for the people who read and decide them.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Body;
+use tokio::time::{Instant, timeout_at};
+
+use super::caller::{Attempt, Caller};
+use super::http::{MAX_WAIT, Path, Query};
+use super::types::{
+    self, ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalState, ApprovalStats,
+    AwaitDecision, Code, Reassignment, Wait,
+};
+use crate::driver::View;
+use crate::ledger::{Approval, Command, Move, Permission, Principal};
+use crate::problem::{Result, refuse};
+
+const PAGE_APPROVALS: usize = 200;
+
+pub(super) async fn list(
+    caller: Caller,
+    Query(query): Query<ApprovalQuery>,
+) -> Result<Json<ApprovalPage>> {
+    let list = move |view: &View<'_>, principal| page(view, &principal, &query);
+    caller.read(Permission::ReadGrants, list).await.map(Json)
+}
+
+pub(super) async fn stats(caller: Caller) -> Result<Json<ApprovalStats>> {
+    caller.read(Permission::ReadFleet, |view, _| Ok(Json(view.approval_stats()))).await
+}
+
+/// A stopped agent may still learn what became of its request.
+pub(super) async fn show(
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(AwaitDecision { wait_ms }): Query<AwaitDecision>,
+) -> Result<Json<types::Approval>> {
+    let give_up_at = Instant::now() + Duration::from_millis(wait_ms).min(MAX_WAIT);
+    loop {
+        let id = id.clone();
+        let show = move |view: &View<'_>, principal| {
+            let approval = view.ledger().find_approval(&principal, &id)?;
+            Ok((view.approval(approval), view.head.0))
+        };
+        let (approval, head) = caller.read_even_if_stopped(Permission::ReadGrants, show).await?;
+        if approval.state != ApprovalState::Pending
+            || Instant::now() >= give_up_at
+            || timeout_at(give_up_at, caller.driver.decided_after(head)).await.is_err()
+        {
+            return Ok(Json(approval));
+        }
+    }
+}
+
+pub(super) async fn decide<const APPROVES: bool>(
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Json<types::Approval>> {
+    let (attempt, ApprovalDecision { reason }) = caller.attempt(Permission::Decide, body).await?;
+    advance(&attempt, id, Move::Decide { approves: APPROVES, reason }, wait).await
+}
+
+pub(super) async fn reassign(
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Json<types::Approval>> {
+    let (attempt, Reassignment { to, reason }) = caller.attempt(Permission::Reassign, body).await?;
+    advance(&attempt, id, Move::Reassign { to, reason }, wait).await
+}
+
+pub(super) async fn advance(
+    attempt: &Attempt,
+    id: String,
+    wanted: Move,
+    wait: Wait,
+) -> Result<Json<types::Approval>> {
+    advance_then(attempt, id, wanted, wait, |_, _| Ok(())).await
+}
+
+/// Commits the step, and answers with the approval as it then stands, if `check` lets it.
+pub(super) async fn advance_then(
+    attempt: &Attempt,
+    id: String,
+    wanted: Move,
+    wait: Wait,
+    check: fn(&View<'_>, &Approval) -> Result<()>,
+) -> Result<Json<types::Approval>> {
+    attempt.write(Command::Approval { id: id.clone(), wanted }, wait).await?;
+    let show = move |view: &View<'_>, principal| {
+        let approval = view.ledger().find_approval(&principal, &id)?;
+        Ok(check(view, approval).map(|()| Json(view.approval(approval))))
+    };
+    let shown = attempt.caller.read_even_if_stopped(Permission::Identify, show).await;
+    shown.map_err(|_| unreadable())?
+}
+
+pub(super) fn unreadable() -> types::Problem {
+    Code::OutcomeUnknown.because(
+        "the write was stored, but cannot be read back; repeat it under the same idempotency key",
+    )
+}
+
+fn page(view: &View<'_>, principal: &Principal, query: &ApprovalQuery) -> Result<ApprovalPage> {
+    let ApprovalQuery { state, grant, approver, tool, call_id, before, limit } = query;
+    let (ledger, limit) = (view.ledger(), limit.unwrap_or(PAGE_APPROVALS));
+    if !(1..=PAGE_APPROVALS).contains(&limit) {
+        refuse!(Invalid, "`limit` must be from 1 to {PAGE_APPROVALS}");
+    }
+    let named = grant.as_ref().map(|name| ledger.find(principal, name)).transpose()?;
+    let top = named.map(|grant| grant.id).or(principal.agent());
+    let is_wanted = |it: &&Approval| {
+        state.is_none_or(|state| state == it.state)
+            && approver.as_ref().is_none_or(|token| it.is_assigned_to(token))
+            && tool.as_ref().is_none_or(|tool| it.action().is_some_and(|it| it.tool == *tool))
+            && call_id.as_ref().is_none_or(|id| it.action().is_some_and(|it| it.call_id == *id))
+            && top.is_none_or(|top| ledger.tree().is_within(it.grant, top))
+    };
+    let mut wanted = ledger.approvals().before(before.unwrap_or(u64::MAX)).filter(is_wanted);
+    let approvals = Vec::from_iter(wanted.by_ref().take(limit).map(|it| view.approval(it)));
+    let next = wanted.next().and(approvals.last()).map(|last| last.revision);
+    Ok(ApprovalPage { approvals, next })
+}

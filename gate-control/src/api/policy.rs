@@ -1,0 +1,157 @@
+//! The policy and its regression set.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use axum::Json;
+use axum::body::Body;
+
+use super::approvals::unreadable;
+use super::caller::{Attempt, Caller};
+use super::http::Query;
+use super::types::{
+    Case, CaseChanges, Cases, Code, NewPolicy, PolicyQuery, PolicyText, Problem, Wait,
+};
+use super::{binding, http};
+use crate::driver::View;
+use crate::ledger::{Command, Permission, PolicyVersion, RulesChange};
+use crate::policy::Policy;
+use crate::problem::{Result, refuse};
+use crate::{limits, secret, text_file};
+
+/// Keeps the policy in force compiled.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Policies(Arc<Mutex<Arc<InForce>>>);
+
+#[derive(Debug, Default)]
+pub(super) struct InForce {
+    pub(super) version: u64,
+    text: String,
+    compiled: OnceLock<Result<Policy>>,
+}
+
+impl Policies {
+    /// It compiles nothing, since it runs on the driver's thread.
+    pub(super) fn in_force(&self, view: &View<'_>) -> Arc<InForce> {
+        let rules = view.ledger().rules();
+        let (version, text) = (rules.version(), rules.current().map_or("", |it| &it.text));
+        let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // After a restore, a version's number can come round again.
+        if cached.version != version || cached.text != text {
+            *cached =
+                Arc::new(InForce { version, text: text.to_owned(), compiled: OnceLock::new() });
+        }
+        Arc::clone(&cached)
+    }
+}
+
+impl InForce {
+    pub(super) fn compiled(&self) -> Result<&Policy> {
+        self.compiled.get_or_init(|| Policy::parse(&self.text)).as_ref().map_err(|problem| {
+            Code::Unavailable.because(format!("the stored policy cannot be used: {problem}"))
+        })
+    }
+}
+
+pub(super) async fn show(
+    caller: Caller,
+    Query(PolicyQuery { version }): Query<PolicyQuery>,
+) -> Result<Json<PolicyText>> {
+    caller.read(Permission::ReadFleet, move |view, _| text_at(view, version)).await.map(Json)
+}
+
+pub(super) async fn apply(
+    caller: Caller,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Json<PolicyText>> {
+    let (attempt, NewPolicy { text, cases: add, if_version, reason }) = begin(caller, body).await?;
+    check_cases(&add)?;
+    let text = text_file::decode(text.as_bytes())?;
+    let policy = Arc::new(Policy::parse(&text)?);
+    let named = Arc::clone(&policy);
+    let look = move |view: &View<'_>, _| {
+        named.check_people(|name| view.ledger().check_approver(name))?;
+        Ok((cases_of(view).cases, view.head.0))
+    };
+    let (mut cases, head) = attempt.caller.read(Permission::Administer, look).await?;
+    cases.extend(add.iter().cloned());
+    http::off_thread(move || check_passes(&policy, &cases)).await?;
+
+    let (policy, checked_at) = (Some(text), Some(head));
+    let change = RulesChange { policy, add, remove: Vec::new(), if_version, reason, checked_at };
+    attempt.write(Command::Rules(change), wait).await?;
+    let applied = attempt.caller.driver.read(|view| text_at(view, None)).await;
+    applied.map(Json).map_err(|_| unreadable())
+}
+
+pub(super) async fn cases(caller: Caller) -> Result<Json<Cases>> {
+    caller.read(Permission::ReadFleet, |view, _| Ok(Json(cases_of(view)))).await
+}
+
+/// The policy in force need not pass a new case: the next one must.
+pub(super) async fn change_cases(
+    caller: Caller,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Json<Cases>> {
+    let (attempt, CaseChanges { add, remove, reason }) = begin(caller, body).await?;
+    check_cases(&add)?;
+    let change = RulesChange { add, remove, reason, ..RulesChange::default() };
+    attempt.write(Command::Rules(change), wait).await?;
+    attempt.caller.driver.read(|view| Ok(Json(cases_of(view)))).await.map_err(|_| unreadable())
+}
+
+async fn begin<T: serde::de::DeserializeOwned>(caller: Caller, body: Body) -> Result<(Attempt, T)> {
+    caller.attempt_within(limits::CASE_BYTES, Permission::Administer, body).await
+}
+
+fn text_at(view: &View<'_>, version: Option<u64>) -> Result<PolicyText> {
+    let rules = view.ledger().rules();
+    match version.unwrap_or(rules.version()) {
+        0 => Ok(PolicyText::default()),
+        version if let Some(PolicyVersion { text, at, by, .. }) = rules.at(version) => {
+            let (applied_at, applied_by) = (Some(*at), Some(view.actor(by)));
+            Ok(PolicyText { version, text: text.clone(), applied_at, applied_by })
+        }
+        version => refuse!(
+            NotFound,
+            "version {version} is not kept; the latest is {}, and the audit trail has the old ones",
+            rules.version()
+        ),
+    }
+}
+
+fn cases_of(view: &View<'_>) -> Cases {
+    Cases { cases: view.ledger().rules().cases().cloned().collect() }
+}
+
+fn check_cases(cases: &[Case]) -> Result<()> {
+    for case in cases {
+        limits::FIELD_BYTES.check("a case's name", case.name.len())?;
+        if case.name.trim().is_empty() {
+            refuse!(Invalid, "a case needs a name");
+        }
+        let json = serde_json::to_value(case).unwrap_or_default();
+        binding::check_depth(&json["action"]["arguments"])?;
+        binding::check_depth(&json["action"]["environment"])?;
+        if secret::appears_in(&json.to_string()) {
+            refuse!(Invalid, "the case {:?} holds a Haltgate key or token", case.name);
+        }
+    }
+    Ok(())
+}
+
+fn check_passes(policy: &Policy, cases: &[Case]) -> Result<(), Problem> {
+    match &policy.failures(cases)[..] {
+        [] => Ok(()),
+        failures @ [first, ..] => refuse!(
+            Conflict,
+            "the policy fails {} of the {} regression cases, such as {:?}: {}; `haltgate policy \
+             test` lists them",
+            failures.len(),
+            cases.len(),
+            first.case,
+            first.why
+        ),
+    }
+}

@@ -1,0 +1,86 @@
+//! A paused run, stored with its request for another process to resume.
+//!
+//! A run can hold anything that the agent has seen, so it is encrypted under the agent's key, which
+//! the control plane never stores.
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+
+use super::approvals::advance;
+use super::caller::Caller;
+use super::http::{Path, Query};
+use super::types::{self, Code, RunState, Wait};
+use super::{Api, binding};
+use crate::driver::View;
+use crate::ledger::{Approval, ApprovalId, Move, Permission};
+use crate::policy::redact;
+use crate::problem::Result;
+use crate::{limits, secret};
+
+pub(super) async fn save(
+    State(api): State<Api>,
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Json<types::Approval>> {
+    let (attempt, RunState { mut state }) =
+        caller.attempt_within(limits::RUN_BYTES, Permission::Act, body).await?;
+    let caller = &attempt.caller;
+    binding::check_depth(&state)?;
+    caller.check_for_keys("the run's state", &state.to_string())?;
+    let (approval, policy) = own(caller, &id, move |view| api.policies.in_force(view)).await?;
+    let tool = approval.action().map_or("", |action| &action.tool);
+    redact(&mut state, policy.compiled()?.redacted_fields(tool));
+    let sealed = seal(caller, approval.id, state.to_string().into_bytes())
+        .ok_or_else(|| Code::Unavailable.because("the run cannot be encrypted"))?;
+    advance(&attempt, id, Move::SaveRun(sealed), wait).await
+}
+
+pub(super) async fn load(caller: Caller, Path(id): Path<String>) -> Result<Json<RunState>> {
+    let (approval, ()) = own(&caller, &id, |_| ()).await?;
+    let sealed = approval.text.run.as_ref();
+    let sealed = sealed.ok_or_else(|| Code::NotFound.because(format!("{id} has no stored run")))?;
+    open(&caller, approval.id, sealed).map(Json).ok_or_else(|| {
+        Code::Forbidden.because("the run was stored under another key, which has been rotated")
+    })
+}
+
+async fn own<T: Send + 'static>(
+    caller: &Caller,
+    id: &str,
+    beside: impl FnOnce(&View<'_>) -> T + Send + 'static,
+) -> Result<(Approval, T)> {
+    let id = id.to_owned();
+    let find = move |view: &View<'_>, principal| {
+        let approval = view.ledger().find_approval(&principal, &id)?;
+        approval.check_party(&principal)?;
+        Ok((approval.clone(), beside(view)))
+    };
+    caller.read(Permission::Act, find).await
+}
+
+/// The nonce, the ciphertext and its tag, in base 64.
+fn seal(caller: &Caller, id: ApprovalId, mut bytes: Vec<u8>) -> Option<String> {
+    let nonce: [u8; NONCE_LEN] = secret::random().ok()?;
+    let unique = Nonce::assume_unique_for_key(nonce);
+    key(caller, id)?.seal_in_place_append_tag(unique, Aad::empty(), &mut bytes).ok()?;
+    Some(BASE64.encode([&nonce[..], &bytes].concat()))
+}
+
+fn open(caller: &Caller, id: ApprovalId, sealed: &str) -> Option<RunState> {
+    let mut bytes = BASE64.decode(sealed).ok()?;
+    let (nonce, rest) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
+    let nonce = Nonce::assume_unique_for_key(*nonce);
+    let plain = key(caller, id)?.open_in_place(nonce, Aad::empty(), rest).ok()?;
+    Some(RunState { state: serde_json::from_slice(plain).ok()? })
+}
+
+fn key(caller: &Caller, id: ApprovalId) -> Option<LessSafeKey> {
+    let key = caller.sign(&[b"run", &id.0.to_be_bytes()]);
+    UnboundKey::new(&CHACHA20_POLY1305, &key.0).ok().map(LessSafeKey::new)
+}

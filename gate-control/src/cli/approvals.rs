@@ -1,0 +1,85 @@
+//! `haltgate approval`: the queue of agents' actions.
+
+use clap::{Args, Subcommand};
+
+use super::args::{Global, Write};
+use super::outcome::{Failure, Report};
+use super::render;
+use crate::api::types::{
+    ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalState, Reassignment,
+};
+
+#[derive(Subcommand)]
+pub(super) enum ApprovalCommand {
+    /// List the requests that wait for a person
+    List(List),
+    /// Show one request, with its whole action and environment
+    Show { id: String },
+    /// Let an action run, once
+    Approve(Decision),
+    /// Refuse an action, for good within its plan version
+    Reject(Decision),
+    /// Hand a request to another approver
+    Reassign {
+        #[command(flatten)]
+        decision: Decision,
+        /// The name of an approver's or an admin's token
+        #[arg(long, value_name = "NAME")]
+        to: String,
+    },
+    /// Count requests by what became of them, and time decisions
+    Stats,
+}
+
+#[derive(Args)]
+pub(super) struct List {
+    #[arg(long, default_value = "pending")]
+    state: ApprovalState,
+    /// Every state
+    #[arg(long, conflicts_with = "state")]
+    all: bool,
+    /// This grant and all below it
+    #[arg(long, value_name = "NAME")]
+    grant: Option<String>,
+    /// Those assigned to this token, or escalated to it
+    #[arg(long, value_name = "NAME")]
+    approver: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    tool: Option<String>,
+}
+
+#[derive(Args)]
+pub(super) struct Decision {
+    id: String,
+    /// Why. The agent can read the reason for a decision
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    #[command(flatten)]
+    write: Write,
+}
+
+pub(super) fn run(global: &Global, command: ApprovalCommand) -> Result<Report, Failure> {
+    let approval = match command {
+        ApprovalCommand::List(List { state, all, grant, approver, tool }) => {
+            let state = (!all).then_some(state);
+            let query = ApprovalQuery { state, grant, approver, tool, ..ApprovalQuery::default() };
+            let page =
+                ApprovalPage { approvals: global.client()?.all_approvals(&query)?, next: None };
+            return global.report(&page, |page| render::approvals(&page.approvals, state));
+        }
+        ApprovalCommand::Stats => {
+            return global.report(&global.client()?.approval_stats()?, render::approval_stats);
+        }
+        ApprovalCommand::Show { id } => global.client()?.approval(&id)?,
+        ApprovalCommand::Approve(Decision { id, reason, write }) => {
+            global.writer(write)?.approve(&id, &ApprovalDecision { reason })?
+        }
+        ApprovalCommand::Reject(Decision { id, reason, write }) => {
+            global.writer(write)?.reject(&id, &ApprovalDecision { reason })?
+        }
+        ApprovalCommand::Reassign { decision: Decision { id, reason, write }, to } => {
+            global.writer(write)?.reassign(&id, &Reassignment { to, reason })?
+        }
+    };
+    global.report(&approval, render::approval)
+}

@@ -1,0 +1,109 @@
+//! `haltgate doctor`: takes each step that a gate takes to connect, and stops at the first to fail.
+
+use std::fmt::Display;
+use std::net::{TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use gate_core::{Config, Gate};
+use serde::Serialize;
+use serde_json::json;
+use ureq::http::Uri;
+
+use super::args::Global;
+use super::outcome::{Failure, Report, Status};
+use super::render;
+use crate::api::types::{Code, Role};
+use crate::client::Client;
+
+#[derive(Debug, Serialize)]
+pub(super) struct Check {
+    /// Absent on a check of the settings.
+    pub url: Option<String>,
+    pub check: &'static str,
+    pub ok: bool,
+    pub detail: String,
+}
+
+struct Examination<'a> {
+    url: Option<&'a str>,
+    checks: &'a mut Vec<Check>,
+}
+
+pub(super) fn run(global: &Global) -> Result<Report, Failure> {
+    let mut checks = Vec::new();
+    let settings = Config::from_env_with(global.url.clone(), None).and_then(|config| {
+        Ok((Vec::from_iter(config.urls()?.into_iter().map(str::to_owned)), config))
+    });
+    let summary =
+        settings.as_ref().map(|(_, config)| format!("the gate's name is {}", config.name));
+    Examination { url: None, checks: &mut checks }.note("settings", summary);
+    if let Ok((urls, mut config)) = settings {
+        config.name = format!("doctor@{}", config.name);
+        for url in urls {
+            config.url.clone_from(&url);
+            Examination { url: Some(&url), checks: &mut checks }.examine(&config);
+        }
+    }
+    let ok = checks.iter().all(|check| check.ok);
+    let report =
+        global.report(&json!({ "ok": ok, "checks": checks }), |_| render::checks(&checks))?;
+    Ok(Report { status: if ok { report.status } else { Status::Refused }, ..report })
+}
+
+impl Examination<'_> {
+    fn examine(&mut self, config: &Config) -> Option<()> {
+        self.note("network", dial(&config.url, config.timeout))?;
+        let identity = Client::new(config).and_then(|client| client.whoami());
+        let is_answered = |code| matches!(code, Code::Unauthenticated | Code::Forbidden);
+        let answer = match &identity {
+            Err(error) if !error.code().is_some_and(is_answered) => Err(error),
+            _ => Ok("a control plane answers"),
+        };
+        self.note("server", answer)?;
+        let role = identity.map_err(|error| error.to_string()).and_then(|it| match &*it.role {
+            role if role == Role::Gate.as_str() => Ok(format!("{} has the role gate", it.name)),
+            role => Err(format!("{} has the role {role}; a gate needs gate.token", it.name)),
+        });
+        self.note("token", role)?;
+        self.note("lease", lease(config))
+    }
+
+    fn note(
+        &mut self,
+        check: &'static str,
+        found: Result<impl Display, impl Display>,
+    ) -> Option<()> {
+        let (ok, url) = (found.is_ok(), self.url.map(str::to_owned));
+        let detail = found.map_or_else(|it| it.to_string(), |it| it.to_string());
+        self.checks.push(Check { url, check, ok, detail });
+        ok.then_some(())
+    }
+}
+
+fn dial(url: &str, timeout: Duration) -> Result<String, String> {
+    let url: Uri = url.parse().map_err(|error| format!("the URL is malformed: {error}"))?;
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 });
+    let addresses = (host, port).to_socket_addrs();
+    let mut failure = format!("{host} has no address; check the name and DNS");
+    for address in addresses.map_err(|error| format!("{failure} ({error})"))? {
+        match TcpStream::connect_timeout(&address, timeout) {
+            Ok(_) => return Ok(format!("{address} accepts connections")),
+            Err(error) => {
+                let cure = "check that `haltgate serve` runs, its --listen, and any firewall";
+                failure = format!("cannot connect to {address} ({error}); {cure}");
+            }
+        }
+    }
+    Err(failure)
+}
+
+/// The gate says goodbye when it is dropped, so no later stop waits for it.
+fn lease(config: &Config) -> Result<String, String> {
+    let gate = Gate::connect(config.clone()).map_err(|error| {
+        format!("{error}. The JSON API works, so a proxy may be blocking HTTP/2 or gRPC streams")
+    })?;
+    let status = gate.status();
+    let (revision, left) = (status.revision, status.lease_remaining.as_millis());
+    Ok(format!("a gate synced to revision {revision}, and had {left} ms of its lease left"))
+}

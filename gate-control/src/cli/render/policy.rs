@@ -1,0 +1,95 @@
+//! The policy, its cases, and suggestions for it.
+
+use std::path::Path;
+
+use super::layout::{count, paragraphs, table};
+use super::text;
+use crate::api::types::{Case, Expectation, PolicyText};
+use crate::policy::FailedCase;
+use crate::policy::suggest::{Obstacle, Suggestions};
+
+/// Only the text, so that it can be saved and applied again.
+pub(crate) fn policy(policy: &PolicyText) -> String {
+    match policy.version {
+        0 => "# No policy has been applied, so every tool asks.".to_owned(),
+        _ => lines(&policy.text),
+    }
+}
+
+pub(crate) fn cases(cases: &[Case]) -> String {
+    let row = |it: &Case| [&it.name, expectation(it.expect), &it.action.tool].map(str::to_owned);
+    match cases {
+        [] => "The regression set is empty.".to_owned(),
+        _ => table(["CASE", "EXPECTS", "TOOL"], cases.iter().map(row)),
+    }
+}
+
+pub(crate) fn test_run(cases: usize, failures: &[FailedCase]) -> String {
+    let cases = count(cases as u64, "case");
+    if failures.is_empty() {
+        return format!("The policy is valid, and passes {cases}.");
+    }
+    let row = |it: &FailedCase| [&it.case, expectation(it.expected), &it.why].map(str::to_owned);
+    let list = table(["CASE", "EXPECTS", "BUT"], failures.iter().map(row));
+    format!("The policy fails {} of {cases}.\n\n{list}", failures.len())
+}
+
+pub(crate) fn suggestions(found: &Suggestions, folder: Option<&Path>) -> String {
+    let Suggestions { decisions, rules, unsettled, unused, diff, cases, .. } = found;
+    let rule_rows = rules.iter().map(|it| {
+        let held_out = format!("{} of {}", it.held_out_allowed, it.held_out);
+        [it.tool.clone(), it.learned_from.to_string(), held_out, it.interruptions_saved.to_string()]
+    });
+    let unsettled_rows = unsettled.iter().map(|it| {
+        let example = it.rejected.last().or(it.approved.last()).cloned().unwrap_or_default();
+        let [approved, rejected] = [&it.approved, &it.rejected].map(|ids| ids.len().to_string());
+        [it.tool.clone(), approved, rejected, obstacle(it.because).to_owned(), example]
+    });
+    let [decisions, proposed, cases] =
+        [(*decisions, "decision"), (rules.len(), "rule"), (cases.len(), "test case")]
+            .map(|(amount, noun)| count(amount as u64, noun));
+    let next = match folder.map(Path::display) {
+        Some(folder) => format!(
+            "After review, an admin can run `haltgate policy apply {folder}/policy.toml --cases \
+             {folder}/cases.json`."
+        ),
+        None => "--out DIR writes the policy and its cases, for review.".to_owned(),
+    };
+    paragraphs([
+        Some(format!("From {decisions}: {proposed} and {cases}. Nothing was applied.")),
+        (!rules.is_empty()).then(|| {
+            table(["TOOL", "LEARNED FROM", "HELD OUT, ALLOWED", "INTERRUPTIONS SAVED"], rule_rows)
+        }),
+        (!rules.is_empty()).then(|| lines(diff)),
+        (!unsettled.is_empty()).then(|| {
+            let header = ["TOOL", "APPROVED", "REJECTED", "NO RULE BECAUSE", "FOR EXAMPLE"];
+            format!("For people to settle:\n{}", table(header, unsettled_rows))
+        }),
+        (!unused.is_empty())
+            .then(|| text(&format!("Rules that never fire, as TOOL:LINE: {}", unused.join(", ")))),
+        (!found.cases.is_empty()).then(|| text(&next)),
+    ])
+}
+
+/// Tabs are kept, since TOML has no escape for one outside a string.
+fn lines(source: &str) -> String {
+    let line = |line: &str| Vec::from_iter(line.split('\t').map(text)).join("\t");
+    Vec::from_iter(source.lines().map(line)).join("\n")
+}
+
+fn expectation(expectation: Expectation) -> &'static str {
+    match expectation {
+        Expectation::Automatic => "automatic",
+        Expectation::Ask => "ask",
+    }
+}
+
+fn obstacle(obstacle: Obstacle) -> &'static str {
+    match obstacle {
+        Obstacle::Mixed => "people disagreed",
+        Obstacle::AlwaysRejected => "it is always rejected",
+        Obstacle::Regression => "an accepted case must ask",
+        Obstacle::Redacted => "a field is redacted",
+        Obstacle::TooLarge => "the rule would be too large",
+    }
+}

@@ -1,0 +1,99 @@
+//! The client's calls about agents' actions, and about the policy.
+
+use std::time::Duration;
+
+use super::{Client, Error, PATIENCE, segment, with_query};
+use crate::api::types::{
+    ActionOutcome, Approval, ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalStats,
+    AwaitDecision, CaseChanges, Cases, Claim, NewApproval, NewPolicy, PolicyQuery, PolicyText,
+    Reassignment, RunState,
+};
+
+impl Client {
+    /// Needs an agent's key. Asking again for the same call finds the same request.
+    pub fn request_action(&self, request: &NewApproval) -> Result<Approval, Error> {
+        self.post("approvals", request, PATIENCE)
+    }
+
+    /// Run the action only after this has succeeded, which it does once.
+    pub fn claim(&self, id: &str, claim: &Claim) -> Result<Approval, Error> {
+        self.post(&route(id, "/claim")?, claim, PATIENCE)
+    }
+
+    pub fn record_outcome(&self, id: &str, outcome: &ActionOutcome) -> Result<Approval, Error> {
+        self.post(&route(id, "/outcome")?, outcome, PATIENCE)
+    }
+
+    pub fn save_run(&self, id: &str, run: &RunState) -> Result<Approval, Error> {
+        self.post(&route(id, "/state")?, run, PATIENCE)
+    }
+
+    pub fn load_run(&self, id: &str) -> Result<RunState, Error> {
+        self.get(&route(id, "/state")?, PATIENCE)
+    }
+
+    pub fn approval(&self, id: &str) -> Result<Approval, Error> {
+        self.await_decision(id, Duration::ZERO)
+    }
+
+    /// Returns when it is no longer pending, or after `wait`, which counts as 30 s at most.
+    pub fn await_decision(&self, id: &str, wait: Duration) -> Result<Approval, Error> {
+        let wait_ms = wait.as_millis().try_into().unwrap_or(u64::MAX);
+        self.get(&with_query(&route(id, "")?, &AwaitDecision { wait_ms })?, PATIENCE)
+    }
+
+    /// One page. See also [`Client::all_approvals`].
+    pub fn approvals(&self, query: &ApprovalQuery) -> Result<ApprovalPage, Error> {
+        self.get(&with_query("approvals", query)?, PATIENCE)
+    }
+
+    /// Every page, from `query.before` back.
+    pub fn all_approvals(&self, query: &ApprovalQuery) -> Result<Vec<Approval>, Error> {
+        let (mut query, mut approvals) = (query.clone(), Vec::new());
+        loop {
+            let page = self.approvals(&query)?;
+            approvals.extend(page.approvals);
+            query.before = page.next;
+            if query.before.is_none() {
+                return Ok(approvals);
+            }
+        }
+    }
+
+    pub fn approval_stats(&self) -> Result<ApprovalStats, Error> {
+        self.get("approvals/stats", PATIENCE)
+    }
+
+    pub fn approve(&self, id: &str, decision: &ApprovalDecision) -> Result<Approval, Error> {
+        self.post(&route(id, "/approve")?, decision, PATIENCE)
+    }
+
+    pub fn reject(&self, id: &str, decision: &ApprovalDecision) -> Result<Approval, Error> {
+        self.post(&route(id, "/reject")?, decision, PATIENCE)
+    }
+
+    pub fn reassign(&self, id: &str, reassignment: &Reassignment) -> Result<Approval, Error> {
+        self.post(&route(id, "/reassign")?, reassignment, PATIENCE)
+    }
+
+    /// By default, the version in force.
+    pub fn policy(&self, version: Option<u64>) -> Result<PolicyText, Error> {
+        self.get(&with_query("policy", &PolicyQuery { version })?, PATIENCE)
+    }
+
+    pub fn apply_policy(&self, policy: &NewPolicy) -> Result<PolicyText, Error> {
+        self.post("policy", policy, PATIENCE)
+    }
+
+    pub fn cases(&self) -> Result<Cases, Error> {
+        self.get("policy/cases", PATIENCE)
+    }
+
+    pub fn change_cases(&self, changes: &CaseChanges) -> Result<Cases, Error> {
+        self.post("policy/cases", changes, PATIENCE)
+    }
+}
+
+fn route(id: &str, tail: &str) -> Result<String, Error> {
+    Ok(format!("approvals/{}{tail}", segment(id)?))
+}

@@ -1,0 +1,173 @@
+//! The requests that are kept, and their indexes. Every edit passes through here.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use jiff::Timestamp;
+
+use super::Approval;
+use crate::api::types::ApprovalState;
+use crate::ledger::{ApprovalId, Digest, GrantId};
+use crate::limits;
+use crate::problem::Result;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Register {
+    /// By the revision of the request, as in every index.
+    approvals: BTreeMap<u64, Approval>,
+    ids: HashMap<ApprovalId, u64>,
+    calls: BTreeSet<(GrantId, String, u64)>,
+    /// By family and fingerprint.
+    rejections: BTreeSet<(GrantId, Digest, u64)>,
+    timers: BTreeSet<(Timestamp, u64)>,
+    /// In the order in which they came to rest there.
+    shelves: BTreeSet<(Shelf, u64, u64)>,
+    loads: HashMap<Shelf, Load>,
+    /// Of open requests, by root.
+    tree_loads: HashMap<GrantId, Load>,
+}
+
+/// Each has its own room, so that a flood of routine actions pushes out nothing that matters more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Shelf {
+    Open,
+    Routine,
+    Decided,
+    Unknown,
+    /// A person's rejection is final, so it is never pushed out.
+    Final,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Load {
+    count: u64,
+    bytes: u64,
+}
+
+impl Register {
+    pub(crate) fn get(&self, id: ApprovalId) -> Option<&Approval> {
+        self.approvals.get(self.ids.get(&id)?)
+    }
+
+    /// The oldest first.
+    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = &Approval> {
+        self.approvals.values()
+    }
+
+    /// The newest first.
+    pub(crate) fn before(&self, revision: u64) -> impl Iterator<Item = &Approval> {
+        self.approvals.range(..revision).rev().map(|(_, approval)| approval)
+    }
+
+    /// Those that have not run, and still may.
+    pub(crate) fn open(&self) -> impl Iterator<Item = &Approval> {
+        self.on(Shelf::Open)
+    }
+
+    /// The grant's requests under that call id, the newest first.
+    pub(crate) fn calls(&self, grant: GrantId, call: &str) -> impl Iterator<Item = &Approval> {
+        let key = |revision| (grant, call.to_owned(), revision);
+        let calls = self.calls.range(key(0)..=key(u64::MAX)).rev();
+        calls.filter_map(|(.., revision)| self.approvals.get(revision))
+    }
+
+    pub(super) fn rejection(&self, family: GrantId, fingerprint: Digest) -> Option<&Approval> {
+        let key = |revision| (family, fingerprint, revision);
+        self.approvals.get(&self.rejections.range(key(0)..=key(u64::MAX)).next()?.2)
+    }
+
+    /// In the order in which they fall due.
+    pub(crate) fn timers(&self) -> impl Iterator<Item = (Timestamp, &Approval)> {
+        self.timers.iter().filter_map(|(due, revision)| Some((*due, self.approvals.get(revision)?)))
+    }
+
+    /// Refuses that many more open requests, and bytes, in that tree.
+    pub(super) fn check_room(&self, root: GrantId, count: u64, bytes: u64) -> Result<()> {
+        let tree = self.tree_loads.get(&root).copied().unwrap_or_default();
+        let all = self.load(Shelf::Open);
+        let full = [
+            (limits::TREE_APPROVALS, tree.count + count),
+            (limits::TREE_APPROVAL_BYTES, tree.bytes + bytes),
+            (limits::OPEN_APPROVALS, all.count + count),
+            (limits::OPEN_APPROVAL_BYTES, all.bytes + bytes),
+        ]
+        .into_iter()
+        .find(|(limit, amount)| *amount > limit.max);
+        full.map_or(Ok(()), |(limit, _)| Err(limit.reached("the queue of open approvals")))
+    }
+
+    /// The oldest on a shelf that holds too much.
+    pub(super) fn surplus(&self) -> Option<&Approval> {
+        let is_full = |shelf: &Shelf| {
+            let Load { count, bytes } = self.load(*shelf);
+            count > limits::KEPT_APPROVALS.max || bytes > limits::KEPT_APPROVAL_BYTES.max
+        };
+        self.on([Shelf::Routine, Shelf::Decided, Shelf::Unknown].into_iter().find(is_full)?).next()
+    }
+
+    pub(in crate::ledger) fn insert(&mut self, approval: Approval) {
+        self.index(&approval, true);
+        self.ids.insert(approval.id, approval.revision);
+        self.approvals.insert(approval.revision, approval);
+    }
+
+    pub(in crate::ledger) fn remove(&mut self, id: ApprovalId) -> Option<Approval> {
+        let approval = self.approvals.remove(&self.ids.remove(&id)?)?;
+        self.index(&approval, false);
+        Some(approval)
+    }
+
+    fn index(&mut self, it: &Approval, is_in: bool) {
+        let shelf = Shelf::of(it);
+        mark(&mut self.shelves, (shelf, it.state_at, it.revision), is_in);
+        weigh(&mut self.loads, shelf, it, is_in);
+        if shelf == Shelf::Open {
+            weigh(&mut self.tree_loads, it.root, it, is_in);
+        }
+        if let Some(due) = it.next_due() {
+            mark(&mut self.timers, (due, it.revision), is_in);
+        }
+        if let Some(request) = &it.text.request {
+            mark(&mut self.calls, (it.grant, request.action.call_id.clone(), it.revision), is_in);
+            if it.is_rejected_by_a_person() {
+                mark(&mut self.rejections, (it.family, request.fingerprint, it.revision), is_in);
+            }
+        }
+    }
+
+    fn on(&self, shelf: Shelf) -> impl Iterator<Item = &Approval> {
+        let shelved = self.shelves.range((shelf, 0, 0)..=(shelf, u64::MAX, u64::MAX));
+        shelved.filter_map(|(.., revision)| self.approvals.get(revision))
+    }
+
+    fn load(&self, shelf: Shelf) -> Load {
+        self.loads.get(&shelf).copied().unwrap_or_default()
+    }
+}
+
+impl Shelf {
+    fn of(approval: &Approval) -> Self {
+        match approval.state {
+            state if state.is_open() => Self::Open,
+            ApprovalState::Unknown => Self::Unknown,
+            _ if approval.is_rejected_by_a_person() && approval.run.is_none() => Self::Final,
+            _ if approval.decision.is_some() => Self::Decided,
+            _ => Self::Routine,
+        }
+    }
+}
+
+fn mark<T: Ord>(index: &mut BTreeSet<T>, key: T, is_in: bool) {
+    _ = if is_in { index.insert(key) } else { index.remove(&key) };
+}
+
+fn weigh<K: Eq + std::hash::Hash>(
+    loads: &mut HashMap<K, Load>,
+    key: K,
+    it: &Approval,
+    is_in: bool,
+) {
+    let step = if is_in { u64::saturating_add } else { u64::saturating_sub };
+    let Load { count, bytes } = loads.remove(&key).unwrap_or_default();
+    let load = Load { count: step(count, 1), bytes: step(bytes, it.bytes()) };
+    loads.extend((load.count > 0).then_some((key, load)));
+}

@@ -1,0 +1,157 @@
+//! What makes two actions alike, and the narrowest condition that covers a group of them.
+//!
+//! Values are listed unless a group has shown three that differ. Even then, only a number, a file's
+//! name, a mailbox or the digits of an identifier may vary. Free text never does.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Number, Value};
+
+use super::ALIKE;
+use crate::api::types::Facts;
+use crate::policy::REDACTED;
+
+const ARGUMENTS: &str = "action.arguments";
+const WORD: &str = "[A-Za-z0-9_-]+";
+const MAILBOX: &str = "[A-Za-z0-9._+-]+";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Shape {
+    pub(super) tool: String,
+    /// In CEL.
+    workspace: Option<String>,
+    /// By the CEL that selects each.
+    fields: BTreeMap<String, Kind>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    /// With how many fields, so that a rule allows no extra one.
+    Object(usize),
+    Number,
+    /// A regular expression.
+    Like(String),
+    /// In CEL.
+    Exactly(String),
+    Redacted,
+}
+
+impl Shape {
+    pub(super) fn of(facts: &Facts) -> Self {
+        let fields = fields(facts).into_iter().map(|(path, value)| (path, Kind::of(value)));
+        Self {
+            tool: facts.action.tool.clone(),
+            workspace: facts.action.environment.get("workspace").map(Value::to_string),
+            fields: fields.collect(),
+        }
+    }
+
+    /// `group` must be of this shape. `None` if a field was redacted.
+    pub(super) fn condition(&self, group: &[&Facts]) -> Option<String> {
+        let mut clauses = vec![match &self.workspace {
+            Some(workspace) if workspace.contains(REDACTED) => return None,
+            Some(workspace) => format!("action.environment.workspace == {workspace}"),
+            None => "!has(action.environment.workspace)".to_owned(),
+        }];
+        let group = Vec::from_iter(group.iter().map(|facts| fields(facts)));
+        for (path, kind) in &self.fields {
+            let values = || group.iter().filter_map(|fields| fields.get(path).copied());
+            let distinct = BTreeSet::from_iter(values().map(Value::to_string));
+            clauses.push(match kind {
+                Kind::Redacted => return None,
+                Kind::Object(size) => format!("size({path}) == {size}"),
+                Kind::Number if distinct.len() >= ALIKE => range(path, values())?,
+                Kind::Like(pattern) if distinct.len() >= ALIKE => {
+                    format!("{path}.matches({})", Value::from(format!("^{pattern}$")))
+                }
+                _ => one_of(path, distinct),
+            });
+        }
+        Some(clauses.join(" && "))
+    }
+
+    /// Whether that action may have had this shape, before some of it was redacted.
+    pub(super) fn could_hide_in(&self, facts: &Facts) -> bool {
+        let other = Self::of(facts);
+        let is_hidden = |kind: &Kind| *kind == Kind::Redacted;
+        let fits =
+            |(path, kind)| self.fields.get(path).is_some_and(|own| own == kind || is_hidden(kind));
+        other.tool == self.tool
+            && other.fields.values().any(is_hidden)
+            && other.fields.iter().all(fits)
+    }
+}
+
+impl Kind {
+    fn of(value: &Value) -> Self {
+        match value {
+            Value::Object(fields) if !fields.is_empty() => Self::Object(fields.len()),
+            Value::Number(_) => Self::Number,
+            _ if value.to_string().contains(REDACTED) => Self::Redacted,
+            Value::String(text) if let Some(pattern) = pattern(text) => Self::Like(pattern),
+            _ => Self::Exactly(value.to_string()),
+        }
+    }
+}
+
+pub(super) fn owners(group: &[&Facts]) -> String {
+    let owners = group.iter().map(|facts| Value::from(&*facts.grant.owner).to_string());
+    one_of("grant.owner", owners.collect())
+}
+
+fn fields(facts: &Facts) -> BTreeMap<String, &Value> {
+    let (mut all, mut unvisited) =
+        (BTreeMap::new(), vec![(ARGUMENTS.to_owned(), &facts.action.arguments)]);
+    while let Some((path, value)) = unvisited.pop() {
+        for (key, inner) in value.as_object().into_iter().flatten() {
+            unvisited.push((format!("{path}[{}]", Value::from(&**key)), inner));
+        }
+        all.insert(path, value);
+    }
+    all
+}
+
+/// What may vary in a text, if anything. No pattern admits a space, a slash or `..` of its own.
+fn pattern(text: &str) -> Option<String> {
+    let is_made_of = |text: &str, marks: &str| {
+        !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+    };
+    if let Some((mailbox, domain)) = text.split_once('@') {
+        let is_address = is_made_of(mailbox, "._+-") && is_made_of(domain, ".-");
+        return is_address.then(|| format!("{MAILBOX}@{}", literally(domain)));
+    }
+    if let Some((folder, file)) = text.rsplit_once('/')
+        && let Some((stem, extension)) = file.split_once('.')
+        && is_made_of(folder, "/._-")
+        && is_made_of(stem, "_-")
+        && is_made_of(extension, ".")
+    {
+        return Some(format!("{}/{WORD}[.]{}", literally(folder), literally(extension)));
+    }
+    // Without a name before them, digits could be an account, an address or an amount.
+    let name = text.trim_end_matches(|c: char| c.is_ascii_digit());
+    let digits = text.len() - name.len();
+    let is_named =
+        name.starts_with(|c: char| c.is_ascii_alphabetic()) && name.ends_with(['-', '_', '#']);
+    (digits > 0 && is_named && is_made_of(name, "-_#")).then(|| format!("{name}[0-9]{{{digits}}}"))
+}
+
+/// For text in which only the dot means anything to a regular expression.
+fn literally(text: &str) -> String {
+    text.replace('.', "[.]")
+}
+
+fn range<'a>(path: &str, values: impl Iterator<Item = &'a Value>) -> Option<String> {
+    let mut numbers = Vec::from_iter(values.filter_map(Value::as_number));
+    let size = |number: &Number| number.as_f64().unwrap_or_default();
+    numbers.sort_by(|one, other| size(one).total_cmp(&size(other)));
+    Some(format!("{path} >= {} && {path} <= {}", numbers.first()?, numbers.last()?))
+}
+
+/// JSON is CEL too.
+fn one_of(path: &str, values: BTreeSet<String>) -> String {
+    match &Vec::from_iter(values)[..] {
+        [value] => format!("{path} == {value}"),
+        values => format!("{path} in [{}]", values.join(", ")),
+    }
+}

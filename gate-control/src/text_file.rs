@@ -1,0 +1,42 @@
+//! A text file as any editor saves it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use crate::api::types::Code;
+use crate::limits::Limit;
+use crate::problem::{Result, refuse};
+
+pub(crate) fn read(path: &Path, limit: Limit) -> Result<String> {
+    decode(&read_bytes(path, limit)?)
+}
+
+pub(crate) fn read_bytes(path: &Path, limit: Limit) -> Result<Vec<u8>> {
+    let unreadable = |error: io::Error| {
+        Code::Invalid.because(format!("cannot read {}: {error}", path.display()))
+    };
+    let file = File::open(path).map_err(unreadable)?;
+    limit.check("the file", file.metadata().map_err(unreadable)?.len())?;
+    // A pipe has no length to check beforehand.
+    let mut bytes = Vec::new();
+    file.take(limit.max + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    limit.check("the file", bytes.len())?;
+    Ok(bytes)
+}
+
+/// Text with no byte order mark, whose lines all end in LF.
+pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    if malformed {
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let (line, encoding) = (before.matches('\n').count() + 1, encoding.name());
+        refuse!(
+            Invalid,
+            "line {line} is not {encoding} text; save the file as UTF-8 \
+             (in a spreadsheet, as \"CSV UTF-8\")"
+        );
+    }
+    Ok(text)
+}

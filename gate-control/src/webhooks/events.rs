@@ -1,0 +1,98 @@
+//! Which entries of the log are events, and what a receiver is told. It is never told arguments.
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::driver::View;
+use crate::ledger::{self, Entry, Step};
+use crate::problem::Result;
+
+const WORTH_SENDING_FOR: SignedDuration = SignedDuration::from_hours(72);
+const NAMED_GRANTS: usize = 100;
+
+#[derive(Clone, Debug)]
+pub(super) struct Event {
+    /// The same on every attempt, and from every replica.
+    pub(super) id: String,
+    pub(super) body: String,
+    pub(super) revision: u64,
+    at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Cursor {
+    pub(super) history: u64,
+    pub(super) revision: u64,
+}
+
+pub(super) struct Page {
+    pub(super) events: Vec<Event>,
+    pub(super) end: Cursor,
+    pub(super) has_more: bool,
+}
+
+impl Event {
+    pub(super) fn is_worth_sending(&self, now: Timestamp) -> bool {
+        now.duration_since(self.at) < WORTH_SENDING_FOR
+    }
+}
+
+/// Without a cursor in this history, it begins at the latest start.
+pub(super) fn page(view: &View<'_>, after: Option<Cursor>) -> Result<Page> {
+    let meta = view.ledger().meta();
+    let after = after.filter(|it| it.history == meta.history && it.revision <= meta.revision);
+    let (mut events, mut revision) = (Vec::new(), meta.revision);
+    for sealed in view.store.read(after.map_or(meta.started_at, |cursor| cursor.revision))? {
+        let (entry, at_hash) = (sealed.open()?, sealed.hash.prefix());
+        revision = sealed.revision;
+        let at = entry.header.at;
+        events.extend(describe(view, &entry).map(|(index, kind, data)| Event {
+            id: format!("msg_{revision}_{at_hash:016x}_{index}"),
+            body: json!({ "type": kind, "timestamp": at, "data": data }).to_string(),
+            revision,
+            at,
+        }));
+    }
+    events.retain(|event| event.is_worth_sending(view.now.wall));
+    let end = Cursor { history: meta.history, revision };
+    Ok(Page { events, end, has_more: revision < meta.revision })
+}
+
+/// With the index of the change behind each.
+fn describe(view: &View<'_>, entry: &Entry) -> impl Iterator<Item = (usize, &'static str, Value)> {
+    let approvals = entry.changes.iter().enumerate().filter_map(|(index, change)| {
+        let ledger::Event::Approval { approval, step, .. } = &change.event else { return None };
+        let kind = match step {
+            Step::Requested(terms) if terms.ask().is_some() => "approval.pending",
+            Step::Escalated => "approval.escalated",
+            Step::Reassigned { .. } => "approval.reassigned",
+            _ => return None,
+        };
+        let it = view.approval(view.ledger().approvals().get(*approval)?);
+        let data = json!({
+            "id": it.id, "grant": it.grant, "owner": it.owner, "tool": it.action.tool,
+            "approver": it.approver, "backup": it.backup, "deadline": it.deadline,
+        });
+        Some((index, kind, data))
+    });
+    entry.is_stop().then(|| (0, "stop.committed", stop(view, entry))).into_iter().chain(approvals)
+}
+
+fn stop(view: &View<'_>, entry: &Entry) -> Value {
+    let events = entry.events();
+    let named = Vec::from_iter(events.iter().filter_map(|it| it.grant()).take(NAMED_GRANTS));
+    let action = match events.first() {
+        Some(ledger::Event::Revoked { .. }) => "revoke",
+        Some(ledger::Event::Completed { .. }) => "complete",
+        Some(ledger::Event::FleetPaused) => "pause-all",
+        _ => "pause",
+    };
+    json!({
+        "receipt": entry.header.revision,
+        "action": action,
+        "actor": view.actor(&entry.header.actor),
+        "reason": entry.note.as_ref().and_then(|note| note.reason.as_ref()),
+        "grants": view.ledger().names_of(&named),
+    })
+}

@@ -1,0 +1,133 @@
+//! Tells a receiver of pending approvals and of stops, as Standard Webhooks.
+//!
+//! It follows the log, and notes in the data folder how far it has delivered. So an event arrives at
+//! least once, always under one id, and no write ever waits for a receiver.
+
+mod events;
+mod receiver;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use jiff::Timestamp;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use self::events::{Cursor, Event};
+pub(crate) use self::receiver::Receiver;
+use crate::api::{Delivery, Metrics};
+use crate::driver::Handle;
+use crate::store::Folder;
+
+/// Past this, later events wait in the log.
+const BACKLOG: usize = 10_000;
+const AT_ONCE: usize = 8;
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
+/// A busy log is read this often, and no more.
+const GATHER: Duration = Duration::from_millis(100);
+/// Entries that are no events move the noted cursor only in steps of this many.
+const NOTE_EVERY: u64 = 4096;
+
+#[derive(Debug)]
+pub(crate) struct Courier {
+    receiver: Arc<Receiver>,
+    metrics: Metrics,
+    cursor_file: PathBuf,
+    noted: Option<Cursor>,
+    read_to: Option<Cursor>,
+    /// By when each is next tried, with its wait after a failure.
+    queue: BTreeMap<(Instant, String), (Event, Duration)>,
+}
+
+impl Courier {
+    pub(crate) fn new(receiver: Receiver, folder: &Folder, metrics: Metrics) -> io::Result<Self> {
+        let cursor_file = folder.webhook_cursor();
+        let noted = match fs::read(&cursor_file) {
+            Ok(bytes) => Some(serde_json::from_slice(&bytes)?),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => return Err(error),
+        };
+        let (receiver, queue) = (receiver.into(), BTreeMap::new());
+        Ok(Self { receiver, metrics, cursor_file, noted, read_to: noted, queue })
+    }
+
+    pub(crate) async fn run(mut self, driver: Handle) {
+        loop {
+            let is_behind = self.queue.len() < BACKLOG && self.read(&driver).await;
+            let has_tried = self.deliver().await;
+            self.metrics.note_backlog(self.queue.len());
+            self.note_cursor(has_tried).await;
+            if !is_behind && !has_tried {
+                let retry = self.queue.keys().next().map(|(at, _)| *at);
+                let news = driver.passed(self.read_to.map_or(0, |cursor| cursor.revision));
+                _ = timeout_at(retry.unwrap_or(Instant::now() + LONGEST_RETRY), news).await;
+                sleep(GATHER).await;
+            }
+        }
+    }
+
+    /// Queues one page's events, and says whether the log has more.
+    async fn read(&mut self, driver: &Handle) -> bool {
+        let after = self.read_to;
+        let Ok(page) = driver.read(move |view| events::page(view, after)).await else {
+            return false;
+        };
+        for event in page.events {
+            self.queue.insert((Instant::now(), event.id.clone()), (event, FIRST_RETRY));
+        }
+        self.read_to = Some(page.end);
+        page.has_more
+    }
+
+    /// Tries some of those that are due, and says whether there were any.
+    async fn deliver(&mut self) -> bool {
+        let (now, mut attempts) = (Instant::now(), JoinSet::new());
+        while attempts.len() < AT_ONCE
+            && let Some(due) = self.queue.first_entry().filter(|due| due.key().0 <= now)
+        {
+            let (receiver, (event, wait)) = (Arc::clone(&self.receiver), due.remove());
+            attempts.spawn_blocking(move || (receiver.send(&event), event, wait));
+        }
+        let has_tried = !attempts.is_empty();
+        while let Some(attempt) = attempts.join_next().await {
+            let delivery = match attempt {
+                Ok((Ok(()), ..)) => Delivery::Delivered,
+                Ok((Err(cause), event, wait)) if event.is_worth_sending(Timestamp::now()) => {
+                    tracing::warn!(id = event.id, cause, retry_in = ?wait, "a webhook failed");
+                    let key = (Instant::now() + wait, event.id.clone());
+                    self.queue.insert(key, (event, LONGEST_RETRY.min(2 * wait)));
+                    Delivery::Failed
+                }
+                _ => {
+                    tracing::error!("gave up on a webhook; the audit trail has its event");
+                    Delivery::Dropped
+                }
+            };
+            self.metrics.note_delivery(delivery);
+        }
+        has_tried
+    }
+
+    /// The next start goes on from before the oldest event that is still owed.
+    async fn note_cursor(&mut self, has_tried: bool) {
+        let Some(mut cursor) = self.read_to else { return };
+        let owed = self.queue.values().map(|(event, _)| event.revision - 1);
+        cursor.revision = owed.fold(cursor.revision, u64::min);
+        let is_near = |noted: Cursor| {
+            noted.history == cursor.history && cursor.revision.abs_diff(noted.revision) < NOTE_EVERY
+        };
+        if self.noted == Some(cursor) || (!has_tried && self.noted.is_some_and(is_near)) {
+            return;
+        }
+        let path = self.cursor_file.clone();
+        let write = move || Folder::write_line(&path, &serde_json::to_string(&cursor)?);
+        match spawn_blocking(write).await.map_err(io::Error::other).flatten() {
+            Ok(()) => self.noted = Some(cursor),
+            Err(error) => tracing::warn!(%error, "cannot note which webhooks were delivered"),
+        }
+    }
+}
