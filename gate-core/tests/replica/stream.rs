@@ -67,6 +67,7 @@ fn grant_that_cannot_be_understood_ends_the_stream() {
     let too_deep = (2..=MAX_DEPTH as u64 + 1).map(|id| child(id, id - 1)).collect();
     for (cause, grants) in [
         ("an unknown restriction", vec![wire::Grant { restrictions: 1 << 20, ..grant(1) }]),
+        ("an unknown restriction", vec![wire::Grant { restrictions: 1 << 7, ..grant(1) }]),
         ("a malformed digest", vec![wire::Grant { key_digest: vec![0; 31], ..grant(1) }]),
         ("parent is missing", vec![child(2, 9)]),
         ("parent is missing", vec![child(2, 3), child(3, 2)]),
@@ -160,6 +161,21 @@ fn revision_is_confirmed_only_once_all_of_it_is_applied() {
     plane.push([]);
     assert_eq!(plane.sent(), confirm(2));
     assert_eq!(plane.refusal(1), None);
+}
+
+#[test]
+fn numbers_that_the_proto_file_does_not_show_are_those_of_protocol_1() {
+    let by_bit = [
+        Restrictions::REVOKED,
+        Restrictions::COMPLETED,
+        Restrictions::EXPIRED,
+        Restrictions::QUARANTINED,
+        Restrictions::PAUSED,
+        Restrictions::REVIEW_DUE,
+        Restrictions::AWAITING_APPROVAL,
+    ];
+    assert_eq!(by_bit.map(Restrictions::bits), [1, 2, 4, 8, 16, 32, 64]);
+    assert_eq!(gate_core::protocol::VERSION, 1);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! What each state of a grant means for its keys and permits.
 
 use gate_core::Reason::{
-    Completed, Expired, OutOfScope, Paused, Quarantined, ReviewDue, Revoked, UnknownKey,
+    AwaitingApproval, Completed, Expired, OutOfScope, Paused, Quarantined, ReviewDue, Revoked,
+    UnknownKey,
 };
 use gate_core::Verdict::{Allow, Deny, Hold};
 use gate_core::protocol::{MAX_DEPTH, MAX_KEY_BYTES, Restrictions, wire};
@@ -18,6 +19,7 @@ fn each_restriction_reaches_every_level_below_and_no_other_grant() {
         (Restrictions::QUARANTINED, Hold(Quarantined)),
         (Restrictions::PAUSED, Hold(Paused)),
         (Restrictions::REVIEW_DUE, Hold(ReviewDue)),
+        (Restrictions::AWAITING_APPROVAL, Hold(AwaitingApproval)),
     ] {
         let line = (2..=leaf).map(|id| child(id, id - 1));
         let mut plane = Plane::serving(line.chain([grant(1), child(99, 1)]));
@@ -38,6 +40,24 @@ fn most_severe_restriction_in_the_line_decides() {
     let permit = plane.admit(2);
     plane.push([with(Restrictions::REVOKED, grant(1)), with(Restrictions::PAUSED, child(2, 1))]);
     assert_eq!(permit.check(), Deny(Revoked));
+}
+
+#[test]
+fn approval_holds_a_permit_until_it_is_decided_and_lifts_no_pause() {
+    let awaiting = Restrictions::AWAITING_APPROVAL;
+    let mut plane = Plane::serving([grant(1)]);
+    let permit = plane.admit(1);
+    for (restrictions, verdict) in [
+        (awaiting, Hold(AwaitingApproval)),
+        (Restrictions::NONE, Allow),
+        (awaiting | Restrictions::PAUSED, Hold(Paused)),
+        (Restrictions::PAUSED, Hold(Paused)),
+        (awaiting, Hold(AwaitingApproval)),
+        (awaiting | Restrictions::REVOKED, Deny(Revoked)),
+    ] {
+        plane.push([with(restrictions, grant(1))]);
+        assert_eq!((permit.spend(1), plane.refusal(1)), (verdict, verdict.reason()));
+    }
 }
 
 #[test]
