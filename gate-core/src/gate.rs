@@ -127,7 +127,7 @@ impl Gate {
         self.status_at(Instant::now())
     }
 
-    /// The gate's status and counters. `to_string` gives Prometheus's text format.
+    /// The gate's status and counters, as of now. `to_string` gives Prometheus's text format.
     pub fn metrics(&self) -> Metrics {
         self.cache.counters.read(self.status())
     }

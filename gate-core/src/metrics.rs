@@ -1,8 +1,12 @@
 //! What a gate counts. Admission and the replica write here; checks never do.
+//!
+//! The host reads the counts when it is scraped. Were the link to push them, a frozen link would go
+//! on showing a lease, and it would be calling into the host.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crate::gate::Status;
 use crate::verdict::Reason;
@@ -12,6 +16,9 @@ use crate::verdict::Reason;
 #[non_exhaustive]
 pub struct Metrics {
     pub status: Status,
+    /// How long the last answer to a heartbeat took. It comes behind every earlier change, so a stop
+    /// made at that time would have been no slower.
+    pub lag: Duration,
     /// Admissions refused, for each reason.
     pub refusals: Vec<(Reason, u64)>,
     /// Open permits that a stop or a pause reached.
@@ -20,31 +27,93 @@ pub struct Metrics {
     pub lapses: u64,
 }
 
-impl fmt::Display for Metrics {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = family(f, "lease_remaining_seconds", "gauge", "Zero while the gate is stale.")?;
-        writeln!(f, "{name} {}", self.status.lease_remaining.as_secs_f64())?;
-        let name = family(f, "revision", "gauge", "The last revision applied.")?;
-        writeln!(f, "{name} {}", self.status.revision)?;
-        let name = family(f, "streams_cut_total", "counter", "Open permits that a stop reached.")?;
-        writeln!(f, "{name} {}", self.streams_cut)?;
-        let name = family(f, "lapses_total", "counter", "Times that the lease ran out.")?;
-        writeln!(f, "{name} {}", self.lapses)?;
-        let name = family(f, "refusals_total", "counter", "Admissions refused.")?;
-        self.refusals.iter().try_for_each(|(why, n)| writeln!(f, "{name}{{reason=\"{why}\"}} {n}"))
+impl Metrics {
+    /// Gives this reading to the `metrics` crate's recorder. Call it before each scrape, or on a
+    /// timer, and for one gate only.
+    #[cfg(feature = "metrics")]
+    pub fn record(&self) {
+        use ::metrics::{counter, describe_counter, describe_gauge, gauge};
+
+        for (name, help, value) in self.families() {
+            match value {
+                Value::Gauge(value) => {
+                    describe_gauge!(name, help);
+                    gauge!(name).set(value);
+                }
+                Value::Count(count) => {
+                    describe_counter!(name, help);
+                    counter!(name).absolute(count);
+                }
+                Value::ByReason(counts) => {
+                    describe_counter!(name, help);
+                    for (reason, count) in counts {
+                        counter!(name, "reason" => reason.as_str()).absolute(*count);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Each metric's name, help and value.
+    fn families(&self) -> [(&'static str, &'static str, Value<'_>); 6] {
+        [
+            (
+                "haltgate_gate_lease_remaining_seconds",
+                "Zero while the gate is stale.",
+                Value::Gauge(self.status.lease_remaining.as_secs_f64()),
+            ),
+            (
+                "haltgate_gate_lag_seconds",
+                "How long the last answer to a heartbeat took.",
+                Value::Gauge(self.lag.as_secs_f64()),
+            ),
+            (
+                "haltgate_gate_revision",
+                "The last revision applied.",
+                Value::Gauge(self.status.revision as f64),
+            ),
+            (
+                "haltgate_gate_streams_cut_total",
+                "Open permits that a stop reached.",
+                Value::Count(self.streams_cut),
+            ),
+            (
+                "haltgate_gate_lapses_total",
+                "Times that the lease ran out.",
+                Value::Count(self.lapses),
+            ),
+            (
+                "haltgate_gate_refusals_total",
+                "Admissions refused.",
+                Value::ByReason(&self.refusals),
+            ),
+        ]
     }
 }
 
-/// Opens a family of samples, and returns its full name.
-fn family(
-    f: &mut fmt::Formatter<'_>,
-    name: &str,
-    kind: &str,
-    help: &str,
-) -> Result<String, fmt::Error> {
-    let name = format!("haltgate_gate_{name}");
-    writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
-    Ok(name)
+impl fmt::Display for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, help, value) in self.families() {
+            let kind = if matches!(value, Value::Gauge(_)) { "gauge" } else { "counter" };
+            writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
+            match value {
+                Value::Gauge(value) => writeln!(f, "{name} {value}")?,
+                Value::Count(count) => writeln!(f, "{name} {count}")?,
+                Value::ByReason(counts) => {
+                    for (reason, count) in counts {
+                        writeln!(f, "{name}{{reason=\"{reason}\"}} {count}")?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+enum Value<'a> {
+    Gauge(f64),
+    Count(u64),
+    ByReason(&'a [(Reason, u64)]),
 }
 
 /// Every access is Relaxed, since a count publishes nothing but itself.
@@ -53,6 +122,7 @@ pub(crate) struct Counters {
     refusals: [AtomicU64; Reason::ALL.len()],
     streams_cut: AtomicU64,
     lapses: AtomicU64,
+    lag_ns: AtomicU64,
 }
 
 impl Counters {
@@ -70,10 +140,15 @@ impl Counters {
         self.lapses.fetch_add(1, Relaxed);
     }
 
+    pub(crate) fn set_lag(&self, lag: Duration) {
+        self.lag_ns.store(lag.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
+    }
+
     pub(crate) fn read(&self, status: Status) -> Metrics {
         let refusals = self.by_reason().map(|(reason, count)| (reason, count.load(Relaxed)));
         let (streams_cut, lapses) = (self.streams_cut.load(Relaxed), self.lapses.load(Relaxed));
-        Metrics { status, refusals: refusals.collect(), streams_cut, lapses }
+        let lag = Duration::from_nanos(self.lag_ns.load(Relaxed));
+        Metrics { status, lag, refusals: refusals.collect(), streams_cut, lapses }
     }
 
     fn by_reason(&self) -> impl Iterator<Item = (Reason, &AtomicU64)> {

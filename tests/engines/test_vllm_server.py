@@ -3,6 +3,7 @@
 import contextlib
 import re
 import signal
+import subprocess
 import threading
 import time
 
@@ -216,6 +217,42 @@ def test_an_outage_stops_output_with_the_lease_and_ends_the_stream_after_the_gra
     on_its_way_s = 1
     assert stream.last_at < lease_end + on_its_way_s
     server.until_idle()
+
+
+def test_vllms_metrics_show_both_gates_through_a_stop_and_an_outage(server):
+    grant = server.plane.grant()
+    stream = Stream(server, grant).flowing()
+    # The engine's reading may be from before an earlier test's stop.
+    revisions = lambda: set(server.gate_metric("revision").values())  # noqa: E731
+    until(lambda: len(revisions()) == 1, "a fresh reading")
+    for name in ("lease_remaining_seconds", "lag_seconds"):
+        seconds = server.gate_metric(name)
+        assert seconds.keys() == {"api-0", "engine-0"}
+        assert all(0 < each < server.plane.lease_s for each in seconds.values())
+    cut = server.gate_metric("streams_cut_total")
+    refused = server.gate_metric("refusals_total", reason="revoked")
+
+    grant.act("revoke")
+    stream.assert_refused("revoked")
+    assert refusal(lambda: complete(server, grant))[1] == "revoked"
+
+    cut = {process: count + 1 for process, count in cut.items()}
+    until(lambda: server.gate_metric("streams_cut_total") == cut, "one more cut at each gate")
+    refused["api-0"] += 1
+    assert server.gate_metric("refusals_total", reason="revoked") == refused
+
+    server.plane.kill()
+    stale = {"api-0": 0, "engine-0": 0}
+    until(lambda: server.gate_metric("lease_remaining_seconds") == stale, "the leases to run out")
+
+
+@once
+def test_the_gates_part_of_vllms_metrics_passes_promtool(server):
+    # promtool objects to the colons in vLLM's own names.
+    text = server.request("GET", "/metrics").text
+    ours = text[text.index("# HELP haltgate_gate_") :]
+    assert 'process="engine-0"' in ours
+    subprocess.run(["promtool", "check", "metrics"], input=ours, text=True, check=True)
 
 
 @pytest.mark.parametrize("n", [1, 3])

@@ -89,12 +89,19 @@ class Server:
         headers = options.pop("headers", {}) | ({"Authorization": f"Bearer {key}"} if key else {})
         return self.http.request(method, path, headers=headers, **options)
 
-    def metric(self, name):
+    def samples(self, name):
         families = text_string_to_metric_families(self.request("GET", "/metrics").text)
-        samples = [sample for family in families for sample in family.samples]
-        values = [sample.value for sample in samples if sample.name == f"vllm:{name}"]
+        return [sample for family in families for sample in family.samples if sample.name == name]
+
+    def metric(self, name):
+        values = [sample.value for sample in self.samples(f"vllm:{name}")]
         assert values, f"vLLM has no metric {name}"
         return sum(values)
+
+    def gate_metric(self, name, **labels):
+        """By process."""
+        samples = self.samples(f"haltgate_gate_{name}")
+        return {s.labels["process"]: s.value for s in samples if labels.items() <= s.labels.items()}
 
     def until_idle(self):
         gauges = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]

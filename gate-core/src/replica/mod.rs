@@ -375,6 +375,7 @@ impl Replica {
                 // This thread was starved or frozen, so no timer saw the lease end.
                 self.cache.counters.count_lapse();
             }
+            self.cache.counters.set_lag(now.since(sent));
             self.replaced_lease = (!was_stale).then_some(replaced);
             // Counting from the sending means that a delayed answer extends nothing.
             let until = sent + self.lease;

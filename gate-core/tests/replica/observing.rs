@@ -1,9 +1,11 @@
 //! What a host can watch besides verdicts: the wake-up descriptor, the grace and the counters.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gate_core::protocol::{Instant, Restrictions};
 use gate_core::{Config, Reason, Wakeups};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use rustix::net::{RecvFlags, recv};
 
 use crate::support::{LEASE_MS, Plane, grant, with};
@@ -87,6 +89,34 @@ fn metrics_count_refusals_apart_from_cut_streams() {
     ] {
         assert!(text.lines().any(|found| found == line), "no {line} in {text}");
     }
+}
+
+#[test]
+fn lag_is_how_long_the_last_answer_took() {
+    let mut plane = Plane::serving([grant(1)]);
+    for lag in [40, 3].map(Duration::from_millis) {
+        plane.now = plane.now + Duration::from_millis(LEASE_MS / 5);
+        let nonce = plane.heartbeat();
+        plane.now = plane.now + lag;
+        plane.answer(nonce).unwrap();
+        assert_eq!(plane.gate.metrics().lag, lag);
+    }
+    assert!(plane.gate.metrics().to_string().contains("\nhaltgate_gate_lag_seconds 0.003\n"));
+}
+
+#[test]
+fn a_recorder_gets_what_the_text_says_however_often_it_is_told() {
+    let mut plane = Plane::serving([grant(1)]);
+    let _open = plane.admit(1);
+    plane.push([with(Restrictions::REVOKED, grant(1))]);
+    assert_eq!(plane.refusal(1), Some(Reason::Revoked));
+
+    let (recorder, reading) = (PrometheusBuilder::new().build_recorder(), plane.gate.metrics());
+    metrics::with_local_recorder(&recorder, || (0..2).for_each(|_| reading.record()));
+    let lines = |text: String| -> BTreeSet<String> {
+        text.lines().filter(|line| !line.is_empty()).map(str::to_owned).collect()
+    };
+    assert_eq!(lines(recorder.handle().render()), lines(reading.to_string()));
 }
 
 #[test]

@@ -28,6 +28,7 @@ _STAMP = "haltgate"
 _ERROR_CODE = "haltgate"
 _REFUSED = "haltgate:"
 _HANDSHAKE = "haltgate_is_gated"
+_METRICS = "haltgate_metrics"
 _MIDDLEWARE_FLAG = "`--middleware haltgate.vllm.Middleware`"
 _UNSTAMPED = (
     f"Haltgate refused a request that no gate had admitted: serve with {_MIDDLEWARE_FLAG}, "
@@ -116,6 +117,7 @@ class _Gating(Scheduler):
         if self.vllm_config.model_config.is_diffusion:
             raise SetupError("cannot gate a diffusion model, which needs a scheduler of its own")
         self._warden: Warden[Request, EngineCoreOutput] = Warden(gate, _shortened)
+        self.gate_metrics = gate.metrics
         self._errors: list[tuple[Request, EngineCoreOutput]] = []
         # Ranks that step together would all wait for one that rests.
         self._rest_s = REST_S if self.parallel_config.data_parallel_size == 1 else 0
@@ -223,6 +225,7 @@ def gated_scheduler(gate: Gate, vllm_config: Any, *args: Any, **kwargs: Any) -> 
             raise SetupError(_UNGATED)
 
     setattr(EngineCore, _HANDSHAKE, confirm_gated)
+    setattr(EngineCore, _METRICS, lambda engine: engine.scheduler.gate_metrics())
     kind = _GatedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else _Gating
     return kind(gate, vllm_config, *args, **kwargs)
 
@@ -344,7 +347,7 @@ async def gate_front_end(app: Any) -> list[str]:
         raise SetupError(
             "remove `--api-key` and VLLM_API_KEY: clients present grants' keys instead"
         )
-    _require(engines, "call_utility_all_async")
+    _require(engines, "call_utility_all_async", "client_index")
     with _as_ungated():
         await engines.call_utility_all_async(_HANDSHAKE)
     hook_front_end()
@@ -352,6 +355,17 @@ async def gate_front_end(app: Any) -> list[str]:
         _require(app.state, "openai_serving_responses")
         _separate_stores(app.state.openai_serving_responses)
     return list(args.served_model_name or [args.model])
+
+
+def front_end_name(app: Any) -> str:
+    """Tells apart the API servers that share a port."""
+    return f"api-{app.state.engine_client.engine_core.client_index}"
+
+
+async def read_engine_gates(app: Any) -> dict[str, str]:
+    """The metrics of each engine's gate. An engine answers between its steps."""
+    texts = await app.state.engine_client.engine_core.call_utility_all_async(_METRICS)
+    return {f"engine-{index}": text for index, text in enumerate(texts)}
 
 
 def require_middleware(middleware: type) -> None:

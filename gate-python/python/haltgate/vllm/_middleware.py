@@ -8,6 +8,7 @@ from haltgate.asgi._exchange import SCOPE_KEY
 from haltgate.asgi._rejection import Rejection
 from haltgate.asgi._types import App, Receive, Scope, Send
 from haltgate.vllm._calls import Call, making
+from haltgate.vllm._metrics import Exporter, Readings
 
 OPEN_ROUTES = ("GET /health", "GET /metrics", "GET /ping", "POST /ping")
 
@@ -48,14 +49,16 @@ class Middleware(asgi.Middleware):
     """For `--middleware`, which passes no arguments: its settings are in the environment."""
 
     def __init__(self, app: App) -> None:
+        self._exporter = Exporter(app, self._read_gate)
         super().__init__(
-            app,
+            self._exporter,
             open_routes=_routes("HALTGATE_OPEN_ROUTES", OPEN_ROUTES),
             inference_routes=[*GRANT_ROUTES, *_routes("HALTGATE_EXTRA_GRANT_ROUTES", ())],
             keyed_routes=(),
             admin_key=os.environ.get("HALTGATE_ADMIN_KEY"),
         )
         self._aliases: list[str] = []
+        self._process = "api"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A server can hand a request the context of the one before it on the same connection.
@@ -68,6 +71,11 @@ class Middleware(asgi.Middleware):
         if "app" not in scope:
             raise SetupError("give this middleware to `vllm serve --middleware`")
         self._aliases = await _internals.gate_front_end(scope["app"])
+        self._process = _internals.front_end_name(scope["app"])
+        self._exporter.follow(lambda: _internals.read_engine_gates(scope["app"]))
+
+    def _read_gate(self) -> Readings:
+        return {} if self._gate is None else {self._process: self._gate.metrics()}
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope[SCOPE_KEY]

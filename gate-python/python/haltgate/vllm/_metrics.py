@@ -1,0 +1,89 @@
+"""Adds the metrics of a server's gates to vLLM's own `/metrics`.
+
+An engine answers only between steps, and load balancers poll this route, so a scrape never waits
+for one: it shows the last reading. A reading that has grown old is left out, since it would show a
+lease that may have run out.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from haltgate.asgi._routes import route_of
+from haltgate.asgi._types import App, Message, Receive, Scope, Send
+
+POLL_S = 1.0
+MAX_AGE_S = 10.0
+
+#: Prometheus's text, by the process whose gate it describes.
+Readings = Mapping[str, str]
+
+_log = logging.getLogger("vllm.haltgate")
+
+
+class Exporter:
+    """Wraps vLLM's app. Appending works however vLLM has set up its registries."""
+
+    def __init__(self, app: App, read_own: Callable[[], Readings]) -> None:
+        self._app = app
+        self._read_own = read_own
+        self._engines: Readings = {}
+        self._read_at = -math.inf
+        self._polling: asyncio.Task[None] | None = None
+
+    def follow(self, read_engines: Callable[[], Awaitable[Readings]]) -> None:
+        """Polls the engines for as long as the event loop runs."""
+        if self._polling is not None:
+            self._polling.cancel()
+        self._polling = asyncio.create_task(self._poll(read_engines))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or route_of(scope) != "GET /metrics":
+            return await self._app(scope, receive, send)
+        addition = b""
+
+        async def append(message: Message) -> None:
+            nonlocal addition
+            if message["type"] == "http.response.start" and message["status"] == 200:
+                addition = self._text().encode()
+                message = {**message, "headers": _without(message["headers"], b"content-length")}
+            elif message["type"] == "http.response.body" and not message.get("more_body"):
+                message = {**message, "body": message.get("body", b"") + addition}
+            await send(message)
+
+        # Nothing can be added to a compressed body.
+        plain = {**scope, "headers": _without(scope["headers"], b"accept-encoding")}
+        return await self._app(plain, receive, append)
+
+    async def _poll(self, read_engines: Callable[[], Awaitable[Readings]]) -> None:
+        while True:
+            try:
+                self._engines, self._read_at = await read_engines(), time.monotonic()
+            except Exception:
+                # vLLM reports a dead engine itself.
+                _log.debug("cannot read the engines' gates", exc_info=True)
+            await asyncio.sleep(POLL_S)
+
+    def _text(self) -> str:
+        is_fresh = time.monotonic() - self._read_at < MAX_AGE_S
+        return _merged({**self._read_own(), **(self._engines if is_fresh else {})})
+
+
+def _merged(readings: Readings) -> str:
+    """Labels each sample with its process. Prometheus wants a family's lines together."""
+    families: dict[str, list[str]] = {}
+    for process, text in readings.items():
+        for family in text.split("# HELP ")[1:]:
+            help_, type_, *samples = family.splitlines()
+            lines = families.setdefault(type_, [f"# HELP {help_}", type_])
+            for sample in samples:
+                series, _, value = sample.rpartition(" ")
+                opening = series[:-1] + "," if series.endswith("}") else series + "{"
+                lines.append(f'{opening}process="{process}"}} {value}')
+    return "".join(f"{line}\n" for lines in families.values() for line in lines)
+
+
+def _without(headers: list[tuple[bytes, bytes]], unwanted: bytes) -> list[tuple[bytes, bytes]]:
+    return [(name, value) for name, value in headers if name.lower() != unwanted]
