@@ -5,6 +5,7 @@
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
+DOCDIR ?= $(PREFIX)/share/doc/haltgate
 PROFILE ?= release
 CARGO ?= cargo
 OBJCOPY ?= objcopy
@@ -55,6 +56,7 @@ $(BUILD)/$(SONAME): $(BUILD)/haltgate.o
 install: all
 	$(if $(filter-out /%,$(LIBDIR) $(INCLUDEDIR)),$(error PREFIX must be absolute, with no spaces))
 	install -Dm644 -t "$(DESTDIR)$(INCLUDEDIR)" include/haltgate.h include/haltgate.hpp
+	install -Dm644 -t "$(DESTDIR)$(DOCDIR)" LICENSE
 	install -Dm644 -t "$(DESTDIR)$(LIBDIR)" $(BUILD)/libhaltgate.a
 	install -Dm755 -t "$(DESTDIR)$(LIBDIR)" $(BUILD)/$(SONAME)
 	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libhaltgate.so"

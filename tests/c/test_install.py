@@ -61,6 +61,7 @@ def test_staged_install_names_only_its_final_home(install, prefix, tmp_path):
 
     assert not home.exists()
     assert files(staged) == files(prefix)
+    assert "Apache License" in (staged / "share/doc/haltgate/LICENSE").read_text()
     for name in ["pkgconfig/haltgate.pc", "cmake/haltgate/haltgate-config.cmake"]:
         text = (staged / "lib" / name).read_text()
         assert f"{home}/lib" in text
