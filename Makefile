@@ -9,13 +9,18 @@ export PYTHONDONTWRITEBYTECODE :=
 
 # `make test ETCD=1` adds replicas, and needs protoc, etcd and etcdctl.
 FEATURES := $(if $(ETCD),--features gate-control/etcd)
+# How the Python package and `test-packages` are built. Only `bench` needs `release`.
+PACKAGE_PROFILE := dev
 
 VENV := $(CACHE)/venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --quiet
+UV_INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python
+TOOLS := $(CACHE)/tools
+export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: test test-bindings test-engines test-quickstart lint bench install
-.PHONY: control-plane python-package engines quickstart
+.PHONY: test test-bindings test-console test-engines test-quickstart test-contracts test-packages
+.PHONY: lint baselines bench install fetch build control-plane python-package vllm engines quickstart
 
 test:
 	cargo test --locked $(FEATURES)
@@ -24,26 +29,48 @@ test:
 test-bindings: control-plane python-package
 	$(PYTEST) tests/python tests/c
 
-# vLLM, transformers, llama.cpp and the quick start's server, on a real model.
-# Needs micromamba as well, and 9 GB of disk. An engine keeps one core busy, so two run at once.
+# Needs Chromium, and a font.
+test-console: control-plane python-package
+	$(PYTEST) tests/console
+
+# vLLM, transformers, llama.cpp and the quick start's server, on a real model. Needs micromamba and
+# promtool as well, and 9 GB of disk. An engine keeps one core busy, so two run at once.
 test-engines: control-plane engines quickstart
 	$(PYTEST) --numprocesses 2 --dist loadfile tests/engines
 
 # Downloads the model, and fails if any token follows a stop.
 test-quickstart:
-	cargo test --locked --release -p quickstart
-	cargo run --locked --release -p quickstart
+	cargo test --locked -p quickstart
+	cargo run --locked -p quickstart
 
-lint: engines
+# What others build on: the wire format, the C header, the Python names and the alert rules.
+test-contracts: engines $(TOOLS)/installed
+	$(PYTEST) tests/compatibility
+	promtool check rules deploy/alerts.yml
+	promtool test rules tests/metrics/alerts.yml
+
+# Installs each package into a clean place, and stops a stream with it.
+test-packages: $(VENV)/tools
+	PACKAGE_PROFILE=$(PACKAGE_PROFILE) $(PYTEST) tests/packages
+
+# The second pass also lints gate-control without etcd.
+lint: engines $(TOOLS)/installed
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --exclude quickstart --all-targets $(FEATURES) -- -D warnings
-	cargo clippy --locked -p gate-control -- -D warnings
-	cargo clippy --locked --release -p quickstart --all-targets --no-deps -- -D warnings
+	cargo deny --locked check licenses sources
 	$(BIN)/ruff format --check --no-cache
 	$(BIN)/ruff check --no-cache
+	cargo clippy --locked --workspace --exclude quickstart --all-targets $(FEATURES) -- -D warnings
+	cargo clippy --locked -p quickstart --all-targets -- -D warnings
 	$(BIN)/mypy --cache-dir $(CACHE)/mypy
 
+# Adds what is new to the baselines of tests/compatibility, unless something in them is broken.
+baselines: engines $(TOOLS)/installed
+	$(PYTEST) tests/compatibility
+	cp gate-core/proto/haltgate.proto gate-ffi/include/haltgate.h tests/compatibility/baseline
+	$(BIN)/python tests/compatibility/python_names.py
+
 # Needs protoc, etcd and valkey-server too. A missed target shows in its row, and stops nothing.
+bench: PACKAGE_PROFILE := release
 bench: FIGURES := cargo run --locked --release -p haltgate-benches --features cedar,etcd --bin
 bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines
 bench: control-plane engines
@@ -61,19 +88,34 @@ bench: control-plane engines
 install:
 	$(MAKE) -C gate-ffi install
 
+# The long downloads and the long builds. Neither needs the other, so they can run side by side.
+fetch: vllm $(TOOLS)/installed
+	$(MAKE) -C examples/llama-cpp fetch
+
+build: quickstart
+	cargo test --locked $(FEATURES) --no-run
+
+# Naming a test gives every crate the features that `make test` does, so none is compiled twice.
 control-plane:
-	cargo build --locked $(FEATURES)
+	cargo build --locked $(FEATURES) --bins --test header
 
 quickstart:
-	cargo build --locked --release -p quickstart
+	cargo build --locked -p quickstart
 
 python-package: $(VENV)/tools
-	$(BIN)/pip install --quiet ./gate-python
+	MATURIN_PEP517_ARGS="--profile $(PACKAGE_PROFILE)" $(BIN)/pip install --quiet ./gate-python
 
-engines: python-package
+vllm: $(VENV)/tools
 	tests/engines/setup $(VENV)
+
+engines: python-package vllm
 
 $(VENV)/tools: tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --requirement $<
+	$(BIN)/pip install --quiet $$(grep '^uv==' $<)
+	$(UV_INSTALL) --requirements $<
+	touch $@
+
+$(TOOLS)/installed: tests/tools.txt
+	micromamba create --yes --quiet --prefix $(TOOLS) --override-channels --channel conda-forge --file $<
 	touch $@

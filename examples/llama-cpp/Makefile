@@ -2,6 +2,7 @@
 # builds goes under CACHE.
 #
 #   make          the program, and the model
+#   make fetch    only llama.cpp, and the model
 #   make run      serves the requests on standard input
 #   make bench    how soon a revoke stops a long prefill
 
@@ -19,13 +20,15 @@ PROGRAM := $(BUILD)/gated-llama
 GGUF := $(CACHE)/$(notdir $(MODEL)).gguf
 PKG_CONFIG := PKG_CONFIG_PATH=$(BUILD)/lib/pkgconfig:$(CONDA)/lib/pkgconfig pkg-config
 
-.PHONY: all run bench command libhaltgate
+.PHONY: all run fetch bench command libhaltgate
 .DELETE_ON_ERROR:
 
 all: $(PROGRAM) $(GGUF)
 
 run: all
 	@$(PROGRAM) $(GGUF) $(ARGS)
+
+fetch: $(CONDA)/installed $(GGUF)
 
 # For tests and scripts.
 command: all

@@ -13,7 +13,7 @@ import openai
 import pytest
 from harness import MODEL, PATIENCE_S, TARGET, Plane, free_port, until
 
-QUICKSTART = TARGET / "release" / "quickstart"
+QUICKSTART = TARGET / "debug" / "quickstart"
 GRACE_S = 8
 STORY = [{"role": "user", "content": "Tell me a story."}]
 ENDLESS = 1900
