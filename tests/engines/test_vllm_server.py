@@ -230,16 +230,18 @@ def test_vllms_metrics_show_both_gates_through_a_stop_and_an_outage(server):
         assert seconds.keys() == {"api-0", "engine-0"}
         assert all(0 < each < server.plane.lease_s for each in seconds.values())
     cut = server.gate_metric("streams_cut_total")
-    refused = server.gate_metric("refusals_total", reason="revoked")
+    refused = server.gate_metric("refusals_total", reason="paused")
 
-    grant.act("revoke")
-    stream.assert_refused("revoked")
-    assert refusal(lambda: complete(server, grant))[1] == "revoked"
+    # At a revoke, one gate might end the request before the other had heard.
+    grant.act("pause")
+    assert refusal(lambda: complete(server, grant))[1] == "paused"
 
     cut = {process: count + 1 for process, count in cut.items()}
     until(lambda: server.gate_metric("streams_cut_total") == cut, "one more cut at each gate")
     refused["api-0"] += 1
-    assert server.gate_metric("refusals_total", reason="revoked") == refused
+    assert server.gate_metric("refusals_total", reason="paused") == refused
+    grant.act("revoke")
+    stream.assert_refused("revoked")
 
     server.plane.kill()
     stale = {"api-0": 0, "engine-0": 0}
