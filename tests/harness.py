@@ -35,9 +35,10 @@ def until(condition, what, timeout=PATIENCE_S):
 class Plane:
     """A control plane that keeps its port and its data through a restart."""
 
-    def __init__(self, folder, lease_s=2.0):
+    def __init__(self, folder, lease_s=2.0, options=()):
         self.folder = Path(folder)
         self.lease_s = lease_s
+        self.options = options
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.address}"
         self.process = None
@@ -55,6 +56,7 @@ class Plane:
             return
         lease = f"{self.lease_s * 1000:.0f}ms"
         options = ["--data", self.folder, "--listen", self.address, "--lease", lease]
+        options += self.options
         self.process = subprocess.Popen([HALTGATE, "serve", *options], stdout=subprocess.PIPE)
         assert b"listening on" in self.process.stdout.readline()
 

@@ -1,12 +1,14 @@
-"""Manages and delegates grants over the control plane's HTTP API.
+"""Manages grants and approvals over the control plane's HTTP API.
 
 client = haltgate.Client()
 agent = client.create_grant("agent-7", owner="ana", budget=100_000, expires="2h")
 client.revoke(agent.name, reason="looping")  # returns once no gate allows it
 """
 
+from haltgate.client._actions import Action, AsyncAction
 from haltgate.client._clients import AsyncClient, Client
 from haltgate.client._errors import (
+    ActionDenied,
     ClientError,
     ConfigError,
     Conflict,
@@ -22,7 +24,10 @@ from haltgate.client._errors import (
     Unreachable,
     VersionMismatch,
 )
+from haltgate.client._requests import Environment
 from haltgate.client._results import (
+    ActionList,
+    Approval,
     AuditEntry,
     CreatedGrant,
     Fleet,
@@ -30,12 +35,20 @@ from haltgate.client._results import (
     GateOutcome,
     Grant,
     Identity,
+    ListedAction,
     Preview,
     Receipt,
+    StoppedActions,
+    ToolCall,
     Verification,
 )
 
 __all__ = [
+    "Action",
+    "ActionDenied",
+    "ActionList",
+    "Approval",
+    "AsyncAction",
     "AsyncClient",
     "AuditEntry",
     "Client",
@@ -43,6 +56,7 @@ __all__ = [
     "ConfigError",
     "Conflict",
     "CreatedGrant",
+    "Environment",
     "Fleet",
     "Forbidden",
     "GateInfo",
@@ -52,11 +66,14 @@ __all__ = [
     "Incomplete",
     "Invalid",
     "LimitExceeded",
+    "ListedAction",
     "NotFound",
     "OutcomeUnknown",
     "Preview",
     "Receipt",
     "Refused",
+    "StoppedActions",
+    "ToolCall",
     "Unauthenticated",
     "Unavailable",
     "Unreachable",

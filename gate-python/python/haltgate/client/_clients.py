@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 import httpx
 
-from haltgate.client._calls import Page
+from haltgate.client._actions import Action, AsyncAction
+from haltgate.client._approvals import Approvals
+from haltgate.client._calls import Page, call
 from haltgate.client._exchange import Endpoint, Plan
+from haltgate.client._guard import Guard
 from haltgate.client._reads import Reads
+from haltgate.client._requests import Call, Environment, Request, load_state, new_call_id
 from haltgate.client._settings import find_token, find_urls, tls_context
 from haltgate.client._times import Duration, milliseconds
 from haltgate.client._writes import Writes
@@ -24,6 +28,7 @@ from haltgate.client._writes import Writes
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # A write can wait for two of the longest leases: one to strike a gate off, one to outlast it.
@@ -34,7 +39,7 @@ _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 _LINK_ERRORS = (httpx.RequestError, OSError)
 
 
-class _Api(Reads, Writes):
+class _Api(Reads, Writes, Approvals):
     _is_async = False
 
     def __init__(self, url: str | None, token: str | None, timeout: Duration) -> None:
@@ -47,6 +52,11 @@ class _Api(Reads, Writes):
     def url(self) -> str:
         return self._endpoint.url
 
+    @call
+    def load_state(self, id: str) -> Plan[Any]:
+        """What `Action.save_state` stored with that request, under this key."""
+        return load_state(self._endpoint, id)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
 
@@ -55,7 +65,7 @@ class _Api(Reads, Writes):
 
 
 class Client(_Api):
-    """Manages grants under an operator's token, or delegates under a grant's key.
+    """Manages grants under an operator's token, or delegates and asks under a grant's key.
 
     Whatever is not given comes from the `HALTGATE_` variables. Any thread may use it.
     """
@@ -65,6 +75,33 @@ class Client(_Api):
     ) -> None:
         super().__init__(url, token, timeout)
         self._transport = httpx.HTTPTransport(verify=self._tls, limits=_LIMITS)
+
+    def request_action(
+        self,
+        tool: str,
+        arguments: object = None,
+        *,
+        call_id: str | None = None,
+        plan_version: str | None = None,
+        effect: str | None = None,
+        environment: Environment | None = None,
+    ) -> Action:
+        """Asks to take one action. Asking again under one `call_id` finds the same request."""
+        asked = Call(tool, arguments, call_id or new_call_id(), plan_version, effect, environment)
+        return Action(self, self._run(Request.make(self._endpoint, asked)))
+
+    def guard(
+        self,
+        tool: str | None = None,
+        *,
+        plan_version: str | Callable[[], str] | None = None,
+        effect: str | None = None,
+        environment: Environment | None = None,
+        timeout: Duration | None = None,
+    ) -> Callable[[Callable[P, T]], Callable[P, T]]:
+        """A decorator. Each call asks, waits, claims, runs the function and records the outcome."""
+        guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout)
+        return lambda function: guard.blocking(self, function)
 
     def close(self) -> None:
         """Closes the connections of calls under way. An idle client has none."""
@@ -113,6 +150,33 @@ class AsyncClient(_Api):
     ) -> None:
         super().__init__(url, token, timeout)
         self._transport = httpx.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS)
+
+    async def request_action(
+        self,
+        tool: str,
+        arguments: object = None,
+        *,
+        call_id: str | None = None,
+        plan_version: str | None = None,
+        effect: str | None = None,
+        environment: Environment | None = None,
+    ) -> AsyncAction:
+        """Asks to take one action. Asking again under one `call_id` finds the same request."""
+        asked = Call(tool, arguments, call_id or new_call_id(), plan_version, effect, environment)
+        return AsyncAction(self, await self._run(Request.make(self._endpoint, asked)))
+
+    def guard(
+        self,
+        tool: str | None = None,
+        *,
+        plan_version: str | Callable[[], str] | None = None,
+        effect: str | None = None,
+        environment: Environment | None = None,
+        timeout: Duration | None = None,
+    ) -> Callable[[Callable[P, Awaitable[T]]], Callable[P, Awaitable[T]]]:
+        """A decorator. Each call asks, waits, claims, runs the function and records the outcome."""
+        guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout)
+        return lambda function: guard.awaitable(self, function)
 
     async def aclose(self) -> None:
         """Closes the connections of calls under way. An idle client has none."""

@@ -1,6 +1,6 @@
 """How a call fails. After any of these but `Incomplete` and `OutcomeUnknown`, nothing changed."""
 
-from haltgate._errors import HaltgateError
+from haltgate._errors import Denied, HaltgateError
 from haltgate.client._results import CreatedGrant, Receipt
 
 
@@ -81,7 +81,7 @@ class Forbidden(Refused):
 
 
 class NotFound(Refused):
-    """There is no such grant or receipt, or nothing matches the selector."""
+    """There is no such grant, receipt or approval, or nothing matches the selector."""
 
     code = "not_found"
 
@@ -105,3 +105,16 @@ class Unavailable(Refused):
 
 
 REFUSALS = {kind.code: kind for kind in Refused.__subclasses__()}
+
+
+class ActionDenied(Refused, Denied):
+    """An action may not run. If it is `retryable`, wait and ask again under the same call id."""
+
+    code = "denied"
+
+    def __init__(self, reason: str, retryable: bool, message: str) -> None:
+        HaltgateError.__init__(self, reason, retryable, message)
+        self.reason, self.retryable = reason, retryable
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.args[2]}"

@@ -14,6 +14,7 @@ import msgspec
 
 from haltgate.client._errors import (
     REFUSALS,
+    ActionDenied,
     ClientError,
     Conflict,
     Incomplete,
@@ -43,10 +44,12 @@ _REPLICATED_RETRY_DELAYS_S = (*_RETRY_DELAYS_S, 1.5, 2.5)
 _PROBE_TIMEOUT_S = 1.5
 # How long the first replica may keep a request before another is asked: three default leases.
 _FIRST_TURN_S = 15.0
-_BODY_BYTES = 64 * 1024
+#: The names and sizes of the control plane's limits.
+_BODY_BYTES = ("body_bytes", 64 << 10)
+RUN_BYTES = ("run_bytes", 1 << 20)
 # The ledger looks the idempotency key up before it gives these, so they prove that an earlier
 # attempt failed too. `Unauthenticated` does not: a write can revoke the key that sent it.
-_CONCLUSIVE = (Conflict, Invalid, LimitExceeded, NotFound, VersionMismatch)
+_CONCLUSIVE = (ActionDenied, Conflict, Invalid, LimitExceeded, NotFound, VersionMismatch)
 _PASSING = ("busy", "outcome_unknown", "unavailable")
 # Under TLS 1.3, a client learns that its certificate was refused only after it has sent.
 _REFUSED_HANDSHAKE = re.compile(r"CERTIFICATE|UNKNOWN_CA|ALERT_DECRYPT_ERROR")
@@ -70,6 +73,19 @@ class Endpoint:
     def dry_run(self, kind: type[T], route: str, body: Fields) -> Plan[T]:
         return self._attempts(kind, _Call.of(route, {}, {**body, "dry_run": True}))
 
+    def post(
+        self,
+        kind: type[T],
+        route: str,
+        body: Fields,
+        idempotency_key: str | None = None,
+        *,
+        limit: tuple[str, int] = _BODY_BYTES,
+    ) -> Plan[T]:
+        """A write whose answer is not a receipt."""
+        call = _Call(_target(route, {}), _encode(body, limit), 0, _checked_key(idempotency_key))
+        return self._attempts(kind, call)
+
     def write(
         self,
         kind: type[Written],
@@ -79,9 +95,7 @@ class Endpoint:
         idempotency_key: str | None = None,
         wait: Duration | None = None,
     ) -> Plan[Written]:
-        key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
-        if not re.fullmatch(r"[!-~]+", key) or SECRET.search(key):
-            raise Invalid("an idempotency key is printable ASCII with no space or secret in it")
+        key = _checked_key(idempotency_key)
         wait_ms = None if wait is None else milliseconds("wait", wait)
         call = replace(_Call.of(route, {"wait_ms": wait_ms}, body), key=key)
         result = yield from self._attempts(kind, call)
@@ -169,6 +183,8 @@ class Endpoint:
             return self._foreign(reply.status_code)
         message = self._printable(problem.message)
         error = REFUSALS.get(problem.code, Refused)(message)
+        if problem.denial:
+            error = ActionDenied(problem.denial.reason, problem.denial.retryable, message)
         error.code = problem.code
         if problem.code in REFUSALS or reply.is_client_error:
             may_pass = len(self._urls) > 1 and problem.code in _PASSING
@@ -231,10 +247,8 @@ class _Call:
 
     @classmethod
     def of(cls, route: str, query: Fields, body: Fields | None, extra_s: float = 0) -> "_Call":
-        target = f"{route}?{urlencode(_present(query), errors='replace')}".removesuffix("?")
-        if SECRET.search(target):
-            raise Invalid("a key or token was given as a name or filter; it was not sent")
-        return cls(target, None if body is None else _encode(body), extra_s)
+        content = None if body is None else _encode(body, _BODY_BYTES)
+        return cls(_target(route, query), content, extra_s)
 
 
 @dataclass(frozen=True)
@@ -251,9 +265,16 @@ class _Failure:
 
 
 @dataclass(frozen=True)
+class _Denial:
+    reason: str
+    retryable: bool
+
+
+@dataclass(frozen=True)
 class _Problem:
     code: str
     message: str
+    denial: _Denial | None = None
 
 
 @dataclass(frozen=True)
@@ -261,19 +282,34 @@ class _ErrorBody:
     error: _Problem
 
 
+def _checked_key(idempotency_key: str | None) -> str:
+    key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
+    if not re.fullmatch(r"[!-~]+", key) or SECRET.search(key):
+        raise Invalid("an idempotency key is printable ASCII with no space or secret in it")
+    return key
+
+
+def _target(route: str, query: Fields) -> str:
+    target = f"{route}?{urlencode(_present(query), errors='replace')}".removesuffix("?")
+    if SECRET.search(target):
+        raise Invalid("a key or token was given as a name or filter; it was not sent")
+    return target
+
+
 def _present(fields: Fields) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _encode(body: Fields) -> bytes:
+def _encode(body: Fields, limit: tuple[str, int]) -> bytes:
     try:
         # Sorted, since a repeat under one idempotency key must have the same bytes.
         content = msgspec.json.encode(_present(body), order="sorted")
     except UnicodeError:
         raise Invalid("some text is not valid Unicode") from None
     # The control plane would hang up on a long upload, which leaves the outcome in doubt.
-    if len(content) > _BODY_BYTES:
-        raise LimitExceeded(f"the request is over the limit body_bytes, of {_BODY_BYTES}")
+    name, max_bytes = limit
+    if len(content) > max_bytes:
+        raise LimitExceeded(f"the request is over the limit {name}, of {max_bytes}")
     return content
 
 

@@ -67,6 +67,34 @@ class GateOutcome:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ListedAction:
+    """An action on a stop's receipt."""
+
+    id: str
+    grant: str
+    tool: str
+    state: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionList:
+    """How many actions there are of one kind, and the newest 100."""
+
+    count: int
+    actions: tuple[ListedAction, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoppedActions:
+    """What had become of the actions of the grants that a stop reached."""
+
+    done: ActionList
+    #: Claimed, with no outcome. A stop cannot interrupt a tool.
+    under_way: ActionList
+    cancelled: ActionList
+
+
+@dataclass(frozen=True, kw_only=True)
 class Receipt:
     """What a write achieved. It is true only if it is complete."""
 
@@ -86,6 +114,8 @@ class Receipt:
     tokens_spent: int
     gates: tuple[GateOutcome, ...]
     notice: str | None
+    #: Present for a stop.
+    actions: StoppedActions | None = None
     #: The new key, from `rotate`.
     key: str | None = field(default=None, repr=False)
 
@@ -165,6 +195,68 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.valid
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """One concrete action, with the policy's declared fields redacted."""
+
+    tool: str
+    arguments: Any = field(hash=False)
+    call_id: str
+    plan_version: str | None
+    effect: str | None
+    environment: Mapping[str, Any] = field(hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Approval:
+    """An agent's request to take an action. It is true only while it can be claimed."""
+
+    id: str
+    #: "pending", "approved", "rejected", "expired" or "void"; once claimed, "unknown", then
+    #: "succeeded" or "failed".
+    state: str
+    void_because: str | None
+    grant: str
+    owner: str
+    action: ToolCall
+    policy_version: int
+    #: Why the policy asked, or did not.
+    why: str
+    #: The earlier request whose rejection answered this one.
+    repeat_of: str | None
+    approver: str | None
+    backup: str | None
+    escalated: bool
+    holds_tokens: bool
+    has_run_state: bool
+    requested_at: datetime
+    deadline: datetime | None
+    decided_by: str | None
+    decided_at: datetime | None
+    #: What that person said.
+    reason: str | None
+    claim_by: datetime | None
+    claimed_at: datetime | None
+    #: Whether another process claimed it, or the control plane had restarted by then.
+    resumed: bool
+    #: What was said of the outcome.
+    detail: str | None
+
+    def __bool__(self) -> bool:
+        return self.state == "approved"
+
+
+@dataclass(frozen=True)
+class ApprovalPage:
+    approvals: list[Approval]
+    next: int | None
+
+
+@dataclass(frozen=True)
+class RunState:
+    state: Any
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+"""The calls with which people read and decide agents' requests."""
+
+from haltgate.client._calls import Page, call, paged
+from haltgate.client._exchange import Endpoint, Fields, Plan, segment
+from haltgate.client._results import Approval, ApprovalPage
+
+
+class Approvals:
+    _endpoint: Endpoint
+
+    @call
+    def approval(self, id: str) -> Plan[Approval]:
+        """One request, and what has become of it."""
+        return self._endpoint.read(Approval, route(id))
+
+    @paged
+    def approvals(
+        self,
+        *,
+        state: str | None = None,
+        grant: str | None = None,
+        approver: str | None = None,
+        tool: str | None = None,
+        call_id: str | None = None,
+    ) -> Plan[Page[Approval]]:
+        """Iterates over the requests that match, the newest first. A key sees its own subtree."""
+        query = {"state": state, "grant": grant, "approver": approver}
+        return self._approval_page({**query, "tool": tool, "call_id": call_id})
+
+    @call
+    def approve(
+        self, id: str, *, reason: str | None = None, idempotency_key: str | None = None
+    ) -> Plan[Approval]:
+        """Lets an action run, once."""
+        body = {"reason": reason}
+        return self._endpoint.post(Approval, route(id, "approve"), body, idempotency_key)
+
+    @call
+    def reject(
+        self, id: str, *, reason: str | None = None, idempotency_key: str | None = None
+    ) -> Plan[Approval]:
+        """Refuses an action, for good within its plan version. The agent can read the reason."""
+        body = {"reason": reason}
+        return self._endpoint.post(Approval, route(id, "reject"), body, idempotency_key)
+
+    @call
+    def reassign(
+        self, id: str, to: str, *, reason: str | None = None, idempotency_key: str | None = None
+    ) -> Plan[Approval]:
+        """Hands a request to the approver whose token has that name."""
+        body = {"to": to, "reason": reason}
+        return self._endpoint.post(Approval, route(id, "reassign"), body, idempotency_key)
+
+    def _approval_page(self, query: Fields) -> Plan[Page[Approval]]:
+        page = yield from self._endpoint.read(ApprovalPage, "approvals", query)
+        rest = None if page.next is None else self._approval_page({**query, "before": page.next})
+        return Page(page.approvals, rest)
+
+
+def route(id: str, *tail: str) -> str:
+    return "/".join(["approvals", segment(id), *tail])

@@ -1,0 +1,153 @@
+"""An agent's side of one approval, as plans. Only a claim that succeeds lets an action run."""
+
+import json
+import logging
+import math
+import os
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from haltgate.client._approvals import route
+from haltgate.client._errors import ActionDenied, ClientError, Invalid, Refused, Unreachable
+from haltgate.client._exchange import RUN_BYTES, Endpoint, Fields, Plan
+from haltgate.client._results import Approval, RunState
+from haltgate.client._times import Duration, milliseconds
+
+#: Where an action would run. A function is called when the action is asked for, and again when it
+#: is claimed, so that a change in between voids the approval.
+Environment = Mapping[str, object] | Callable[[], Mapping[str, object]]
+
+# Short enough that a proxy in between does not take the request for dead.
+_POLL_S = 20.0
+_RETRY_S = 0.5
+# Process ids come round again, above all in containers.
+_IMPORT_ID = secrets.token_hex(8)
+
+_log = logging.getLogger("haltgate")
+
+
+@dataclass(frozen=True)
+class Call:
+    """An action as the agent has it. Its arguments are read afresh each time that it is sent."""
+
+    tool: str
+    arguments: object
+    call_id: str
+    plan_version: str | None = None
+    effect: str | None = None
+    environment: Environment | None = None
+
+    def body(self) -> Fields:
+        environment = self.environment() if callable(self.environment) else self.environment
+        action = {**vars(self), "environment": dict(environment or {})}
+        return {"action": _plain("the action", action), "process": f"{_IMPORT_ID}:{os.getpid()}"}
+
+
+@dataclass
+class Request:
+    endpoint: Endpoint
+    call: Call
+    approval: Approval
+
+    @classmethod
+    def make(cls, endpoint: Endpoint, call: Call) -> "Plan[Request]":
+        return cls(endpoint, call, (yield from endpoint.post(Approval, "approvals", call.body())))
+
+    @classmethod
+    def claimed(cls, endpoint: Endpoint, call: Call, timeout: Duration | None) -> "Plan[Request]":
+        """Asks, waits and claims. It sits out a pause, and asks again under a new policy."""
+        deadline = _deadline(timeout)
+        while True:
+            try:
+                request = yield from cls.make(endpoint, call)
+                if request.approval.state == "pending":
+                    yield from request._wait_until(deadline)
+                yield from request.claim()
+            except ActionDenied as denial:
+                if not denial.retryable or time.monotonic() >= deadline:
+                    raise
+                yield _RETRY_S
+            else:
+                return request
+
+    def wait(self, timeout: Duration | None) -> Plan[Approval]:
+        return self._wait_until(_deadline(timeout))
+
+    def claim(self) -> Plan[Approval]:
+        try:
+            return (yield from self._post("claim", self.call.body()))
+        except ActionDenied:
+            # The denial is the answer, whether or not `state` can be brought up to date.
+            try:
+                self.approval = yield from self.endpoint.read(Approval, route(self.approval.id))
+            except ClientError:
+                _log.debug("cannot read the denied action %s", self.approval.id)
+            raise
+
+    def finish(self, succeeded: bool, detail: str | None) -> Plan[Approval]:
+        return self._post("outcome", {"succeeded": succeeded, "detail": detail})
+
+    def report(self, error: Exception | None) -> Plan[None]:
+        """`finish`, where a failure must not hide the tool's own result, nor invite a repeat."""
+        try:
+            # An exception's text can hold secrets.
+            yield from self.finish(error is None, None if error is None else type(error).__name__)
+        except ClientError as failure:
+            _log.warning("the action %s ran, but stays unknown: %s", self.approval.id, failure)
+
+    def save_state(self, state: object) -> Plan[Approval]:
+        body = {"state": _plain("the state", state)}
+        target = route(self.approval.id, "state")
+        self.approval = yield from self.endpoint.post(Approval, target, body, limit=RUN_BYTES)
+        return self.approval
+
+    def _post(self, step: str, body: Fields) -> Plan[Approval]:
+        self.approval = yield from self.endpoint.post(Approval, route(self.approval.id, step), body)
+        return self.approval
+
+    def _wait_until(self, deadline: float) -> Plan[Approval]:
+        """It outlasts a restart of the control plane."""
+        while True:
+            poll_s = min(_POLL_S, max(0.0, deadline - time.monotonic()))
+            query = {"wait_ms": math.ceil(poll_s * 1000)}
+            try:
+                self.approval = yield from self.endpoint.read(
+                    Approval, route(self.approval.id), query, extra_s=poll_s
+                )
+            except (Refused, Unreachable) as error:
+                may_pass = isinstance(error, Unreachable) or error.code in ("busy", "unavailable")
+                if not may_pass or time.monotonic() >= deadline:
+                    raise
+                yield _RETRY_S
+            else:
+                if self.approval.state != "pending" or time.monotonic() >= deadline:
+                    return self.approval
+
+
+def load_state(endpoint: Endpoint, id: str) -> Plan[Any]:
+    return (yield from endpoint.read(RunState, route(id, "state"))).state
+
+
+def new_call_id() -> str:
+    return secrets.token_hex(16)
+
+
+def _deadline(timeout: Duration | None) -> float:
+    if timeout is None:
+        return math.inf
+    return time.monotonic() + milliseconds("timeout", timeout) / 1000
+
+
+def _plain(what: str, value: object) -> object:
+    """A copy in JSON's own types. NaN is refused, since an approver would be shown null."""
+    try:
+        plain = msgspec.to_builtins(value, str_keys=True, order="deterministic")
+        json.dumps(plain, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Invalid(f"{what} cannot be written as JSON: {error}") from None
+    return plain

@@ -1,0 +1,236 @@
+"""The real Agents SDK, with a scripted model and tools that write to a file."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+from agents import Agent, RunConfig, Runner, function_tool, set_tracing_disabled
+from agents.run_config import ToolExecutionConfig
+from agents.testing import ScriptedModel, assistant_message, function_call
+from harness import PATIENCE_S, ROOT, until
+
+import haltgate
+from haltgate.client import Forbidden, Invalid, Unauthenticated
+from haltgate.openai_agents import Approvals
+
+EXAMPLE = ROOT / "examples" / "agent"
+DONE = [assistant_message("done")]
+
+set_tracing_disabled(True)
+
+
+class Shop:
+    """One grant, an operator's client, and a refund tool whose effects can be counted."""
+
+    def __init__(self, plane, folder):
+        self.plane, self.folder, self.grant = plane, folder, plane.grant()
+        self.admin = haltgate.Client(plane.url, plane.admin_token)
+        self.ledger = folder / "refunds.txt"
+        self.ledger.touch()
+        self.processes = []
+
+    def refunds(self):
+        return self.ledger.read_text().splitlines()
+
+    def approver(self, name):
+        token = self.plane.call("tokens", {"name": name, "role": "approver"})["key"]
+        return haltgate.Client(self.plane.url, token)
+
+    def example(self, *arguments):
+        env = {**os.environ, "HALTGATE_URL": self.plane.url, "HALTGATE_TOKEN": self.grant.key}
+        command = [sys.executable, EXAMPLE / "agent.py", *arguments]
+        options = {"cwd": self.folder, "env": env, "stdout": subprocess.PIPE, "text": True}
+        self.processes.append(subprocess.Popen(command, **options))
+        return self.processes[-1]
+
+    def agent(self, *steps, description="Pays back.", tools=(), **options):
+        """As a new process would build it."""
+
+        @function_tool(description_override=description)
+        def refund(order: str, amount: int = 10) -> str:
+            with self.ledger.open("a") as ledger:
+                print(order, 100 // amount, file=ledger)
+            return "refunded"
+
+        approvals = Approvals(haltgate.AsyncClient(self.plane.url, self.grant.key), **options)
+        model = ScriptedModel([*steps, DONE])
+        return approvals, Agent("support", model=model, tools=[approvals.guard(refund), *tools])
+
+    async def stored(self, count=1):
+        """Waits for that many pending requests with a run, and returns them oldest first."""
+
+        def look():
+            found = [it for it in self.admin.approvals(state="pending") if it.has_run_state]
+            return len(found) == count and found[::-1]
+
+        return await asyncio.to_thread(until, look, "a stored run")
+
+    async def abandoned(self, **options):
+        """The id of a request whose process has gone."""
+        approvals, agent = self.agent([call("A")], **options)
+        run = asyncio.create_task(approvals.run(agent, "refund"))
+        (request,) = await self.stored()
+        run.cancel()
+        return request.id
+
+
+@pytest.fixture
+def shop(plane, tmp_path):
+    shop = Shop(plane, tmp_path)
+    yield shop
+    for process in shop.processes:
+        process.kill()
+        process.communicate()
+
+
+def call(order, call_id=None, **more):
+    return function_call("refund", {"order": order, **more}, call_id=call_id or f"call-{order}")
+
+
+def outputs(result):
+    return [item.output for item in result.new_items if item.type == "tool_call_output_item"]
+
+
+@pytest.mark.parametrize("decision", ["approve", "reject"])
+def test_decision_holds_when_agent_and_plane_are_killed_and_another_person_decides(shop, decision):
+    first, second = shop.approver("first"), shop.approver("second")
+    policy = (EXAMPLE / "policy.toml").read_text()
+    shop.plane.call(
+        "policy", {"text": policy.replace("[defaults]", "[defaults]\napprover='first'")}
+    )
+    agent = shop.example()
+    id = agent.stdout.readline().removeprefix("waiting for ").strip()
+
+    agent.kill()
+    shop.plane.kill()
+    shop.plane.start()
+
+    resumed = [shop.example("--resume", id) for _ in range(2)]
+    assert [it.stdout.readline() for it in resumed] == [f"waiting for {id}\n"] * 2
+    with pytest.raises(Forbidden):
+        second.approve(id)
+    first.reassign(id, "second")
+    assert shop.refunds() == []
+    getattr(second, decision)(id, reason="checked the order")
+
+    said = [it.communicate(timeout=PATIENCE_S)[0] for it in resumed]
+    assert [it.returncode for it in resumed] == [0, 0]
+    approval = shop.admin.approval(id)
+    assert approval.decided_by == "second"
+    if decision == "approve":
+        assert shop.refunds() == ["ORD-1007 120"]
+        assert sorted("already_claimed" in it for it in said) == [False, True]
+        assert (approval.state, approval.resumed) == ("succeeded", True)
+    else:
+        assert shop.refunds() == []
+        assert all("checked the order" in it for it in said)
+
+
+@pytest.mark.asyncio
+async def test_of_two_parallel_calls_only_the_approved_one_runs(shop):
+    approvals, agent = shop.agent([call("A"), call("B")])
+    run = asyncio.create_task(approvals.run(agent, "refund"))
+    requests = {it.action.arguments["order"]: it.id for it in await shop.stored(2)}
+    shop.admin.approve(requests["B"])
+    shop.admin.reject(requests["A"])
+    assert (await run).final_output == "done"
+    assert shop.refunds() == ["B 10"]
+
+
+@pytest.mark.asyncio
+async def test_approved_tool_does_not_run_once_its_grant_is_revoked(shop):
+    approvals, agent = shop.agent([call("A")])
+    state = (await Runner.run(agent, "refund")).to_state()
+    id = await shop.abandoned()
+    shop.admin.approve(id)
+
+    receipt = shop.admin.revoke(shop.grant.name)
+
+    assert [it.id for it in receipt.actions.cancelled.actions] == [id]
+    with pytest.raises(Unauthenticated):
+        await approvals.resume(agent, id)
+    with pytest.raises(haltgate.Denied, match="revoked"):
+        await approvals.run(agent, state)
+    # The SDK's own approval, from a state that the app kept, is no way round.
+    state.approve(state.get_interruptions()[0])
+    assert "revoked" in outputs(await Runner.run(agent, state))[0]
+    assert shop.refunds() == []
+
+
+@pytest.mark.asyncio
+async def test_asking_again_for_a_rejected_call_prompts_no_one_and_pauses_the_grant(shop):
+    prompts = []
+
+    def reject(approval):
+        prompts.append(shop.admin.reject(approval.id))
+
+    approvals, agent = shop.agent(*([call("A", f"try-{n}")] for n in range(6)), on_pending=reject)
+    result = await approvals.run(agent, "refund")
+    assert ["rejected" in it for it in outputs(result)] == [True] * 6
+    assert (len(prompts), shop.refunds(), shop.grant.show()["state"]) == (1, [], "paused")
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"environment": {"workspace": "other", "revision": "1"}},
+        {"environment": {"workspace": "shop", "revision": "2"}},
+        {"description": "Pays back twice."},
+    ],
+)
+async def test_resuming_in_a_changed_environment_asks_again(shop, changed):
+    same = {"environment": {"workspace": "shop", "revision": "1"}}
+    id = await shop.abandoned(**same)
+    shop.admin.approve(id)
+
+    approvals, agent = shop.agent(**{**same, **changed})
+    run = asyncio.create_task(approvals.resume(agent, id))
+
+    (again,) = await shop.stored()
+    assert (shop.admin.approval(id).void_because, shop.refunds()) == ("action_changed", [])
+    shop.admin.approve(again.id)
+    await run
+    assert shop.refunds() == ["A 10"]
+
+
+@pytest.mark.asyncio
+async def test_automatic_calls_need_nobody_and_their_outcomes_are_recorded(shop):
+    shop.plane.call("policy", {"text": "[tools.refund]\ntier = 'automatic'"})
+    malformed = function_call("refund", "{not json", call_id="call-C")
+    approvals, agent = shop.agent([call("A")], [call("B", amount=0)], [malformed])
+    result = await approvals.run(agent, "refund", context={"user": "u1"})
+    assert (result.final_output, result.context_wrapper.context) == ("done", {"user": "u1"})
+    assert [it.state for it in shop.admin.approvals()] == ["failed", "failed", "succeeded"]
+    assert shop.refunds() == ["A 10"]
+
+
+@pytest.mark.asyncio
+async def test_interruption_for_another_tool_is_left_to_the_app(shop):
+    @function_tool(needs_approval=True)
+    def wipe() -> str:
+        raise AssertionError("it was never approved")
+
+    shop.plane.call("policy", {"text": "[tools.refund]\ntier = 'automatic'"})
+    step = [call("A"), function_call("wipe", {}, call_id="call-wipe")]
+    approvals, agent = shop.agent(step, tools=[wipe])
+    result = await approvals.run(agent, "refund")
+    assert ([it.name for it in result.interruptions], shop.refunds()) == (["wipe"], ["A 10"])
+
+
+@pytest.mark.asyncio
+async def test_unsafe_set_ups_run_nothing(shop):
+    approvals, agent = shop.agent([call("A")])
+    early = RunConfig(tool_execution=ToolExecutionConfig(pre_approval_tool_input_guardrails=True))
+    with pytest.raises(haltgate.SetupError):
+        await approvals.run(agent, "refund", run_config=early)
+    with pytest.raises(Invalid, match="Haltgate key"):
+        await approvals.run(agent, "refund", context={"key": shop.grant.key})
+
+    approvals, agent = shop.agent([call("B")])
+    agent.tools[0].needs_approval, agent.tools[0].tool_input_guardrails = False, []
+    with pytest.raises(Exception, match="without its guardrail"):
+        await Runner.run(agent, "refund")
+    assert shop.refunds() == []

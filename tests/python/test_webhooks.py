@@ -1,0 +1,109 @@
+"""Webhooks, as a receiver with the Standard Webhooks library sees them."""
+
+import json
+import stat
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from harness import HALTGATE, PATIENCE_S, Plane, until
+from standardwebhooks import Webhook, WebhookVerificationError
+
+import haltgate
+
+
+class Receiver(HTTPServer):
+    def __init__(self):
+        self.attempts, self.status = [], 204
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/hook/s3cret"
+
+    def of(self, kind, count=1, status=204):
+        def look():
+            found = [it for it in self.attempts if it[2] == status and kind.encode() in it[1]]
+            return len(found) >= count and found
+
+        return until(look, kind)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body, status = self.rfile.read(int(self.headers["Content-Length"])), self.server.status
+        self.server.attempts.append((dict(self.headers), body, status))
+        self.send_response(status)
+        self.end_headers()
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+        yield receiver
+        receiver.shutdown()
+
+
+@pytest.fixture
+def plane(tmp_path, receiver):
+    plane = Plane(tmp_path / "data", options=["--webhook", receiver.url])
+    yield plane
+    plane.kill()
+
+
+def test_pending_approvals_and_stops_are_signed(plane, receiver):
+    secret = plane.folder / "webhook.secret"
+    verifier, grant = Webhook(secret.read_text().strip()), plane.grant()
+    plane.call("tokens", {"name": "on-call", "role": "approver"})
+    policy = "[defaults]\nbackup='on-call'\nescalate_after='1ms'\n[tools.search]\ntier='automatic'"
+    plane.call("policy", {"text": policy})
+    agent = haltgate.Client(plane.url, grant.key)
+    agent.request_action("search", {})
+    action = agent.request_action("deploy", {"note": "private"})
+    receiver.of("approval.escalated")
+    receipt = grant.act("revoke", reason="naïve loop")
+    receiver.of("stop.committed")
+
+    events = [verifier.verify(body, headers) for headers, body, _ in receiver.attempts]
+    events = {event["type"]: event["data"] for event in events}
+    assert len(receiver.attempts) == 3
+    assert events["approval.pending"]["id"] == events["approval.escalated"]["id"] == action.id
+    assert events["stop.committed"] == {
+        "receipt": receipt["id"],
+        "action": "revoke",
+        "actor": "token:admin",
+        "reason": "naïve loop",
+        "grants": [grant.name],
+    }
+    assert "private" not in json.dumps(events)
+    headers, body, _ = receiver.attempts[0]
+    with pytest.raises(WebhookVerificationError):
+        verifier.verify(body + b" ", headers)
+    assert stat.S_IMODE(secret.stat().st_mode) == 0o600
+
+
+def test_event_is_retried_under_one_id_across_a_restart(capfd, plane, receiver):
+    # So that its log is this test's.
+    plane.kill()
+    plane.start()
+    receiver.status = 500
+    plane.grant().act("pause")
+    failed = receiver.of("stop.committed", count=2, status=500)
+
+    plane.kill()
+    receiver.status = 204
+    plane.start()
+
+    attempts = failed + receiver.of("stop.committed")
+    assert len({(headers["webhook-id"], body) for headers, body, _ in attempts}) == 1
+    log = "".join(capfd.readouterr())
+    assert "a webhook failed" in log
+    assert "s3cret" not in log
+
+
+@pytest.mark.parametrize("url", ["hooks.example/s3cret", "ftp://localhost/s3cret"])
+def test_malformed_url_is_refused_without_being_repeated(tmp_path, url):
+    command = [HALTGATE, "serve", "--data", tmp_path, "--listen", "127.0.0.1:0", "--webhook", url]
+    refused = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert refused.returncode == 1
+    assert "webhook" in refused.stderr
+    assert "s3cret" not in refused.stderr
