@@ -1,0 +1,19 @@
+// Which controls to offer. The control plane enforces the same rules.
+
+/** @typedef {{name: string, role: string}} Identity */
+
+/** @param {Identity} identity */
+export function mayOperate({ role }) {
+  return role === "admin" || role === "operator";
+}
+
+/** @param {Identity} identity */
+export function mayDecide({ name, role }, { approver, backup, escalated }) {
+  const isTheirs = !approver || approver === name || (escalated && backup === name);
+  return role === "admin" || (role === "approver" && isTheirs);
+}
+
+/** @param {Identity} identity */
+export function mayReassign(identity, approval) {
+  return mayOperate(identity) || mayDecide(identity, approval);
+}

@@ -1,0 +1,50 @@
+// Entries of the audit trail, as a table.
+
+import { h } from "../core/dom.js";
+import { count, words } from "../core/format.js";
+import { link } from "../core/route.js";
+import { empty, grantLink, loading, more, table, timestamp } from "./basics.js";
+
+// One entry of an import holds hundreds.
+const LISTED_EVENTS = 3;
+const COLUMNS = { Event: "lead", Time: "time", By: "actor", Reason: "reason", Entry: "number" };
+// The fields of an event that tell a person something.
+const TELLING = ["tool", "token", "role", "owner", "budget", "lease_ms", "expires_at", "selector"];
+
+/** @param {import("../core/trail.js").Trail} trail */
+export function entryTable(context, trail) {
+  if (!trail.entries) return loading("Reading the audit trail…");
+  const reach = trail.hasMore ? `None since entry ${count(trail.reach)}.` : "None in the trail.";
+  return [
+    trail.entries.length
+      ? h("div.card", table("Audit trail", COLUMNS, trail.entries.map(row)))
+      : empty("No entries match", reach),
+    more(context, trail, "Look further back"),
+  ];
+}
+
+function row({ revision, at, actor, reason, events, body }) {
+  const hasReceipt = body.includes('"write":{');
+  const unlisted = events.length - LISTED_EVENTS;
+  return {
+    key: revision,
+    cells: [
+      [
+        events.slice(0, LISTED_EVENTS).map(describe),
+        unlisted > 0 && h("div.hint", `and ${count(unlisted)} more`),
+      ],
+      timestamp(at),
+      actor,
+      reason,
+      hasReceipt ? h("a", { href: link("stops", revision) }, revision) : revision,
+    ],
+  };
+}
+
+function describe(event) {
+  const details = TELLING.filter((field) => (event[field] ?? "") !== "").map((field) =>
+    h("span.detail", h("span.hint", `${field.replace("_", " ")} `), h("bdi", String(event[field]))),
+  );
+  const subject = event.grant ? grantLink(event.name) : h("bdi", event.name ?? event.gate);
+  return h("div", h("strong", words(event.kind)), " ", subject, details);
+}

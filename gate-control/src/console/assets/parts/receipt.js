@@ -1,0 +1,118 @@
+// What a write achieved, gate by gate.
+
+import { h } from "../core/dom.js";
+import { count, latency, plural } from "../core/format.js";
+import { link } from "../core/route.js";
+import { badge, facts, notice, table, timestamp } from "./basics.js";
+
+const LISTED_GATES = 50;
+const LISTED_GRANTS = 100;
+// The worst first.
+export const OUTCOME_TONES = { pending: "bad", fenced: "warn", confirmed: "good" };
+const ACTION_GROUPS = {
+  under_way: ["Under way", "A stop cannot interrupt a tool, so these may still finish."],
+  cancelled: ["Cancelled", "These will never run."],
+  done: ["Done", "These had already run."],
+};
+
+/** The worst of its gates' outcomes, and the longest that any took, or null. */
+export function summarize({ complete, gates }) {
+  const isFenced = gates.some((gate) => gate.outcome === "fenced");
+  const times = gates.map((gate) => gate.latency_us).filter((us) => us !== null);
+  return {
+    outcome: !complete ? "pending" : isFenced ? "fenced" : "confirmed",
+    us: complete && times.length ? Math.max(...times) : null,
+  };
+}
+
+export function receiptDetails(receipt) {
+  const { id, grants, grants_affected, actions } = receipt;
+  return h(
+    "section.stack",
+    { "aria-label": "Receipt" },
+    h("div", { role: "status" }, verdict(receipt)),
+    facts([
+      ["Receipt", h("a", { href: link("stops", id) }, id)],
+      ["By", receipt.actor],
+      ["At", timestamp(receipt.at)],
+      ["Reason", receipt.reason],
+      ["Tokens spent", grants_affected > 0 && count(receipt.tokens_spent)],
+    ]),
+    receipt.gates.length > 0 && gateOutcomes(receipt.gates),
+    grants_affected > 0 &&
+      h("div", h("h3", plural(grants_affected, "grant")), grantNames(grants, grants_affected)),
+    actions && Object.keys(ACTION_GROUPS).map((group) => actionGroup(group, actions[group])),
+    receipt.notice && h("p.hint", receipt.notice),
+  );
+}
+
+export function grantNames(names, total) {
+  const listed = names.slice(0, LISTED_GRANTS);
+  return (
+    listed.length > 0 &&
+    h(
+      "ul.names",
+      listed.map((name) => h("li", name)),
+      total > listed.length && h("li.hint", `and ${count(total - listed.length)} more`),
+    )
+  );
+}
+
+function verdict(receipt) {
+  const { outcome, us } = summarize(receipt);
+  const total = receipt.gates.length;
+  const those = (wanted) =>
+    `${count(receipt.gates.filter((gate) => gate.outcome === wanted).length)} of ${plural(total, "gate")}`;
+  const say = (title, text) => notice(OUTCOME_TONES[outcome], h("strong", title), " ", text);
+  if (outcome === "pending") {
+    const who = total ? those("pending") : "Some gates";
+    return say("Committed, but not complete.", `${who} may not have it until a lease has passed.`);
+  }
+  const title = us === null ? "Complete." : `Complete in ${latency(us)}.`;
+  if (outcome === "fenced") {
+    const meaning = "A fenced gate has applied it, or denies everything.";
+    return say(title, `${those("fenced")} did not answer within a lease. ${meaning}`);
+  }
+  return say(title, total ? `${those("confirmed")} confirmed.` : "No gate was enrolled.");
+}
+
+function gateOutcomes(gates) {
+  const rank = (gate) => Object.keys(OUTCOME_TONES).indexOf(gate.outcome);
+  const worstFirst = (one, other) => rank(one) - rank(other) || other.latency_us - one.latency_us;
+  const row = ({ id, gate, outcome, latency_us, cut, open }) => ({
+    key: id,
+    cells: [
+      h("span.name", gate),
+      badge(OUTCOME_TONES[outcome], outcome),
+      latency_us === null ? "–" : latency(latency_us),
+      cut === null ? "–" : count(cut),
+      open === null ? "–" : count(open),
+    ],
+  });
+  const columns = {
+    Gate: "lead",
+    Outcome: "state",
+    Took: "number",
+    "Requests cut": "number",
+    "Still open": "number",
+  };
+  return [
+    table("Gate outcomes", columns, gates.toSorted(worstFirst).slice(0, LISTED_GATES).map(row)),
+    gates.length > LISTED_GATES &&
+      h("p.hint", `The slowest ${LISTED_GATES} of ${plural(gates.length, "gate")}.`),
+  ];
+}
+
+function actionGroup(group, { count: total, actions }) {
+  const [title, meaning] = ACTION_GROUPS[group];
+  const item = ({ id, tool, grant }) =>
+    h("li", h("a", { href: link("approvals", id) }, tool), h("span.hint", ` ${grant}`));
+  return (
+    total > 0 &&
+    h(
+      "div",
+      h("h3", `${title}: ${plural(total, "action")} `, h("span.hint", meaning)),
+      h("ul.names", actions.map(item)),
+    )
+  );
+}

@@ -1,0 +1,78 @@
+// The gates and their leases, with any in trouble first.
+
+import { h } from "../core/dom.js";
+import { count, duration } from "../core/format.js";
+import { badge, button, empty, heading, loading, meter, table, tiles } from "../parts/basics.js";
+
+const PAGE_GATES = 100;
+// In the order of listing.
+const STATES = {
+  silent: ["bad", "its lease has run out, so it denies everything"],
+  struck_off: ["bad", "it gets no lease until it enrols again"],
+  syncing: ["warn", "it denies everything until it has caught up"],
+  live: ["good", null],
+  lost: ["quiet", "writes no longer wait for it"],
+};
+const COLUMNS = {
+  Gate: "lead",
+  State: "state",
+  "Lease renewed": "lease",
+  Link: "link",
+  Revision: "number",
+  "Tokens borrowed": "number",
+};
+
+export function isTroubled({ state }) {
+  return state !== "live" && state !== "lost";
+}
+
+/** @type {(context: import("../shell.js").Context) => import("../shell.js").View} */
+export function gatesView({ overview, redraw }) {
+  let listed = PAGE_GATES;
+
+  function showMore() {
+    listed += PAGE_GATES;
+    redraw();
+  }
+
+  function content({ gates, fleet }) {
+    if (!gates || !fleet) return loading("Loading gates…");
+    if (!gates.length) {
+      const names = [h("code", "HALTGATE_URL"), " and ", h("code", "HALTGATE_TOKEN")];
+      return empty("No gates", "Start an engine with ", names, " set, and its gate appears here.");
+    }
+    const rank = (gate) => Object.keys(STATES).indexOf(gate.state);
+    const first = gates.toSorted((one, other) => rank(one) - rank(other)).slice(0, listed);
+    const rows = first.map((gate) => row(gate, fleet.lease_ms));
+    const troubled = gates.filter(isTroubled).length;
+    return [
+      tiles([
+        ["Live", count(gates.filter((gate) => gate.state === "live").length)],
+        ["Denying everything", count(troubled), troubled > 0 && "bad"],
+        ["Lease", duration(fleet.lease_ms)],
+        ["Revision", count(fleet.revision)],
+      ]),
+      h("div.card", table("Gates", COLUMNS, rows)),
+      gates.length > listed && button("Show more", showMore, "more"),
+    ];
+  }
+
+  return { render: () => [heading("Gates"), content(overview)] };
+}
+
+function row({ gate, id, state, connected, revision, last_lease_ms, holding }, leaseMs) {
+  const [tone, meaning] = STATES[state] ?? ["quiet", null];
+  return {
+    key: id,
+    cells: [
+      [h("span.name", gate), h("div.hint.clipped", id)],
+      [badge(tone, state), meaning && h("div.hint", meaning)],
+      last_lease_ms === null
+        ? "–"
+        : [`${duration(last_lease_ms)} ago`, meter(1 - last_lease_ms / leaseMs, tone)],
+      connected ? "connected" : "not connected",
+      revision === null ? "–" : count(revision),
+      count(holding),
+    ],
+  };
+}
