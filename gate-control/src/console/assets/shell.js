@@ -136,6 +136,7 @@ function focusSearch(event) {
 
 function header({ section: current, context }, connection, session) {
   const { overview, identity } = context;
+  const { name, role } = identity;
   const needAttention = {
     approvals: overview.approvals?.waiting,
     gates: overview.gates?.filter(isTroubled).length,
@@ -157,7 +158,7 @@ function header({ section: current, context }, connection, session) {
     h("span.brand", h("img", { src: "console/icon.svg", alt: "" }), h("span", "Haltgate")),
     h("nav", { "aria-label": "Views" }, Object.entries(SECTIONS).map(tab)),
     h("span.connection", { role: "status", "data-tone": tone }, status),
-    h("span.identity", h("strong", identity.name), h("span", identity.role)),
+    h("span.identity", h("strong", name), role !== name && h("span", role)),
     button("Sign out", () => session.abort(), "plain"),
     mayOperate(identity) && button("Pause all", () => askAboutFleet(context, "pause"), "danger"),
   );

@@ -7,12 +7,12 @@ import { link } from "../core/route.js";
 /** @typedef {"good" | "warn" | "bad" | "quiet"} Tone */
 
 /**
- * @param {string} [style] `primary`, `danger` or `plain`.
+ * @param {string} [style] `primary`, `danger`, `risky` or `plain`.
  * @param {string} [subject] Tells it from others of the same label, for a screen reader.
  */
 export function button(label, onclick, style, subject) {
-  const attributes = { key: label, type: "button", class: style, onclick };
-  return h("button", { ...attributes, "aria-label": subject && `${label} ${subject}` }, label);
+  const name = subject && `${label} ${subject}`;
+  return h("button", { type: "button", class: style, onclick, "aria-label": name }, label);
 }
 
 /** @param {Tone} tone */

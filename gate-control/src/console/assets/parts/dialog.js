@@ -5,6 +5,8 @@ import { button, notice } from "./basics.js";
 
 // The API takes 1,024 bytes.
 const REASON_CHARACTERS = 256;
+// There, focus in a field would raise a keyboard over what is being confirmed.
+const IS_TOUCH_SCREEN = matchMedia("(pointer: coarse)").matches;
 
 /**
  * @typedef {object} Question
@@ -54,7 +56,7 @@ export class WriteDialog {
     const problem = this.#isInDoubt ? doubt(this.#problem) : refusal(this.#problem);
     const { title, outcome } = this.#question;
     patch(this.#element, [
-      h("h2", { id: "dialog-title" }, title),
+      h("h2", { id: "dialog-title", tabindex: -1, autofocus: IS_TOUCH_SCREEN }, title),
       this.answer
         ? h(
             "div.stack",
@@ -73,7 +75,7 @@ export class WriteDialog {
     const label = this.#isSending ? "Sending…" : this.#isInDoubt ? "Try again" : verb;
     return h(
       "form.stack",
-      { onsubmit: (event) => this.#submit(event) },
+      { onsubmit: (event) => this.#submit(event), onkeydown: ignoreHeldEnter },
       body(),
       h(
         "label.field",
@@ -128,6 +130,11 @@ export class WriteDialog {
 
 export function closeDialogs() {
   document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
+}
+
+// The press that opened the dialog must not also confirm it.
+function ignoreHeldEnter(event) {
+  if (event.key === "Enter" && event.repeat) event.preventDefault();
 }
 
 function refusal(problem) {

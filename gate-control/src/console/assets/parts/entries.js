@@ -9,11 +9,11 @@ import { empty, grantLink, loading, more, table, timestamp } from "./basics.js";
 const LISTED_EVENTS = 3;
 const COLUMNS = { Event: "lead", Time: "time", By: "actor", Reason: "reason", Entry: "number" };
 // The fields of an event that tell a person something.
-const TELLING = ["tool", "token", "role", "owner", "budget", "lease_ms", "expires_at", "selector"];
+const TELLING = "tool token role owner budget grants lease_ms expires_at selector".split(" ");
 
 /** @param {import("../core/trail.js").Trail} trail */
 export function entryTable(context, trail) {
-  if (!trail.entries) return loading("Reading the audit trail…");
+  if (trail.isScanning && !trail.entries?.length) return loading("Reading the audit trail…");
   const reach = trail.hasMore ? `None since entry ${count(trail.reach)}.` : "None in the trail.";
   return [
     trail.entries.length
@@ -42,9 +42,11 @@ function row({ revision, at, actor, reason, events, body }) {
 }
 
 function describe(event) {
-  const details = TELLING.filter((field) => (event[field] ?? "") !== "").map((field) =>
-    h("span.detail", h("span.hint", `${field.replace("_", " ")} `), h("bdi", String(event[field]))),
-  );
+  const detail = (field) => {
+    const value = typeof event[field] === "number" ? count(event[field]) : event[field];
+    return h("span.detail", h("span.hint", `${field.replace("_", " ")} `), h("bdi", value));
+  };
+  const details = TELLING.filter((field) => (event[field] ?? "") !== "").map(detail);
   const subject = event.grant ? grantLink(event.name) : h("bdi", event.name ?? event.gate);
-  return h("div", h("strong", words(event.kind)), " ", subject, details);
+  return h("div.event", h("strong", words(event.kind)), " ", subject, details);
 }

@@ -17,13 +17,14 @@ export const STATES = {
   revoked: { tone: "bad", isFinal: true },
   completed: { tone: "quiet", isFinal: true },
   archived: { tone: "quiet", isFinal: true },
+  erased: { tone: "quiet", isFinal: true },
 };
 const NEARLY_SPENT = 0.9;
 
 export function grantState(grant) {
   const reason = why(grant);
   return [
-    badge(STATES[grant.state]?.tone ?? "quiet", grant.state),
+    badge(STATES[grant.state].tone, grant.state),
     reason && h("div.hint.clipped", reason),
   ];
 }
@@ -34,7 +35,7 @@ function why({ name, state, state_from, remaining, lent }) {
   if (state === "awaiting_approval") {
     return h("a", { href: link("approvals", "", { grant: name }) }, "see the request");
   }
-  return state === "active" && remaining === 0 && lent === 0 ? "no budget left" : STATES[state]?.why;
+  return state === "active" && remaining === 0 && lent === 0 ? "no budget left" : STATES[state].why;
 }
 
 /** @param {(tokens: number) => string} format */
@@ -57,7 +58,7 @@ export function tokenRate(grant, rates) {
 /** @param {boolean} offersAll Another state can hide a pause, and only its page has room for both. */
 export function grantActions(context, grant, offersAll = false) {
   const { name, state, state_from } = grant;
-  if (!mayOperate(context.identity) || (STATES[state]?.isFinal ?? true)) return null;
+  if (!mayOperate(context.identity) || STATES[state].isFinal) return null;
   const isOwnPause = state === "paused" && !state_from;
   const offer = (action, style) =>
     button(words(action), () => askAboutGrant(context, action, grant), style, name);

@@ -85,7 +85,7 @@ export class GrantTree {
     const title = h(
       "div.title",
       grantLink(grant.name, label),
-      grant.children > 0 && h("span.hint", ` ${compact(grant.children)} below`),
+      grant.children > 0 && h("span.hint", `${compact(grant.children)} below`),
       grant.purpose && h("div.hint.clipped", grant.purpose),
     );
     return {

@@ -8,9 +8,11 @@ import { STATES } from "../parts/grant-parts.js";
 import { GrantTree } from "../parts/grant-tree.js";
 
 const TYPING_PAUSE_MS = 120;
+// An erased grant has no name to be listed under.
+const LISTED_STATES = Object.keys(STATES).filter((state) => state !== "erased");
 const STATE_CHOICES = {
   "": "Any state",
-  ...Object.fromEntries(Object.keys(STATES).map((state) => [state, words(state)])),
+  ...Object.fromEntries(LISTED_STATES.map((state) => [state, words(state)])),
 };
 
 /** @type {(context: import("../shell.js").Context) => import("../shell.js").View} */
