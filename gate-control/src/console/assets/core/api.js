@@ -68,7 +68,7 @@ export class Api {
     let response, answer;
     try {
       response = await fetch(`v1/${path}`, { ...request, headers, signal, cache: "no-store" });
-      answer = JSON.parse(await response.text(), keepLongNumbers);
+      answer = await response.json();
     } catch {
       request.signal?.throwIfAborted();
     }
@@ -82,12 +82,6 @@ export class Api {
 export function queryString(query) {
   const given = Object.entries(query).filter(([, value]) => (value ?? "") !== "");
   return given.length ? `?${new URLSearchParams(given)}` : "";
-}
-
-// An approver must see the digits that the agent sent, not the nearest double.
-function keepLongNumbers(_key, value, context) {
-  const isLong = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
-  return isLong && context ? JSON.rawJSON(context.source) : value;
 }
 
 // A message can open with a name, whose case matters.

@@ -99,7 +99,7 @@ function reassign(context, { id, action }) {
   const field = { name: "to", required: true, autofocus: true, autocapitalize: "off" };
   new WriteDialog(context, {
     title: `Reassign ${action.tool}`,
-    body: () => h("label.field", "The name of an approver's or an admin's token", h("input", field)),
+    body: () => h("label.field", "To (an approver's or admin's token, by name)", h("input", field)),
     verb: "Reassign",
     style: "primary",
     reasonHint: "kept in the audit trail",

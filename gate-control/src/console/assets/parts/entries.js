@@ -9,7 +9,19 @@ import { empty, grantLink, loading, more, table, timestamp } from "./basics.js";
 const LISTED_EVENTS = 3;
 const COLUMNS = { Event: "lead", Time: "time", By: "actor", Reason: "reason", Entry: "number" };
 // The fields of an event that tell a person something.
-const TELLING = "tool token role owner budget grants lease_ms expires_at selector".split(" ");
+const TELLING = [
+  "owner",
+  "budget",
+  "expires_at",
+  "selector",
+  "grants",
+  "token",
+  "role",
+  "lease_ms",
+  "version",
+  "tool",
+  "to",
+];
 
 /** @param {import("../core/trail.js").Trail} trail */
 export function entryTable(context, trail) {
@@ -24,7 +36,8 @@ export function entryTable(context, trail) {
 }
 
 function row({ revision, at, actor, reason, events, body }) {
-  const hasReceipt = body.includes('"write":{');
+  const aboutApproval = events.find((event) => event.approval);
+  const hasReceipt = !aboutApproval && "write" in JSON.parse(body).header;
   const unlisted = events.length - LISTED_EVENTS;
   return {
     key: revision,
@@ -35,18 +48,25 @@ function row({ revision, at, actor, reason, events, body }) {
       ],
       timestamp(at),
       actor,
-      reason,
+      reason ?? aboutApproval?.remark,
       hasReceipt ? h("a", { href: link("stops", revision) }, revision) : revision,
     ],
   };
 }
 
 function describe(event) {
-  const detail = (field) => {
-    const value = typeof event[field] === "number" ? count(event[field]) : event[field];
-    return h("span.detail", h("span.hint", `${field.replace("_", " ")} `), h("bdi", value));
-  };
-  const details = TELLING.filter((field) => (event[field] ?? "") !== "").map(detail);
   const subject = event.grant ? grantLink(event.name) : h("bdi", event.name ?? event.gate);
-  return h("div.event", h("strong", words(event.kind)), " ", subject, details);
+  const fields = { ...event, tool: event.action?.tool };
+  const details = TELLING.filter((field) => (fields[field] ?? "") !== "").map((field) => {
+    const value = typeof fields[field] === "number" ? count(fields[field]) : fields[field];
+    return h("span.detail", h("span.hint", `${field.replace("_", " ")} `), h("bdi", value));
+  });
+  return h("div.event", h("strong", title(event)), " ", subject, details);
+}
+
+function title({ kind, approval, step, succeeded }) {
+  if (!approval) return words(kind);
+  const outcome = succeeded ? "succeeded" : "failed";
+  const label = words(`action_${step === "finished" ? outcome : step}`);
+  return h("a", { href: link("approvals", approval) }, label);
 }

@@ -35,7 +35,8 @@ function why({ name, state, state_from, remaining, lent }) {
   if (state === "awaiting_approval") {
     return h("a", { href: link("approvals", "", { grant: name }) }, "see the request");
   }
-  return state === "active" && remaining === 0 && lent === 0 ? "no budget left" : STATES[state].why;
+  if (state === "active" && remaining === 0 && lent === 0) return "no budget left";
+  return STATES[state].why;
 }
 
 /** @param {(tokens: number) => string} format */

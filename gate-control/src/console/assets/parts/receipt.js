@@ -61,8 +61,10 @@ export function grantNames(names, total) {
 function verdict(receipt) {
   const { outcome, us } = summarize(receipt);
   const total = receipt.gates.length;
-  const those = (wanted) =>
-    `${count(receipt.gates.filter((gate) => gate.outcome === wanted).length)} of ${plural(total, "gate")}`;
+  const those = (wanted) => {
+    const matching = receipt.gates.filter((gate) => gate.outcome === wanted);
+    return `${count(matching.length)} of ${plural(total, "gate")}`;
+  };
   const say = (title, text) => notice(OUTCOME_TONES[outcome], h("strong", title), " ", text);
   if (outcome === "pending") {
     const who = total ? those("pending") : "Some gates";

@@ -24,9 +24,12 @@ export function approvalsView(context) {
     return { items: page.approvals, next: page.next };
   }, step);
 
-  function tab([show, { label }]) {
-    const href = link("approvals", "", { show, grant });
-    return h("a", { href, "aria-current": show === shown && "page" }, label);
+  function tabs() {
+    const tab = ([show, { label }]) => {
+      const href = link("approvals", "", { show, grant });
+      return h("a", { href, "aria-current": show === shown && "page" }, label);
+    };
+    return h("nav.tabs", { "aria-label": "Requests" }, Object.entries(TABS).map(tab));
   }
 
   function cards() {
@@ -43,7 +46,7 @@ export function approvalsView(context) {
   return {
     refresh: () => listing.refresh(context.redraw),
     render: () => [
-      heading("Approvals", h("nav.tabs", { "aria-label": "Requests" }, Object.entries(TABS).map(tab))),
+      heading("Approvals", tabs()),
       grant
         ? h("p", "From ", grantLink(grant), " and the grants below it.")
         : overview.approvals && figures(overview.approvals),

@@ -60,7 +60,12 @@ export function auditView(context) {
     render: () => [
       heading("Audit trail", button("Verify the chain", verify)),
       h("div.verification", { role: "status" }, verification?.()),
-      h("form.filters", { onsubmit: applyFilters }, Object.entries(FILTERS).map(field), h("button", "Filter")),
+      h(
+        "form.filters",
+        { onsubmit: applyFilters },
+        Object.entries(FILTERS).map(field),
+        h("button", "Filter"),
+      ),
       entryTable(context, trail),
     ],
   };

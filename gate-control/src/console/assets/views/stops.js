@@ -41,7 +41,7 @@ export function stopsView({ api, overview, signal }) {
 
   function content() {
     if (!known) return loading("Loading receipts…");
-    if (!known.size) return empty("No stops yet", "Each pause and revocation leaves its receipt here.");
+    if (!known.size) return empty("No stops yet", "A pause or revocation leaves a receipt here.");
     const stops = [...known.values()];
     const timed = stops.filter((stop) => stop.us !== null);
     const open = (id) => location.assign(link("stops", id));
