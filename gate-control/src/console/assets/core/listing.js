@@ -1,7 +1,7 @@
 // The first items of a paged list, kept current.
 //
-// A page scans a bounded number of records, so a rare match can take many pages to find. Such a scan
-// is repeated only now and then; in between, only the pages that held something are read again.
+// A page scans a bounded number of records, so a rare match can take many pages to find. Such a
+// scan is repeated only now and then; in between, only the pages with a match are read again.
 
 const CHEAP_SCAN_PAGES = 3;
 const RESCAN_PERIOD_MS = 10_000;

@@ -56,7 +56,7 @@ export function tokenRate(grant, rates) {
   return h("strong.rate", rate < 1 ? "<1" : compact(Math.round(rate)));
 }
 
-/** @param {boolean} offersAll Another state can hide a pause, and only its page has room for both. */
+/** @param {boolean} offersAll Another state can hide a pause, and a row has no room for both. */
 export function grantActions(context, grant, offersAll = false) {
   const { name, state, state_from } = grant;
   if (!mayOperate(context.identity) || STATES[state].isFinal) return null;

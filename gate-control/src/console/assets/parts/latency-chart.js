@@ -1,5 +1,5 @@
-// Each stop's time to its slowest gate. The scale is logarithmic, since a fenced stop takes a lease,
-// which is a thousand times a confirmed one.
+// Each stop's time to its slowest gate. The scale is logarithmic, since a fenced stop takes a
+// lease, which is a thousand times a confirmed one.
 
 import { h } from "../core/dom.js";
 import { clockTime, latency } from "../core/format.js";
