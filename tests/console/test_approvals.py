@@ -1,0 +1,63 @@
+"""The approval queue."""
+
+from playwright.sync_api import expect
+
+
+def test_an_approver_reads_the_whole_action_and_approves_it(console, plane, ask):
+    console.sign_in("approvals", role="approver")
+    expect(console.main).to_contain_text("Nothing is waiting")
+
+    memo = "word " * 400 + "and the end"
+    approval = ask(
+        plane.grant(name="billing"),
+        "refund",
+        arguments={"cents": 4200, "memo": memo},
+        environment={"host": "worker-3"},
+        effect="Returns one payment",
+    )
+    card = console.main.get_by_role("article")
+    expect(card.get_by_role("code")).to_have_text(["4200", memo, "worker-3"])
+    expect(card).to_contain_text("Returns one payment")
+    expect(console.page).to_have_title("(1) Approvals · Haltgate")
+
+    console.button("Approve refund for billing").click()
+    console.confirm("Approve", reason="matches the ticket")
+    console.dismiss("Approved")
+    expect(console.main).to_contain_text("Nothing is waiting")
+    decided = plane.call(f"approvals/{approval}")
+    assert (decided["state"], decided["reason"]) == ("approved", "matches the ticket")
+    assert decided["decided_by"] == "approver"
+
+    console.go("audit")
+    expect(console.row("Action requested")).to_contain_text("tool refund")
+    expect(console.row("Action approved")).to_contain_text("matches the ticket")
+
+
+def test_rejecting_and_reassigning_touch_only_their_own_request(console, plane, ask):
+    grant = plane.grant(name="ops")
+    drop, deploy = ask(grant, "drop_table"), ask(grant, "deploy")
+    plane.call("tokens", {"name": "release-team", "role": "approver"})
+    console.sign_in("approvals")
+
+    console.button("Reject drop_table for ops").click()
+    console.confirm("Reject")
+    console.dismiss("Rejected")
+    console.button("Reassign deploy for ops").click()
+    console.dialog.get_by_label("token").fill("release-team")
+    console.confirm("Reassign")
+    console.dismiss("assigned to release-team")
+
+    assert plane.call(f"approvals/{drop}")["state"] == "rejected"
+    reassigned = plane.call(f"approvals/{deploy}")
+    assert (reassigned["state"], reassigned["approver"]) == ("pending", "release-team")
+
+
+def test_a_revocations_receipt_lists_the_actions_that_it_cancelled(console, plane, ask):
+    ask(plane.grant(name="ops"), "deploy")
+    console.sign_in()
+
+    console.button("Revoke ops").click()
+    console.confirm("Revoke")
+    expect(console.dialog).to_contain_text("Cancelled: 1 action")
+    console.dialog.get_by_role("link", name="deploy").click()
+    expect(console.main.get_by_role("article")).to_contain_text("It was cancelled before it ran")

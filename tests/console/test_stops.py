@@ -1,0 +1,116 @@
+"""Stopping real streams from the console: the preview, the stop and its receipt."""
+
+import re
+
+from playwright.sync_api import expect
+
+
+def test_revoking_ends_a_running_stream_and_shows_the_receipt(console, plane, start_stream):
+    team = plane.grant(name="team")
+    stream = start_stream(plane.grant(name="worker", parent="team"))
+    bystander = start_stream(plane.grant(name="bystander"))
+    console.sign_in()
+    expect(console.row("team").locator("[data-label='Tokens/s']")).to_have_text(re.compile(r"^\d"))
+
+    console.button("Revoke team").click()
+    expect(console.dialog.get_by_role("listitem")).to_have_text(["team", "team/worker"])
+    stream.until_it_flows()
+
+    console.confirm("Revoke", reason="runaway loop")
+    receipt = console.dialog.get_by_role("region", name="Receipt")
+    expect(receipt.get_by_role("status")).to_contain_text("1 of 1 gate confirmed")
+    expect(receipt).to_contain_text("runaway loop")
+    expect(receipt.locator("td[data-label='Requests cut']")).to_have_text("1")
+    expect(receipt.locator("td[data-label='Still open']")).to_have_text("0")
+    stream.until_refused_as("revoked")
+    bystander.until_it_flows()
+    assert team.show()["state"] == "revoked"
+
+    console.dismiss("Complete")
+    expect(console.row("team")).to_contain_text("Revoked")
+    console.go("stops")
+    expect(console.main.get_by_role("img", name="Stop latency").locator("circle")).to_have_count(1)
+    console.main.get_by_role("link", name="Revoke team").click()
+    expect(console.main.get_by_role("region", name="Receipt")).to_contain_text("runaway loop")
+
+
+def test_the_fleet_switch_holds_every_stream_until_it_is_resumed(console, plane, start_stream):
+    grant = plane.grant()
+    stream = start_stream(grant)
+    console.sign_in()
+
+    console.button("Pause all").click()
+    console.confirm("Pause")
+    console.dismiss("1 of 1 gate confirmed")
+    stream.until_refused_as("paused")
+    expect(console.page.get_by_role("alert")).to_contain_text("The whole fleet is paused")
+    expect(console.row(grant.name)).to_contain_text("with the whole fleet")
+
+    console.button("Resume all").click()
+    console.confirm("Resume")
+    console.dismiss("1 of 1 gate confirmed")
+    stream.until_it_flows()
+    expect(console.page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_keyboard_alone_finds_pauses_and_resumes_a_grant(console, plane, start_stream):
+    plane.grant(name="bystander")
+    stream = start_stream(plane.grant(name="crawler"))
+    console.sign_in()
+    keyboard = console.page.keyboard
+
+    expect(console.row("bystander")).to_be_visible()
+    keyboard.type("/crawl")
+    expect(console.main.locator("tbody tr")).to_have_text([re.compile("^crawler")])
+    keyboard.press("ArrowDown")
+    keyboard.press("Tab")
+    # Held down, it repeats, which must not confirm the dialog that it opened.
+    keyboard.down("Enter")
+    keyboard.down("Enter")
+    keyboard.up("Enter")
+    expect(console.dialog.get_by_role("button")).to_have_text(["Cancel", "Pause"])
+    keyboard.press("Enter")
+    expect(console.dialog.get_by_role("status")).to_contain_text("Complete")
+    stream.until_refused_as("paused")
+
+    keyboard.press("Escape")
+    expect(console.button("Resume crawler")).to_be_focused()
+    keyboard.press("Enter")
+    expect(console.dialog.get_by_role("heading", name="Resume crawler")).to_be_visible()
+    keyboard.press("Enter")
+    stream.until_it_flows()
+
+
+def test_resuming_does_not_undo_a_newer_pause(console, plane):
+    console.expects_failed_requests = True
+    grant = plane.grant()
+    grant.act("pause")
+    console.sign_in()
+
+    console.button(f"Resume {grant.name}").click()
+    grant.act("resume")
+    grant.act("pause", reason="a second incident")
+    console.confirm("Resume")
+
+    expect(console.dialog.get_by_role("alert")).to_contain_text("Nothing was changed")
+    assert grant.show()["state"] == "paused"
+
+
+def test_a_stop_whose_answer_is_lost_is_unknown_and_safe_to_repeat(console, plane):
+    console.expects_failed_requests = True
+    grant = plane.grant()
+    console.sign_in()
+
+    def lose_the_answer(route):
+        route.fetch()
+        route.abort()
+
+    console.page.route(re.compile(r"/pause\?wait_ms"), lose_the_answer, times=1)
+    console.button(f"Pause {grant.name}").click()
+    console.confirm("Pause")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("Outcome unknown")
+    [first] = plane.call("fleet")["recent_stops"]
+
+    console.button("Try again").click()
+    expect(console.dialog.get_by_role("link", name=str(first), exact=True)).to_be_visible()
+    assert plane.call("fleet")["recent_stops"] == [first]
