@@ -71,7 +71,7 @@ limits! {
     /// All of a policy's regular expressions, compiled.
     PATTERN_BYTES "pattern_bytes" = 1 << 20;
     /// The work of one action's conditions. Past it, the action asks.
-    RULING_STEPS "ruling_steps" = 50_000;
+    RULING_STEPS "ruling_steps" = 100_000;
     REDACTED_FIELDS "redacted_fields" = 64;
     /// The regression set. The second is also the limit of a request that changes it or the policy.
     CASES "cases" = 2000;

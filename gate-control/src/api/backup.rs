@@ -16,6 +16,8 @@ use crate::ledger::Permission;
 use crate::problem::Result;
 use crate::store::{Folder, Location, StoreError};
 
+pub(super) const MEDIA_TYPE: &str = "application/vnd.sqlite3";
+
 pub(super) async fn download(State(api): State<Api>, caller: Caller) -> Result<Response> {
     caller.read(Permission::Administer, |_, _| Ok(())).await?;
     // So that the copy has all the usage that gates have reported.
@@ -29,7 +31,7 @@ pub(super) async fn download(State(api): State<Api>, caller: Caller) -> Result<R
     let (file, length) = copied.await.map_err(failed)?.map_err(failed)?;
     // The length lets a client tell a whole backup from one that was cut short.
     let headers = [
-        (header::CONTENT_TYPE, "application/vnd.sqlite3".to_owned()),
+        (header::CONTENT_TYPE, MEDIA_TYPE.to_owned()),
         (header::CONTENT_LENGTH, length.to_string()),
     ];
     Ok((headers, Body::from_stream(ReaderStream::new(tokio::fs::File::from_std(file))))

@@ -9,8 +9,8 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use super::Api;
 use super::types::{ErrorBody, IDEMPOTENCY_KEY, Wait};
+use super::{Api, backup};
 use crate::ledger::Permission;
 
 const JSON: &str = "application/json";
@@ -27,7 +27,7 @@ pub(super) struct Route {
     permission: Option<Permission>,
     query: Option<Describe>,
     body: Option<Describe>,
-    /// Any one of these, or bytes if there is none.
+    /// Any one of these, or a backup if there is none.
     answers: Vec<Describe>,
     statuses: &'static [u16],
     /// What `{action}` can be.
@@ -98,7 +98,7 @@ impl Route {
 
     fn operation(&self, schemas: &mut SchemaGenerator) -> Value {
         let content = match &Vec::from_iter(self.answers.iter().map(|it| it(schemas)))[..] {
-            [] => json!({ "application/octet-stream": {} }),
+            [] => json!({ backup::MEDIA_TYPE: {} }),
             [schema] => json!({ JSON: { "schema": schema } }),
             several => json!({ JSON: { "schema": { "anyOf": several } } }),
         };

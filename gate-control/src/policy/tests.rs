@@ -210,7 +210,7 @@ fn a_costly_condition_is_cut_short_and_asks() {
 #[test]
 fn a_deep_condition_is_refused_and_deep_arguments_are_not() {
     for condition in [
-        format!("{}true{}", "(".repeat(2000), ")".repeat(2000)),
+        format!("{}true{}", "!(".repeat(1300), ")".repeat(1300)),
         format!("{}1{} == []", "[".repeat(2000), "]".repeat(2000)),
         format!("1{} > 0", "+1".repeat(2000)),
         format!("action.arguments{}", ".a".repeat(2000)),

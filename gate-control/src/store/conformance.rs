@@ -5,8 +5,9 @@ use std::path::Path;
 
 use super::{Appended, Folder, Head, Storage, Store};
 use crate::api::types::{Action, ActionRequest};
+use crate::ledger::tests::approvals::{ask, decision, policy, step};
 use crate::ledger::tests::{act, assert_same, create, founded, run};
-use crate::ledger::{Digest, Entry, Ledger, Request};
+use crate::ledger::{Digest, Entry, Ledger, Move, Request};
 use crate::plane::Record;
 
 pub(super) trait Engine {
@@ -35,6 +36,7 @@ macro_rules! conformance_suite {
             an_append_of_megabytes_is_whole,
             receipts_outlast_the_process_and_the_last_one_counts,
             erased_text_is_gone_and_the_chain_still_verifies,
+            approvals_keep_their_texts_until_their_grant_is_erased,
             a_backup_has_the_state_the_log_and_the_receipts
         );
     };
@@ -227,6 +229,34 @@ pub(super) fn erased_text_is_gone_and_the_chain_still_verifies<E: Engine>() {
     fixture.tidy();
     assert!(!fixture.engine.holds("doomed") && fixture.engine.holds("kept-599"));
     fixture.check(fixture.engine.open());
+}
+
+pub(super) fn approvals_keep_their_texts_until_their_grant_is_erased<E: Engine>() {
+    let mut fixture = Fixture::<E>::new();
+    fixture.write([policy(""), create("a", None), create("b", None)]);
+    fixture.write([ask("a", "doomed tool", "1"), ask("b", "kept tool", "1")]);
+    let ids = Vec::from_iter(fixture.ledger.approvals().iter().map(|it| it.id));
+    let save = |key, id, run: &str| step(key, id, Move::SaveRun(run.into()));
+    for request in [
+        save("key of a", ids[0], "doomed run"),
+        save("key of b", ids[1], "first run"),
+        save("key of b", ids[1], "second run"),
+        step("admin", ids[1], decision(false)),
+        because("a", Action::Revoke, "done"),
+        because("a", Action::Erase, "asked to"),
+    ] {
+        fixture.write([request]);
+        fixture.check(fixture.engine.open());
+        fixture.tidy();
+        fixture.check(fixture.engine.open());
+    }
+    assert!(!fixture.engine.holds("doomed") && fixture.engine.holds("kept tool"));
+
+    let folder = tempfile::tempdir().unwrap();
+    let backup = folder.path().join("backup");
+    Folder::blank(&backup).unwrap();
+    fixture.engine.back_up(&backup);
+    fixture.check(Store::open(&backup).unwrap());
 }
 
 pub(super) fn a_backup_has_the_state_the_log_and_the_receipts<E: Engine>() {

@@ -11,6 +11,7 @@ use crate::support::*;
 enum Caller {
     Admin,
     Operator,
+    Approver,
     Viewer,
     GateRole,
     /// The key of `team`, the parent of every grant that the table names.
@@ -19,15 +20,19 @@ enum Caller {
     NoToken,
 }
 
-const CALLERS: [Caller; 7] = [NoToken, WrongToken, Agent, GateRole, Viewer, Operator, Admin];
+const CALLERS: [Caller; 8] =
+    [NoToken, WrongToken, Agent, GateRole, Viewer, Approver, Operator, Admin];
 const ADMIN: &[Caller] = &[Admin];
 const WRITERS: &[Caller] = &[Admin, Operator];
 const WRITERS_AND_AGENT: &[Caller] = &[Admin, Operator, Agent];
-const READERS: &[Caller] = &[Admin, Operator, Viewer];
-const READERS_AND_AGENT: &[Caller] = &[Admin, Operator, Viewer, Agent];
-const AUTHENTICATED: &[Caller] = &[Admin, Operator, Viewer, GateRole, Agent];
+const AGENT: &[Caller] = &[Agent];
+const DECIDERS: &[Caller] = &[Admin, Approver];
+const READERS: &[Caller] = &[Admin, Operator, Approver, Viewer];
+const READERS_AND_AGENT: &[Caller] = &[Admin, Operator, Approver, Viewer, Agent];
+const AUTHENTICATED: &[Caller] = &[Admin, Operator, Approver, Viewer, GateRole, Agent];
 
-/// In its path and body, `@` stands for a name that is new at each call.
+/// In its path and body, `@` stands for a name that is new at each call, and `APPROVAL` for a
+/// request that the agent has just made.
 struct Route {
     method: &'static str,
     path: String,
@@ -45,6 +50,7 @@ fn routes() -> Vec<Route> {
     let get = |path, allowed| route("GET", path, Value::Null, allowed);
     let post = |path: &str, body, allowed| route("POST", path, body, allowed);
     let row = json!({ "row": 1, "grant": { "name": "team/imported-@" } });
+    let case = json!({ "name": "@", "expect": "ask", "action": { "tool": "pay" } });
     let mut routes = vec![
         get("whoami", AUTHENTICATED),
         get("grants", READERS_AND_AGENT),
@@ -62,6 +68,22 @@ fn routes() -> Vec<Route> {
         post("fleet/resume", Value::Null, WRITERS),
         post("tokens", json!({ "name": "new-@", "role": "viewer" }), ADMIN),
         post("tokens/@/revoke", Value::Null, ADMIN),
+        post("explain", json!({ "key_sha256": "0".repeat(64) }), READERS),
+        get("approvals", READERS_AND_AGENT),
+        get("approvals/stats", READERS),
+        get("approvals/APPROVAL", READERS_AND_AGENT),
+        get("approvals/APPROVAL/state", AGENT),
+        post("approvals", json!({ "action": call("@") }), AGENT),
+        post("approvals/APPROVAL/approve", Value::Null, DECIDERS),
+        post("approvals/APPROVAL/reject", Value::Null, DECIDERS),
+        post("approvals/APPROVAL/reassign", json!({ "to": "admin" }), &[Admin, Operator, Approver]),
+        post("approvals/APPROVAL/state", json!({ "state": 1 }), AGENT),
+        post("approvals/APPROVAL/claim", json!({ "action": call("@") }), AGENT),
+        post("approvals/APPROVAL/outcome", json!({ "succeeded": true }), AGENT),
+        get("policy", READERS),
+        get("policy/cases", READERS),
+        post("policy", json!({ "text": "# @" }), ADMIN),
+        post("policy/cases", json!({ "add": [case] }), ADMIN),
     ];
     for action in ["pause", "resume", "revoke", "release"] {
         for dry_run in [false, true] {
@@ -90,6 +112,8 @@ fn routes() -> Vec<Route> {
 fn each_route_serves_its_own_callers_and_changes_nothing_for_the_rest() {
     let plane = Plane::start(LONG_LEASE);
     let (admin, callers) = (plane.admin(), credentials(&plane));
+    let agent = callers.iter().find(|(caller, _)| *caller == Agent).unwrap();
+    let agent = Api::new(plane.url(), agent.1.as_deref());
     let receipt = admin.act("team", "resume").id.to_string();
     let revision = || admin.get("/v1/fleet").ok::<Fleet>().revision;
     let mut names = (0..).map(|n| format!("n{n}"));
@@ -98,9 +122,14 @@ fn each_route_serves_its_own_callers_and_changes_nothing_for_the_rest() {
     for Route { method, path, body, allowed } in routes() {
         let mut name = None;
         for (caller, token) in &callers {
-            let target = name.get_or_insert_with(|| prepare(&admin, &path, names.next().unwrap()));
+            let (target, approval) = &*name.get_or_insert_with(|| {
+                let name = prepare(&admin, &path, names.next().unwrap());
+                let approval = prepare_approval(&admin, &agent, &path, &name);
+                (name, approval)
+            });
             let body = serde_json::from_str(&body.to_string().replace('@', target)).unwrap();
             let path = path.replace('@', target).replace("RECEIPT", &receipt);
+            let path = path.replace("APPROVAL", approval);
             let before = revision();
 
             let answer = Api::new(plane.url(), token.as_deref()).send(method, &path, &body);
@@ -120,6 +149,25 @@ fn each_route_serves_its_own_callers_and_changes_nothing_for_the_rest() {
 }
 
 #[test]
+fn table_has_every_route_of_the_openapi_document() {
+    let plane = Plane::start(LONG_LEASE);
+    let document: Value = Api::new(plane.url(), None).get("/v1/openapi.json").ok();
+    let fits = |template: &str, path: &str| {
+        let mut words = path.split('/');
+        let mut next_fits =
+            |it: &str| words.next().is_some_and(|word| it.starts_with('{') || it == word);
+        template.split('/').all(&mut next_fits) && words.next().is_none()
+    };
+    for (template, operations) in document["paths"].as_object().unwrap() {
+        for method in operations.as_object().unwrap().keys() {
+            let is_it =
+                |it: &Route| it.method.eq_ignore_ascii_case(method) && fits(template, &it.path);
+            assert!(routes().iter().any(is_it), "{method} {template}");
+        }
+    }
+}
+
+#[test]
 fn whoami_names_each_caller() {
     let plane = Plane::start(LONG_LEASE);
     let roles: Vec<String> = (credentials(&plane).iter())
@@ -127,7 +175,7 @@ fn whoami_names_each_caller() {
         .map(|(_, token)| Api::new(plane.url(), token.as_deref()).get("/v1/whoami"))
         .map(|answer| answer.ok::<Identity>().role)
         .collect();
-    assert_eq!(roles, ["agent", "gate", "viewer", "operator", "admin"]);
+    assert_eq!(roles, ["agent", "gate", "viewer", "approver", "operator", "admin"]);
 }
 
 #[test]
@@ -173,12 +221,13 @@ fn agents_key_reaches_nothing_outside_its_subtree() {
 }
 
 /// Creates `team` too.
-fn credentials(plane: &Plane) -> [(Caller, Option<String>); 7] {
+fn credentials(plane: &Plane) -> [(Caller, Option<String>); 8] {
     let admin = plane.admin();
     CALLERS.map(|caller| {
         let token = match caller {
             Admin => plane.token("admin"),
             Operator => admin.create_token("operator", "operator"),
+            Approver => admin.create_token("approver", "approver"),
             Viewer => admin.create_token("viewer", "viewer"),
             GateRole => plane.token("gate"),
             Agent => admin.create("team"),
@@ -200,4 +249,22 @@ fn prepare(admin: &Api, path: &str, name: String) -> String {
         admin.act(&grant, "revoke");
     }
     name
+}
+
+fn call(name: &str) -> Value {
+    action("pay", name, json!([name]))
+}
+
+/// The same for the request that `path` names, if any. Returns its id.
+fn prepare_approval(admin: &Api, agent: &Api, path: &str, name: &str) -> String {
+    let Some((_, step)) = path.split_once("APPROVAL") else { return String::new() };
+    let id = agent.ask(&call(name)).id;
+    agent.step(&id, "state", json!({ "state": 0 })).ok::<Value>();
+    if matches!(step, "/claim" | "/outcome") {
+        admin.step(&id, "approve", Value::Null).ok::<Value>();
+    }
+    if step == "/outcome" {
+        agent.claim(&id, &call(name)).unwrap();
+    }
+    id
 }

@@ -8,6 +8,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod approvals;
 mod bad_input;
 mod bench;
 mod bounds;
@@ -16,6 +17,7 @@ mod chaos;
 mod clock;
 mod data_folder;
 mod delegation;
+mod diagnosis;
 mod durability;
 #[cfg(feature = "etcd")]
 mod etcd;
@@ -25,6 +27,7 @@ mod imports;
 mod leases;
 mod life_cycle;
 mod lost_update;
+mod policies;
 mod records;
 mod recovery;
 #[cfg(feature = "etcd")]

@@ -8,6 +8,7 @@ use gate_core::protocol::Instant;
 use gate_core::{Gate, Reason, Verdict};
 use serde_json::json;
 
+use crate::approvals::assert_claimed_once_through;
 use crate::budgets::assert_shared_exactly_through;
 use crate::imports::import;
 use crate::support::*;
@@ -39,6 +40,13 @@ fn revoke_through_one_replica_is_confirmed_by_gates_on_the_other() {
     let copy = wait_for("the receipt on the other replica", there, |copy| copy.complete);
     assert_eq!(outcome(&copy, "far").0, Outcome::Confirmed);
     assert!(!second.data().join("admin.token").exists());
+}
+
+#[test]
+fn approval_is_decided_on_one_replica_and_claimed_once_over_both() {
+    let etcd = Etcd::start(1, &[]);
+    let [first, second] = etcd.replicas(LONG_LEASE);
+    assert_claimed_once_through(&[&first, &second]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ mod apply;
 mod decide;
 mod register;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::sync::Arc;
 

@@ -1,1 +1,334 @@
+//! Tests of approvals, and the requests that the store's tests share.
 
+use std::collections::HashSet;
+
+use fastrand::Rng;
+
+use super::*;
+use crate::api::types::{Action, ActionRequest, Code, Facts, NewGrant, NewToken, Role, State};
+use crate::ledger::tests::{START, act, assert_same, create, founded, replay, request};
+use crate::ledger::{Command, Decision, Entry, Event, Ledger, Request, RulesChange};
+use crate::limits;
+use crate::policy::Policy;
+use crate::problem::Result;
+
+const POLICY: &str = "
+[defaults]
+approver = 'lead'
+backup = 'on-call'
+escalate_after = '10m'
+deadline = '1h'
+valid_for = '5m'
+[tools.search]
+tier = 'automatic'
+[tools.deploy]
+tier = 'ask'
+hold_tokens = true
+";
+
+/// The grant's key asks, under version 1 of the policy. Calls of one tool share a fingerprint.
+pub(crate) fn ask(grant: &str, tool: &str, call_id: &str) -> Request {
+    let action = ToolCall { tool: tool.into(), call_id: call_id.into(), ..ToolCall::default() };
+    let facts = Facts { action: action.clone().into(), ..Facts::default() };
+    let asking = Asking {
+        text: RequestText { action, fingerprint: Digest::of(tool), ..RequestText::default() },
+        digest: Digest::of(tool),
+        process: None,
+        bytes: 100,
+        ruling: Policy::parse(POLICY).unwrap().decide(&facts),
+        policy_version: 1,
+    };
+    request(&format!("key of {grant}"), Command::Ask(Box::new(asking)), "")
+}
+
+pub(crate) fn step(secret: &str, id: ApprovalId, wanted: Move) -> Request {
+    request(secret, Command::Approval { id: id.to_string(), wanted }, "")
+}
+
+pub(crate) fn policy(text: &str) -> Request {
+    let change = RulesChange { policy: Some(text.into()), ..RulesChange::default() };
+    request("admin", Command::Rules(change), "")
+}
+
+pub(crate) fn decision(approves: bool) -> Move {
+    Move::Decide { approves, reason: Some("because".into()) }
+}
+
+struct World {
+    ledger: Ledger,
+    log: Vec<Entry>,
+    now: Timestamp,
+}
+
+impl World {
+    /// With the grants `a`, `a/sub` which `a` delegated, and `b`.
+    fn new() -> Self {
+        let (ledger, first) = founded();
+        let mut world = Self { ledger, log: vec![first], now: START };
+        let approvers = ["lead", "on-call", "other"].map(|name| {
+            let new = NewToken { name: name.into(), role: Role::Approver };
+            request("admin", Command::CreateToken(new), name)
+        });
+        let sub = Command::Create(NewGrant { name: "sub".into(), ..NewGrant::default() });
+        let sub = request("key of a", sub, "key of a/sub");
+        let rest = [create("a", None), sub, create("b", None), policy(POLICY)];
+        approvers.iter().chain(&rest).for_each(|request| world.run(request).unwrap());
+        world
+    }
+
+    fn run(&mut self, request: &Request) -> Result<()> {
+        self.pass(0);
+        let Decision::Applied(entry) = self.ledger.execute(request, self.now)? else {
+            panic!("not a repeat");
+        };
+        self.log.push(entry);
+        Ok(())
+    }
+
+    fn pass(&mut self, minutes: i64) {
+        self.now += SignedDuration::from_mins(minutes);
+        if let due = self.ledger.due(self.now)
+            && !due.is_empty()
+        {
+            self.log.push(self.ledger.record(self.now, due));
+        }
+    }
+
+    fn ask(&mut self, grant: &str, tool: &str, call_id: &str) -> ApprovalId {
+        self.run(&ask(grant, tool, call_id)).unwrap();
+        let grant = self.ledger.tree.named(grant).unwrap().id;
+        self.ledger.approvals.calls(grant, call_id).next().unwrap().id
+    }
+
+    fn decide(&mut self, who: &str, id: ApprovalId, approves: bool) -> Result<(), Code> {
+        self.run(&step(who, id, decision(approves))).map_err(|problem| problem.code)
+    }
+
+    /// Fails with the denial's reason.
+    fn claim(&mut self, id: ApprovalId) -> Result<(), String> {
+        let Approval { grant, terms, .. } = self.get(id);
+        let key = format!("key of {}", self.ledger.name_of(*grant));
+        let claim = step(&key, id, Move::Claim { digest: terms.digest, process: None });
+        self.run(&claim).map_err(|it| it.denial.map_or(it.message, |denial| denial.reason))
+    }
+
+    fn act(&mut self, name: &str, action: Action) {
+        self.run(&act(name, action, ActionRequest::default())).unwrap();
+    }
+
+    fn get(&self, id: ApprovalId) -> &Approval {
+        self.ledger.approvals.get(id).unwrap()
+    }
+
+    fn state_of(&self, grant: &str) -> State {
+        self.ledger.state(self.ledger.tree.named(grant).unwrap().id).0
+    }
+}
+
+#[test]
+fn a_request_escalates_to_its_backup_and_then_expires() {
+    let mut world = World::new();
+    let [first, second] = ["1", "2"].map(|call| world.ask("a", "pay", call));
+    world.pass(9);
+    assert_eq!(world.decide("on-call", first, true), Err(Code::Forbidden));
+    world.pass(1);
+    assert_eq!(world.decide("other", first, true), Err(Code::Forbidden));
+    world.decide("on-call", first, true).unwrap();
+    assert_eq!(world.decide("lead", first, false), Err(Code::Conflict));
+
+    world.pass(5);
+    assert_eq!(world.claim(first).unwrap_err(), "approval_expired");
+    assert!(world.get(second).is_pending());
+    world.pass(45);
+    assert_eq!(world.decide("lead", second, true), Err(Code::Conflict));
+    assert_ne!(world.ask("a", "pay", "2"), second);
+}
+
+#[test]
+fn a_hold_lasts_until_the_last_decision_and_bars_no_claim() {
+    let mut world = World::new();
+    let [first, second] = ["1", "2"].map(|call| world.ask("a", "deploy", call));
+    assert!(world.ledger.concerns_gates(world.log.last().unwrap()));
+    world.decide("lead", first, true).unwrap();
+    assert_eq!(
+        [world.state_of("a/sub"), world.state_of("b")],
+        [State::AwaitingApproval, State::Active]
+    );
+
+    world.claim(first).unwrap();
+    assert!(!world.ledger.concerns_gates(world.log.last().unwrap()));
+    world.decide("lead", second, false).unwrap();
+    assert_eq!(world.state_of("a/sub"), State::Active);
+}
+
+#[test]
+fn a_pause_delays_a_claim_and_every_other_stop_voids_it() {
+    let approved = || {
+        let mut world = World::new();
+        let ids = ["a/sub", "b"].map(|grant| world.ask(grant, "search", "1"));
+        (world, ids)
+    };
+    let (mut world, [id, _]) = approved();
+    world.act("a", Action::Pause);
+    assert_eq!(world.claim(id).unwrap_err(), "paused");
+    world.act("a", Action::Resume);
+    world.claim(id).unwrap();
+
+    for (action, reason) in [(Action::Revoke, "revoked"), (Action::Complete, "completed")] {
+        let (mut world, [id, bystander]) = approved();
+        world.act("a", action);
+        assert_eq!(world.claim(id).unwrap_err(), reason);
+        world.claim(bystander).unwrap();
+    }
+
+    let (mut world, [id, _]) = approved();
+    let expires = |when: &str| ActionRequest { expires: Some(when.into()), ..Default::default() };
+    world.run(&act("a", Action::Extend, expires("1m"))).unwrap();
+    world.pass(1);
+    world.run(&act("a", Action::Extend, expires("never"))).unwrap();
+    assert_eq!(world.claim(id).unwrap_err(), "grant_stopped");
+
+    let (mut world, [id, _]) = approved();
+    world.act("a/sub", Action::Rotate);
+    assert_eq!(world.get(id).void_because, Some(VoidCause::KeyRotated));
+
+    let (mut world, [id, _]) = approved();
+    world.ledger.record(START, vec![Event::Restored { history: 2 }.into()]);
+    assert_eq!(world.claim(id).unwrap_err(), "restored");
+}
+
+#[test]
+fn only_a_different_policy_voids_approvals_and_outdates_rulings() {
+    let mut world = World::new();
+    let id = world.ask("a", "search", "1");
+    world.run(&policy(POLICY)).unwrap();
+    assert_eq!(world.get(id).state, ApprovalState::Approved);
+
+    world.run(&policy("")).unwrap();
+    assert_eq!(world.claim(id).unwrap_err(), "policy_changed");
+    assert_eq!(world.run(&ask("a", "search", "2")).unwrap_err().code, Code::VersionMismatch);
+}
+
+#[test]
+fn a_rejection_binds_the_whole_family_and_repeats_pause_the_asker() {
+    let mut world = World::new();
+    let rejected = world.ask("a/sub", "pay", "1");
+    world.decide("lead", rejected, false).unwrap();
+    assert_eq!(world.ask("a/sub", "pay", "1"), rejected);
+
+    for (grant, call) in [("a", "2"), ("a/sub", "3"), ("a/sub", "4")] {
+        assert_eq!(world.state_of("a/sub"), State::Active);
+        let repeat = world.ask(grant, "pay", call);
+        assert_eq!(world.get(repeat).repeat_of(), Some(rejected));
+        assert_eq!(world.claim(repeat).unwrap_err(), "rejected");
+    }
+    assert_eq!([world.state_of("a"), world.state_of("a/sub")], [State::Active, State::Paused]);
+    assert!(!world.run(&ask("a/sub", "pay", "5")).unwrap_err().denial.unwrap().retryable);
+    let strangers = world.ask("b", "pay", "1");
+    assert!(world.get(strangers).is_pending());
+}
+
+#[test]
+fn a_call_id_names_one_action() {
+    let mut world = World::new();
+    let first = world.ask("a", "pay", "1");
+    let second = world.ask("a", "search", "1");
+    assert_eq!(world.get(first).void_because, Some(VoidCause::ActionChanged));
+
+    world.claim(second).unwrap();
+    assert_eq!(world.ask("a", "search", "1"), second);
+    let refusal = world.run(&ask("a", "pay", "1")).unwrap_err();
+    assert_eq!(refusal.denial.unwrap().reason, "already_claimed");
+}
+
+#[test]
+fn a_flood_fills_only_its_own_tree_and_pushes_out_only_routine_requests() {
+    let mut world = World::new();
+    let (rejected, unknown) = (world.ask("a", "pay", "no"), world.ask("a", "search", "lost"));
+    world.decide("lead", rejected, false).unwrap();
+    world.claim(unknown).unwrap();
+    let flood = |world: &mut World, round: u64| {
+        let mut request = ask("a/sub", "search", "");
+        for number in 0..limits::TREE_APPROVALS.max {
+            let Command::Ask(asking) = &mut request.command else { panic!() };
+            asking.text.action.call_id = format!("{round}-{number}");
+            world.run(&request).unwrap();
+        }
+    };
+    flood(&mut world, 0);
+    assert_eq!(world.run(&ask("a", "search", "x")).unwrap_err().code, Code::Busy);
+    let oldest = world.ask("b", "search", "x");
+
+    for round in 1..=limits::KEPT_APPROVALS.max / limits::TREE_APPROVALS.max {
+        world.pass(5);
+        flood(&mut world, round);
+    }
+    world.pass(5);
+
+    assert_eq!(world.ledger.approvals.iter().count() as u64, limits::KEPT_APPROVALS.max + 2);
+    assert!(world.ledger.approvals.get(oldest).is_none());
+    assert_eq!(world.claim(rejected).unwrap_err(), "rejected");
+    assert_eq!(world.claim(unknown).unwrap_err(), "already_claimed");
+}
+
+#[test]
+fn an_old_rejection_loses_its_stored_run_and_nothing_else() {
+    let mut world = World::new();
+    let run = Move::SaveRun("x".repeat(limits::RUN_BYTES.count()));
+    let rejected = (0..limits::KEPT_APPROVAL_BYTES.max / limits::RUN_BYTES.max).map(|number| {
+        let id = world.ask("a", &format!("tool{number}"), &number.to_string());
+        world.run(&step("key of a", id, run.clone())).unwrap();
+        world.decide("lead", id, false).unwrap();
+        id
+    });
+    let [oldest, next, ..] = Vec::from_iter(rejected)[..] else { panic!() };
+    assert!(world.get(oldest).text.run.is_none() && world.get(next).text.run.is_some());
+    let repeat = world.ask("a", "tool0", "again");
+    assert_eq!(world.get(repeat).repeat_of(), Some(oldest));
+}
+
+#[test]
+fn in_any_order_an_action_is_claimed_once_and_only_while_all_is_well() {
+    let mut claims = 0;
+    for seed in 0..40 {
+        let (mut rng, mut world, mut claimed) =
+            (Rng::with_seed(seed), World::new(), HashSet::new());
+        for _ in 0..120 {
+            let grant = ["a", "a/sub", "b"][rng.usize(..3)];
+            let ids =
+                Vec::from_iter(world.ledger.approvals.before(u64::MAX).take(4).map(|it| it.id));
+            match (rng.u8(..40), rng.choice(ids)) {
+                (0, _) => {
+                    let action = [Action::Pause, Action::Revoke, Action::Erase][rng.usize(..3)];
+                    _ = world.run(&act(grant, action, ActionRequest::default()));
+                }
+                (1..3, _) => _ = world.run(&act(grant, Action::Resume, ActionRequest::default())),
+                (3..6, _) => world.pass(rng.i64(..).rem_euclid(12)),
+                (6..14, Some(id)) => _ = world.decide("lead", id, rng.u8(..4) > 0),
+                (14..28, Some(id)) => {
+                    let before = world.get(id).clone();
+                    if world.claim(id).is_ok() {
+                        let state = world.ledger.state(before.grant).0;
+                        assert!(matches!(state, State::Active | State::AwaitingApproval), "{seed}");
+                        let ToolCall { tool, call_id, .. } = before.action().unwrap();
+                        assert!(before.decision.is_some() || tool == "search", "{seed}");
+                        assert!(before.claim_by() > Some(world.now), "{seed}");
+                        assert!(claimed.insert((before.grant, call_id.clone())), "{seed}");
+                    }
+                }
+                _ => {
+                    let tool = ["search", "deploy", "pay"][rng.usize(..3)];
+                    _ = world.run(&ask(grant, tool, &rng.u8(..12).to_string()));
+                }
+            }
+            for grant in world.ledger.tree.iter() {
+                let open = world.ledger.approvals.open().filter(|it| it.grant == grant.id);
+                let holds = open.filter(|it| it.holds_tokens_now()).count();
+                assert_eq!(grant.approval_holds as usize, holds, "{seed}");
+            }
+        }
+        assert_same(&replay(&world.log), &world.ledger);
+        claims += claimed.len();
+    }
+    assert!(claims > 100, "only {claims} claims were tested");
+}

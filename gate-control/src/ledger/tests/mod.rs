@@ -4,6 +4,7 @@ mod model;
 
 use jiff::Timestamp;
 
+pub(crate) use super::approvals::tests as approvals;
 use super::*;
 use crate::api::types::{Action, ActionRequest, Code, ImportRow, NewGrant, Role};
 use crate::limits;

@@ -1,8 +1,8 @@
 //! The JSON API over plain HTTP, so that tests see what any script would.
 
 use gate_control::api::types::{
-    Code, CreatedGrant, ErrorBody, Gates, Grant, GrantPage, IDEMPOTENCY_KEY, Problem, Receipt,
-    Verification,
+    Approval, Code, CreatedGrant, ErrorBody, Gates, Grant, GrantPage, IDEMPOTENCY_KEY, PolicyText,
+    Problem, Receipt, Verification,
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -152,6 +152,28 @@ impl Api {
         self.write("/v1/tokens", json!({ "name": name, "role": role })).key.unwrap()
     }
 
+    /// Returns its version.
+    #[track_caller]
+    pub fn apply_policy(&self, text: &str) -> u64 {
+        self.post("/v1/policy", json!({ "text": text })).ok::<PolicyText>().version
+    }
+
+    #[track_caller]
+    pub fn ask(&self, action: &Value) -> Approval {
+        self.post("/v1/approvals", json!({ "action": action })).ok()
+    }
+
+    pub fn step(&self, approval: &str, step: &str, body: Value) -> Answer {
+        self.post(&format!("/v1/approvals/{approval}/{step}"), body)
+    }
+
+    /// Fails with the denial's reason.
+    #[track_caller]
+    pub fn claim(&self, approval: &str, action: &Value) -> Result<(), String> {
+        let answer = self.step(approval, "claim", json!({ "action": action }));
+        if answer.is_success() { Ok(()) } else { Err(answer.problem().denial.unwrap().reason) }
+    }
+
     /// What `/v1/gates` says of the gate with this name.
     pub fn gate_state(&self, name: &str) -> Option<String> {
         let Gates { gates } = self.get("/v1/gates").ok();
@@ -161,6 +183,13 @@ impl Api {
     pub fn verify(&self) -> Verification {
         self.get("/v1/audit/verify").ok()
     }
+}
+
+pub fn action(tool: &str, call_id: &str, arguments: Value) -> Value {
+    json!({
+        "tool": tool, "call_id": call_id, "arguments": arguments, "plan_version": "1",
+        "effect": "some effect", "environment": { "workspace": "shop" },
+    })
 }
 
 pub fn grant_path(name: &str) -> String {

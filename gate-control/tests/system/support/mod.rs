@@ -17,7 +17,7 @@ use std::{fs, thread};
 pub use gate_control::chaos::Proxy;
 use gate_core::{Gate, Permit, Reason, Verdict};
 
-pub use self::api::{Answer, Api, grant_path};
+pub use self::api::{Answer, Api, action, grant_path};
 #[cfg(feature = "etcd")]
 pub use self::etcd::Etcd;
 pub use self::plane::Plane;
