@@ -67,6 +67,6 @@ function describe(event) {
 function title({ kind, approval, step, succeeded }) {
   if (!approval) return words(kind);
   const outcome = succeeded ? "succeeded" : "failed";
-  const label = words(`action_${step === "finished" ? outcome : step}`);
+  const label = words(`${kind}: ${step === "finished" ? outcome : step}`);
   return h("a", { href: link("approvals", approval) }, label);
 }

@@ -73,12 +73,12 @@ async function ask(context, action, { subject, path, effect, version }) {
   dialog.draw();
 }
 
-/** Gates go on confirming, and engines go on ending requests, after the answer. */
+/** After the answer, gates go on confirming, requests end and actions finish. */
 async function followReceipt(api, dialog) {
   while (!dialog.signal.aborted) {
     await rest(FOLLOW_PERIOD_MS);
     const shown = dialog.answer;
-    if (!shown || (shown.complete && !shown.gates.some((gate) => gate.open))) continue;
+    if (!shown) continue;
     const newer = await api.read(`receipts/${shown.id}`, {}, dialog.signal).catch(() => null);
     // A crash can lose a receipt that was complete.
     if (newer && dialog.answer === shown && (newer.complete || !shown.complete)) {
