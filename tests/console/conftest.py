@@ -109,7 +109,10 @@ def window():
     """One for all tests, since it is slow to open. Its tabs share no state."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
-        yield browser.new_context(viewport={"width": 1280, "height": 800})
+        context = browser.new_context(viewport={"width": 1280, "height": 800})
+        # It would close with its last tab.
+        context.new_page()
+        yield context
 
 
 @pytest.fixture

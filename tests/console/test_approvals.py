@@ -29,8 +29,8 @@ def test_an_approver_reads_the_whole_action_and_approves_it(console, plane, ask)
     assert decided["decided_by"] == "approver"
 
     console.go("audit")
-    expect(console.row("Action requested")).to_contain_text("tool refund")
-    expect(console.row("Action approved")).to_contain_text("matches the ticket")
+    expect(console.row("Approval: requested")).to_contain_text("tool refund")
+    expect(console.row("Approval: approved")).to_contain_text("matches the ticket")
 
 
 def test_rejecting_and_reassigning_touch_only_their_own_request(console, plane, ask):

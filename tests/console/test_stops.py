@@ -1,8 +1,25 @@
 """Stopping real streams from the console: the preview, the stop and its receipt."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
 
+import pytest
 from playwright.sync_api import expect
+
+
+@pytest.fixture
+def engine(plane):
+    """A process that holds a gate, and can be frozen."""
+    script = "import haltgate; gate = haltgate.Gate.connect(timeout=30); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | plane.gate_env
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
+        assert process.stdout.readline()
+        yield process
+        process.kill()
 
 
 def test_revoking_ends_a_running_stream_and_shows_the_receipt(console, plane, start_stream):
@@ -34,6 +51,19 @@ def test_revoking_ends_a_running_stream_and_shows_the_receipt(console, plane, st
     expect(console.main.get_by_role("region", name="Receipt")).to_contain_text("runaway loop")
 
 
+def test_a_receipt_is_not_complete_until_a_silent_gate_is_heard_from(console, plane, engine):
+    grant = plane.grant()
+    console.sign_in()
+    console.button(f"Revoke {grant.name}").click()
+    verdict = console.dialog.get_by_role("status")
+
+    engine.send_signal(signal.SIGSTOP)
+    console.confirm("Revoke")
+    expect(verdict).to_contain_text("Committed, but not complete")
+    engine.send_signal(signal.SIGCONT)
+    expect(verdict).to_contain_text("Complete in")
+
+
 def test_the_fleet_switch_holds_every_stream_until_it_is_resumed(console, plane, start_stream):
     grant = plane.grant()
     stream = start_stream(grant)
@@ -43,14 +73,15 @@ def test_the_fleet_switch_holds_every_stream_until_it_is_resumed(console, plane,
     console.confirm("Pause")
     console.dismiss("1 of 1 gate confirmed")
     stream.until_refused_as("paused")
-    expect(console.page.get_by_role("alert")).to_contain_text("The whole fleet is paused")
+    banner = console.page.get_by_role("alert").filter(has_text="The whole fleet is paused")
+    expect(banner).to_be_visible()
     expect(console.row(grant.name)).to_contain_text("with the whole fleet")
 
     console.button("Resume all").click()
     console.confirm("Resume")
     console.dismiss("1 of 1 gate confirmed")
     stream.until_it_flows()
-    expect(console.page.get_by_role("alert")).to_have_count(0)
+    expect(banner).to_have_count(0)
 
 
 def test_a_keyboard_alone_finds_pauses_and_resumes_a_grant(console, plane, start_stream):
@@ -60,7 +91,8 @@ def test_a_keyboard_alone_finds_pauses_and_resumes_a_grant(console, plane, start
     keyboard = console.page.keyboard
 
     expect(console.row("bystander")).to_be_visible()
-    keyboard.type("/crawl")
+    keyboard.press("/")
+    keyboard.insert_text("crawl")
     expect(console.main.locator("tbody tr")).to_have_text([re.compile("^crawler")])
     keyboard.press("ArrowDown")
     keyboard.press("Tab")
