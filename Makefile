@@ -25,7 +25,7 @@ export PATH := $(PATH):$(TOOLS)/bin
 test:
 	cargo test --locked $(FEATURES)
 
-# Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind and openssl.
+# Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind, openssl and promtool.
 test-bindings: control-plane python-package
 	$(PYTEST) tests/python tests/c
 

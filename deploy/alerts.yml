@@ -57,7 +57,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Writes that wait at {{ $labels.instance }}: {{ $value }}."
-          description: Look for a slow store, silent gates, or a client in a loop.
+          description: Look for gates that lag or have gone silent.
 
       - alert: HaltgateApprovalWaiting
         expr: max(haltgate_approval_longest_wait_seconds) > 900
