@@ -181,6 +181,10 @@ fn write_out(folder: &Path, found: &Suggestions) -> Result<(), Failure> {
 
 fn read_policy(path: &Path) -> Result<(String, Policy), Problem> {
     let text = text_file::read(path, POLICY_BYTES)?;
+    if text.trim().is_empty() {
+        let cure = "to make every tool ask, write `[defaults]` in it";
+        return Err(Code::Invalid.because(format!("{} is empty; {cure}", path.display())));
+    }
     let policy = Policy::parse(&text)
         .map_err(|problem| problem.code.because(format!("{}: {problem}", path.display())))?;
     Ok((text, policy))

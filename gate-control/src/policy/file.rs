@@ -28,7 +28,7 @@ struct File {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table, such as [tools.NAME] with a `tier`")]
 struct Section {
-    tier: Option<Spanned<TierName>>,
+    tier: Option<Text>,
     when: Option<Spanned<OneOrMany>>,
     approver: Option<Text>,
     backup: Option<Text>,
@@ -37,14 +37,6 @@ struct Section {
     valid_for: Option<Text>,
     hold_tokens: Option<bool>,
     redact: Option<Spanned<OneOrMany>>,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum TierName {
-    Automatic,
-    Conditional,
-    Ask,
 }
 
 enum OneOrMany {
@@ -85,26 +77,27 @@ impl Policy {
 
 impl Section {
     fn tier(&mut self, source: &Source<'_>, name: &Text, patterns: &mut Patterns) -> Result<Tier> {
+        const TIERS: &str = r#""automatic", "conditional" or "ask""#;
         let Some(tier) = &self.tier else {
-            let message = "this tool needs a `tier`: \"automatic\", \"conditional\" or \"ask\"";
-            return Err(source.invalid(name.span(), message));
+            return Err(source.invalid(name.span(), format!("this tool needs a `tier`: {TIERS}")));
         };
         let compile = |text: Text| {
             Condition::compile(text.get_ref(), source.line(text.span()), patterns)
                 .map_err(|problem| source.locate(text.span(), problem))
         };
-        match (tier.get_ref(), self.when.take()) {
-            (TierName::Automatic, None) => Ok(Tier::Automatic),
-            (TierName::Ask, None) => Ok(Tier::Ask),
-            (TierName::Conditional, Some(when)) => {
+        match (&*tier.get_ref().trim().to_lowercase(), self.when.take()) {
+            ("automatic", None) => Ok(Tier::Automatic),
+            ("ask", None) => Ok(Tier::Ask),
+            ("conditional", Some(when)) => {
                 items(when).into_iter().map(compile).collect::<Result<_>>().map(Tier::Conditional)
             }
-            (TierName::Conditional, None) => {
+            ("conditional", None) => {
                 Err(source.invalid(tier.span(), "a conditional tool needs a condition in `when`"))
             }
-            (_, Some(when)) => {
+            ("automatic" | "ask", Some(when)) => {
                 Err(source.invalid(when.span(), "`when` needs `tier = \"conditional\"`"))
             }
+            (other, _) => Err(source.invalid(tier.span(), format!("{other:?} is not {TIERS}"))),
         }
     }
 

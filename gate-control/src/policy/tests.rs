@@ -24,7 +24,7 @@ when = [
 ]
 
 [tools.deploy]
-tier = "ask"
+tier = "Ask"
 approver = "release"
 deadline = "10m"
 valid_for = "1m"
@@ -116,7 +116,7 @@ fn a_mistake_is_an_error_that_names_its_line() {
         ("\"4h\"", "\"0s\"", 6, "zero"),
         ("\"4h\"", "\"9999y\"", 6, "wait_seconds"),
         ("tier = \"automatic\"", "", 9, "needs a `tier`"),
-        ("\"automatic\"", "\"auto\"", 10, "unknown variant `auto`"),
+        ("\"automatic\"", "\"auto\"", 10, "\"auto\" is not"),
         ("\"automatic\"", "\"conditional\"", 10, "needs a condition"),
         ("\"conditional\"", "\"automatic\"", 14, "`when` needs"),
         ("<= 50'", "<='", 15, "not CEL"),
