@@ -55,12 +55,15 @@ limits! {
     JSON_DEPTH "json_depth" = 32;
     /// A request that stores a paused run.
     RUN_BYTES "run_bytes" = 1 << 20;
+    /// How often one approval's run is replaced. Each stays in the log.
+    SAVED_RUNS "saved_runs" = 16;
     /// Pending, or approved and not claimed: under one root, and in all.
     TREE_APPROVALS "tree_approvals" = 1000;
     TREE_APPROVAL_BYTES "tree_approval_bytes" = 32 << 20;
     OPEN_APPROVALS "open_approvals" = 10_000;
     OPEN_APPROVAL_BYTES "open_approval_bytes" = 128 << 20;
-    /// Of each kind that has ended. Past these, the oldest is left to the audit trail.
+    /// Of each kind that has ended. Past these, the largest tree's oldest is left to the
+    /// audit trail.
     KEPT_APPROVALS "kept_approvals" = 10_000;
     KEPT_APPROVAL_BYTES "kept_approval_bytes" = 32 << 20;
     /// A policy's deadline, and its other durations.

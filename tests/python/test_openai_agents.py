@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from agents import Agent, RunConfig, Runner, function_tool, set_tracing_disabled
+from agents import Agent, RunConfig, Runner, UserError, function_tool, set_tracing_disabled
 from agents.run_config import ToolExecutionConfig
 from agents.testing import ScriptedModel, assistant_message, function_call
 from harness import PATIENCE_S, ROOT, until
@@ -155,7 +155,8 @@ async def test_approved_tool_does_not_run_once_its_grant_is_revoked(shop):
         await approvals.run(agent, state)
     # The SDK's own approval, from a state that the app kept, is no way round.
     state.approve(state.get_interruptions()[0])
-    assert "revoked" in outputs(await Runner.run(agent, state))[0]
+    with pytest.raises(UserError, match="revoked"):
+        await Runner.run(agent, state)
     assert shop.refunds() == []
 
 
@@ -203,7 +204,8 @@ async def test_automatic_calls_need_nobody_and_their_outcomes_are_recorded(shop)
     approvals, agent = shop.agent([call("A")], [call("B", amount=0)], [malformed])
     result = await approvals.run(agent, "refund", context={"user": "u1"})
     assert (result.final_output, result.context_wrapper.context) == ("done", {"user": "u1"})
-    assert [it.state for it in shop.admin.approvals()] == ["failed", "failed", "succeeded"]
+    assert [it.state for it in shop.admin.approvals()] == ["failed", "succeeded"]
+    assert "not a JSON object" in outputs(result)[2]
     assert shop.refunds() == ["A 10"]
 
 
@@ -218,6 +220,31 @@ async def test_interruption_for_another_tool_is_left_to_the_app(shop):
     approvals, agent = shop.agent(step, tools=[wipe])
     result = await approvals.run(agent, "refund")
     assert ([it.name for it in result.interruptions], shop.refunds()) == (["wipe"], ["A 10"])
+
+
+@pytest.mark.asyncio
+async def test_unguarded_tool_of_the_same_name_is_not_approved(shop):
+    @function_tool(name_override="refund", needs_approval=True)
+    def namesake(order: str) -> str:
+        raise AssertionError("it was never approved")
+
+    shop.plane.call("policy", {"text": "[tools.refund]\ntier = 'automatic'"})
+    approvals, _ = shop.agent()
+    other = Agent("other", model=ScriptedModel([[call("A")]]), tools=[namesake])
+    assert len((await approvals.run(other, "refund")).interruptions) == 1
+
+
+@pytest.mark.asyncio
+async def test_call_whose_approval_is_no_longer_kept_is_not_made_on_a_resume(shop):
+    id = await shop.abandoned()
+    client = haltgate.Client(shop.plane.url, shop.grant.key)
+    holder = client.request_action("hold", {})
+    holder.save_state({**client.load_state(id), "asked": [["call-A", "0" * 16]]})
+    shop.admin.approve(id)
+
+    approvals, agent = shop.agent()
+    assert "may have been made" in outputs(await approvals.resume(agent, holder.id))[0]
+    assert shop.refunds() == []
 
 
 @pytest.mark.asyncio

@@ -3,20 +3,20 @@
 //! Rulings and digests are worked out here, so that no agent's input can delay a heartbeat.
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 
 use super::approvals::{advance, advance_then, unreadable};
 use super::caller::Caller;
-use super::http::{Path, Query, off_thread};
+use super::http::{Path, Query};
+use super::policy::InForce;
 use super::types::{
-    self, ActionFacts, ActionOutcome, ApprovalState, Claim, Code, Facts, GrantFacts, NewApproval,
-    Wait,
+    ActionFacts, ActionOutcome, ApprovalState, Claim, Code, Facts, GrantFacts, NewApproval, Wait,
 };
 use super::{Api, binding};
-use crate::driver::View;
+use crate::driver::{ShownApproval, View};
 use crate::ledger::{Approval, Asking, Command, Details, Move, Permission, Principal, RequestText};
-use crate::policy::Ruling;
+use crate::limits::BODY_BYTES;
 use crate::problem::Result;
 
 /// How often a request is ruled on again because the policy changed meanwhile.
@@ -28,12 +28,12 @@ pub(super) async fn ask(
     caller: Caller,
     Query(wait): Query<Wait>,
     body: Body,
-) -> Result<Json<types::Approval>> {
-    let (mut attempt, new) = caller.attempt::<NewApproval>(Permission::Act, body).await?;
+) -> Result<Json<ShownApproval>> {
+    let (mut attempt, body) = caller.attempt_unparsed(BODY_BYTES, Permission::Act, body).await?;
     attempt.idempotency = None;
     let (caller, mut rulings) = (&attempt.caller, 0);
     let asking = loop {
-        let asking = rule_on(&api, caller, &new).await?;
+        let asking = prepare(&api, caller.clone(), body.clone()).await?;
         if let Some(standing) = find(caller, asking.clone(), true).await? {
             return Ok(standing);
         }
@@ -48,23 +48,25 @@ pub(super) async fn ask(
 
 /// Only a success lets the action run.
 pub(super) async fn claim(
+    State(api): State<Api>,
     caller: Caller,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
     body: Body,
-) -> Result<Json<types::Approval>> {
-    let (attempt, Claim { action, process }) = caller.attempt(Permission::Act, body).await?;
-    let digest = binding::digest(&attempt.caller, &action)?;
-    let process = binding::process(&attempt.caller, process.as_deref());
+) -> Result<Json<ShownApproval>> {
+    let (attempt, body) = caller.attempt_unparsed(BODY_BYTES, Permission::Act, body).await?;
+    let caller = attempt.caller.clone();
+    let claim = api.workers.run(move || {
+        let Claim { action, process } = binding::parse(&body)?;
+        let process = binding::process(&caller, process.as_deref());
+        Ok(Move::Claim { digest: binding::digest(&caller, &action)?, process })
+    });
     // The write may have voided it, or be a late repeat of a claim from before a stop.
     let check = |view: &View<'_>, approval: &Approval| match approval.state {
-        ApprovalState::Unknown if view.ledger().state(approval.grant).0.is_denied() => {
-            view.ledger().check_may_act(approval.grant)
-        }
-        ApprovalState::Unknown => Ok(()),
+        ApprovalState::Unknown => view.ledger().check_may_act(approval.grant),
         _ => Err(view.ledger().denial_of(approval)),
     };
-    advance_then(&attempt, id, Move::Claim { digest, process }, wait, check).await
+    advance_then(&attempt, id, claim.await?, wait, check).await
 }
 
 pub(super) async fn finish(
@@ -72,45 +74,50 @@ pub(super) async fn finish(
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
     body: Body,
-) -> Result<Json<types::Approval>> {
+) -> Result<Json<ShownApproval>> {
     let (attempt, ActionOutcome { succeeded, detail }) =
         caller.attempt(Permission::Act, body).await?;
     advance(&attempt, id, Move::Finish { succeeded, detail }, wait).await
 }
 
-async fn rule_on(api: &Api, caller: &Caller, new: &NewApproval) -> Result<Asking> {
-    let digest = binding::digest(caller, &new.action)?;
+async fn prepare(api: &Api, caller: Caller, body: Bytes) -> Result<Asking> {
     let policies = api.policies.clone();
     let look = move |view: &View<'_>, principal: Principal| {
         let grant = view.ledger().tree().get(principal.own_grant()?);
         Ok((policies.in_force(view), grant.map(|it| it.details.clone()).unwrap_or_default()))
     };
-    let (policy, Details { name, owner, purpose, models, labels }) =
-        caller.read_even_if_stopped(Permission::Act, look).await?;
-    let facts = Facts {
-        action: ActionFacts::from(new.action.clone()),
-        grant: GrantFacts { name, owner, purpose, models, labels },
-    };
-    let policy_version = policy.version;
-    let ruling = off_thread(move || Ok(policy.compiled()?.decide(&facts))).await?;
+    let (policy, grant) = caller.read_even_if_stopped(Permission::Act, look).await?;
+    api.workers.run(move || rule_on(&caller, binding::parse(&body)?, grant, &policy)).await
+}
 
-    let Ruling { why, rule, redact, .. } = ruling.clone();
-    let action = binding::storable(caller, new.action.clone(), &redact)?;
-    Ok(Asking {
-        bytes: binding::canonical(&action)?.len() as u64,
-        text: RequestText { fingerprint: binding::fingerprint(&action)?, action, why, rule },
-        digest,
-        process: binding::process(caller, new.process.as_deref()),
-        ruling,
-        policy_version,
-    })
+fn rule_on(caller: &Caller, new: NewApproval, grant: Details, policy: &InForce) -> Result<Asking> {
+    let NewApproval { action, process } = new;
+    let digest = binding::digest(caller, &action)?;
+    let Details { name, owner, purpose, models, labels } = grant;
+    let ruling = policy.compiled()?.decide(&Facts {
+        action: ActionFacts::from(action.clone()),
+        grant: GrantFacts { name, owner, purpose, models, labels },
+    });
+    let redacted = binding::redacted(action.clone(), &ruling.redact);
+    let json = serde_json::to_string(&redacted).unwrap_or_default();
+    caller.check_for_keys("the action", &json)?;
+    let text = RequestText {
+        fingerprints: binding::fingerprints(caller, &action, &redacted)?,
+        tool: action.tool,
+        call_id: action.call_id,
+        json,
+        why: ruling.why.clone(),
+        rule: ruling.rule.clone(),
+    };
+    let process = binding::process(caller, process.as_deref());
+    Ok(Asking { text, digest, process, ruling, policy_version: policy.version })
 }
 
 async fn find(
     caller: &Caller,
     asking: Asking,
     must_stand: bool,
-) -> Result<Option<Json<types::Approval>>> {
+) -> Result<Option<Json<ShownApproval>>> {
     let find = move |view: &View<'_>, principal: Principal| {
         let (ledger, grant) = (view.ledger(), principal.own_grant()?);
         let found = match must_stand {

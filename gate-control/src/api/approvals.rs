@@ -12,16 +12,18 @@ use super::types::{
     self, ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalState, ApprovalStats,
     AwaitDecision, Code, Reassignment, Wait,
 };
-use crate::driver::View;
+use crate::driver::{ShownApproval, StoredAction, View};
 use crate::ledger::{Approval, Command, Move, Permission, Principal};
 use crate::problem::{Result, refuse};
 
 const PAGE_APPROVALS: usize = 200;
+/// A page ends once its actions have passed this size.
+const PAGE_BYTES: usize = 1 << 20;
 
 pub(super) async fn list(
     caller: Caller,
     Query(query): Query<ApprovalQuery>,
-) -> Result<Json<ApprovalPage>> {
+) -> Result<Json<ApprovalPage<StoredAction>>> {
     let list = move |view: &View<'_>, principal| page(view, &principal, &query);
     caller.read(Permission::ReadGrants, list).await.map(Json)
 }
@@ -35,7 +37,7 @@ pub(super) async fn show(
     caller: Caller,
     Path(id): Path<String>,
     Query(AwaitDecision { wait_ms }): Query<AwaitDecision>,
-) -> Result<Json<types::Approval>> {
+) -> Result<Json<ShownApproval>> {
     let give_up_at = Instant::now() + Duration::from_millis(wait_ms).min(MAX_WAIT);
     loop {
         let id = id.clone();
@@ -58,7 +60,7 @@ pub(super) async fn decide<const APPROVES: bool>(
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
     body: Body,
-) -> Result<Json<types::Approval>> {
+) -> Result<Json<ShownApproval>> {
     let (attempt, ApprovalDecision { reason }) = caller.attempt(Permission::Decide, body).await?;
     advance(&attempt, id, Move::Decide { approves: APPROVES, reason }, wait).await
 }
@@ -68,7 +70,7 @@ pub(super) async fn reassign(
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
     body: Body,
-) -> Result<Json<types::Approval>> {
+) -> Result<Json<ShownApproval>> {
     let (attempt, Reassignment { to, reason }) = caller.attempt(Permission::Reassign, body).await?;
     advance(&attempt, id, Move::Reassign { to, reason }, wait).await
 }
@@ -78,7 +80,7 @@ pub(super) async fn advance(
     id: String,
     wanted: Move,
     wait: Wait,
-) -> Result<Json<types::Approval>> {
+) -> Result<Json<ShownApproval>> {
     advance_then(attempt, id, wanted, wait, |_, _| Ok(())).await
 }
 
@@ -89,7 +91,7 @@ pub(super) async fn advance_then(
     wanted: Move,
     wait: Wait,
     check: fn(&View<'_>, &Approval) -> Result<()>,
-) -> Result<Json<types::Approval>> {
+) -> Result<Json<ShownApproval>> {
     attempt.write(Command::Approval { id: id.clone(), wanted }, wait).await?;
     let show = move |view: &View<'_>, principal| {
         let approval = view.ledger().find_approval(&principal, &id)?;
@@ -105,7 +107,11 @@ pub(super) fn unreadable() -> types::Problem {
     )
 }
 
-fn page(view: &View<'_>, principal: &Principal, query: &ApprovalQuery) -> Result<ApprovalPage> {
+fn page(
+    view: &View<'_>,
+    principal: &Principal,
+    query: &ApprovalQuery,
+) -> Result<ApprovalPage<StoredAction>> {
     let ApprovalQuery { state, grant, approver, tool, call_id, before, limit } = query;
     let (ledger, limit) = (view.ledger(), limit.unwrap_or(PAGE_APPROVALS));
     if !(1..=PAGE_APPROVALS).contains(&limit) {
@@ -116,12 +122,19 @@ fn page(view: &View<'_>, principal: &Principal, query: &ApprovalQuery) -> Result
     let is_wanted = |it: &&Approval| {
         state.is_none_or(|state| state == it.state)
             && approver.as_ref().is_none_or(|token| it.is_assigned_to(token))
-            && tool.as_ref().is_none_or(|tool| it.action().is_some_and(|it| it.tool == *tool))
-            && call_id.as_ref().is_none_or(|id| it.action().is_some_and(|it| it.call_id == *id))
+            && tool.as_ref().is_none_or(|tool| it.tool() == tool)
+            && call_id.as_ref().is_none_or(|id| it.request().is_some_and(|it| it.call_id == *id))
             && top.is_none_or(|top| ledger.tree().is_within(it.grant, top))
     };
     let mut wanted = ledger.approvals().before(before.unwrap_or(u64::MAX)).filter(is_wanted);
-    let approvals = Vec::from_iter(wanted.by_ref().take(limit).map(|it| view.approval(it)));
+    let (mut approvals, mut bytes) = (Vec::new(), 0);
+    while approvals.len() < limit
+        && bytes < PAGE_BYTES
+        && let Some(it) = wanted.next()
+    {
+        bytes += it.request().map_or(0, |request| request.json.len());
+        approvals.push(view.approval(it));
+    }
     let next = wanted.next().and(approvals.last()).map(|last| last.revision);
     Ok(ApprovalPage { approvals, next })
 }

@@ -6,10 +6,11 @@ use axum::Json;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::caller::Caller;
 use super::http::{MAX_WAIT, Path, Query};
-use super::types::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, ToolCall, Verification};
+use super::types::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, Verification};
 use crate::driver::View;
 use crate::ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal};
 use crate::problem::Result;
@@ -153,7 +154,7 @@ fn describe(view: &View<'_>, entry: &Entry, change: &Change) -> Value {
         #[serde(flatten)]
         details: Option<&'a Details>,
         #[serde(skip_serializing_if = "Option::is_none")]
-        action: Option<&'a ToolCall>,
+        action: Option<&'a RawValue>,
         /// What a person said of a decision, or an agent of an outcome.
         #[serde(skip_serializing_if = "Option::is_none")]
         remark: Option<&'a String>,
@@ -167,7 +168,7 @@ fn describe(view: &View<'_>, entry: &Entry, change: &Change) -> Value {
     let described = Described {
         event: &change.event,
         details: change.details(),
-        action: said.and_then(|said| Some(&said.request.as_ref()?.action)),
+        action: said.and_then(|said| serde_json::from_str(&said.request.as_ref()?.json).ok()),
         remark: said.and_then(|said| said.reason.as_ref().or(said.detail.as_ref())),
         name: change.event.grant().map(|id| view.ledger().name_of(id)),
         selector: entry.note.as_ref().and_then(|note| note.selector.as_ref()),

@@ -1,9 +1,13 @@
 //! Checks what an agent sends, and reduces an action to what is bound, compared and stored.
 
-use serde::Serialize;
+use std::collections::BTreeMap;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::caller::Caller;
+use super::http;
 use super::types::{Code, ToolCall};
 use crate::ledger::Digest;
 use crate::limits::{FIELD_BYTES, JSON_DEPTH, TEXT_BYTES};
@@ -12,6 +16,38 @@ use crate::problem::{Result, refuse};
 
 /// RFC 8785 writes every number as a double, so two beyond this could share a digest.
 const LARGEST_EXACT: f64 = ((1_u64 << f64::MANTISSA_DIGITS) - 1) as f64;
+
+/// serde_json takes a key that starts so for an instruction, and reads something else, or fails.
+const RESERVED: &str = "$serde_json::private::";
+
+/// JSON as it was written, with nothing but its keys.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Outline {
+    Object(BTreeMap<String, Outline>),
+    Array(Vec<Outline>),
+    Scalar(IgnoredAny),
+}
+
+impl Outline {
+    fn has_reserved_key(&self) -> bool {
+        match self {
+            Self::Object(fields) => {
+                fields.iter().any(|(key, it)| key.starts_with(RESERVED) || it.has_reserved_key())
+            }
+            Self::Array(items) => items.iter().any(Self::has_reserved_key),
+            Self::Scalar(_) => false,
+        }
+    }
+}
+
+/// For a body that holds free-form JSON.
+pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    if http::parse::<Outline>(body)?.has_reserved_key() {
+        refuse!(Invalid, "no key may start with `{RESERVED}`");
+    }
+    http::parse(body)
+}
 
 /// Covers redacted fields too. It is keyed, so the log confirms no guess at them.
 pub(super) fn digest(caller: &Caller, action: &ToolCall) -> Result<Digest> {
@@ -35,30 +71,31 @@ pub(super) fn process(caller: &Caller, name: Option<&str>) -> Option<Digest> {
     name.map(|name| caller.sign(&[b"process", name.as_bytes()]))
 }
 
-/// A new call id, effect or environment does not make a rejected action a new one.
-pub(super) fn fingerprint(redacted: &ToolCall) -> Result<Digest> {
-    canonical(&(&redacted.tool, &redacted.arguments, &redacted.plan_version)).map(Digest::of)
+/// A new call id, effect or environment does not make a rejected action a new one. The first is the
+/// same for a sub-agent, and the second under a policy that redacts other fields.
+pub(super) fn fingerprints(
+    caller: &Caller,
+    action: &ToolCall,
+    redacted: &ToolCall,
+) -> Result<[Digest; 2]> {
+    let gist = |it: &ToolCall| canonical(&(&it.tool, &it.arguments, &it.plan_version));
+    Ok([Digest::of(gist(redacted)?), caller.sign(&[b"fingerprint", &gist(action)?])])
 }
 
-pub(super) fn storable(
-    caller: &Caller,
-    mut action: ToolCall,
-    fields: &[String],
-) -> Result<ToolCall> {
+pub(super) fn redacted(mut action: ToolCall, fields: &[String]) -> ToolCall {
     let mut environment = Value::from_iter(action.environment);
     redact(&mut action.arguments, fields);
     redact(&mut environment, fields);
     action.environment = serde_json::from_value(environment).unwrap_or_default();
-    caller.check_for_keys("the action", &String::from_utf8_lossy(&canonical(&action)?))?;
-    Ok(action)
+    action
 }
 
-pub(super) fn canonical(value: &impl Serialize) -> Result<Vec<u8>> {
+fn canonical(value: &impl Serialize) -> Result<Vec<u8>> {
     serde_json_canonicalizer::to_vec(value)
         .map_err(|_| Code::Invalid.because("the action cannot be written as RFC 8785 JSON"))
 }
 
-/// The store wraps a value in a few more levels, and must be able to read it back.
+/// Answers wrap a value in a few more levels, and clients must be able to read them.
 pub(super) fn check_depth(value: &Value) -> Result<()> {
     fn depth(value: &Value) -> usize {
         children(value).map(|child| 1 + depth(child)).max().unwrap_or(0)

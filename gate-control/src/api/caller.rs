@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
@@ -121,18 +121,19 @@ impl Caller {
         permission: Permission,
         body: Body,
     ) -> Result<(Attempt, T)> {
-        self.attempt_within(limits::BODY_BYTES, permission, body).await
+        let (attempt, body) = self.attempt_unparsed(limits::BODY_BYTES, permission, body).await?;
+        Ok((attempt, http::parse(&body)?))
     }
 
-    pub(super) async fn attempt_within<T: DeserializeOwned>(
+    pub(super) async fn attempt_unparsed(
         self,
         limit: Limit,
         permission: Permission,
         body: Body,
-    ) -> Result<(Attempt, T)> {
+    ) -> Result<(Attempt, Bytes)> {
         self.may(permission).await?;
         let body = http::read_body(body, limit).await?;
-        Ok((self.attempt_with(&body)?, http::parse(&body)?))
+        Ok((self.attempt_with(&body)?, body))
     }
 
     /// Call before reading a body. The write itself checks again.

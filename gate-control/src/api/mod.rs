@@ -20,6 +20,7 @@ mod routes;
 mod runs;
 mod tokens;
 pub mod types;
+mod workers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -45,6 +46,7 @@ struct Api {
     backups: Arc<Mutex<(Location, PathBuf)>>,
     last_check: health::LastCheck,
     policies: policy::Policies,
+    workers: workers::Workers,
     metrics: Metrics,
 }
 
@@ -68,6 +70,7 @@ pub(crate) fn router(driver: Handle, folder: &Folder, store: Location, metrics: 
             backups,
             last_check: Default::default(),
             policies: Default::default(),
+            workers: Default::default(),
             metrics,
         })
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use axum::Json;
 use axum::body::Body;
+use axum::extract::State;
 
 use super::approvals::unreadable;
 use super::caller::{Attempt, Caller};
@@ -11,7 +12,7 @@ use super::http::Query;
 use super::types::{
     Case, CaseChanges, Cases, Code, NewPolicy, PolicyQuery, PolicyText, Problem, Wait,
 };
-use super::{binding, http};
+use super::{Api, binding};
 use crate::driver::View;
 use crate::ledger::{Command, Permission, PolicyVersion, RulesChange};
 use crate::policy::Policy;
@@ -60,6 +61,7 @@ pub(super) async fn show(
 }
 
 pub(super) async fn apply(
+    State(api): State<Api>,
     caller: Caller,
     Query(wait): Query<Wait>,
     body: Body,
@@ -75,7 +77,7 @@ pub(super) async fn apply(
     };
     let (mut cases, head) = attempt.caller.read(Permission::Administer, look).await?;
     cases.extend(add.iter().cloned());
-    http::off_thread(move || check_passes(&policy, &cases)).await?;
+    api.workers.run(move || check_passes(&policy, &cases)).await?;
 
     let (policy, checked_at) = (Some(text), Some(head));
     let change = RulesChange { policy, add, remove: Vec::new(), if_version, reason, checked_at };
@@ -102,7 +104,9 @@ pub(super) async fn change_cases(
 }
 
 async fn begin<T: serde::de::DeserializeOwned>(caller: Caller, body: Body) -> Result<(Attempt, T)> {
-    caller.attempt_within(limits::CASE_BYTES, Permission::Administer, body).await
+    let (attempt, body) =
+        caller.attempt_unparsed(limits::CASE_BYTES, Permission::Administer, body).await?;
+    Ok((attempt, binding::parse(&body)?))
 }
 
 fn text_at(view: &View<'_>, version: Option<u64>) -> Result<PolicyText> {

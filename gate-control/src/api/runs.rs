@@ -6,6 +6,8 @@
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::response::IntoResponse;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -13,9 +15,9 @@ use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundK
 use super::approvals::advance;
 use super::caller::Caller;
 use super::http::{Path, Query};
-use super::types::{self, Code, RunState, Wait};
+use super::types::{Code, RunState, Wait};
 use super::{Api, binding};
-use crate::driver::View;
+use crate::driver::{ShownApproval, View};
 use crate::ledger::{Approval, ApprovalId, Move, Permission};
 use crate::policy::redact;
 use crate::problem::Result;
@@ -27,27 +29,31 @@ pub(super) async fn save(
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
     body: Body,
-) -> Result<Json<types::Approval>> {
-    let (attempt, RunState { mut state }) =
-        caller.attempt_within(limits::RUN_BYTES, Permission::Act, body).await?;
-    let caller = &attempt.caller;
-    binding::check_depth(&state)?;
-    caller.check_for_keys("the run's state", &state.to_string())?;
-    let (approval, policy) = own(caller, &id, move |view| api.policies.in_force(view)).await?;
-    let tool = approval.action().map_or("", |action| &action.tool);
-    redact(&mut state, policy.compiled()?.redacted_fields(tool));
-    let sealed = seal(caller, approval.id, state.to_string().into_bytes())
-        .ok_or_else(|| Code::Unavailable.because("the run cannot be encrypted"))?;
-    advance(&attempt, id, Move::SaveRun(sealed), wait).await
+) -> Result<Json<ShownApproval>> {
+    let (attempt, body) = caller.attempt_unparsed(limits::RUN_BYTES, Permission::Act, body).await?;
+    let (Api { policies, workers, .. }, caller) = (api, attempt.caller.clone());
+    let (approval, policy) = own(&caller, &id, move |view| policies.in_force(view)).await?;
+    let sealed = workers.run(move || {
+        let RunState { mut state } = binding::parse(&body)?;
+        binding::check_depth(&state)?;
+        caller.check_for_keys("the run's state", &state.to_string())?;
+        redact(&mut state, policy.compiled()?.redacted_fields(approval.tool()));
+        let json = serde_json::to_vec(&RunState { state }).ok();
+        json.and_then(|json| seal(&caller, approval.id, json))
+            .ok_or_else(|| Code::Unavailable.because("the run cannot be encrypted"))
+    });
+    advance(&attempt, id, Move::SaveRun(sealed.await?), wait).await
 }
 
-pub(super) async fn load(caller: Caller, Path(id): Path<String>) -> Result<Json<RunState>> {
+/// Answers with a [`RunState`], as it was stored.
+pub(super) async fn load(caller: Caller, Path(id): Path<String>) -> Result<impl IntoResponse> {
     let (approval, ()) = own(&caller, &id, |_| ()).await?;
     let sealed = approval.text.run.as_ref();
     let sealed = sealed.ok_or_else(|| Code::NotFound.because(format!("{id} has no stored run")))?;
-    open(&caller, approval.id, sealed).map(Json).ok_or_else(|| {
+    let json = open(&caller, approval.id, sealed).ok_or_else(|| {
         Code::Forbidden.because("the run was stored under another key, which has been rotated")
-    })
+    })?;
+    Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], json))
 }
 
 async fn own<T: Send + 'static>(
@@ -72,12 +78,12 @@ fn seal(caller: &Caller, id: ApprovalId, mut bytes: Vec<u8>) -> Option<String> {
     Some(BASE64.encode([&nonce[..], &bytes].concat()))
 }
 
-fn open(caller: &Caller, id: ApprovalId, sealed: &str) -> Option<RunState> {
+fn open(caller: &Caller, id: ApprovalId, sealed: &str) -> Option<Vec<u8>> {
     let mut bytes = BASE64.decode(sealed).ok()?;
     let (nonce, rest) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
     let nonce = Nonce::assume_unique_for_key(*nonce);
     let plain = key(caller, id)?.open_in_place(nonce, Aad::empty(), rest).ok()?;
-    Some(RunState { state: serde_json::from_slice(plain).ok()? })
+    Some(plain.to_vec())
 }
 
 fn key(caller: &Caller, id: ApprovalId) -> Option<LessSafeKey> {

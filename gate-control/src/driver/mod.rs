@@ -33,7 +33,7 @@ use self::herald::Herald;
 use self::host::{Host, Inbox, Input, Progress};
 use self::owed::OwedStops;
 use self::run::Run;
-pub(crate) use self::view::View;
+pub(crate) use self::view::{ShownApproval, StoredAction, View};
 use crate::plane::{Now, Pace};
 use crate::store::{Storage, Store, StoreError};
 

@@ -18,7 +18,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// Whether somebody asked for it in order to take tokens away.
+    /// Whether somebody asked for it in order to take authority away.
     pub(crate) fn is_stop(&self) -> bool {
         let first = self.changes.first().filter(|_| self.header.write.is_some());
         first.is_some_and(|change| change.event.is_stop())
@@ -282,7 +282,11 @@ impl Event {
     pub(crate) fn is_stop(&self) -> bool {
         matches!(
             self,
-            Self::Paused { .. } | Self::Revoked { .. } | Self::Completed { .. } | Self::FleetPaused
+            Self::Paused { .. }
+                | Self::Revoked { .. }
+                | Self::Completed { .. }
+                | Self::Rotated { .. }
+                | Self::FleetPaused
         )
     }
 

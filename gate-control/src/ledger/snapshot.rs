@@ -93,7 +93,7 @@ impl Ledger {
             |grant: &Grant| grant.stage != Stage::Erased && grant.details.name.is_empty();
         let orphan = |grant: &Grant| grant.parent.is_some_and(|id| self.tree.get(id).is_none());
         let grant = self.tree.iter().find(|grant| textless(grant) || orphan(grant));
-        let asker = || self.approvals.iter().find(|it| it.action().is_none()).map(|it| it.grant);
+        let asker = || self.approvals.iter().find(|it| it.request().is_none()).map(|it| it.grant);
         grant.map(|grant| grant.id).or_else(asker)
     }
 

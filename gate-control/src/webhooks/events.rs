@@ -9,6 +9,7 @@ use crate::ledger::{self, Entry, Step};
 use crate::problem::Result;
 
 const WORTH_SENDING_FOR: SignedDuration = SignedDuration::from_hours(72);
+const STOP: &str = "stop.committed";
 const NAMED_GRANTS: usize = 100;
 
 #[derive(Clone, Debug)]
@@ -17,6 +18,7 @@ pub(super) struct Event {
     pub(super) id: String,
     pub(super) body: String,
     pub(super) revision: u64,
+    pub(super) is_stop: bool,
     at: Timestamp,
 }
 
@@ -51,6 +53,7 @@ pub(super) fn page(view: &View<'_>, after: Option<Cursor>) -> Result<Page> {
             id: format!("msg_{revision}_{at_hash:016x}_{index}"),
             body: json!({ "type": kind, "timestamp": at, "data": data }).to_string(),
             revision,
+            is_stop: kind == STOP,
             at,
         }));
     }
@@ -69,14 +72,15 @@ fn describe(view: &View<'_>, entry: &Entry) -> impl Iterator<Item = (usize, &'st
             Step::Reassigned { .. } => "approval.reassigned",
             _ => return None,
         };
-        let it = view.approval(view.ledger().approvals().get(*approval)?);
+        let approval = view.ledger().approvals().get(*approval)?;
+        let it = view.approval(approval);
         let data = json!({
-            "id": it.id, "grant": it.grant, "owner": it.owner, "tool": it.action.tool,
+            "id": it.id, "grant": it.grant, "owner": it.owner, "tool": approval.tool(),
             "approver": it.approver, "backup": it.backup, "deadline": it.deadline,
         });
         Some((index, kind, data))
     });
-    entry.is_stop().then(|| (0, "stop.committed", stop(view, entry))).into_iter().chain(approvals)
+    entry.is_stop().then(|| (0, STOP, stop(view, entry))).into_iter().chain(approvals)
 }
 
 fn stop(view: &View<'_>, entry: &Entry) -> Value {
@@ -85,6 +89,7 @@ fn stop(view: &View<'_>, entry: &Entry) -> Value {
     let action = match events.first() {
         Some(ledger::Event::Revoked { .. }) => "revoke",
         Some(ledger::Event::Completed { .. }) => "complete",
+        Some(ledger::Event::Rotated { .. }) => "rotate",
         Some(ledger::Event::FleetPaused) => "pause-all",
         _ => "pause",
     };

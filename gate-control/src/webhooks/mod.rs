@@ -96,7 +96,7 @@ impl Courier {
         while let Some(attempt) = attempts.join_next().await {
             let delivery = match attempt {
                 Ok((Ok(()), ..)) => Delivery::Delivered,
-                Ok((Err(cause), event, wait)) if event.is_worth_sending(Timestamp::now()) => {
+                Ok((Err(cause), event, wait)) if self.is_worth_retrying(&event) => {
                     tracing::warn!(id = event.id, cause, retry_in = ?wait, "a webhook failed");
                     let key = (Instant::now() + wait, event.id.clone());
                     self.queue.insert(key, (event, LONGEST_RETRY.min(2 * wait)));
@@ -110,6 +110,12 @@ impl Courier {
             self.metrics.note_delivery(delivery);
         }
         has_tried
+    }
+
+    /// Agents can fill the backlog with requests, and those must not keep stops out of it.
+    fn is_worth_retrying(&self, event: &Event) -> bool {
+        let has_room = event.is_stop || self.queue.len() + AT_ONCE < BACKLOG;
+        has_room && event.is_worth_sending(Timestamp::now())
     }
 
     /// The next start goes on from before the oldest event that is still owed.

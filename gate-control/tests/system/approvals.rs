@@ -92,8 +92,10 @@ fn claim_whose_answer_was_lost_can_be_repeated_until_the_grant_stops() {
     let (call, agent) = (action("search", "1", json!({})), plane.caller(&key).idempotent("k"));
     let id = agent.ask(&call).id;
     assert_eq!([agent.claim(&id, &call), agent.claim(&id, &call)], [Ok(()), Ok(())]);
-    plane.admin().act("agent", "revoke");
-    assert_eq!(agent.claim(&id, &call).unwrap_err(), "revoked");
+    for (stop, reason) in [("pause", "paused"), ("revoke", "revoked")] {
+        plane.admin().act("agent", stop);
+        assert_eq!(agent.claim(&id, &call).unwrap_err(), reason);
+    }
 }
 
 #[test]
@@ -126,7 +128,7 @@ fn rejection_is_final_until_the_plan_changes() {
     let (mut plane, key) = start();
     let id = plane.caller(&key).ask(&action("pay", "1", json!({ "a": 1 }))).id;
     plane.cli(&["approval", "reject", &id, "--reason", "too much"]).succeeds();
-    plane.admin().apply_policy("[tools.pay]\ntier = 'automatic'");
+    plane.admin().apply_policy("[tools.pay]\ntier = 'automatic'\nredact = 'a'");
     plane.terminate();
     plane.restart();
 
@@ -199,6 +201,29 @@ fn stops_receipt_lists_what_was_done_under_way_and_cancelled() {
 }
 
 #[test]
+fn rotations_receipt_lists_what_it_cancelled() {
+    let (plane, key) = start();
+    let id = plane.caller(&key).ask(&action("pay", "1", json!({}))).id;
+    assert_eq!(plane.admin().act("agent", "rotate").actions.unwrap().cancelled.actions[0].id, id);
+}
+
+#[test]
+fn page_of_large_actions_ends_early_and_a_run_cannot_be_replaced_for_ever() {
+    let (plane, key) = start();
+    let agent = plane.caller(&key);
+    let large = |number: u8| action("pay", &number.to_string(), json!("x".repeat(60_000)));
+    let ids = Vec::from_iter((0..20).map(|number| agent.ask(&large(number)).id));
+    let page: ApprovalPage = agent.get("/v1/approvals").ok();
+    assert!(page.approvals.len() < 20 && page.next.is_some());
+    let all = plane.cli(&["approval", "list", "--json"]).json();
+    assert_eq!(all["approvals"].as_array().unwrap().len(), 20);
+
+    let save = || agent.step(&ids[0], "state", json!({ "state": 1 }));
+    (0..16).for_each(|_| _ = save().ok::<Approval>());
+    assert!(save().problem().message.contains("saved_runs"));
+}
+
+#[test]
 fn agent_reaches_only_its_own_requests() {
     let (plane, key) = start();
     let parent = plane.caller(&key);
@@ -261,6 +286,11 @@ fn malformed_action_is_refused_and_the_deepest_allowed_survives_a_restart() {
         (action(" ", "1", json!({})), "`tool` is empty"),
         (action("pay", &"x".repeat(257), json!({})), "field_bytes"),
         (action("pay", "1", json!([1_u64 << 53])), "2^53"),
+        (
+            action("pay", "1", json!([{ "a": 1, "$serde_json::private::RawValue": 1 }])),
+            "no key may",
+        ),
+        (action("pay", "1", json!({ "$serde_json::private::RawValue": "{}" })), "no key may"),
         (action("pay", "1", nested(33)), "json_depth"),
         (json!({ "tool": "pay", "call_id": "1", "enviroment": {} }), "enviroment"),
     ] {

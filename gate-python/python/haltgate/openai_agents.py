@@ -12,7 +12,7 @@ import asyncio
 import copy
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +27,7 @@ from agents import (
     ToolInputGuardrail,
     ToolInputGuardrailData,
     TResponseInputItem,
+    UserError,
 )
 from agents.tool import (
     maybe_invoke_function_tool_failure_error_function,
@@ -34,14 +35,16 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from haltgate._errors import SetupError
-from haltgate.client import ActionDenied, Approval, AsyncClient, Conflict, Environment
+from haltgate._errors import HaltgateError, SetupError
+from haltgate.client import ActionDenied, Approval, AsyncClient, Conflict, Environment, NotFound
 from haltgate.client._requests import Call, Request
 
 __all__ = ["Approvals"]
 
 _RETRY_S = 0.5
-# After these the model is told, and goes on. Any other final denial means the agent is stopped.
+_MALFORMED = "This call was not made: its arguments are not a JSON object."
+_FORGOTTEN = "This call may have been made long ago, and must not be repeated."
+# After these the model is told, and goes on.
 _ABOUT_ONE_ACTION = frozenset(
     {"rejected", "approval_expired", "action_changed", "already_claimed", "restored"}
 )
@@ -68,6 +71,7 @@ class Approvals:
         self._on_pending = on_pending
         #: The version of its schema and its expected effect, by tool.
         self._tools: dict[str, tuple[str, str | None]] = {}
+        self._invokers: list[object] = []
 
     def guard(self, tool: FunctionTool, *, effect: str | None = None) -> FunctionTool:
         """A copy of `tool` that runs only under a claim. The policy replaces `needs_approval`."""
@@ -83,10 +87,11 @@ class Approvals:
         async def claim(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
             call_id, arguments = data.context.tool_call_id, data.context.tool_arguments
             claims.pop((call_id, arguments), None)
-            plan = Request.claimed(
-                self._client._endpoint, self._call(name, call_id, arguments), None
-            )
+            call = self._call(name, call_id, arguments)
+            if call is None:
+                return ToolGuardrailFunctionOutput.reject_content(_MALFORMED)
             try:
+                plan = Request.claimed(self._client._endpoint, call, None)
                 claims[call_id, arguments] = await self._client._run(plan)
             except ActionDenied as denial:
                 return ToolGuardrailFunctionOutput.reject_content(await self._tell(denial, call_id))
@@ -109,6 +114,7 @@ class Approvals:
             await self._client._run(request.report(None))
             return result
 
+        self._invokers.append(invoke)
         guarded = copy.copy(tool)
         guarded.needs_approval, guarded.on_invoke_tool = True, invoke
         earlier = tool.tool_input_guardrails or []
@@ -123,83 +129,133 @@ class Approvals:
     ) -> RunResult:
         """`Runner.run`, waiting for people where the policy asks. It raises `haltgate.Denied` if
         the grant stops. Interruptions for tools that it does not guard are left in the result."""
+        return await self._run(agent, input, {}, options)
+
+    async def resume(self, agent: Agent[Any], approval_id: str, **options: Any) -> RunResult:
+        """Goes on with the run that is stored with that request. A `context` replaces its own."""
+        stored, context = await self._client.load_state(approval_id), options.get("context")
+        state = await RunState.from_json(agent, stored["run"], context_override=context)
+        return await self._run(agent, state, dict(stored["asked"]), options)
+
+    async def _run(
+        self,
+        agent: Agent[Any],
+        input: str | list[TResponseInputItem] | RunState[Any],
+        asked: dict[str, str],
+        options: dict[str, Any],
+    ) -> RunResult:
         tool_execution = getattr(options.get("run_config"), "tool_execution", None)
         if tool_execution and tool_execution.pre_approval_tool_input_guardrails:
             raise SetupError("pre_approval_tool_input_guardrails would claim each action twice")
         while True:
             if isinstance(input, RunState):
-                await self._settle(input)
+                await self._settle(input, asked)
                 # The state has the context.
                 options.pop("context", None)
-            result = await Runner.run(agent, input, **options)
-            if not any(item.qualified_name in self._tools for item in result.interruptions):
+            try:
+                result = await Runner.run(agent, input, **options)
+            except UserError as error:
+                # The SDK wraps what a guardrail raises.
+                if isinstance(error.__cause__, HaltgateError):
+                    raise error.__cause__ from None
+                raise
+            if not any(map(self._guards, result.interruptions)):
                 return result
-            input = result.to_state()
+            input, asked = result.to_state(), {}
 
-    async def resume(self, agent: Agent[Any], approval_id: str, **options: Any) -> RunResult:
-        """Goes on with the run that is stored with that request. A `context` replaces its own."""
-        stored = await self._client.load_state(approval_id)
-        state = await RunState.from_json(agent, stored, context_override=options.get("context"))
-        return await self.run(agent, state, **options)
+    def _guards(self, item: ToolApprovalItem) -> bool:
+        """Another agent may have an unguarded tool of the same name."""
+        tools = [tool for tool in item.agent.tools if isinstance(tool, FunctionTool)]
+        named = [tool for tool in tools if tool.qualified_name == item.qualified_name]
+        return bool(named) and all(tool.on_invoke_tool in self._invokers for tool in named)
 
-    async def _settle(self, state: RunState[Any]) -> None:
-        """Asks about every interrupted call at once, so that people can decide in any order."""
-        items = [item for item in state.get_interruptions() if item.qualified_name in self._tools]
-        stored = state.to_json()
-        waits = [asyncio.ensure_future(self._decision(item, stored)) for item in items]
-        try:
-            refusals = await asyncio.gather(*waits)
-        finally:
-            for wait in waits:
-                wait.cancel()
-        for item, refusal in zip(items, refusals, strict=True):
-            if refusal is None:
-                state.approve(item)
+    async def _settle(self, state: RunState[Any], asked: dict[str, str]) -> None:
+        """`asked` has the approval of each call id that an earlier process asked about."""
+        items = {
+            item.call_id or "": item for item in state.get_interruptions() if self._guards(item)
+        }
+        refusals = {id: _FORGOTTEN for id in asked if await self._is_forgotten(asked[id])}
+        calls = []
+        for call_id, item in items.items():
+            if call := self._call(item.qualified_name or "", call_id, item.arguments or ""):
+                calls.append(call)
             else:
-                state.reject(item, rejection_message=refusal)
-
-    async def _decision(self, item: ToolApprovalItem, stored: object) -> str | None:
-        """Returns what to tell the model, or None if the guardrail may try to claim."""
-        run, call_id = self._client._run, item.call_id or ""
-        call = self._call(item.qualified_name or "", call_id, item.arguments or "")
+                refusals[call_id] = _MALFORMED
         while True:
             try:
-                request = await run(Request.make(self._client._endpoint, call))
+                await self._await_decisions(calls, state.to_json(), asked, refusals)
+                break
+            except ActionDenied as denial:
+                if not denial.retryable:
+                    raise
+                await asyncio.sleep(_RETRY_S)
+        for call_id, item in items.items():
+            if call_id in refusals:
+                state.reject(item, rejection_message=refusals[call_id])
+            else:
+                state.approve(item)
+
+    async def _await_decisions(
+        self, calls: list[Call], run: object, asked: dict[str, str], refusals: dict[str, str]
+    ) -> None:
+        """Asks about every call first, so that people can decide in any order."""
+        perform, requests = self._client._run, []
+        for call in [call for call in calls if call.call_id not in refusals]:
+            try:
+                requests.append(await perform(Request.make(self._client._endpoint, call)))
+                asked[call.call_id] = requests[-1].approval.id
+            except ActionDenied as denial:
+                refusals[call.call_id] = await self._tell(denial, call.call_id)
+        for request in requests:
+            if request.approval.state == "pending":
+                await self._announce(request, {"run": run, "asked": list(asked.items())})
+        for request in requests:
+            try:
                 if request.approval.state == "pending":
-                    # It may have been rejected already.
-                    with suppress(Conflict):
-                        await run(request.save_state(stored))
-                    if self._on_pending:
-                        self._on_pending(request.approval)
-                    await run(request.wait(None))
+                    await perform(request.wait(None))
                 if not request.approval:
                     # It cannot succeed, and its denial says why.
-                    await run(request.claim())
+                    await perform(request.claim())
             except ActionDenied as denial:
-                if denial.retryable:
-                    await asyncio.sleep(_RETRY_S)
-                elif denial.reason in _ABOUT_ONE_ACTION:
-                    return await self._tell(denial, call_id)
-                else:
-                    raise
-            else:
-                return None
+                refusals[request.call.call_id] = await self._tell(denial, request.call.call_id)
+
+    async def _announce(self, request: Request, stored: Mapping[str, object]) -> None:
+        if not request.approval.has_run_state:
+            # It may have been rejected already.
+            with suppress(Conflict):
+                await self._client._run(request.save_state(stored))
+        if self._on_pending:
+            self._on_pending(request.approval)
+
+    async def _is_forgotten(self, approval_id: str) -> bool:
+        """Its call id would then pass for a new one, though the tool may have run."""
+        try:
+            await self._client.approval(approval_id)
+        except NotFound:
+            return True
+        return False
 
     async def _tell(self, denial: ActionDenied, call_id: str) -> str:
+        """What the model hears of a denial. One that is not about this call is raised again."""
+        if denial.reason not in _ABOUT_ONE_ACTION:
+            raise denial
         message = f"This call was not made now, and must not be repeated ({denial})."
         if denial.reason == "rejected":
             async for approval in self._client.approvals(call_id=call_id, state="rejected"):
                 return f"{message} The reason given: {approval.reason or 'none'}"
         return message
 
-    def _call(self, tool: str, call_id: str, arguments: str) -> Call:
+    def _call(self, tool: str, call_id: str, arguments: str) -> Call | None:
         schema_version, effect = self._tools[tool]
 
         def environment() -> dict[str, object]:
             own = self._environment() if callable(self._environment) else self._environment
             return {**(own or {}), "tool_schema_version": schema_version}
 
-        return Call(tool, _parsed(arguments), call_id, self.plan_version, effect, environment)
+        parsed = _parsed(arguments)
+        if parsed is None:
+            return None
+        return Call(tool, parsed, call_id, self.plan_version, effect, environment)
 
 
 def _schema_version(tool: FunctionTool) -> str:
@@ -208,10 +264,10 @@ def _schema_version(tool: FunctionTool) -> str:
 
 
 def _parsed(arguments: str) -> object:
-    """A model can write what is not JSON. That is bound, and shown, as the text that it is."""
+    """None unless it is a JSON object. No field could be redacted from anything else."""
     try:
         parsed = json.loads(arguments or "{}")
         json.dumps(parsed, allow_nan=False)
     except ValueError:
-        return arguments
-    return parsed
+        return None
+    return parsed if isinstance(parsed, dict) else None

@@ -96,7 +96,7 @@ pub struct AwaitDecision {
 
 /// `GET /v1/approvals/{id}`, and the answer to every write about one.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Approval {
+pub struct Approval<A = ToolCall> {
     pub id: String,
     pub state: ApprovalState,
     /// Why it is `void`.
@@ -105,7 +105,7 @@ pub struct Approval {
     pub grant: String,
     pub owner: String,
     /// With the policy's declared fields redacted.
-    pub action: ToolCall,
+    pub action: A,
     pub policy_version: u64,
     /// Why the policy asked, or did not.
     pub why: String,
@@ -246,8 +246,8 @@ pub struct ApprovalQuery {
 
 /// The newest first.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct ApprovalPage {
-    pub approvals: Vec<Approval>,
+pub struct ApprovalPage<A = ToolCall> {
+    pub approvals: Vec<Approval<A>>,
     pub next: Option<u64>,
 }
 
@@ -286,7 +286,7 @@ pub struct StoppedActions {
     pub done: ActionList,
     /// Claimed, with no outcome. A stop cannot interrupt a tool.
     pub under_way: ActionList,
-    /// Voided by this stop. A pause cancels none: they cannot be claimed until it ends.
+    /// Voided by this stop or rotation. A pause cancels none: they cannot be claimed until it ends.
     pub cancelled: ActionList,
 }
 

@@ -1,22 +1,37 @@
 //! Approvals as the API shows them: alone, in figures, and on a stop's receipt.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde::{Serialize, Serializer, ser};
+use serde_json::value::RawValue;
 
 use super::View;
 use crate::api::types::{
     self, ActionList, ApprovalState, ApprovalStats, ListedAction, StoppedActions, VoidCause,
 };
-use crate::ledger::{Approval, Entry, Event};
+use crate::ledger::{Approval, ApprovalText, Entry, Event};
 
 /// How many actions of each kind a receipt names.
 const NAMED_ACTIONS: usize = 100;
 
+pub(crate) type ShownApproval = types::Approval<StoredAction>;
+
+/// It is written out as the JSON that was stored, so the driver's thread neither copies nor parses it.
+#[derive(Debug)]
+pub(crate) struct StoredAction(Arc<ApprovalText>);
+
+impl Serialize for StoredAction {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let json = self.0.request.as_ref().map_or("", |request| &request.json);
+        serde_json::from_str::<&RawValue>(json).map_err(ser::Error::custom)?.serialize(serializer)
+    }
+}
+
 impl View<'_> {
-    pub(crate) fn approval(&self, it: &Approval) -> types::Approval {
+    pub(crate) fn approval(&self, it: &Approval) -> ShownApproval {
         let ledger = self.ledger();
-        let request = it.text.request.clone().unwrap_or_default();
         // A repeat is answered by the person who rejected the original.
         let decided = it.repeat_of().and_then(|id| ledger.approvals().get(id)).unwrap_or(it);
         let (decided_by, decided_at) = decided.decision.clone().unzip();
@@ -30,10 +45,10 @@ impl View<'_> {
                 .get(it.grant)
                 .map(|it| it.details.owner.clone())
                 .unwrap_or_default(),
-            action: request.action,
+            action: StoredAction(Arc::clone(&it.text)),
             policy_version: it.terms.policy_version,
-            why: request.why,
-            rule: request.rule,
+            why: it.request().map(|request| request.why.clone()).unwrap_or_default(),
+            rule: it.request().and_then(|request| request.rule.clone()),
             repeat_of: it.repeat_of().map(String::from),
             approver: it.ask().and_then(|ask| ask.approver.clone()),
             backup: it.ask().and_then(|ask| ask.backup.clone()),
@@ -104,7 +119,9 @@ impl View<'_> {
             let list = match (it.state, it.void_because) {
                 (ApprovalState::Unknown, _) if was_claimed => &mut stopped.under_way,
                 _ if was_claimed => &mut stopped.done,
-                (_, Some(VoidCause::GrantStopped)) if it.state_at == revision => {
+                (_, Some(VoidCause::GrantStopped | VoidCause::KeyRotated))
+                    if it.state_at == revision =>
+                {
                     &mut stopped.cancelled
                 }
                 _ => continue,
@@ -122,7 +139,7 @@ impl View<'_> {
             list.actions.push(ListedAction {
                 id: it.id.to_string(),
                 grant: self.ledger().name_of(it.grant),
-                tool: it.action().map(|action| action.tool.clone()).unwrap_or_default(),
+                tool: it.tool().to_owned(),
                 state: it.state,
             });
         }

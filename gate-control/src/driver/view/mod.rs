@@ -2,6 +2,7 @@
 
 mod approvals;
 
+pub(crate) use self::approvals::{ShownApproval, StoredAction};
 use crate::api::types::{self, Code, Problem, Receipt};
 use crate::ledger::{Actor, Entry, Event, Grant, Ledger};
 use crate::plane::{Now, Plane, Record};

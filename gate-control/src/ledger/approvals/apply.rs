@@ -43,7 +43,10 @@ impl Ledger {
                         Answer::Repeat(_) => ApprovalState::Rejected,
                     }
                 }
-                Step::RunSaved { bytes } => it.run = Some((revision, bytes)),
+                Step::RunSaved { bytes } => {
+                    (it.run, it.runs_saved) =
+                        (Some((revision, bytes)), it.runs_saved.saturating_add(1))
+                }
                 Step::Escalated => it.escalated = true,
                 Step::Reassigned { ref to } => {
                     if let Answer::Ask(ask) = &mut it.terms.answer {
@@ -128,6 +131,7 @@ impl Ledger {
             claim: None,
             repeats: 0,
             run: None,
+            runs_saved: 0,
             texts_at: Vec::new(),
             text: Arc::default(),
         });

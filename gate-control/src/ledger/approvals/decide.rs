@@ -5,6 +5,7 @@ use crate::api::types::{ApprovalState, Code, Denial, Problem, Role, State, VoidC
 use crate::ledger::{
     ApprovalId, Change, Digest, Event, GrantId, Ledger, Permission, Principal, Text, text,
 };
+use crate::limits;
 use crate::policy::Ruling;
 use crate::problem::{Result, refuse};
 
@@ -17,7 +18,6 @@ pub(crate) struct Asking {
     pub(crate) text: RequestText,
     pub(crate) digest: Digest,
     pub(crate) process: Option<Digest>,
-    pub(crate) bytes: u64,
     pub(crate) ruling: Ruling,
     pub(crate) policy_version: u64,
 }
@@ -68,14 +68,14 @@ impl Ledger {
 
     /// The request that already answers for this very call.
     pub(crate) fn standing_request(&self, grant: GrantId, asking: &Asking) -> Option<&Approval> {
-        let latest = self.approvals.calls(grant, &asking.text.action.call_id).next()?;
+        let latest = self.approvals.calls(grant, &asking.text.call_id).next()?;
         let has_lapsed = matches!(latest.state, ApprovalState::Void | ApprovalState::Expired);
         (latest.terms.digest == asking.digest && !has_lapsed).then_some(latest)
     }
 
     /// The newest request for this very call, whatever has become of it.
     pub(crate) fn latest_request(&self, grant: GrantId, asking: &Asking) -> Option<&Approval> {
-        let mut calls = self.approvals.calls(grant, &asking.text.action.call_id);
+        let mut calls = self.approvals.calls(grant, &asking.text.call_id);
         calls.find(|it| it.terms.digest == asking.digest)
     }
 
@@ -94,7 +94,9 @@ impl Ledger {
         if self.standing_request(grant, asking).is_some() {
             return Ok(Vec::new());
         }
-        let rejection = self.approvals.rejection(self.family_of(grant), asking.text.fingerprint);
+        let family = self.family_of(grant);
+        let rejection =
+            asking.text.fingerprints.iter().find_map(|it| self.approvals.rejection(family, *it));
         (self.check_may_act(grant))
             .map_err(|stopped| rejection.map_or(stopped, Approval::denial))?;
         if asking.policy_version != self.rules.version() {
@@ -105,15 +107,16 @@ impl Ledger {
         if rejection.is_some_and(|it| it.repeats.saturating_add(1) >= REPEATS_TO_PAUSE) {
             changes.push(Event::Paused { grant }.into());
         }
-        match self.approvals.calls(grant, &asking.text.action.call_id).next() {
-            Some(earlier) if earlier.state.is_claimed() => return Err(earlier.denial()),
+        match self.approvals.calls(grant, &asking.text.call_id).next() {
+            Some(earlier) if earlier.may_have_run() => return Err(earlier.denial()),
             Some(earlier) if earlier.state.is_open() => {
                 changes.push(earlier.event(Step::Voided).into());
             }
             _ => {}
         }
 
-        let Asking { mut text, digest, process, bytes, ruling, policy_version } = asking.clone();
+        let Asking { mut text, digest, process, ruling, policy_version } = asking.clone();
+        let bytes = text.json.len() as u64;
         let answer = if let Some(rejection) = rejection {
             (text.why, text.rule) = ("a person has rejected this action already".to_owned(), None);
             Answer::Repeat(rejection.id)
@@ -161,6 +164,8 @@ impl Ledger {
                 if !state.is_open() {
                     refuse!(Conflict, "{id} is {}, so no run waits for it", state.as_str());
                 }
+                limits::SAVED_RUNS
+                    .check("the number of runs stored with one request", approval.runs_saved + 1)?;
                 let bytes = run.len() as u64;
                 let replaced = approval.run.map_or(0, |(_, bytes)| bytes);
                 self.approvals.check_room(approval.root, 0, bytes.saturating_sub(replaced))?;
@@ -238,6 +243,10 @@ impl Approval {
             }
             _ => Ok(()),
         }
+    }
+
+    fn may_have_run(&self) -> bool {
+        self.state.is_claimed() || self.void_because == Some(VoidCause::Restored)
     }
 
     fn denial(&self) -> Problem {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::decide::{Asking, Move};
 pub(crate) use self::register::Register;
 use super::{ApprovalId, Digest, GrantId};
-use crate::api::types::{ApprovalState, ToolCall, VoidCause};
+use crate::api::types::{ApprovalState, VoidCause};
 use crate::policy::Ask;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +40,7 @@ pub(crate) struct Approval {
     repeats: u32,
     /// The revision and the size of its stored run.
     pub(crate) run: Option<(u64, u64)>,
+    runs_saved: u32,
     /// The revisions of its other texts.
     texts_at: Vec<u64>,
     /// Not in the snapshot: the store keeps one copy of each text, so that it can erase it.
@@ -116,10 +117,12 @@ pub(crate) struct ApprovalText {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RequestText {
-    /// Redacted.
-    pub(crate) action: ToolCall,
-    /// What a rejection is final for. It counts as text, since a guess can be checked against it.
-    pub(crate) fingerprint: Digest,
+    pub(crate) tool: String,
+    pub(crate) call_id: String,
+    /// The whole action, redacted. Parsed, it could take a hundred times the memory.
+    pub(crate) json: String,
+    /// What a rejection is final for. They count as text, since a guess can be checked against one.
+    pub(crate) fingerprints: [Digest; 2],
     pub(crate) why: String,
     pub(crate) rule: Option<String>,
 }
@@ -137,8 +140,13 @@ impl Approval {
         }
     }
 
-    pub(crate) fn action(&self) -> Option<&ToolCall> {
-        self.text.request.as_ref().map(|request| &request.action)
+    /// Absent only during a replay that has yet to reach its grant's erasure.
+    pub(crate) fn request(&self) -> Option<&RequestText> {
+        self.text.request.as_ref()
+    }
+
+    pub(crate) fn tool(&self) -> &str {
+        self.request().map_or("", |request| &request.tool)
     }
 
     pub(crate) fn is_pending(&self) -> bool {

@@ -19,15 +19,14 @@ pub(crate) struct Register {
     /// By family and fingerprint.
     rejections: BTreeSet<(GrantId, Digest, u64)>,
     timers: BTreeSet<(Timestamp, u64)>,
-    /// In the order in which they came to rest there.
-    shelves: BTreeSet<(Shelf, u64, u64)>,
-    loads: HashMap<Shelf, Load>,
-    /// Of open requests, by root.
-    tree_loads: HashMap<GrantId, Load>,
+    /// By root, and then in the order in which they came to rest there.
+    shelves: BTreeSet<(Shelf, GrantId, u64, u64)>,
+    loads: BTreeMap<Shelf, Load>,
+    tree_loads: BTreeMap<(Shelf, GrantId), Load>,
 }
 
 /// Each has its own room, so that a flood of routine actions pushes out nothing that matters more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Shelf {
     Open,
     Routine,
@@ -60,7 +59,7 @@ impl Register {
 
     /// Those that have not run, and still may.
     pub(crate) fn open(&self) -> impl Iterator<Item = &Approval> {
-        self.on(Shelf::Open)
+        self.on(Shelf::Open, GrantId::MIN, GrantId::MAX)
     }
 
     /// The grant's requests under that call id, the newest first.
@@ -82,7 +81,7 @@ impl Register {
 
     /// Refuses that many more open requests, and bytes, in that tree.
     pub(super) fn check_room(&self, root: GrantId, count: u64, bytes: u64) -> Result<()> {
-        let tree = self.tree_loads.get(&root).copied().unwrap_or_default();
+        let tree = self.tree_loads.get(&(Shelf::Open, root)).copied().unwrap_or_default();
         let all = self.load(Shelf::Open);
         let full = [
             (limits::TREE_APPROVALS, tree.count + count),
@@ -95,13 +94,19 @@ impl Register {
         full.map_or(Ok(()), |(limit, _)| Err(limit.reached("the queue of open approvals")))
     }
 
-    /// The oldest on a shelf that holds too much.
+    /// What must leave a shelf that holds too much: the oldest of the tree that has the most there.
+    /// So no tree can push out the records of a quieter one.
     pub(super) fn surplus(&self) -> Option<&Approval> {
-        let is_full = |shelf: &Shelf| {
-            let Load { count, bytes } = self.load(*shelf);
-            count > limits::KEPT_APPROVALS.max || bytes > limits::KEPT_APPROVAL_BYTES.max
-        };
-        self.on([Shelf::Routine, Shelf::Decided, Shelf::Unknown].into_iter().find(is_full)?).next()
+        [Shelf::Routine, Shelf::Decided, Shelf::Unknown].into_iter().find_map(|shelf| {
+            let measure: fn(&Load) -> u64 = match self.load(shelf) {
+                all if all.bytes > limits::KEPT_APPROVAL_BYTES.max => |load| load.bytes,
+                all if all.count > limits::KEPT_APPROVALS.max => |load| load.count,
+                _ => return None,
+            };
+            let trees = self.tree_loads.range((shelf, GrantId::MIN)..=(shelf, GrantId::MAX));
+            let (&(_, root), _) = trees.max_by_key(|(_, load)| measure(load))?;
+            self.on(shelf, root, root).next()
+        })
     }
 
     pub(in crate::ledger) fn insert(&mut self, approval: Approval) {
@@ -118,24 +123,24 @@ impl Register {
 
     fn index(&mut self, it: &Approval, is_in: bool) {
         let shelf = Shelf::of(it);
-        mark(&mut self.shelves, (shelf, it.state_at, it.revision), is_in);
+        mark(&mut self.shelves, (shelf, it.root, it.state_at, it.revision), is_in);
         weigh(&mut self.loads, shelf, it, is_in);
-        if shelf == Shelf::Open {
-            weigh(&mut self.tree_loads, it.root, it, is_in);
-        }
+        weigh(&mut self.tree_loads, (shelf, it.root), it, is_in);
         if let Some(due) = it.next_due() {
             mark(&mut self.timers, (due, it.revision), is_in);
         }
         if let Some(request) = &it.text.request {
-            mark(&mut self.calls, (it.grant, request.action.call_id.clone(), it.revision), is_in);
-            if it.is_rejected_by_a_person() {
-                mark(&mut self.rejections, (it.family, request.fingerprint, it.revision), is_in);
+            mark(&mut self.calls, (it.grant, request.call_id.clone(), it.revision), is_in);
+            for fingerprint in
+                request.fingerprints.into_iter().filter(|_| it.is_rejected_by_a_person())
+            {
+                mark(&mut self.rejections, (it.family, fingerprint, it.revision), is_in);
             }
         }
     }
 
-    fn on(&self, shelf: Shelf) -> impl Iterator<Item = &Approval> {
-        let shelved = self.shelves.range((shelf, 0, 0)..=(shelf, u64::MAX, u64::MAX));
+    fn on(&self, shelf: Shelf, first: GrantId, last: GrantId) -> impl Iterator<Item = &Approval> {
+        let shelved = self.shelves.range((shelf, first, 0, 0)..=(shelf, last, u64::MAX, u64::MAX));
         shelved.filter_map(|(.., revision)| self.approvals.get(revision))
     }
 
@@ -160,12 +165,7 @@ fn mark<T: Ord>(index: &mut BTreeSet<T>, key: T, is_in: bool) {
     _ = if is_in { index.insert(key) } else { index.remove(&key) };
 }
 
-fn weigh<K: Eq + std::hash::Hash>(
-    loads: &mut HashMap<K, Load>,
-    key: K,
-    it: &Approval,
-    is_in: bool,
-) {
+fn weigh<K: Ord>(loads: &mut BTreeMap<K, Load>, key: K, it: &Approval, is_in: bool) {
     let step = if is_in { u64::saturating_add } else { u64::saturating_sub };
     let Load { count, bytes } = loads.remove(&key).unwrap_or_default();
     let load = Load { count: step(count, 1), bytes: step(bytes, it.bytes()) };

@@ -28,13 +28,13 @@ hold_tokens = true
 
 /// The grant's key asks, under version 1 of the policy. Calls of one tool share a fingerprint.
 pub(crate) fn ask(grant: &str, tool: &str, call_id: &str) -> Request {
-    let action = ToolCall { tool: tool.into(), call_id: call_id.into(), ..ToolCall::default() };
-    let facts = Facts { action: action.clone().into(), ..Facts::default() };
+    let (mut facts, fingerprints) = (Facts::default(), [Digest::of(tool); 2]);
+    facts.action.tool = tool.into();
+    let (json, call_id) = ("{}".into(), call_id.into());
     let asking = Asking {
-        text: RequestText { action, fingerprint: Digest::of(tool), ..RequestText::default() },
+        text: RequestText { tool: tool.into(), call_id, json, fingerprints, ..Default::default() },
         digest: Digest::of(tool),
         process: None,
-        bytes: 100,
         ruling: Policy::parse(POLICY).unwrap().decide(&facts),
         policy_version: 1,
     };
@@ -195,6 +195,11 @@ fn a_pause_delays_a_claim_and_every_other_stop_voids_it() {
     let (mut world, [id, _]) = approved();
     world.ledger.record(START, vec![Event::Restored { history: 2 }.into()]);
     assert_eq!(world.claim(id).unwrap_err(), "restored");
+    world
+        .run(&act("a", Action::Release, ActionRequest { tree: true, ..Default::default() }))
+        .unwrap();
+    let again = world.run(&ask("a/sub", "search", "1")).unwrap_err();
+    assert_eq!(again.denial.unwrap().reason, "restored");
 }
 
 #[test]
@@ -242,7 +247,7 @@ fn a_call_id_names_one_action() {
 }
 
 #[test]
-fn a_flood_fills_only_its_own_tree_and_pushes_out_only_routine_requests() {
+fn a_flood_fills_only_its_own_tree_and_pushes_out_only_its_own_routine_requests() {
     let mut world = World::new();
     let (rejected, unknown) = (world.ask("a", "pay", "no"), world.ask("a", "search", "lost"));
     world.decide("lead", rejected, false).unwrap();
@@ -251,13 +256,16 @@ fn a_flood_fills_only_its_own_tree_and_pushes_out_only_routine_requests() {
         let mut request = ask("a/sub", "search", "");
         for number in 0..limits::TREE_APPROVALS.max {
             let Command::Ask(asking) = &mut request.command else { panic!() };
-            asking.text.action.call_id = format!("{round}-{number}");
+            asking.text.call_id = format!("{round}-{number}");
             world.run(&request).unwrap();
         }
     };
+    let quiet = world.ask("b", "search", "x");
+    world.pass(5);
     flood(&mut world, 0);
     assert_eq!(world.run(&ask("a", "search", "x")).unwrap_err().code, Code::Busy);
-    let oldest = world.ask("b", "search", "x");
+    let oldest = world.ask("a/sub", "search", "0-0");
+    world.ask("b", "search", "y");
 
     for round in 1..=limits::KEPT_APPROVALS.max / limits::TREE_APPROVALS.max {
         world.pass(5);
@@ -266,7 +274,9 @@ fn a_flood_fills_only_its_own_tree_and_pushes_out_only_routine_requests() {
     world.pass(5);
 
     assert_eq!(world.ledger.approvals.iter().count() as u64, limits::KEPT_APPROVALS.max + 2);
-    assert!(world.ledger.approvals.get(oldest).is_none());
+    assert!(
+        world.ledger.approvals.get(oldest).is_none() && world.ledger.approvals.get(quiet).is_some()
+    );
     assert_eq!(world.claim(rejected).unwrap_err(), "rejected");
     assert_eq!(world.claim(unknown).unwrap_err(), "already_claimed");
 }
@@ -310,7 +320,7 @@ fn in_any_order_an_action_is_claimed_once_and_only_while_all_is_well() {
                     if world.claim(id).is_ok() {
                         let state = world.ledger.state(before.grant).0;
                         assert!(matches!(state, State::Active | State::AwaitingApproval), "{seed}");
-                        let ToolCall { tool, call_id, .. } = before.action().unwrap();
+                        let RequestText { tool, call_id, .. } = before.request().unwrap();
                         assert!(before.decision.is_some() || tool == "search", "{seed}");
                         assert!(before.claim_by() > Some(world.now), "{seed}");
                         assert!(claimed.insert((before.grant, call_id.clone())), "{seed}");

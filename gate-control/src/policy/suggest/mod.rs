@@ -163,7 +163,7 @@ impl Study<'_> {
         let (learned, held_out) = split(approved);
         let facts = Vec::from_iter(learned.iter().map(|it| &it.facts));
         let for_anyone = shape.condition(&facts).ok_or(Obstacle::Redacted)?;
-        let when = format!("{} && {for_anyone}", shape::owners(&facts));
+        let when = format!("{} && {for_anyone}", shape::askers(&facts));
         let alone = |when: &str| edit::add_rule("", &shape.tool, when).ok_or(Obstacle::TooLarge);
         let ((_, wide), (_, rule)) = (alone(&for_anyone)?, alone(&when)?);
 

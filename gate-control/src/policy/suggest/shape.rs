@@ -1,6 +1,6 @@
 //! What makes two actions alike, and the narrowest condition that covers a group of them.
 //!
-//! Values are listed unless a group has shown three that differ. Even then, only a number, a file's
+//! Values are listed unless a group has shown three that differ. Even then, only an amount, a file's
 //! name, a mailbox or the digits of an identifier may vary. Free text never does.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,6 +12,9 @@ use crate::api::types::Facts;
 use crate::policy::REDACTED;
 
 const ARGUMENTS: &str = "action.arguments";
+/// A number under such a name says which, not how much, so it has no range.
+const IDENTIFIERS: [&str; 9] =
+    ["account", "code", "id", "no", "number", "pid", "pin", "port", "uid"];
 const WORD: &str = "[A-Za-z0-9_-]+";
 const MAILBOX: &str = "[A-Za-z0-9._+-]+";
 
@@ -38,7 +41,10 @@ enum Kind {
 
 impl Shape {
     pub(super) fn of(facts: &Facts) -> Self {
-        let fields = fields(facts).into_iter().map(|(path, value)| (path, Kind::of(value)));
+        let fields = fields(facts)
+            .into_iter()
+            .map(|(path, value)| (Kind::of(&path, value), path))
+            .map(|(kind, path)| (path, kind));
         Self {
             tool: facts.action.tool.clone(),
             workspace: facts.action.environment.get("workspace").map(Value::to_string),
@@ -83,10 +89,10 @@ impl Shape {
 }
 
 impl Kind {
-    fn of(value: &Value) -> Self {
+    fn of(path: &str, value: &Value) -> Self {
         match value {
             Value::Object(fields) if !fields.is_empty() => Self::Object(fields.len()),
-            Value::Number(_) => Self::Number,
+            Value::Number(_) if !is_identifier(path) => Self::Number,
             _ if value.to_string().contains(REDACTED) => Self::Redacted,
             Value::String(text) if let Some(pattern) = pattern(text) => Self::Like(pattern),
             _ => Self::Exactly(value.to_string()),
@@ -94,9 +100,29 @@ impl Kind {
     }
 }
 
-pub(super) fn owners(group: &[&Facts]) -> String {
+/// Who asked, and where. A rejection from anyone or anywhere else still counts against a rule.
+pub(super) fn askers(group: &[&Facts]) -> String {
+    const HOST: &str = "action.environment.host";
     let owners = group.iter().map(|facts| Value::from(&*facts.grant.owner).to_string());
-    one_of("grant.owner", owners.collect())
+    let hosts = || group.iter().map(|facts| facts.action.environment.get("host"));
+    let named = BTreeSet::from_iter(hosts().flatten().map(Value::to_string));
+    let host = match (hosts().any(|host| host.is_none()), named.is_empty()) {
+        (_, true) => format!("!has({HOST})"),
+        (true, false) => format!("(!has({HOST}) || {})", one_of(HOST, named)),
+        (false, false) => one_of(HOST, named),
+    };
+    format!("{} && {host}", one_of("grant.owner", owners.collect()))
+}
+
+/// By the last word of its last key: `id`, `user_id` or `userId`.
+fn is_identifier(path: &str) -> bool {
+    let key = path.trim_end_matches(['"', ']']);
+    let word = key.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+    let is_it = |name: &&str| {
+        let capitalized = name[..1].to_uppercase() + &name[1..];
+        word.eq_ignore_ascii_case(name) || word.ends_with(&capitalized) || word.ends_with("ID")
+    };
+    IDENTIFIERS.iter().any(is_it)
 }
 
 fn fields(facts: &Facts) -> BTreeMap<String, &Value> {

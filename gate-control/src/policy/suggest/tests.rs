@@ -118,12 +118,14 @@ fn a_rule_allows_nothing_wider_than_what_was_approved() {
     {
         assert!(!allows(&proposed, &facts("read_file", json!({"path": path}))), "{path}");
     }
-    let (mut stranger, mut elsewhere) = (usual(), usual());
+    let (mut stranger, mut elsewhere, mut other_host) = (usual(), usual(), usual());
+    other_host.action.environment.insert("host".into(), "prod-1".into());
     stranger.grant.owner = "another".into();
     elsewhere.action.environment.insert("workspace".into(), "prod".into());
     for wider in [
         stranger,
         elsewhere,
+        other_host,
         facts("read_file", json!({"path": "docs/a.md", "follow_links": true})),
         facts("refund", json!({"order": "ORD-1234", "amount": 51})),
         facts("refund", json!({"order": "ORD-12345", "amount": 25})),
@@ -131,6 +133,17 @@ fn a_rule_allows_nothing_wider_than_what_was_approved() {
     ] {
         assert!(!allows(&proposed, &wider), "{wider:?}");
     }
+}
+
+#[test]
+fn an_amount_has_a_range_and_an_identifier_has_none() {
+    let has_rule = |key: &str| {
+        let mut history = History::default();
+        history.approve("wire", [1001, 52_000, 990_000].map(|number| json!({ key: number })));
+        !history.study().rules.is_empty()
+    };
+    assert!(["amount", "paid", "maxCount"].into_iter().all(has_rule));
+    assert!(!["id", "to_account", "userId", "userID", "PORT"].into_iter().any(has_rule));
 }
 
 #[test]
