@@ -34,6 +34,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.end_headers()
 
+    def log_message(self, *_):
+        pass
+
 
 @pytest.fixture
 def receiver():

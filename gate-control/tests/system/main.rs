@@ -23,6 +23,7 @@ mod durability;
 mod etcd;
 mod feed;
 mod floods;
+mod format_1;
 mod imports;
 mod leases;
 mod life_cycle;

@@ -1,0 +1,76 @@
+//! A data folder in store format 1 opens whole. The fixture is never rewritten: a later format gets
+//! one of its own. Its keys and tokens were made for it, and open nothing else.
+
+use std::fs;
+use std::path::Path;
+
+use gate_control::api::types::{
+    ApprovalPage, ApprovalState, Cases, Identity, Outcome, PolicyText, Receipt, RunState,
+};
+use gate_core::Reason;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// With the secrets that were issued in it, by name.
+fn open() -> (Plane, impl Fn(&str) -> String) {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
+    let mut plane = Plane::new(LONG_LEASE);
+    fs::create_dir(plane.data()).unwrap();
+    for file in fs::read_dir(fixture.join("data")).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), plane.data().join(file.file_name())).unwrap();
+    }
+    plane.restart();
+    let secrets: Value =
+        serde_json::from_slice(&fs::read(fixture.join("secrets.json")).unwrap()).unwrap();
+    (plane, move |name: &str| secrets[name].as_str().unwrap().to_owned())
+}
+
+#[test]
+fn grants_tokens_receipts_and_the_trail_are_all_there() {
+    let (plane, secret) = open();
+    let admin = plane.admin();
+    for state in ["paused", "revoked", "completed", "archived", "expired", "review_due"] {
+        assert_eq!(admin.show(state).state.as_str(), state);
+    }
+    assert!(plane.cli(&["audit", "--kind", "erased"]).stdout.contains("erased id:"));
+    assert_eq!(admin.list("?state=active"), ["changed", "imported", "team", "team/sub"]);
+    let (team, changed) = (admin.show("team"), admin.show("changed"));
+    assert_eq!((&*team.owner, &*team.labels["site"]), ("équipe", "north"));
+    assert_eq!((team.budget, team.spent), (Some(1000), 42));
+    assert_eq!((&*changed.owner, changed.budget, changed.key_generation), ("research", Some(7), 2));
+    assert_eq!(plane.caller(&secret("lead")).get("/v1/whoami").ok::<Identity>().role, "approver");
+
+    let repeat = admin.clone().idempotent("first-revoke");
+    let repeat = repeat.post("/v1/grants/revoked/revoke", json!({ "reason": "looping" }));
+    let receipt: Receipt = admin.get(&format!("/v1/receipts/{}", repeat.ok::<Receipt>().id)).ok();
+    assert_eq!((&*receipt.gates[0].gate, receipt.gates[0].outcome), ("gpu-1", Outcome::Confirmed));
+    assert!(admin.verify().valid);
+    let trail = plane.cli(&["audit", "export"]).succeeds().stdout;
+    assert!(trail.contains("Answers tickets") && trail.contains("too much"));
+
+    let gate = plane.gate("gate");
+    assert_eq!(gate.admit(secret("team"), "large").unwrap_err().reason(), Reason::OutOfScope);
+    assert_eq!(drain(&admit(&gate, &secret("team/sub"))), 100 - 42);
+}
+
+#[test]
+fn approvals_stored_runs_and_the_policy_are_all_there() {
+    let (plane, secret) = open();
+    let (admin, agent) = (plane.admin(), plane.caller(&secret("team")));
+    let ApprovalPage { approvals, .. } = admin.get("/v1/approvals").ok::<ApprovalPage>();
+    assert_eq!(approvals.len(), 5);
+    assert!(approvals.iter().all(|it| it.state.as_str() == it.action.call_id), "{approvals:?}");
+
+    let rejected = action("refund", "rejected", json!({ "amount": 900, "password": "x" }));
+    let id = agent.ask(&rejected).id;
+    let run: RunState = agent.get(&format!("/v1/approvals/{id}/state")).ok();
+    assert_eq!(run.state, json!({ "turn": 4 }));
+    let repeat = agent.ask(&action("refund", "new", rejected["arguments"].clone()));
+    assert_eq!((repeat.repeat_of, repeat.reason.as_deref()), (Some(id), Some("too much")));
+    assert_eq!(agent.ask(&action("refund", "unknown", json!({}))).state, ApprovalState::Unknown);
+
+    assert_eq!(agent.ask(&action("search", "1", json!({}))).state, ApprovalState::Approved);
+    assert!(admin.get("/v1/policy?version=1").ok::<PolicyText>().text.contains("'ask'"));
+    assert_eq!(admin.get("/v1/policy/cases").ok::<Cases>().cases[0].name, "large refund");
+}
