@@ -15,28 +15,31 @@ PACKAGE_PROFILE := dev
 VENV := $(CACHE)/venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --quiet
+# A test keeps one core busy at most, so two files run at once.
+PYTEST_IN_PAIRS := $(PYTEST) --numprocesses 2 --dist loadfile
 UV_INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python
 TOOLS := $(CACHE)/tools
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: test test-bindings test-console test-engines test-quickstart test-contracts test-packages
-.PHONY: lint baselines bench install fetch build control-plane python-package vllm engines quickstart
+.PHONY: lint lint-rust lint-python baselines bench install
+.PHONY: fetch build control-plane python-package vllm engines quickstart
 
 test:
 	cargo test --locked $(FEATURES)
 
 # Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind, openssl and promtool.
 test-bindings: control-plane python-package
-	$(PYTEST) tests/python tests/c
+	$(PYTEST_IN_PAIRS) tests/python tests/c
 
 # Needs Chromium, and a font.
 test-console: control-plane python-package
-	$(PYTEST) tests/console
+	$(PYTEST_IN_PAIRS) tests/console
 
 # vLLM, transformers, llama.cpp and the quick start's server, on a real model. Needs micromamba and
-# promtool as well, and 9 GB of disk. An engine keeps one core busy, so two run at once.
+# promtool as well, and 9 GB of disk.
 test-engines: control-plane engines quickstart
-	$(PYTEST) --numprocesses 2 --dist loadfile tests/engines
+	$(PYTEST_IN_PAIRS) tests/engines
 
 # Downloads the model, and fails if any token follows a stop.
 test-quickstart:
@@ -53,14 +56,19 @@ test-contracts: engines $(TOOLS)/installed
 test-packages: $(VENV)/tools
 	PACKAGE_PROFILE=$(PACKAGE_PROFILE) $(PYTEST) tests/packages
 
+lint: lint-rust lint-python
+
 # The second pass also lints gate-control without etcd.
-lint: engines $(TOOLS)/installed
+lint-rust: $(TOOLS)/installed
 	cargo fmt --all --check
 	cargo deny --locked check licenses sources
-	$(BIN)/ruff format --check --no-cache
-	$(BIN)/ruff check --no-cache
 	cargo clippy --locked --workspace --exclude quickstart --all-targets $(FEATURES) -- -D warnings
 	cargo clippy --locked -p quickstart --all-targets -- -D warnings
+
+# mypy reads the package's source and stubs, so nothing need be built.
+lint-python: vllm
+	$(BIN)/ruff format --check --no-cache
+	$(BIN)/ruff check --no-cache
 	$(BIN)/mypy --cache-dir $(CACHE)/mypy
 
 # Adds what is new to the baselines of tests/compatibility, unless something in them is broken.
