@@ -67,7 +67,7 @@ groups:
           description: Its agent is waiting too. Decide it in the console.
 
       - alert: HaltgateWebhooksDropped
-        expr: sum(increase(haltgate_webhook_deliveries_total{result="dropped"}[10m])) > 0
+        expr: sum(increase(haltgate_webhook_deliveries_total{outcome="dropped"}[10m])) > 0
         labels: { severity: warning }
         annotations:
           summary: A webhook was dropped.

@@ -4,9 +4,8 @@ from harness import Plane
 
 @pytest.fixture
 def plane(tmp_path):
-    plane = Plane(tmp_path / "data")
-    yield plane
-    plane.kill()
+    with Plane(tmp_path / "data") as plane:
+        yield plane
 
 
 @pytest.fixture

@@ -46,6 +46,12 @@ class Plane:
         self.admin_token = (self.folder / "admin.token").read_text().strip()
         self.gate_token = (self.folder / "gate.token").read_text().strip()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
     @property
     def gate_env(self):
         return {"HALTGATE_URL": self.url, "HALTGATE_TOKEN": self.gate_token}

@@ -1,4 +1,4 @@
-//! A blocking client of the JSON API, with one method for each route.
+//! A blocking client of the JSON API.
 //!
 //! ```no_run
 //! use gate_control::api::types::{Action, ActionRequest};
@@ -35,7 +35,8 @@ use crate::api::types::{
     GrantPage, GrantQuery, Identity, Import, Imported, KeyQuestion, NewGrant, NewToken, Preview,
     Receipt, Selection, Tokens, Verification, Wait,
 };
-use crate::limits;
+use crate::plane::millis;
+use crate::{limits, secret};
 
 /// A write can wait for two of the longest leases: one to strike a gate off, one to outlast it.
 const PATIENCE: Duration = Duration::from_secs(150);
@@ -94,14 +95,13 @@ impl Client {
 
     /// Revokes, pauses, resumes or otherwise changes one grant.
     pub fn act(&self, name: &str, action: Action, body: &ActionRequest) -> Result<Receipt, Error> {
+        refuse_dry_run(body.dry_run)?;
         self.post(&format!("grants/{}/{}", segment(name)?, action.as_str()), body, PATIENCE)
     }
 
     /// Applies `action` to every grant that matches. For a dry run, use [`Client::preview`].
     pub fn select(&self, action: Action, selection: &Selection) -> Result<Receipt, Error> {
-        if selection.dry_run {
-            return Err(Error::Config("a dry run has no receipt; call `preview`".to_owned()));
-        }
+        refuse_dry_run(selection.dry_run)?;
         self.post(&format!("selections/{}", action.as_str()), selection, PATIENCE)
     }
 
@@ -124,10 +124,12 @@ impl Client {
     }
 
     pub fn pause_all(&self, body: &ActionRequest) -> Result<Receipt, Error> {
+        refuse_dry_run(body.dry_run)?;
         self.post("fleet/pause", body, PATIENCE)
     }
 
     pub fn resume_all(&self, body: &ActionRequest) -> Result<Receipt, Error> {
+        refuse_dry_run(body.dry_run)?;
         self.post("fleet/resume", body, PATIENCE)
     }
 
@@ -184,7 +186,7 @@ impl Client {
         let body = encode(body)?;
         limits::IMPORT_BYTES.check("the request", body.len())?;
         let key = self.idempotency_key.clone().map_or_else(random_key, checked_key)?;
-        let wait_ms = self.wait.map(|wait| wait.as_millis().try_into().unwrap_or(u64::MAX));
+        let wait_ms = self.wait.map(millis);
         let route = with_query(route, &Wait { wait_ms })?;
         let waits_to_the_end = wait_ms.is_none();
         self.transport.write(&Write {
@@ -201,6 +203,13 @@ impl std::fmt::Debug for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Client").field("url", &self.transport.url()).finish_non_exhaustive()
     }
+}
+
+fn refuse_dry_run(dry_run: bool) -> Result<(), Error> {
+    if dry_run {
+        return Err(Error::Config("a dry run has no receipt; call `preview`".to_owned()));
+    }
+    Ok(())
 }
 
 fn segment(name: &str) -> Result<String, Error> {
@@ -224,11 +233,9 @@ fn unencodable(error: impl std::error::Error) -> Error {
 }
 
 fn random_key() -> Result<String, Error> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| {
+    secret::random::<16>().map(hex::encode).map_err(|error| {
         Error::Config(format!("the system gave no random bytes ({error}); give an idempotency key"))
-    })?;
-    Ok(hex::encode(bytes))
+    })
 }
 
 fn checked_key(key: String) -> Result<String, Error> {

@@ -7,12 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use crate::api::types::{Code, Problem};
 
 /// `text` as a time, counting a duration forward from `now`.
-pub fn after(now: Timestamp, field: &str, text: &str) -> Result<Timestamp, Problem> {
+pub(crate) fn after(now: Timestamp, field: &str, text: &str) -> Result<Timestamp, Problem> {
     parse(field, text, |duration| now.checked_add(duration).ok())
 }
 
 /// `text` as a time, counting a duration back from `now`.
-pub fn before(now: Timestamp, field: &str, text: &str) -> Result<Timestamp, Problem> {
+pub(crate) fn before(now: Timestamp, field: &str, text: &str) -> Result<Timestamp, Problem> {
     parse(field, text, |duration| now.checked_sub(duration).ok())
 }
 

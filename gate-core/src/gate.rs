@@ -52,7 +52,7 @@ impl Gate {
     /// Starts a gate, and blocks until it has its first lease. Needs no async runtime.
     pub fn connect(config: Config) -> Result<Self, ConnectError> {
         let deadline = Instant::now() + config.timeout;
-        let gate = Self::start(&config)?;
+        let gate = Self::start(config.clone())?;
         loop {
             let changed = gate.cache.changed.listen();
             let Status { lease_remaining, problem, .. } = gate.status();
@@ -73,10 +73,10 @@ impl Gate {
     }
 
     /// Starts a gate without waiting. It is stale until it has synced.
-    pub fn start(config: &Config) -> Result<Self, ConnectError> {
+    pub fn start(config: Config) -> Result<Self, ConnectError> {
         let replica = Replica::with_outage_grace(&config.name, config.outage_grace)?;
         let cache = Arc::clone(replica.cache());
-        Ok(Self { cache, link: Some(Arc::new(Link::spawn(config, replica)?)) })
+        Ok(Self { cache, link: Some(Arc::new(Link::spawn(&config, replica)?)) })
     }
 
     /// Admits a request that presents `key` to run `model`. Takes no lock.

@@ -53,6 +53,7 @@ pub use verdict::{Denied, Reason, Verdict};
 pub use wakeups::Wakeups;
 
 /// What the control plane and tests share with the gate. Engines need none of it.
+#[doc(hidden)]
 pub mod protocol {
     pub use crate::clock::Instant;
     pub use crate::key::{KeyDigest, MAX_KEY_BYTES};

@@ -1,11 +1,12 @@
 //! Nothing on the token path allocates, whatever the verdict.
 
+#[path = "support/counting.rs"]
+mod counting;
 mod support;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::hint::black_box;
 
+use counting::counted;
 use gate_core::Reason::{Paused, Refilling, Revoked, Stale};
 use gate_core::Verdict::{self, Allow, Deny, Hold};
 use gate_core::protocol::{Restrictions, wire};
@@ -73,36 +74,4 @@ fn assert_free(change: impl FnOnce(&mut Plane), checked: Verdict, spent: Verdict
     assert_eq!((outcome, verdicts), ((checked.is_allowed(), 0), [checked; BATCH]));
     let outcome = counted(|| gate.spend_batch(&spending, &[1; BATCH], &mut verdicts));
     assert_eq!((outcome, verdicts), ((spent.is_allowed(), 0), [spent; BATCH]));
-}
-
-/// The result of `work`, and how often it allocated.
-fn counted<T>(work: impl FnOnce() -> T) -> (T, u64) {
-    let before = ALLOCATIONS.get();
-    (work(), ALLOCATIONS.get() - before)
-}
-
-thread_local! {
-    /// Per thread, since tests run side by side.
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-#[allow(unsafe_code)]
-// SAFETY: every call goes to the system's allocator, and counting neither allocates nor unwinds.
-// The provided `realloc` and `alloc_zeroed` call `alloc`, so they are counted too.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get().wrapping_add(1));
-        // SAFETY: the caller's promises are passed on unchanged.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` got this block from the same allocator.
-        unsafe { System.dealloc(pointer, layout) }
-    }
 }

@@ -82,7 +82,7 @@ fn half_a_client_identity_is_explained() {
 #[test]
 fn unreachable_control_plane_is_named_with_the_cure() {
     let (_socket, address) = closed_port();
-    let gate = Gate::start(&Config::new(format!("http://{address}"), TOKEN)).unwrap();
+    let gate = Gate::start(Config::new(format!("http://{address}"), TOKEN)).unwrap();
     let problem = loop {
         match gate.status().problem {
             Some(problem) => break problem,

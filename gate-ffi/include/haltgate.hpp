@@ -145,7 +145,7 @@ class Gate {
 class Wakeups {
   public:
     explicit Wakeups(const Gate &gate) noexcept {
-        handle_.reset(haltgate_wakeups_new(gate.get(), &error_));
+        handle_.reset(haltgate_gate_wakeups(gate.get(), &error_));
     }
 
     explicit operator bool() const noexcept { return handle_ != nullptr; }

@@ -39,7 +39,7 @@ pub unsafe extern "C" fn haltgate_gate_start(
     create(error, || {
         // SAFETY: the header's rules for pointers bind the caller.
         let config = unsafe { config(options) }?;
-        signals::blocked(|| Gate::start(&config))?.map(haltgate_gate)
+        signals::blocked(|| Gate::start(config))?.map(haltgate_gate)
     })
 }
 

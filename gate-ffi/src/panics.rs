@@ -109,7 +109,7 @@ fn panic_in_a_constructor_is_an_error() {
         [
             with_out(blank(), |error| haltgate_gate_connect(&options, error).is_some()),
             with_out(blank(), |error| haltgate_gate_start(&options, error).is_some()),
-            with_out(blank(), |error| haltgate_wakeups_new(Some(&gate), error).is_some()),
+            with_out(blank(), |error| haltgate_gate_wakeups(Some(&gate), error).is_some()),
         ]
     };
     for (made, error) in outcomes {
@@ -137,7 +137,7 @@ fn panic_in_a_reading_gives_nothing() {
 #[test]
 fn panic_in_a_clean_up_stays_inside() {
     let (_plane, gate, permit) = healthy();
-    let wakeups = haltgate_wakeups_new(Some(&gate), None);
+    let wakeups = haltgate_gate_wakeups(Some(&gate), None);
     panicking(|| haltgate_wakeups_clear(wakeups.as_deref()));
     panicking(|| haltgate_wakeups_free(wakeups));
     panicking(|| haltgate_permit_close(Some(&permit)));

@@ -18,7 +18,7 @@ pub struct haltgate_wakeups(pub Wakeups);
 /// Returns wake-ups for one event loop, for `haltgate_wakeups_free`, or NULL with the cause in
 /// `error`.
 #[unsafe(no_mangle)]
-pub extern "C" fn haltgate_wakeups_new(
+pub extern "C" fn haltgate_gate_wakeups(
     gate: Option<&haltgate_gate>,
     error: Option<&mut MaybeUninit<haltgate_error>>,
 ) -> Option<Box<haltgate_wakeups>> {

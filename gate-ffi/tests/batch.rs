@@ -2,14 +2,15 @@
 
 #![allow(unsafe_code)]
 
+#[path = "../../gate-core/tests/support/counting.rs"]
+mod counting;
 #[path = "../../gate-core/tests/support/mod.rs"]
 mod support;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::hint::black_box;
 use std::ptr;
 
+use counting::counted;
 use gate_core::protocol::Restrictions;
 use gate_ffi::*;
 use support::{Plane, grant, loan, metered, with};
@@ -84,32 +85,4 @@ fn step(
     });
     assert_eq!(allocations, 0);
     (all, verdicts, reasons)
-}
-
-fn counted<T>(work: impl FnOnce() -> T) -> (T, u64) {
-    let before = ALLOCATIONS.get();
-    (work(), ALLOCATIONS.get() - before)
-}
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call goes to the system's allocator, and counting neither allocates nor unwinds.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get().wrapping_add(1));
-        // SAFETY: the caller's promises are passed on unchanged.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` got this block from the same allocator.
-        unsafe { System.dealloc(pointer, layout) }
-    }
 }

@@ -30,8 +30,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     seconds = parser.parse_args().minutes * 60
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        plane = Plane(f"{folder}/data", DEFAULT_LEASE_S)
-        stack.callback(plane.kill)
+        plane = stack.enter_context(Plane(f"{folder}/data", DEFAULT_LEASE_S))
         keys = [plane.grant(budget=budget).key for budget in [None, 10**12] * 8]
         gate = stack.enter_context(haltgate.Gate.connect(plane.url, plane.gate_token))
         for _ in range(2 * len(os.sched_getaffinity(0))):

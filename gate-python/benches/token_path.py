@@ -14,14 +14,10 @@ ROUNDS = 201
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        plane = Plane(f"{folder}/data")
-        try:
-            keys = [plane.grant().key for _ in range(BATCH)]
-            with haltgate.Gate.connect(plane.url, plane.gate_token) as gate:
-                measure(gate, keys)
-        finally:
-            plane.kill()
+    with tempfile.TemporaryDirectory() as folder, Plane(f"{folder}/data") as plane:
+        keys = [plane.grant().key for _ in range(BATCH)]
+        with haltgate.Gate.connect(plane.url, plane.gate_token) as gate:
+            measure(gate, keys)
 
 
 def measure(gate: haltgate.Gate, keys: list[str]) -> None:

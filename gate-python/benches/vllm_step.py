@@ -25,16 +25,12 @@ STEPS = 1500
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        plane = Plane(f"{folder}/data")
-        try:
-            keys = [plane.grant(budget=10**9).key for _ in range(RUNNING)]
-            with haltgate.Gate.connect(plane.url, plane.gate_token) as gate:
-                stamps = [Stamp(gate.admit(key).ticket()).encode() for key in keys]
-                for stock in (Scheduler, AsyncScheduler):
-                    compare(stock, functools.partial(_internals.gated_scheduler, gate), stamps)
-        finally:
-            plane.kill()
+    with tempfile.TemporaryDirectory() as folder, Plane(f"{folder}/data") as plane:
+        keys = [plane.grant(budget=10**9).key for _ in range(RUNNING)]
+        with haltgate.Gate.connect(plane.url, plane.gate_token) as gate:
+            stamps = [Stamp(gate.admit(key).ticket()).encode() for key in keys]
+            for stock in (Scheduler, AsyncScheduler):
+                compare(stock, functools.partial(_internals.gated_scheduler, gate), stamps)
 
 
 def compare(stock: Any, gated: Any, stamps: list[str]) -> None:

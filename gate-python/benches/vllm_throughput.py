@@ -21,8 +21,7 @@ STREAMS = int(str(ENGINE["max_num_seqs"]))
 def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        plane = Plane(f"{folder}/data")
-        stack.callback(plane.kill)
+        plane = stack.enter_context(Plane(f"{folder}/data"))
         keys = [plane.grant(budget=10**9).key for _ in range(STREAMS)]
         stock = stack.enter_context(Server(f"{folder}/stock", {}))
         flags = [*MIDDLEWARE, *SCHEDULER]

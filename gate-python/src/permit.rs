@@ -31,9 +31,9 @@ impl Permit {
         self.verdicts.of(self.core.check())
     }
 
-    #[pyo3(signature = (n=1))]
-    fn spend(&self, n: u64) -> &Py<Verdict> {
-        self.verdicts.of(self.core.spend(n))
+    #[pyo3(signature = (tokens=1))]
+    fn spend(&self, tokens: u64) -> &Py<Verdict> {
+        self.verdicts.of(self.core.spend(tokens))
     }
 
     #[pyo3(signature = (timeout=None))]
@@ -61,8 +61,8 @@ impl Permit {
         waiting(slf.py())?.call_method1("ready", (slf, timeout))
     }
 
-    fn stopped<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        waiting(slf.py())?.call_method1("stopped", (slf,))
+    fn ended<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        waiting(slf.py())?.call_method1("ended", (slf,))
     }
 
     fn covers(&self, model: &str) -> bool {

@@ -41,9 +41,8 @@ def flags(prefix):
 @pytest.fixture
 def plane(request, tmp_path):
     """Valgrind on a busy machine can stall for seconds, so only outages get a short lease."""
-    plane = Plane(tmp_path / "data", lease_s=4 if "outage" in request.node.name else 60)
-    yield plane
-    plane.kill()
+    with Plane(tmp_path / "data", lease_s=4 if "outage" in request.node.name else 60) as plane:
+        yield plane
 
 
 @pytest.fixture

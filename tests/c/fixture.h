@@ -40,7 +40,7 @@ static inline bool readable(const haltgate_wakeups *wakeups, int timeout_ms) {
 // An event loop: sleeps on the descriptor until the permit's check gives this reason.
 static inline void await_reason(const haltgate_gate *gate, const haltgate_permit *permit,
                                 haltgate_reason wanted) {
-    haltgate_wakeups *wakeups = haltgate_wakeups_new(gate, NULL);
+    haltgate_wakeups *wakeups = haltgate_gate_wakeups(gate, NULL);
     while (haltgate_permit_check(permit, &reason) != (wanted == HALTGATE_REASON_NONE) ||
            reason != wanted) {
         EXPECT(readable(wakeups, PATIENCE_MS));

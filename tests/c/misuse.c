@@ -19,7 +19,7 @@ static void null_handles_deny(void) {
     EXPECT(!haltgate_permit_ticket(NULL, text, sizeof text) && text[0] == '\0');
     EXPECT(!haltgate_gate_metrics(NULL, NULL, 9) && !haltgate_gate_problem(NULL, NULL, 9));
     haltgate_error error;
-    EXPECT(!haltgate_wakeups_new(NULL, &error) && error.code == HALTGATE_ERROR_CONFIG);
+    EXPECT(!haltgate_gate_wakeups(NULL, &error) && error.code == HALTGATE_ERROR_CONFIG);
     EXPECT(haltgate_wakeups_fd(NULL) == -1);
 
     haltgate_wakeups_clear(NULL);

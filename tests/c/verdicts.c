@@ -112,7 +112,7 @@ static void stop_wakes_an_event_loop(void) {
     haltgate_gate *gate = connected();
     const reply key = ask("grant", "{}");
     haltgate_permit *permit = admitted(gate, key.text);
-    haltgate_wakeups *wakeups = haltgate_wakeups_new(gate, NULL);
+    haltgate_wakeups *wakeups = haltgate_gate_wakeups(gate, NULL);
     do haltgate_wakeups_clear(wakeups);
     while (readable(wakeups, 0));
 

@@ -118,9 +118,8 @@ def window():
 @pytest.fixture
 def plane(tmp_path):
     # Long enough that a busy machine fences no gate.
-    plane = Plane(tmp_path / "data", lease_s=10)
-    yield plane
-    plane.kill()
+    with Plane(tmp_path / "data", lease_s=10) as plane:
+        yield plane
 
 
 @pytest.fixture

@@ -55,9 +55,5 @@ def measure(command, plane):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        plane = Plane(folder)
-        try:
-            measure(sys.argv[1:], plane)
-        finally:
-            plane.kill()
+    with tempfile.TemporaryDirectory() as folder, Plane(folder) as plane:
+        measure(sys.argv[1:], plane)

@@ -17,9 +17,8 @@ def command():
 @pytest.fixture
 def plane(request, tmp_path):
     """Only outages get a lease that a busy machine could let lapse."""
-    plane = Plane(tmp_path / "data", lease_s=3 if "outage" in request.node.name else 60)
-    yield plane
-    plane.kill()
+    with Plane(tmp_path / "data", lease_s=3 if "outage" in request.node.name else 60) as plane:
+        yield plane
 
 
 @pytest.fixture

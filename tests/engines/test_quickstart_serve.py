@@ -107,13 +107,10 @@ class Reader(threading.Thread):
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    plane = Plane(tmp_path_factory.mktemp("plane") / "data")
-    try:
+    with Plane(tmp_path_factory.mktemp("plane") / "data") as plane:
         server = Server(**plane.gate_env, HALTGATE_OUTAGE_GRACE=f"{GRACE_S}s")
         with contextlib.closing(server):
             yield plane, server
-    finally:
-        plane.kill()
 
 
 @pytest.fixture

@@ -30,8 +30,7 @@ def servers(tmp_path_factory):
         started = {}
         for name, flag in FLAGS.items():
             folder = tmp_path_factory.mktemp(name)
-            plane = Plane(folder / "data")
-            stack.callback(plane.kill)
+            plane = stack.enter_context(Plane(folder / "data"))
             env = plane.gate_env | {
                 "HALTGATE_ADMIN_KEY": ADMIN_KEY,
                 "HALTGATE_OUTAGE_GRACE": f"{GRACE_S}s",

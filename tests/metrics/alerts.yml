@@ -18,8 +18,8 @@ tests:
       - { series: 'haltgate_stop_seconds_bucket{le="+Inf"}', values: 0+1x30 }
       - { series: haltgate_writes_waiting, values: 3x30 }
       - { series: haltgate_approval_longest_wait_seconds, values: 120x30 }
-      - { series: 'haltgate_webhook_deliveries_total{result="failed"}', values: 0x25 1x4 }
-      - { series: 'haltgate_webhook_deliveries_total{result="dropped"}', values: 0x30 }
+      - { series: 'haltgate_webhook_deliveries_total{outcome="failed"}', values: 0x25 1x4 }
+      - { series: 'haltgate_webhook_deliveries_total{outcome="dropped"}', values: 0x30 }
       - { series: haltgate_webhook_backlog, values: 0x27 1x2 }
       - { series: haltgate_gate_lease_remaining_seconds, values: 0.4x30 }
       - { series: haltgate_gate_lapses_total, values: 0x25 1x4 }
@@ -58,7 +58,7 @@ tests:
       - { series: 'haltgate_stop_seconds_bucket{le="+Inf"}', values: 0+2x30 }
       - { series: haltgate_writes_waiting, values: 200x30 }
       - { series: haltgate_approval_longest_wait_seconds, values: 0+60x30 }
-      - { series: 'haltgate_webhook_deliveries_total{result="dropped"}', values: 0x25 1x4 }
+      - { series: 'haltgate_webhook_deliveries_total{outcome="dropped"}', values: 0x25 1x4 }
       - { series: haltgate_webhook_backlog, values: 1x30 }
       - { series: haltgate_gate_lease_remaining_seconds, values: 0x30 }
       - { series: haltgate_gate_lapses_total, values: 0+1x30 }

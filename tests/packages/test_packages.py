@@ -55,9 +55,8 @@ def command(repository, tmp_path_factory):
 @pytest.fixture
 def plane(command, monkeypatch, tmp_path):
     monkeypatch.setattr(harness, "HALTGATE", command)
-    plane = Plane(tmp_path / "data", lease_s=30)
-    yield plane
-    plane.kill()
+    with Plane(tmp_path / "data", lease_s=30) as plane:
+        yield plane
 
 
 def wheel(repository, out):

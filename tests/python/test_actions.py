@@ -103,12 +103,12 @@ def test_wait_outlasts_a_restart(plane, agent, admin, pool):
 def test_state_comes_back_to_the_same_key_and_never_holds_one(plane, grant, agent):
     action = agent.request_action("deploy", {})
     state = {"messages": ["é" * 100_000], "step": 3}
-    assert action.save_state(state).has_run_state
+    assert action.save_run(state).has_run_state
     with pytest.raises(Invalid, match="Haltgate key"):
-        action.save_state({"context": f"Bearer {grant.key}"})
+        action.save_run({"context": f"Bearer {grant.key}"})
     with pytest.raises(LimitExceeded, match="run_bytes"):
-        action.save_state("x" * 2**20)
-    assert haltgate.Client(plane.url, grant.key).load_state(action.id) == state
+        action.save_run("x" * 2**20)
+    assert haltgate.Client(plane.url, grant.key).load_run(action.id) == state
 
 
 @pytest.mark.parametrize("value", [math.nan, object(), 2**53])

@@ -249,7 +249,7 @@ async def test_a_revoke_ends_an_idle_stream_and_frees_its_producer(plane, client
 async def test_a_write_is_checked_even_if_nothing_wakes_the_loop(
     plane, client, engine, monkeypatch
 ):
-    monkeypatch.setattr("haltgate._waiting.stopped", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr("haltgate._waiting.ended", lambda _: asyncio.Event().wait())
     grant = plane.grant()
     async with streaming(client, engine, grant, first="data: half an ev") as chunks:
         grant.act("revoke")

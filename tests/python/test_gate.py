@@ -218,7 +218,7 @@ threading.Thread(target=churn, daemon=True).start()
 for _ in range(20):
     if (child := os.fork()) == 0:
         verdicts = [permit.check(), permit.spend(1), permit.wait(), batch.check()["a"]]
-        verdicts += [asyncio.run(permit.wait_async()), asyncio.run(permit.stopped())]
+        verdicts += [asyncio.run(permit.wait_async()), asyncio.run(permit.ended())]
         assert {verdict.reason for verdict in verdicts} == {"forked"}
         try:
             gate.admit(key)

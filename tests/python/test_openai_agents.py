@@ -239,7 +239,7 @@ async def test_call_whose_approval_is_no_longer_kept_is_not_made_on_a_resume(sho
     id = await shop.abandoned()
     client = haltgate.Client(shop.plane.url, shop.grant.key)
     holder = client.request_action("hold", {})
-    holder.save_state({**client.load_state(id), "asked": [["call-A", "0" * 16]]})
+    holder.save_run({**client.load_run(id), "asked": [["call-A", "0" * 16]]})
     shop.admin.approve(id)
 
     approvals, agent = shop.agent()

@@ -64,8 +64,8 @@ def test_document_is_valid_and_describes_every_exchange(plane, gate):
     call("post", "policy", {"text": "[tools.deploy]\ntier = 'ask'"})
     asks = [{"action": {"tool": "deploy", "arguments": [n], "call_id": n}} for n in "12"]
     first, second = (call("post", "approvals", ask, token=key)["id"] for ask in asks)
-    call("post", "approvals/{id}/state", {"state": {"step": 1}}, token=key, id=first)
-    call("get", "approvals/{id}/state", token=key, id=first)
+    call("post", "approvals/{id}/run", {"state": {"step": 1}}, token=key, id=first)
+    call("get", "approvals/{id}/run", token=key, id=first)
     call("post", "approvals/{id}/reassign", {"to": "lead"}, id=first)
     call("post", "approvals/{id}/approve", {}, id=first)
     call("post", "approvals/{id}/reject", {"reason": "no"}, id=second)

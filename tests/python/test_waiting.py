@@ -19,7 +19,7 @@ async def started(coroutine):
 async def test_each_waiter_wakes_for_its_own_grant(plane, gate):
     grants = [plane.grant(), plane.grant()]
     permits = [gate.admit(grant.key) for grant in grants]
-    stops = [await started(permit.stopped()) for permit in permits]
+    stops = [await started(permit.ended()) for permit in permits]
     for grant in grants:
         grant.act("pause")
     assert (await permits[0].wait_async(0.01)).reason == "paused"
@@ -51,9 +51,9 @@ async def test_stopped_sits_out_the_grace_and_no_longer(plane):
         )
         for grace in (PATIENCE_S * 2, 0.2)
     )
-    surviving = await started(patient.stopped())
+    surviving = await started(patient.ended())
     plane.kill()
-    assert (await hasty.stopped()).reason == "stale"
+    assert (await hasty.ended()).reason == "stale"
     assert hasty.grace_remaining == 0
     plane.start()
     assert await patient.wait_async()
@@ -65,7 +65,7 @@ async def test_stopped_sits_out_the_grace_and_no_longer(plane):
 async def test_cancelled_waits_leave_no_descriptor_behind(plane, gate):
     permit = gate.admit(plane.grant().key)
     before = len(os.listdir("/proc/self/fd"))
-    tasks = [await started(permit.stopped()) for _ in range(100)]
+    tasks = [await started(permit.ended()) for _ in range(100)]
     assert len(os.listdir("/proc/self/fd")) <= before + 2
     for task in tasks:
         task.cancel()

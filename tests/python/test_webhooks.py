@@ -48,9 +48,8 @@ def receiver():
 
 @pytest.fixture
 def plane(tmp_path, receiver):
-    plane = Plane(tmp_path / "data", options=["--webhook", receiver.url])
-    yield plane
-    plane.kill()
+    with Plane(tmp_path / "data", options=["--webhook", receiver.url]) as plane:
+        yield plane
 
 
 def test_pending_approvals_and_stops_are_signed(plane, receiver):

@@ -74,8 +74,8 @@ fn verify_page(view: &View<'_>, mut verified: Head) -> Result<(Head, Option<Stri
 fn page(view: &View<'_>, principal: &Principal, query: &AuditQuery) -> Result<AuditPage> {
     let filter = Filter::new(view, principal, query)?;
     let (read, head) = (view.store.read(query.after)?, view.head.0);
-    let skipped = read.first().map_or(head, |first| first.revision - 1).saturating_sub(query.after);
-    let mut page = AuditPage { entries: Vec::new(), next: head, head, skipped };
+    let pruned = read.first().map_or(head, |first| first.revision - 1).saturating_sub(query.after);
+    let mut page = AuditPage { entries: Vec::new(), next: head, head, pruned };
     for sealed in read {
         page.next = sealed.revision;
         let entry = sealed.open()?;

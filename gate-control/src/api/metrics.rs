@@ -115,12 +115,12 @@ fn count_gates(confirmed: usize, fenced: usize) {
 }
 
 fn count_deliveries(delivery: Delivery, count: u64) {
-    let result = match delivery {
+    let outcome = match delivery {
         Delivery::Delivered => "delivered",
         Delivery::Failed => "failed",
         Delivery::Dropped => "dropped",
     };
-    counter!("haltgate_webhook_deliveries_total", "result" => result).increment(count);
+    counter!("haltgate_webhook_deliveries_total", "outcome" => outcome).increment(count);
 }
 
 fn describe() {
@@ -140,7 +140,7 @@ fn describe() {
     }
     describe_counter!("haltgate_writes_total", "Writes that were answered, by action.");
     describe_counter!("haltgate_stop_gates_total", "Gates on stops' receipts, by outcome.");
-    describe_counter!("haltgate_webhook_deliveries_total", "Attempts at webhooks, by result.");
+    describe_counter!("haltgate_webhook_deliveries_total", "Attempts at webhooks, by outcome.");
     describe_histogram!("haltgate_stop_seconds", "From a stop's arrival to its complete receipt.");
 
     // A counter that first appears at 1 shows no increase, and would raise no alert.

@@ -126,10 +126,10 @@ fn of_approvals() -> Vec<Route> {
         Route::write::<ActionOutcome, _>("/v1/approvals/{id}/outcome", acting::finish)
             .does(Act, "Record how a claimed action ended")
             .gives::<Approval>(),
-        Route::get("/v1/approvals/{id}/state", runs::load)
+        Route::get("/v1/approvals/{id}/run", runs::load)
             .does(Act, "Load the run that is stored with a request")
             .gives::<RunState>(),
-        Route::write::<RunState, _>("/v1/approvals/{id}/state", runs::save)
+        Route::write::<RunState, _>("/v1/approvals/{id}/run", runs::save)
             .does(Act, "Store a paused run with its request")
             .gives::<Approval>(),
     ]

@@ -102,7 +102,7 @@ pub fn serve() -> io::Result<()> {
     let start = |number| {
         let mut config = Config::new(&plan.url, &plan.token);
         config.name = format!("{}.{number}", plan.name);
-        Gate::start(&config).map_err(io::Error::other)
+        Gate::start(config).map_err(io::Error::other)
     };
     let gates = (0..plan.gates).map(start).collect::<io::Result<Vec<_>>>()?;
     let start_group = |keys: &Vec<String>| {

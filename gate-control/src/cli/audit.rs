@@ -119,8 +119,8 @@ fn pages(
     let mut end = None;
     loop {
         let page = client.audit(&query)?;
-        if page.skipped > 0 {
-            let (first, last) = (query.after + 1, query.after + page.skipped);
+        if page.pruned > 0 {
+            let (first, last) = (query.after + 1, query.after + page.pruned);
             outcome::complain(&format!(
                 "revisions {first} to {last} are past their retention, and gone"
             ));

@@ -62,7 +62,7 @@ impl Etcd {
         options.compacts = !self.etcd_no_compaction;
         options.audit_max_bytes = self.audit_max_mib << 20;
         options.audit_max_age = self.audit_max_age;
-        options.allow_plaintext = allow_plaintext;
+        options.insecure_allow_plaintext = allow_plaintext;
         if let Some((user, file)) = self.etcd_user.zip(self.etcd_password_file) {
             let password = fs::read_to_string(&file).map_err(|error| {
                 Failure::new(Status::Usage, format!("cannot read {}: {error}", file.display()))

@@ -1,4 +1,4 @@
-//! The `haltgate` command: a client of the JSON API, apart from `serve`, `restore` and `chaos`.
+//! The `haltgate` command: a client of the JSON API, apart from the commands that run a server.
 //!
 //! Commands return a report and never print, so that all text passes through `render::text` or
 //! `render::json` and the exit status is decided in one place. Only streams write as they go.

@@ -69,7 +69,7 @@ pub(super) fn serve(serve: Serve) -> Result<Report, Failure> {
     };
     options.listen = serve.listen;
     options.lease = serve.lease.unwrap_or(options.lease);
-    options.allow_plaintext = serve.insecure_allow_plaintext;
+    options.insecure_allow_plaintext = serve.insecure_allow_plaintext;
     options.webhook = serve.webhook;
     let client_ca = serve.tls_client_ca;
     options.tls =

@@ -8,6 +8,7 @@ use crate::api::types::{
     AwaitDecision, CaseChanges, Cases, Claim, NewApproval, NewPolicy, PolicyQuery, PolicyText,
     Reassignment, RunState,
 };
+use crate::plane::millis;
 
 impl Client {
     /// Needs an agent's key. Asking again for the same call finds the same request.
@@ -25,11 +26,11 @@ impl Client {
     }
 
     pub fn save_run(&self, id: &str, run: &RunState) -> Result<Approval, Error> {
-        self.post(&route(id, "/state")?, run, PATIENCE)
+        self.post(&route(id, "/run")?, run, PATIENCE)
     }
 
     pub fn load_run(&self, id: &str) -> Result<RunState, Error> {
-        self.get(&route(id, "/state")?, PATIENCE)
+        self.get(&route(id, "/run")?, PATIENCE)
     }
 
     pub fn approval(&self, id: &str) -> Result<Approval, Error> {
@@ -38,7 +39,7 @@ impl Client {
 
     /// Returns when it is no longer pending, or after `wait`, which counts as 30 s at most.
     pub fn await_decision(&self, id: &str, wait: Duration) -> Result<Approval, Error> {
-        let wait_ms = wait.as_millis().try_into().unwrap_or(u64::MAX);
+        let wait_ms = millis(wait);
         self.get(&with_query(&route(id, "")?, &AwaitDecision { wait_ms })?, PATIENCE)
     }
 

@@ -89,7 +89,7 @@ impl Herald {
     /// Call for each committed entry, before anything is attempted on top of it.
     pub(super) fn observe(&self, entry: &Entry) {
         for change in &entry.changes {
-            if let Event::Abandoned { operation } = change.event {
+            if let Event::HoldAbandoned { operation } = change.event {
                 self.lock().pending.entry(operation).and_modify(|it| *it = Standing::Abandoned);
             }
         }

@@ -148,7 +148,7 @@ impl Ledger {
                 }
                 self.meta.import_accepted = self.tree.staged().len() > 0;
             }
-            Event::Discarded { grant } => {
+            Event::ImportDiscarded { grant } => {
                 self.will_change(RowKey::Grant(grant));
                 self.tree.remove(grant);
             }
@@ -160,7 +160,7 @@ impl Ledger {
             Event::GateLost { gate } => self.set_standing(gate, Standing::Lost, header.at),
             Event::GateClosed { gate } => self.remove_gate(gate, true),
             Event::GateForgotten { gate } => self.remove_gate(gate, false),
-            Event::Abandoned { .. } => {}
+            Event::HoldAbandoned { .. } => {}
             Event::Accounted { gate, grant, account } => self.account_for(gate, grant, account),
 
             Event::Approval { grant, approval, ref step } => {

@@ -226,7 +226,7 @@ pub(crate) enum Event {
         grants: usize,
     },
     /// A staged grant of an import that failed.
-    Discarded {
+    ImportDiscarded {
         grant: GrantId,
     },
 
@@ -249,7 +249,7 @@ pub(crate) enum Event {
         gate: GateId,
     },
     /// A stop that was pushed to a gate ahead of its commit is in the log by now, or never will be.
-    Abandoned {
+    HoldAbandoned {
         operation: u64,
     },
     /// A loan or a report, as cumulative counts.
@@ -312,9 +312,17 @@ impl Event {
             | Self::Released { grant }
             | Self::Archived { grant }
             | Self::Erased { grant }
-            | Self::Discarded { grant }
+            | Self::ImportDiscarded { grant }
             | Self::Approval { grant, .. }
             | Self::Accounted { grant, .. } => Some(grant),
+            _ => None,
+        }
+    }
+
+    /// The grant whose text a store must now overwrite.
+    pub(crate) fn erases(&self) -> Option<GrantId> {
+        match *self {
+            Self::Erased { grant } | Self::ImportDiscarded { grant } => Some(grant),
             _ => None,
         }
     }

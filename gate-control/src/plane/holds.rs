@@ -31,7 +31,7 @@ impl Plane {
     }
 
     pub(super) fn record_orphans(&mut self, now: Now) {
-        let orphans = self.orphans.iter().map(|&operation| Event::Abandoned { operation });
+        let orphans = self.orphans.iter().map(|&operation| Event::HoldAbandoned { operation });
         self.record(now, Vec::from_iter(orphans));
     }
 }

@@ -63,7 +63,7 @@ impl Plane {
                 Event::Created { staged: true, .. }
                     | Event::ImportAccepted { .. }
                     | Event::ImportPublished { .. }
-                    | Event::Discarded { .. }
+                    | Event::ImportDiscarded { .. }
             )
         });
         if moves_an_import {
@@ -97,7 +97,7 @@ impl Plane {
             drop(staged);
             vec![Event::ImportPublished { grants }]
         } else {
-            staged.rev().take(IMPORT_STEP).map(|grant| Event::Discarded { grant }).collect()
+            staged.rev().take(IMPORT_STEP).map(|grant| Event::ImportDiscarded { grant }).collect()
         };
         self.record(now, events);
     }

@@ -250,7 +250,7 @@ impl Plane {
                     self.inherited_fence = self.inherited_fence.max(now + with_drift(longest));
                     self.lease = Duration::from_millis(lease_ms);
                 }
-                Event::Abandoned { operation } => self.settle_abandoned(operation),
+                Event::HoldAbandoned { operation } => self.settle_abandoned(operation),
                 Event::ImportPublished { .. } => self.published_at = entry.header.revision,
                 Event::BudgetSet { .. }
                 | Event::Paused { .. }

@@ -71,8 +71,8 @@ impl Plane {
                 connected: session(id).is_some()
                     || presence.is_some_and(|it| it.is_connected_elsewhere(self.lease, now)),
                 revision: presence.and_then(|presence| presence.confirmed),
-                last_lease_ms: last_lease.map(millis),
-                holding: slices.fold(0, u64::saturating_add),
+                lease_age_ms: last_lease.map(millis),
+                lent: slices.fold(0, u64::saturating_add),
             }
         };
         let known =

@@ -27,6 +27,7 @@ pub use self::restore::{Restored, restore, restore_to_etcd};
 pub use self::tls::TlsFiles;
 use crate::api;
 use crate::driver::{Driver, Handle};
+#[doc(hidden)]
 pub use crate::plane::with_drift;
 pub use crate::store::{EtcdLogin, EtcdOptions};
 use crate::store::{Folder, Location, Storage, StoreError};
@@ -48,7 +49,7 @@ pub struct Options {
     pub lease: Duration,
     pub tls: Option<TlsFiles>,
     /// Permits listening beyond loopback without TLS, where anyone on the path can forge a lease.
-    pub allow_plaintext: bool,
+    pub insecure_allow_plaintext: bool,
     /// Keeps the store on etcd, with any other replicas, and not in the folder.
     pub etcd: Option<EtcdOptions>,
     /// A URL that is told of pending approvals and of stops.
@@ -63,7 +64,7 @@ impl Options {
             listen: (Ipv4Addr::LOCALHOST, 7411).into(),
             lease: DEFAULT_LEASE,
             tls: None,
-            allow_plaintext: false,
+            insecure_allow_plaintext: false,
             etcd: None,
             webhook: None,
         }
@@ -87,22 +88,22 @@ pub struct Server {
 impl Server {
     /// Returns once the port is open and the store is loaded.
     pub fn start(options: Options) -> Result<Self, StartError> {
-        let Options { data, listen, lease, tls, allow_plaintext, etcd, webhook } = options;
+        let Options { data, listen, lease, tls, insecure_allow_plaintext, etcd, webhook } = options;
         check_lease(lease)?;
         match &etcd {
             Some(etcd) if cfg!(feature = "etcd") => etcd.check().map_err(StartError::Etcd)?,
             Some(_) => return Err(StartError::BuiltWithoutEtcd),
             None => {}
         }
-        if tls.is_none() && !allow_plaintext && !listen.ip().is_loopback() {
+        if tls.is_none() && !insecure_allow_plaintext && !listen.ip().is_loopback() {
             return Err(StartError::Plaintext(listen));
         }
         let tls = tls.as_ref().map(TlsFiles::acceptor).transpose()?;
         let folder = data::lock(&data)?;
         let metrics = api::Metrics::new();
         let courier = webhook.map(|url| {
-            let receiver =
-                Receiver::new(&url, allow_plaintext, &folder).map_err(StartError::Webhook)?;
+            let receiver = Receiver::new(&url, insecure_allow_plaintext, &folder)
+                .map_err(StartError::Webhook)?;
             Courier::new(receiver, &folder, metrics.clone()).map_err(|error| {
                 StartError::Webhook(format!(
                     "cannot read webhook.cursor ({error}); delete it to go on from now"

@@ -13,7 +13,7 @@ use super::data::{finish, history_now, issue_token, lock};
 use crate::api::types::Role;
 use crate::ledger::{Digest, Event, Ledger, Token};
 use crate::plane::with_drift;
-use crate::store::{EtcdOptions, Folder, Head, Store, StoreError};
+use crate::store::{EtcdOptions, Folder, Head, Storage, Store, StoreError};
 
 /// What [`restore`] did.
 #[derive(Clone, Debug, Serialize)]

@@ -38,7 +38,7 @@ impl GrantText {
 impl Erasures {
     pub(super) fn note(&mut self, entry: &Entry) {
         for change in &entry.changes {
-            if let Event::Erased { grant } | Event::Discarded { grant } = change.event {
+            if let Some(grant) = change.event.erases() {
                 self.grants.insert(grant, entry.header.revision);
                 self.latest = self.latest.max(entry.header.revision);
             }

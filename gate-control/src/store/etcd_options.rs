@@ -1,11 +1,12 @@
 //! Where a store on etcd is, and how much it keeps. Every build has these, even one without etcd.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::http::Uri;
+
+use crate::loopback::is_loopback;
 
 /// All replicas of one control plane need the same cluster and prefix.
 #[derive(Clone, Debug)]
@@ -27,7 +28,7 @@ pub struct EtcdOptions {
     /// Whether to compact etcd's own history, which is that of all its users.
     pub compacts: bool,
     /// Permits http:// beyond loopback, where anyone on the path can forge the log.
-    pub allow_plaintext: bool,
+    pub insecure_allow_plaintext: bool,
 }
 
 #[derive(Clone)]
@@ -51,7 +52,7 @@ impl EtcdOptions {
             audit_max_bytes: Self::DEFAULT_AUDIT_MIB << 20,
             audit_max_age: None,
             compacts: true,
-            allow_plaintext: false,
+            insecure_allow_plaintext: false,
         }
     }
 
@@ -70,7 +71,8 @@ impl EtcdOptions {
                 (Some("http"), Some(_), "/") if self.ca.is_some() || self.identity.is_some() => {
                     return Err(format!("{url} must be https:// to use certificates"));
                 }
-                (Some("http"), Some(host), "/") if self.allow_plaintext || is_loopback(host) => {}
+                (Some("http"), Some(host), "/")
+                    if self.insecure_allow_plaintext || is_loopback(host) => {}
                 (Some("http"), Some(_), "/") => {
                     return Err(format!(
                         "{url} is beyond loopback, where the log could be forged without TLS; \
@@ -88,9 +90,4 @@ impl fmt::Debug for EtcdLogin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EtcdLogin").field("user", &self.user).finish_non_exhaustive()
     }
-}
-
-fn is_loopback(host: &str) -> bool {
-    let address = host.trim_matches(['[', ']']).parse();
-    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|ip: IpAddr| ip.is_loopback())
 }

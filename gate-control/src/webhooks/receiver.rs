@@ -1,6 +1,5 @@
 //! One signed attempt at a delivery. A receiver's URL can hold a secret, so no message repeats it.
 
-use std::net::IpAddr;
 use std::time::Duration;
 use std::{fmt, fs};
 
@@ -14,6 +13,7 @@ use ureq::Agent;
 use ureq::http::Uri;
 
 use super::events::Event;
+use crate::loopback::is_loopback;
 use crate::store::Folder;
 use crate::{client, secret};
 
@@ -70,8 +70,7 @@ impl fmt::Debug for Receiver {
 fn checked(url: &str, allow_plaintext: bool) -> Result<Uri, &'static str> {
     const MALFORMED: &str = "its URL must look like https://host/path";
     let url: Uri = url.trim().parse().map_err(|_| MALFORMED)?;
-    let host = url.host().ok_or(MALFORMED)?.trim_matches(['[', ']']);
-    let is_local = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let is_local = is_loopback(url.host().ok_or(MALFORMED)?);
     match url.scheme_str() {
         Some("https") => Ok(url),
         Some("http") if is_local || allow_plaintext => Ok(url),

@@ -32,7 +32,7 @@ fn pending_request_is_decided_under_the_same_id_after_a_crash() {
     let (mut plane, key) = start();
     let call = action("pay", "1", json!({ "to": "\u{1b}[2Jshop", "amount": 12.5 }));
     let id = plane.caller(&key).ask(&call).id;
-    plane.caller(&key).step(&id, "state", json!({ "state": { "turn": 4 } })).ok::<Approval>();
+    plane.caller(&key).step(&id, "run", json!({ "state": { "turn": 4 } })).ok::<Approval>();
 
     plane.restart();
 
@@ -44,7 +44,7 @@ fn pending_request_is_decided_under_the_same_id_after_a_crash() {
     }
     plane.cli(&["approval", "approve", &id, "--reason", "checked"]).succeeds();
     plane.cli(&["approval", "reject", &id]).fails_saying(&["approved", "admin decided it"]);
-    let run: RunState = agent.get(&format!("/v1/approvals/{id}/state")).ok();
+    let run: RunState = agent.get(&format!("/v1/approvals/{id}/run")).ok();
     assert_eq!(run.state, json!({ "turn": 4 }));
     assert_eq!(agent.claim(&id, &call), Ok(()));
 
@@ -218,7 +218,7 @@ fn page_of_large_actions_ends_early_and_a_run_cannot_be_replaced_for_ever() {
     let all = plane.cli(&["approval", "list", "--json"]).json();
     assert_eq!(all["approvals"].as_array().unwrap().len(), 20);
 
-    let save = || agent.step(&ids[0], "state", json!({ "state": 1 }));
+    let save = || agent.step(&ids[0], "run", json!({ "state": 1 }));
     (0..16).for_each(|_| _ = save().ok::<Approval>());
     assert!(save().problem().message.contains("saved_runs"));
 }
@@ -230,12 +230,12 @@ fn agent_reaches_only_its_own_requests() {
     let sub = plane.caller(&parent.delegate(json!({ "name": "sub" })));
     let call = action("search", "1", json!({}));
     let (above, below) = (parent.ask(&call).id, sub.ask(&call).id);
-    sub.step(&below, "state", json!({ "state": 1 })).ok::<Approval>();
+    sub.step(&below, "run", json!({ "state": 1 })).ok::<Approval>();
 
     assert_eq!(sub.get(&format!("/v1/approvals/{above}")).code(), Code::NotFound);
     assert_eq!(sub.step(&above, "claim", json!({ "action": call })).code(), Code::NotFound);
     assert_eq!(parent.step(&below, "claim", json!({ "action": call })).code(), Code::Forbidden);
-    assert_eq!(parent.get(&format!("/v1/approvals/{below}/state")).code(), Code::Forbidden);
+    assert_eq!(parent.get(&format!("/v1/approvals/{below}/run")).code(), Code::Forbidden);
     let listed = |agent: &Api, query: &str| {
         let page: ApprovalPage = agent.get(&format!("/v1/approvals?{query}")).ok();
         (Vec::from_iter(page.approvals.into_iter().map(|it| it.id)), page.next)
@@ -254,8 +254,8 @@ fn secrets_never_reach_the_disk_and_erasure_removes_the_rest() {
     call["environment"]["password"] = "hidden-2".into();
     let id = agent.ask(&call).id;
     let state = json!({ "messages": "hidden-3", "context": { "password": "hidden-4" } });
-    agent.step(&id, "state", json!({ "state": state })).ok::<Approval>();
-    let run: RunState = agent.get(&format!("/v1/approvals/{id}/state")).ok();
+    agent.step(&id, "run", json!({ "state": state })).ok::<Approval>();
+    let run: RunState = agent.get(&format!("/v1/approvals/{id}/run")).ok();
     assert_eq!(
         run.state,
         json!({ "messages": "hidden-3", "context": { "password": "[redacted]" } })
@@ -263,7 +263,7 @@ fn secrets_never_reach_the_disk_and_erasure_removes_the_rest() {
     for leaked in [&key, &plane.token("admin")] {
         let holding = json!({ "action": action("pay", "2", json!([leaked])) });
         assert_eq!(agent.post("/v1/approvals", holding).code(), Code::Invalid);
-        assert_eq!(agent.step(&id, "state", json!({ "state": [leaked] })).code(), Code::Invalid);
+        assert_eq!(agent.step(&id, "run", json!({ "state": [leaked] })).code(), Code::Invalid);
     }
     plane.cli(&["approval", "reject", &id, "--reason", "visible-reason"]).succeeds();
     assert_eq!(files_containing(&plane.path(""), "hidden-"), [""; 0]);

@@ -163,7 +163,7 @@ fn gate_past_the_limit_is_refused() {
 fn gate_closes_each_connection_that_it_gives_up_on() {
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let config = Config::new(format!("http://{}", mute.local_addr().unwrap()), "hg_token");
-    let gate = Gate::start(&config).unwrap();
+    let gate = Gate::start(config).unwrap();
 
     let (first, _) = mute.accept().unwrap();
     first.set_read_timeout(Some(PATIENCE)).unwrap();

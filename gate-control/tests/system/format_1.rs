@@ -64,7 +64,7 @@ fn approvals_stored_runs_and_the_policy_are_all_there() {
 
     let rejected = action("refund", "rejected", json!({ "amount": 900, "password": "x" }));
     let id = agent.ask(&rejected).id;
-    let run: RunState = agent.get(&format!("/v1/approvals/{id}/state")).ok();
+    let run: RunState = agent.get(&format!("/v1/approvals/{id}/run")).ok();
     assert_eq!(run.state, json!({ "turn": 4 }));
     let repeat = agent.ask(&action("refund", "new", rejected["arguments"].clone()));
     assert_eq!((repeat.repeat_of, repeat.reason.as_deref()), (Some(id), Some("too much")));

@@ -57,7 +57,7 @@ fn gate_is_stale_until_its_first_sync() {
     let key = plane.admin().create("agent");
     plane.kill();
 
-    let gate = Gate::start(&plane.config("early")).unwrap();
+    let gate = Gate::start(plane.config("early")).unwrap();
     wait_for("a failed dial", || gate.status().problem, Option::is_some);
     assert_eq!(refusal(&gate, &key), Some(Reason::Stale));
 

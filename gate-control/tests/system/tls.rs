@@ -55,7 +55,7 @@ fn assert_served(plane: &Plane, tls: &Tls) {
 #[track_caller]
 fn assert_shut_out(plane: &Plane, tls: &Tls) {
     cli(plane, tls, &["gates"]).fails_saying(&[]);
-    let gate = Gate::start(&config(plane, tls)).unwrap();
+    let gate = Gate::start(config(plane, tls)).unwrap();
     wait_for("a failed dial", || gate.status().problem, Option::is_some);
     assert_eq!(gate.status().lease_remaining, Duration::ZERO);
 }

@@ -71,8 +71,8 @@ class Permit:
     def check(self) -> Verdict:
         """May a token be released now? Ignores budgets, and never blocks."""
 
-    def spend(self, n: int = 1) -> Verdict:
-        """Checks, and on Allow charges all `n` tokens; otherwise charges nothing. Never blocks."""
+    def spend(self, tokens: int = 1) -> Verdict:
+        """Checks, and on Allow charges all the tokens; otherwise charges nothing. Never blocks."""
 
     def wait(self, timeout: float | None = None) -> Verdict:
         """Blocks until Allow or a final Deny, or returns the current verdict after `timeout`.
@@ -83,7 +83,7 @@ class Permit:
     def wait_async(self, timeout: float | None = None) -> Coroutine[Any, Any, Verdict]:
         """`wait`, for asyncio."""
 
-    def stopped(self) -> Coroutine[Any, Any, Verdict]:
+    def ended(self) -> Coroutine[Any, Any, Verdict]:
         """Resolves when the request must end: at a final Deny, or when stale past the grace."""
 
     def covers(self, model: str) -> bool:

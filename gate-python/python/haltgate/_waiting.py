@@ -22,7 +22,7 @@ async def ready(permit: Permit, timeout: float | None) -> Verdict:
     return permit.wait(0)
 
 
-async def stopped(permit: Permit) -> Verdict:
+async def ended(permit: Permit) -> Verdict:
     def is_denied() -> bool:
         verdict = permit.check()
         return not (verdict or verdict.held)

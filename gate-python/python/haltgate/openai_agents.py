@@ -133,7 +133,7 @@ class Approvals:
 
     async def resume(self, agent: Agent[Any], approval_id: str, **options: Any) -> RunResult:
         """Goes on with the run that is stored with that request. A `context` replaces its own."""
-        stored, context = await self._client.load_state(approval_id), options.get("context")
+        stored, context = await self._client.load_run(approval_id), options.get("context")
         state = await RunState.from_json(agent, stored["run"], context_override=context)
         return await self._run(agent, state, dict(stored["asked"]), options)
 
@@ -223,7 +223,7 @@ class Approvals:
         if not request.approval.has_run_state:
             # It may have been rejected already.
             with suppress(Conflict):
-                await self._client._run(request.save_state(stored))
+                await self._client._run(request.save_run(stored))
         if self._on_pending:
             self._on_pending(request.approval)
 

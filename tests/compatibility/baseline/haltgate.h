@@ -316,7 +316,7 @@ uint16_t haltgate_reason_http_status(haltgate_reason reason);
 
 // Returns wake-ups for one event loop, for `haltgate_wakeups_free`, or NULL with the cause in
 // `error`.
-haltgate_wakeups *haltgate_wakeups_new(const haltgate_gate *gate, haltgate_error *error);
+haltgate_wakeups *haltgate_gate_wakeups(const haltgate_gate *gate, haltgate_error *error);
 
 // The descriptor to poll for reading, or -1 for NULL. The library owns it: neither read nor close it.
 int haltgate_wakeups_fd(const haltgate_wakeups *wakeups);

@@ -98,8 +98,7 @@ fn await_return(
 ) -> io::Result<(u32, Duration)> {
     loop {
         let listed = haltgate.client.gates().map_err(io::Error::other)?.gates;
-        let back =
-            listed.iter().filter(|gate| gate.state == "live" && gate.last_lease_ms.is_some());
+        let back = listed.iter().filter(|gate| gate.state == "live" && gate.lease_age_ms.is_some());
         let (missing, took) = (gates.saturating_sub(back.map(|_| 1).sum()), start.elapsed());
         if missing == 0 {
             // The gates' own word for it: each must admit a new grant, and then refuse it.

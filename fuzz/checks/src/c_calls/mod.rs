@@ -112,7 +112,7 @@ impl Host {
             Step::FreePermit(slot) => self.keep(slot, Below(0), None, false),
             Step::Wakeups(gate) => {
                 haltgate_wakeups_clear(self.wakeups.as_deref());
-                let (new, _) = with_error(|error| haltgate_wakeups_new(self.gate(gate), error));
+                let (new, _) = with_error(|error| haltgate_gate_wakeups(self.gate(gate), error));
                 assert_eq!(haltgate_wakeups_fd(new.as_deref()) >= 0, self.gate(gate).is_some());
                 haltgate_wakeups_free(std::mem::replace(&mut self.wakeups, new));
             }

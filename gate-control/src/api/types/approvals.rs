@@ -79,7 +79,7 @@ pub struct Reassignment {
     pub reason: Option<String>,
 }
 
-/// `GET` and `POST /v1/approvals/{id}/state`: a paused run, for another process to resume.
+/// `GET` and `POST /v1/approvals/{id}/run`: a paused run, for another process to resume.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RunState {
@@ -152,6 +152,7 @@ pub struct Approval<A = ToolCall> {
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
 )]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum ApprovalState {
     /// Waiting for a person
     Pending,
@@ -170,6 +171,7 @@ pub enum ApprovalState {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum VoidCause {
     /// The action or its environment.
     ActionChanged,

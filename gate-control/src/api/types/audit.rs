@@ -34,7 +34,7 @@ pub struct AuditPage {
     pub head: u64,
     /// How many entries after the one asked for are past their retention, and gone.
     #[serde(default)]
-    pub skipped: u64,
+    pub pruned: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

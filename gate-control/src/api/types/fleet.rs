@@ -31,7 +31,7 @@ pub struct Gate {
     /// The last revision that it confirmed to this run of the control plane.
     pub revision: Option<u64>,
     /// Since it was last granted a lease by this run.
-    pub last_lease_ms: Option<u64>,
+    pub lease_age_ms: Option<u64>,
     /// Tokens that it has borrowed, and neither spent nor returned.
-    pub holding: u64,
+    pub lent: u64,
 }

@@ -10,6 +10,7 @@ use super::DateTime;
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
 )]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Role {
     /// Everything, including tokens, the policy, erasure and backups
     Admin,

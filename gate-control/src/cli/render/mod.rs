@@ -94,12 +94,12 @@ pub(super) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {
             gate.state.clone(),
             if gate.connected { "yes" } else { "no" }.to_owned(),
             or_dash(gate.revision.map(|revision| revision.to_string())),
-            or_dash(gate.last_lease_ms.map(|ms| format!("{} ms ago", number(ms)))),
-            number(gate.holding),
+            or_dash(gate.lease_age_ms.map(|ms| format!("{} ms ago", number(ms)))),
+            number(gate.lent),
             gate.id.clone(),
         ]
     });
-    let header = ["GATE", "STATE", "CONNECTED", "REVISION", "LAST LEASE", "HOLDING", "ID"];
+    let header = ["GATE", "STATE", "CONNECTED", "REVISION", "LAST LEASE", "LENT", "ID"];
     let list = if gates.is_empty() { "No gates.".to_owned() } else { table(header, rows) };
     paragraphs([fleet, Some(list)])
 }

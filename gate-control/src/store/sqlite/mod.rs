@@ -154,11 +154,6 @@ impl Store {
         Ok(page)
     }
 
-    /// Checks the page of the log after `verified`, and moves that along as far as it is sound.
-    pub(crate) fn verify_page(&self, verified: &mut Head, ledger: &Ledger) -> Result<()> {
-        Storage::verify_page(self, verified, ledger)
-    }
-
     pub(crate) fn entry(&self, revision: u64) -> Result<Option<Entry>> {
         let sealed = self.first_after(revision.saturating_sub(1))?;
         sealed.filter(|sealed| sealed.revision == revision).map(|sealed| sealed.open()).transpose()
@@ -315,7 +310,7 @@ fn insert(transaction: &Transaction<'_>, entry: &Entry, sealed: &Sealed) -> Resu
 fn erase(transaction: &Transaction<'_>, entry: &Entry) -> Result<bool> {
     let mut any = false;
     for change in &entry.changes {
-        if let Event::Erased { grant } | Event::Discarded { grant } = change.event {
+        if let Some(grant) = change.event.erases() {
             let mut overwrite = transaction.prepare_cached(
                 "UPDATE texts SET text = zeroblob(length(text))
                  WHERE grant_id = ?1 OR id IN (SELECT text_id FROM note_subjects WHERE grant_id = ?1)",

@@ -89,7 +89,7 @@ class Exchange:
                     await self._write(self._crash_page)
 
     async def _watch(self) -> None:
-        verdict = await self.permit.stopped()
+        verdict = await self.permit.ended()
         self.reject(Rejection.refusing(verdict.reason or "internal"))
 
     async def _send(self, message: Message) -> None:

@@ -9,6 +9,7 @@ from haltgate.client._actions import Action, AsyncAction
 from haltgate.client._clients import AsyncClient, Client
 from haltgate.client._errors import (
     ActionDenied,
+    Busy,
     ClientError,
     ConfigError,
     Conflict,
@@ -51,6 +52,7 @@ __all__ = [
     "AsyncAction",
     "AsyncClient",
     "AuditEntry",
+    "Busy",
     "Client",
     "ClientError",
     "ConfigError",

@@ -59,9 +59,9 @@ class Action(_Action["Client"]):
         """Records the outcome. Until then a claimed action shows as "unknown"."""
         return self._client._run(self._request.finish(succeeded, detail))
 
-    def save_state(self, state: object) -> Approval:
-        """Stores JSON with the request. `Client.load_state` gives it to any holder of this key."""
-        return self._client._run(self._request.save_state(state))
+    def save_run(self, state: object) -> Approval:
+        """Stores JSON with the request. `Client.load_run` gives it to any holder of this key."""
+        return self._client._run(self._request.save_run(state))
 
 
 class AsyncAction(_Action["AsyncClient"]):
@@ -76,5 +76,5 @@ class AsyncAction(_Action["AsyncClient"]):
     async def finish(self, succeeded: bool = True, detail: str | None = None) -> Approval:
         return await self._client._run(self._request.finish(succeeded, detail))
 
-    async def save_state(self, state: object) -> Approval:
-        return await self._client._run(self._request.save_state(state))
+    async def save_run(self, state: object) -> Approval:
+        return await self._client._run(self._request.save_run(state))

@@ -1,7 +1,8 @@
 """The calls with which people read and decide agents' requests."""
 
 from haltgate.client._calls import Page, call, paged
-from haltgate.client._exchange import Endpoint, Fields, Plan, segment
+from haltgate.client._encoding import Fields, segment
+from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._results import Approval, ApprovalPage
 
 

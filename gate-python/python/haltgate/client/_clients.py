@@ -20,7 +20,7 @@ from haltgate.client._calls import Page, call
 from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._guard import Guard
 from haltgate.client._reads import Reads
-from haltgate.client._requests import Call, Environment, Request, load_state, new_call_id
+from haltgate.client._requests import Call, Environment, Request, load_run, new_call_id
 from haltgate.client._settings import find_token, find_urls, tls_context
 from haltgate.client._times import Duration, milliseconds
 from haltgate.client._writes import Writes
@@ -53,9 +53,9 @@ class _Api(Reads, Writes, Approvals):
         return self._endpoint.url
 
     @call
-    def load_state(self, id: str) -> Plan[Any]:
-        """What `Action.save_state` stored with that request, under this key."""
-        return load_state(self._endpoint, id)
+    def load_run(self, id: str) -> Plan[Any]:
+        """What `Action.save_run` stored with that request, under this key."""
+        return load_run(self._endpoint, id)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"

@@ -104,6 +104,12 @@ class Unavailable(Refused):
     code = "unavailable"
 
 
+class Busy(Refused):
+    """Too much is under way. Try again shortly."""
+
+    code = "busy"
+
+
 REFUSALS = {kind.code: kind for kind in Refused.__subclasses__()}
 
 

@@ -1,17 +1,16 @@
 """One request to the API, its retries, and what a failure proves. Nothing here does I/O."""
 
 import re
-import secrets
 import ssl
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
-from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 
+from haltgate.client._encoding import BODY_BYTES, Encoded, Fields, checked_key
 from haltgate.client._errors import (
     REFUSALS,
     ActionDenied,
@@ -32,8 +31,6 @@ from haltgate.client._times import Duration, milliseconds
 
 T = TypeVar("T")
 Written = TypeVar("Written", Receipt, CreatedGrant)
-#: Those that are None are left out.
-Fields = Mapping[str, object]
 #: Yields a request to send or the seconds to sleep, and is sent the response or the link's error.
 Plan = Generator[httpx.Request | float, httpx.Response | Exception | None, T]
 
@@ -44,9 +41,6 @@ _REPLICATED_RETRY_DELAYS_S = (*_RETRY_DELAYS_S, 1.5, 2.5)
 _PROBE_TIMEOUT_S = 1.5
 # How long the first replica may keep a request before another is asked: three default leases.
 _FIRST_TURN_S = 15.0
-#: The names and sizes of the control plane's limits.
-_BODY_BYTES = ("body_bytes", 64 << 10)
-RUN_BYTES = ("run_bytes", 1 << 20)
 # The ledger looks the idempotency key up before it gives these, so they prove that an earlier
 # attempt failed too. `Unauthenticated` does not: a write can revoke the key that sent it.
 _CONCLUSIVE = (ActionDenied, Conflict, Invalid, LimitExceeded, NotFound, VersionMismatch)
@@ -68,10 +62,10 @@ class Endpoint:
     def read(
         self, kind: type[T], route: str, query: Fields | None = None, *, extra_s: float = 0
     ) -> Plan[T]:
-        return self._attempts(kind, _Call.of(route, query or {}, None, extra_s))
+        return self._attempts(kind, Encoded.of(route, query or {}, None, extra_s))
 
     def dry_run(self, kind: type[T], route: str, body: Fields) -> Plan[T]:
-        return self._attempts(kind, _Call.of(route, {}, {**body, "dry_run": True}))
+        return self._attempts(kind, Encoded.of(route, {}, {**body, "dry_run": True}))
 
     def post(
         self,
@@ -80,10 +74,10 @@ class Endpoint:
         body: Fields,
         idempotency_key: str | None = None,
         *,
-        limit: tuple[str, int] = _BODY_BYTES,
+        limit: tuple[str, int] = BODY_BYTES,
     ) -> Plan[T]:
         """A write whose answer is not a receipt."""
-        call = _Call(_target(route, {}), _encode(body, limit), 0, _checked_key(idempotency_key))
+        call = replace(Encoded.of(route, {}, body, limit=limit), key=checked_key(idempotency_key))
         return self._attempts(kind, call)
 
     def write(
@@ -95,9 +89,9 @@ class Endpoint:
         idempotency_key: str | None = None,
         wait: Duration | None = None,
     ) -> Plan[Written]:
-        key = _checked_key(idempotency_key)
+        key = checked_key(idempotency_key)
         wait_ms = None if wait is None else milliseconds("wait", wait)
-        call = replace(_Call.of(route, {"wait_ms": wait_ms}, body), key=key)
+        call = replace(Encoded.of(route, {"wait_ms": wait_ms}, body), key=key)
         result = yield from self._attempts(kind, call)
         if not result.complete and wait is None and len(self._urls) > 1:
             # A replica that is shutting down stops waiting for the gates, and another can finish.
@@ -107,7 +101,7 @@ class Endpoint:
             raise Incomplete(result, key)
         return result
 
-    def _request(self, url: str, call: "_Call", timeout_s: float) -> httpx.Request:
+    def _request(self, url: str, call: Encoded, timeout_s: float) -> httpx.Request:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
         if call.key:
             headers["Idempotency-Key"] = call.key
@@ -123,7 +117,7 @@ class Endpoint:
         except httpx.InvalidURL:
             raise LimitExceeded("a name or filter is too long for a URL") from None
 
-    def _attempts(self, kind: type[T], call: "_Call") -> Plan[T]:
+    def _attempts(self, kind: type[T], call: Encoded) -> Plan[T]:
         urls, is_replicated = self._urls, len(self._urls) > 1
         delays = _REPLICATED_RETRY_DELAYS_S if is_replicated else _RETRY_DELAYS_S
         timeout_s = min(self._timeout_s, _FIRST_TURN_S) if is_replicated else self._timeout_s
@@ -229,28 +223,6 @@ class Endpoint:
         return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def segment(name: str) -> str:
-    """A name as one segment of a path. Dots are encoded too, or ".." would climb the route."""
-    if not name:
-        raise Invalid("the name is empty; give one")
-    return quote(name, safe="", errors="replace").replace(".", "%2E")
-
-
-@dataclass(frozen=True)
-class _Call:
-    """A request, for any replica."""
-
-    target: str
-    content: bytes | None
-    extra_s: float
-    key: str | None = None
-
-    @classmethod
-    def of(cls, route: str, query: Fields, body: Fields | None, extra_s: float = 0) -> "_Call":
-        content = None if body is None else _encode(body, _BODY_BYTES)
-        return cls(_target(route, query), content, extra_s)
-
-
 @dataclass(frozen=True)
 class _Failure:
     cause: str
@@ -280,37 +252,6 @@ class _Problem:
 @dataclass(frozen=True)
 class _ErrorBody:
     error: _Problem
-
-
-def _checked_key(idempotency_key: str | None) -> str:
-    key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
-    if not re.fullmatch(r"[!-~]+", key) or SECRET.search(key):
-        raise Invalid("an idempotency key is printable ASCII with no space or secret in it")
-    return key
-
-
-def _target(route: str, query: Fields) -> str:
-    target = f"{route}?{urlencode(_present(query), errors='replace')}".removesuffix("?")
-    if SECRET.search(target):
-        raise Invalid("a key or token was given as a name or filter; it was not sent")
-    return target
-
-
-def _present(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _encode(body: Fields, limit: tuple[str, int]) -> bytes:
-    try:
-        # Sorted, since a repeat under one idempotency key must have the same bytes.
-        content = msgspec.json.encode(_present(body), order="sorted")
-    except UnicodeError:
-        raise Invalid("some text is not valid Unicode") from None
-    # The control plane would hang up on a long upload, which leaves the outcome in doubt.
-    name, max_bytes = limit
-    if len(content) > max_bytes:
-        raise LimitExceeded(f"the request is over the limit {name}, of {max_bytes}")
-    return content
 
 
 def _is_refused_handshake(error: BaseException | None) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Literal
 
 from haltgate.client._calls import Page, call, paged
+from haltgate.client._encoding import Fields, segment
 from haltgate.client._errors import Invalid
-from haltgate.client._exchange import Endpoint, Fields, Plan, segment
+from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._results import (
     AuditEntry,
     AuditPage,

@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 
 from haltgate.client._approvals import route
+from haltgate.client._encoding import RUN_BYTES, Fields
 from haltgate.client._errors import ActionDenied, ClientError, Invalid, Refused, Unreachable
-from haltgate.client._exchange import RUN_BYTES, Endpoint, Fields, Plan
+from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._results import Approval, RunState
 from haltgate.client._times import Duration, milliseconds
 
@@ -100,7 +101,7 @@ class Request:
         except ClientError as failure:
             _log.warning("the action %s ran, but stays unknown: %s", self.approval.id, failure)
 
-    def save_state(self, state: object) -> Plan[Approval]:
+    def save_run(self, state: object) -> Plan[Approval]:
         body = {"state": _plain("the state", state)}
         target = route(self.approval.id, "state")
         self.approval = yield from self.endpoint.post(Approval, target, body, limit=RUN_BYTES)
@@ -129,7 +130,7 @@ class Request:
                     return self.approval
 
 
-def load_state(endpoint: Endpoint, id: str) -> Plan[Any]:
+def load_run(endpoint: Endpoint, id: str) -> Plan[Any]:
     return (yield from endpoint.read(RunState, route(id, "state"))).state
 
 

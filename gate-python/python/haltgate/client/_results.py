@@ -38,6 +38,10 @@ class Grant:
     key_generation: int
     #: Whether its parent's key created it.
     delegated: bool
+    #: Those that have not been revoked or completed.
+    children: int = 0
+    #: Whether it has any that are not archived.
+    has_children: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +146,8 @@ class Fleet:
     version: int
     lease_ms: int
     revision: int
+    #: The receipts of the last 100 stops, oldest first.
+    recent_stops: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,9 +160,9 @@ class GateInfo:
     state: str
     connected: bool
     revision: int | None
-    last_lease_ms: int | None
+    lease_age_ms: int | None
     #: Tokens that it has borrowed, and neither spent nor returned.
-    holding: int
+    lent: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +194,8 @@ class Verification:
     """A check of the log's hash chain. It is true only if the chain is sound."""
 
     valid: bool
+    #: How many entries were past their retention, and so not checked.
+    pruned: int = 0
     #: How many entries were found sound, and the hash of the last of them.
     entries: int
     hash: str
@@ -224,6 +232,8 @@ class Approval:
     policy_version: int
     #: Why the policy asked, or did not.
     why: str
+    #: The rule that let it go ahead without a person, as "TOOL:LINE".
+    rule: str | None = None
     #: The earlier request whose rejection answered this one.
     repeat_of: str | None
     approver: str | None
@@ -231,7 +241,10 @@ class Approval:
     escalated: bool
     holds_tokens: bool
     has_run_state: bool
+    #: The revision of the request.
+    revision: int = 0
     requested_at: datetime
+    escalates_at: datetime | None = None
     deadline: datetime | None
     decided_by: str | None
     decided_at: datetime | None

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from haltgate.client._calls import call
-from haltgate.client._exchange import Endpoint, Fields, Plan, segment
+from haltgate.client._encoding import Fields, segment
+from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._results import CreatedGrant, Receipt
 from haltgate.client._times import Duration, When, ahead
 

@@ -76,7 +76,7 @@ export class Trail {
     while (after < last) {
       const page = await this.#read(after);
       entries.push(...page.entries.filter((entry) => entry.revision <= last));
-      isPruned ||= page.skipped > 0;
+      isPruned ||= page.pruned > 0;
       if (page.next >= page.head) break;
       after = page.next;
     }

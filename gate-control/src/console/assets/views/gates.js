@@ -60,19 +60,19 @@ export function gatesView({ overview, redraw }) {
   return { render: () => [heading("Gates"), content(overview)] };
 }
 
-function row({ gate, id, state, connected, revision, last_lease_ms, holding }, leaseMs) {
+function row({ gate, id, state, connected, revision, lease_age_ms, lent }, leaseMs) {
   const [tone, meaning] = STATES[state] ?? ["quiet", null];
   return {
     key: id,
     cells: [
       [h("span.name", gate), h("div.hint.clipped", id)],
       [badge(tone, state), meaning && h("div.hint", meaning)],
-      last_lease_ms === null
+      lease_age_ms === null
         ? "–"
-        : [`${duration(last_lease_ms)} ago`, meter(1 - last_lease_ms / leaseMs, tone)],
+        : [`${duration(lease_age_ms)} ago`, meter(1 - lease_age_ms / leaseMs, tone)],
       connected ? "connected" : "not connected",
       revision === null ? "–" : count(revision),
-      count(holding),
+      count(lent),
     ],
   };
 }
