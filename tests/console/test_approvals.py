@@ -33,6 +33,21 @@ def test_an_approver_reads_the_whole_action_and_approves_it(console, plane, ask)
     expect(console.row("Approval: approved")).to_contain_text("matches the ticket")
 
 
+def test_a_long_action_is_whole_on_its_own_page_and_before_a_decision(console, plane, ask):
+    memo = "word " * 1000 + "and the end"
+    ask(plane.grant(name="billing"), "refund", arguments={"memo": memo})
+    console.sign_in("approvals")
+    link = console.main.get_by_role("link", name="Read this long action in full")
+    expect(link).to_be_visible()
+    expect(console.main).not_to_contain_text("word word")
+
+    console.button("Approve refund for billing").click()
+    expect(console.page.get_by_role("dialog")).to_contain_text(memo)
+    console.page.keyboard.press("Escape")
+    link.click()
+    expect(console.main).to_contain_text(memo)
+
+
 def test_rejecting_and_reassigning_touch_only_their_own_request(console, plane, ask):
     grant = plane.grant(name="ops")
     drop, deploy = ask(grant, "drop_table"), ask(grant, "deploy")

@@ -239,11 +239,35 @@ async def test_call_whose_approval_is_no_longer_kept_is_not_made_on_a_resume(sho
     id = await shop.abandoned()
     client = haltgate.Client(shop.plane.url, shop.grant.key)
     holder = client.request_action("hold", {})
-    holder.save_run({**client.load_run(id), "asked": [["call-A", "0" * 16]]})
+    holder.save_run([*client.load_run(id)[:2], [["call-A", "0" * 16]]])
     shop.admin.approve(id)
 
     approvals, agent = shop.agent()
     assert "may have been made" in outputs(await approvals.resume(agent, holder.id))[0]
+    assert shop.refunds() == []
+
+
+@pytest.mark.asyncio
+async def test_redaction_reaches_the_stored_context_and_spares_the_run(shop):
+    fields = "['name', 'content', 'context']"
+    shop.plane.call("policy", {"text": f"[tools.refund]\ntier = 'ask'\nredact = {fields}"})
+    approvals, agent = shop.agent([call("A")])
+    run = asyncio.create_task(approvals.run(agent, "refund A", context={"name": "N", "shop": 7}))
+    (request,) = await shop.stored()
+    run.cancel()
+    shop.admin.approve(request.id)
+
+    approvals, agent = shop.agent()
+    result = await approvals.resume(agent, request.id)
+    assert result.to_input_list()[0]["content"] == "refund A"
+    assert result.context_wrapper.context == {"name": "[redacted]", "shop": 7}
+    assert shop.refunds() == ["A 10"]
+
+
+@pytest.mark.asyncio
+async def test_model_is_told_of_arguments_that_cannot_be_bound(shop):
+    approvals, agent = shop.agent([call("A", amount=2**53)])
+    assert "2^53" in outputs(await approvals.run(agent, "refund"))[0]
     assert shop.refunds() == []
 
 

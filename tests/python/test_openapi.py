@@ -1,5 +1,6 @@
 """`/v1/openapi.json` and `/metrics`, checked by outside tools against the running server."""
 
+import contextlib
 import hashlib
 import re
 import subprocess
@@ -8,6 +9,8 @@ import httpx
 import jsonschema
 import openapi_spec_validator
 from harness import PATIENCE_S, until
+
+import haltgate
 
 
 class Tour:
@@ -92,7 +95,11 @@ def test_metrics_pass_promtool_and_follow_the_fleet(plane, gate):
     grant = plane.grant()
     ask = {"action": {"tool": "deploy", "call_id": "1"}}
     Tour(plane)("post", "approvals", ask, token=grant.key)
-    grant.act("pause")
+    # A stop counts even if its caller does not wait, and a repeat of it does not.
+    admin = haltgate.Client(plane.url, plane.admin_token)
+    for wait in (0, None):
+        with contextlib.suppress(haltgate.client.Incomplete):
+            admin.pause(grant.name, wait=wait, idempotency_key="once")
 
     def scrape():
         return httpx.get(f"{plane.url}/metrics", trust_env=False, timeout=PATIENCE_S).text
@@ -106,9 +113,9 @@ def test_metrics_pass_promtool_and_follow_the_fleet(plane, gate):
         "grants",
         "approvals_pending",
         "stop_seconds_count",
-        'writes_total{action="pause"}',
     ]:
         assert samples[name] == "1", name
+    assert samples['writes_total{action="pause"}'] == "2"
     stopped = [samples[f'stop_gates_total{{outcome="{it}"}}'] for it in ("confirmed", "fenced")]
     assert sorted(stopped) == ["0", "1"]
     assert grant.name not in text

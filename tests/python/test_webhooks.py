@@ -14,8 +14,10 @@ import haltgate
 
 
 class Receiver(HTTPServer):
+    request_queue_size = 16
+
     def __init__(self):
-        self.attempts, self.status = [], 204
+        self.attempts, self.status, self.door = [], 204, threading.Lock()
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hook/s3cret"
 
@@ -30,7 +32,8 @@ class Receiver(HTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, status = self.rfile.read(int(self.headers["Content-Length"])), self.server.status
-        self.server.attempts.append((dict(self.headers), body, status))
+        with self.server.door:
+            self.server.attempts.append((dict(self.headers), body, status))
         self.send_response(status)
         self.end_headers()
 
@@ -100,6 +103,20 @@ def test_event_is_retried_under_one_id_across_a_restart(capfd, plane, receiver):
     log = "".join(capfd.readouterr())
     assert "a webhook failed" in log
     assert "s3cret" not in log
+
+
+def test_stop_overtakes_a_backlog_of_requests(plane, receiver):
+    grant, other = plane.grant(), plane.grant()
+    agent = haltgate.Client(plane.url, grant.key)
+    # The receiver hangs, so the sender is busy while the rest is written.
+    with receiver.door:
+        for number in range(40):
+            agent.request_action("deploy", {"number": number})
+        other.act("revoke")
+
+    receiver.of("approval.pending", count=40)
+    (stop,) = receiver.of("stop.committed")
+    assert receiver.attempts.index(stop) < 24
 
 
 @pytest.mark.parametrize("url", ["hooks.example/s3cret", "ftp://localhost/s3cret"])

@@ -15,7 +15,9 @@ use super::types::{
 };
 use super::{Api, binding};
 use crate::driver::{ShownApproval, View};
-use crate::ledger::{Approval, Asking, Command, Details, Move, Permission, Principal, RequestText};
+use crate::ledger::{
+    Approval, Asking, Command, Details, GrantId, Ledger, Move, Permission, Principal, RequestText,
+};
 use crate::limits::BODY_BYTES;
 use crate::problem::Result;
 
@@ -83,21 +85,30 @@ pub(super) async fn finish(
 async fn prepare(api: &Api, caller: Caller, body: Bytes) -> Result<Asking> {
     let policies = api.policies.clone();
     let look = move |view: &View<'_>, principal: Principal| {
-        let grant = view.ledger().tree().get(principal.own_grant()?);
-        Ok((policies.in_force(view), grant.map(|it| it.details.clone()).unwrap_or_default()))
+        Ok((policies.in_force(view), facts_of(view.ledger(), principal.own_grant()?)))
     };
     let (policy, grant) = caller.read_even_if_stopped(Permission::Act, look).await?;
     api.workers.run(move || rule_on(&caller, binding::parse(&body)?, grant, &policy)).await
 }
 
-fn rule_on(caller: &Caller, new: NewApproval, grant: Details, policy: &InForce) -> Result<Asking> {
+/// An agent describes the children that it delegates, so a rule sees what an operator wrote above.
+fn facts_of(ledger: &Ledger, grant: GrantId) -> GrantFacts {
+    let details = |id| ledger.tree().get(id).map(|it| it.details.clone()).unwrap_or_default();
+    let Details { name, models, .. } = details(grant);
+    let Details { owner, purpose, labels, .. } = details(ledger.family_of(grant));
+    GrantFacts { name, owner, purpose, models, labels }
+}
+
+fn rule_on(
+    caller: &Caller,
+    new: NewApproval,
+    grant: GrantFacts,
+    policy: &InForce,
+) -> Result<Asking> {
     let NewApproval { action, process } = new;
     let digest = binding::digest(caller, &action)?;
-    let Details { name, owner, purpose, models, labels } = grant;
-    let ruling = policy.compiled()?.decide(&Facts {
-        action: ActionFacts::from(action.clone()),
-        grant: GrantFacts { name, owner, purpose, models, labels },
-    });
+    let ruling =
+        policy.compiled()?.decide(&Facts { action: ActionFacts::from(action.clone()), grant });
     let redacted = binding::redacted(action.clone(), &ruling.redact);
     let json = serde_json::to_string(&redacted).unwrap_or_default();
     caller.check_for_keys("the action", &json)?;

@@ -1,7 +1,7 @@
 //! Who is calling. Every read and write goes through a [`Caller`], which names its permission.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
@@ -172,10 +172,10 @@ impl Attempt {
     /// Commits the command, and waits for the gates. The receipt has any secret that it issued.
     pub(super) async fn write(&self, command: Command, wait: Wait) -> Result<Done> {
         let prefix = command.issues();
-        let (request, began) = (self.request(command), Instant::now());
+        let request = self.request(command);
         let mut done =
             self.caller.driver.write(request, wait.wait_ms.map(Duration::from_millis)).await?;
-        self.caller.metrics.note_write(&done.receipt, began.elapsed());
+        self.caller.metrics.note_write(done.receipt.action.clone());
         done.receipt.key = prefix.map(|prefix| self.secret(prefix, done.nonce, 0));
         Ok(done)
     }

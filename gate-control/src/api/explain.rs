@@ -56,7 +56,8 @@ fn refusal(
             format!("Its grant has ended and is {}, so gates have dropped it.", state.as_str());
         return Ok(Some(("unknown_key", cause)));
     }
-    if model.is_some_and(|model| !models.is_empty() && !models.iter().any(|it| it == model)) {
+    let is_outside = |model| !models.is_empty() && !models.iter().any(|it| it == model);
+    if !state.is_denied() && model.is_some_and(is_outside) {
         let cause = format!("{} covers only these models: {}.", grant.name(), models.join(", "));
         return Ok(Some(("out_of_scope", cause)));
     }

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::Api;
-use super::types::{Gate, Outcome, Receipt};
+use super::types::{Gate, GateOutcome, Outcome};
 use crate::driver::View;
 
 /// Scrapes this close together share a reading, so that strangers cannot keep the driver busy.
@@ -45,18 +45,18 @@ impl Metrics {
         metrics
     }
 
-    pub(super) fn note_write(&self, receipt: &Receipt, took: Duration) {
+    pub(super) fn note_write(&self, action: String) {
+        self.record(|| counter!("haltgate_writes_total", "action" => action).increment(1));
+    }
+
+    pub(crate) fn note_stop(&self, gates: &[GateOutcome], took: Duration) {
+        let fenced = gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
         self.record(|| {
-            counter!("haltgate_writes_total", "action" => receipt.action.clone()).increment(1);
-            if receipt.actions.is_some() && receipt.complete {
-                histogram!("haltgate_stop_seconds").record(took);
-                let fenced =
-                    receipt.gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
-                count_gates(receipt.gates.len() - fenced, fenced);
-                // Samples would otherwise pile up until a scrape, which may never come.
-                self.recorder.handle().run_upkeep();
-            }
+            histogram!("haltgate_stop_seconds").record(took);
+            count_gates(gates.len() - fenced, fenced);
         });
+        // Samples would otherwise pile up until a scrape, which may never come.
+        self.recorder.handle().run_upkeep();
     }
 
     pub(crate) fn note_delivery(&self, delivery: Delivery) {

@@ -152,14 +152,24 @@ fn history(client: &Client) -> Result<Vec<Past>, Failure> {
             continue;
         };
         if !grants.contains_key(&grant) {
-            let Grant { name, owner, purpose, models, labels, .. } = client.grant(&grant)?;
-            grants.insert(grant.clone(), GrantFacts { name, owner, purpose, models, labels });
+            grants.insert(grant.clone(), facts_of(client, &grant)?);
         }
         let facts = Facts { action: action.into(), grant: grants[&grant].clone() };
         let decision = decided_at.map(|at| (state != ApprovalState::Rejected, at));
         history.push(Past { id, facts, decision });
     }
     Ok(history)
+}
+
+/// As the control plane gives them to a rule.
+fn facts_of(client: &Client, name: &str) -> Result<GrantFacts, Failure> {
+    let mut grant = client.grant(name)?;
+    let (name, models) = (grant.name.clone(), grant.models.clone());
+    while let Grant { delegated: true, parent: Some(parent), .. } = &grant {
+        grant = client.grant(parent)?;
+    }
+    let Grant { owner, purpose, labels, .. } = grant;
+    Ok(GrantFacts { name, owner, purpose, models, labels })
 }
 
 /// Every file is begun before any is kept, so that one which exists stops them all.

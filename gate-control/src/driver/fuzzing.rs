@@ -83,6 +83,7 @@ impl Rig {
             runtime.handle().clone(),
         );
         let inbox = Inbox {
+            metrics: api::Metrics::new(),
             jobs,
             traffic,
             news: mpsc::channel(1).1,

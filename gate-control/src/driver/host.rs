@@ -9,6 +9,8 @@ use tokio::sync::{mpsc, watch};
 use super::directory::Directory;
 use super::handle::{Job, Traffic};
 use super::queues::{Jobs, Uplinks};
+use crate::api::Metrics;
+use crate::api::types::GateOutcome;
 use crate::ledger::Ledger;
 use crate::plane::{Now, SessionId};
 use crate::store::News;
@@ -53,6 +55,9 @@ pub(super) trait Host {
 
     /// Tells those who screen callers which secrets this committed ledger knows.
     fn publish_secrets(&mut self, _ledger: &Ledger) {}
+
+    /// Once for each stop, when its receipt is complete, even if its caller has stopped waiting.
+    fn note_stop(&self, _gates: &[GateOutcome], _took: Duration) {}
 }
 
 /// The driver's ends of a [`Handle`](super::Handle)'s channels.
@@ -63,6 +68,7 @@ pub(super) struct Inbox {
     pub(super) directory: Arc<Directory>,
     pub(super) head: watch::Sender<Progress>,
     pub(super) runtime: runtime::Handle,
+    pub(super) metrics: Metrics,
 }
 
 impl Inbox {
@@ -114,6 +120,10 @@ impl Host for Inbox {
 
     fn publish_secrets(&mut self, ledger: &Ledger) {
         self.directory.follow(ledger);
+    }
+
+    fn note_stop(&self, gates: &[GateOutcome], took: Duration) {
+        self.metrics.note_stop(gates, took);
     }
 
     fn publish_head(&mut self, progress: Progress) {

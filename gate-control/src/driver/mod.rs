@@ -34,6 +34,7 @@ use self::host::{Host, Inbox, Input, Progress};
 use self::owed::OwedStops;
 use self::run::Run;
 pub(crate) use self::view::{ShownApproval, StoredAction, View};
+use crate::api::Metrics;
 use crate::plane::{Now, Pace};
 use crate::store::{Storage, Store, StoreError};
 
@@ -80,6 +81,7 @@ impl<S: Storage + Send + 'static> Driver<S> {
     pub(crate) fn spawn(
         mut self,
         runtime: runtime::Handle,
+        metrics: Metrics,
     ) -> io::Result<(Handle, thread::JoinHandle<()>)> {
         let (senders, jobs, traffic) = queues::open();
         let (reporter, news) = mpsc::channel(QUEUED_NEWS);
@@ -91,7 +93,7 @@ impl<S: Storage + Send + 'static> Driver<S> {
         let (publisher, head) = watch::channel(Progress::default());
         let herald = Arc::clone(&self.herald);
         let handle = Handle::new(senders, Arc::clone(&directory), herald, head, runtime.clone());
-        let inbox = Inbox { jobs, traffic, news, directory, head: publisher, runtime };
+        let inbox = Inbox { jobs, traffic, news, directory, head: publisher, runtime, metrics };
         let thread = thread::Builder::new()
             .name("haltgate-driver".to_owned())
             .spawn(|| self.serve(inbox))?;

@@ -65,7 +65,7 @@ pub(crate) struct Written {
     through: Option<u64>,
     /// Read at once, so that a caller cannot mistake a later write's version for its own.
     version: Option<u64>,
-    is_repeat: bool,
+    pub(crate) is_repeat: bool,
 }
 
 #[derive(Debug)]

@@ -126,12 +126,14 @@ impl Server {
             #[cfg(feature = "etcd")]
             Some(etcd) => {
                 let store = replica::join(&folder, &etcd)?;
-                let driven = drive(store, lease, &folder, &runtime, replica::unusable(&etcd))?;
+                let driven =
+                    drive(store, lease, &folder, &runtime, &metrics, replica::unusable(&etcd))?;
                 (driven, Location::Etcd(Box::new(etcd)))
             }
             _ => {
                 let unusable = |error| StartError::store(&folder.store(), error);
-                let driven = drive(data::open(&folder)?, lease, &folder, &runtime, unusable)?;
+                let driven =
+                    drive(data::open(&folder)?, lease, &folder, &runtime, &metrics, unusable)?;
                 (driven, Location::Sqlite(folder.store()))
             }
         };
@@ -205,12 +207,13 @@ fn drive(
     lease: Duration,
     folder: &Folder,
     runtime: &tokio::runtime::Runtime,
+    metrics: &api::Metrics,
     unusable: impl Fn(StoreError) -> StartError,
 ) -> Result<(Handle, thread::JoinHandle<()>), StartError> {
     let driver = Driver::new(store, lease).map_err(unusable)?;
     let noted = folder.note_lease(driver.longest_lease());
     noted.map_err(|error| StartError::store(folder.path(), error))?;
-    Ok(driver.spawn(runtime.handle().clone())?)
+    Ok(driver.spawn(runtime.handle().clone(), metrics.clone())?)
 }
 
 pub(crate) fn check_lease(lease: Duration) -> Result<(), StartError> {

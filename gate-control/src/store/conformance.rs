@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Appended, Folder, Head, Storage, Store};
+use super::{Appended, Folder, Head, PAGE_BYTES, Storage, Store};
 use crate::api::types::{Action, ActionRequest};
 use crate::ledger::tests::approvals::{ask, decision, policy, step};
 use crate::ledger::tests::{act, assert_same, create, founded, run};
@@ -33,6 +33,7 @@ macro_rules! conformance_suite {
             a_load_gives_the_same_ledger_wherever_the_snapshot_falls,
             an_append_behind_the_head_appends_nothing,
             pages_cover_the_log_once_and_in_order,
+            texts_count_towards_a_page,
             an_append_of_megabytes_is_whole,
             receipts_outlast_the_process_and_the_last_one_counts,
             erased_text_is_gone_and_the_chain_still_verifies,
@@ -229,6 +230,14 @@ pub(super) fn erased_text_is_gone_and_the_chain_still_verifies<E: Engine>() {
     fixture.tidy();
     assert!(!fixture.engine.holds("doomed") && fixture.engine.holds("kept-599"));
     fixture.check(fixture.engine.open());
+}
+
+pub(super) fn texts_count_towards_a_page<E: Engine>() {
+    let mut fixture = Fixture::<E>::new();
+    fixture.write([policy(""), create("a", None), ask("a", "tool", "1")]);
+    let (before, id) = (fixture.head.0, fixture.ledger.approvals().iter().next().unwrap().id);
+    fixture.write(["x", "y"].map(|it| step("key of a", id, Move::SaveRun(it.repeat(PAGE_BYTES)))));
+    assert_eq!(fixture.store.read(before).unwrap().len(), 1);
 }
 
 pub(super) fn approvals_keep_their_texts_until_their_grant_is_erased<E: Engine>() {

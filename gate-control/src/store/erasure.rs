@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::seal::NOTE_SLOT;
 use super::{Result, Sealed};
-use crate::ledger::{ApprovalId, Entry, Event, GrantId, Ledger};
+use crate::ledger::{ApprovalId, Entry, GrantId, Ledger};
 
 /// A grant's text from one entry. It outlives the entry, when the log is pruned.
 #[derive(Clone, Debug)]

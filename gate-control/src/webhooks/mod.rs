@@ -22,7 +22,7 @@ use crate::api::{Delivery, Metrics};
 use crate::driver::Handle;
 use crate::store::Folder;
 
-/// Past this, later events wait in the log.
+/// Of each kind. Past it, later stops wait in the log, and later approvals' events are dropped.
 const BACKLOG: usize = 10_000;
 const AT_ONCE: usize = 8;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -39,9 +39,13 @@ pub(crate) struct Courier {
     cursor_file: PathBuf,
     noted: Option<Cursor>,
     read_to: Option<Cursor>,
-    /// By when each is next tried, with its wait after a failure.
-    queue: BTreeMap<(Instant, String), (Event, Duration)>,
+    /// Apart, and first, since agents can fill the other queue with requests.
+    stops: Queue,
+    approvals: Queue,
 }
+
+/// By when each event is next tried, with its wait after a failure.
+type Queue = BTreeMap<(Instant, String), (Event, Duration)>;
 
 impl Courier {
     pub(crate) fn new(receiver: Receiver, folder: &Folder, metrics: Metrics) -> io::Result<Self> {
@@ -51,18 +55,19 @@ impl Courier {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error),
         };
-        let (receiver, queue) = (receiver.into(), BTreeMap::new());
-        Ok(Self { receiver, metrics, cursor_file, noted, read_to: noted, queue })
+        let (receiver, stops, approvals) = (receiver.into(), Queue::new(), Queue::new());
+        Ok(Self { receiver, metrics, cursor_file, noted, read_to: noted, stops, approvals })
     }
 
     pub(crate) async fn run(mut self, driver: Handle) {
         loop {
-            let is_behind = self.queue.len() < BACKLOG && self.read(&driver).await;
+            let is_behind = self.stops.len() < BACKLOG && self.read(&driver).await;
             let has_tried = self.deliver().await;
-            self.metrics.note_backlog(self.queue.len());
+            self.metrics.note_backlog(self.stops.len() + self.approvals.len());
             self.note_cursor(has_tried).await;
             if !is_behind && !has_tried {
-                let retry = self.queue.keys().next().map(|(at, _)| *at);
+                let retry = self.stops.keys().take(1).chain(self.approvals.keys().take(1));
+                let retry = retry.map(|(at, _)| *at).min();
                 let news = driver.passed(self.read_to.map_or(0, |cursor| cursor.revision));
                 _ = timeout_at(retry.unwrap_or(Instant::now() + LONGEST_RETRY), news).await;
                 sleep(GATHER).await;
@@ -77,7 +82,7 @@ impl Courier {
             return false;
         };
         for event in page.events {
-            self.queue.insert((Instant::now(), event.id.clone()), (event, FIRST_RETRY));
+            self.enqueue(event, Instant::now(), FIRST_RETRY);
         }
         self.read_to = Some(page.end);
         page.has_more
@@ -86,43 +91,48 @@ impl Courier {
     /// Tries some of those that are due, and says whether there were any.
     async fn deliver(&mut self) -> bool {
         let (now, mut attempts) = (Instant::now(), JoinSet::new());
-        while attempts.len() < AT_ONCE
-            && let Some(due) = self.queue.first_entry().filter(|due| due.key().0 <= now)
-        {
-            let (receiver, (event, wait)) = (Arc::clone(&self.receiver), due.remove());
-            attempts.spawn_blocking(move || (receiver.send(&event), event, wait));
+        for queue in [&mut self.stops, &mut self.approvals] {
+            while attempts.len() < AT_ONCE
+                && let Some(due) = queue.first_entry().filter(|due| due.key().0 <= now)
+            {
+                let (receiver, (event, wait)) = (Arc::clone(&self.receiver), due.remove());
+                attempts.spawn_blocking(move || (receiver.send(&event), event, wait));
+            }
         }
         let has_tried = !attempts.is_empty();
         while let Some(attempt) = attempts.join_next().await {
-            let delivery = match attempt {
-                Ok((Ok(()), ..)) => Delivery::Delivered,
-                Ok((Err(cause), event, wait)) if self.is_worth_retrying(&event) => {
+            match attempt {
+                Ok((Ok(()), ..)) => self.metrics.note_delivery(Delivery::Delivered),
+                Ok((Err(cause), event, wait)) if event.is_worth_sending(Timestamp::now()) => {
                     tracing::warn!(id = event.id, cause, retry_in = ?wait, "a webhook failed");
-                    let key = (Instant::now() + wait, event.id.clone());
-                    self.queue.insert(key, (event, LONGEST_RETRY.min(2 * wait)));
-                    Delivery::Failed
+                    self.metrics.note_delivery(Delivery::Failed);
+                    self.enqueue(event, Instant::now() + wait, LONGEST_RETRY.min(2 * wait));
                 }
-                _ => {
-                    tracing::error!("gave up on a webhook; the audit trail has its event");
-                    Delivery::Dropped
-                }
-            };
-            self.metrics.note_delivery(delivery);
+                _ => self.give_up(),
+            }
         }
         has_tried
     }
 
-    /// Agents can fill the backlog with requests, and those must not keep stops out of it.
-    fn is_worth_retrying(&self, event: &Event) -> bool {
-        let has_room = event.is_stop || self.queue.len() + AT_ONCE < BACKLOG;
-        has_room && event.is_worth_sending(Timestamp::now())
+    fn enqueue(&mut self, event: Event, due: Instant, next_wait: Duration) {
+        let queue = match event.is_stop {
+            true => &mut self.stops,
+            false if self.approvals.len() < BACKLOG => &mut self.approvals,
+            false => return self.give_up(),
+        };
+        queue.insert((due, event.id.clone()), (event, next_wait));
+    }
+
+    fn give_up(&self) {
+        tracing::error!("gave up on a webhook; the audit trail has its event");
+        self.metrics.note_delivery(Delivery::Dropped);
     }
 
     /// The next start goes on from before the oldest event that is still owed.
     async fn note_cursor(&mut self, has_tried: bool) {
         let Some(mut cursor) = self.read_to else { return };
-        let owed = self.queue.values().map(|(event, _)| event.revision - 1);
-        cursor.revision = owed.fold(cursor.revision, u64::min);
+        let owed = self.stops.values().chain(self.approvals.values());
+        cursor.revision = owed.map(|(event, _)| event.revision - 1).fold(cursor.revision, u64::min);
         let is_near = |noted: Cursor| {
             noted.history == cursor.history && cursor.revision.abs_diff(noted.revision) < NOTE_EVERY
         };

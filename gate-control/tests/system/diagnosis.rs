@@ -32,7 +32,10 @@ fn explain_gives_the_reason_that_a_gate_gives_and_its_cause() {
     agrees(&key, None, "Nothing");
     agrees("hg_mistyped", Some("unknown_key"), "rotated");
     agrees(&plane.token("gate"), Some("unknown_key"), "access token");
-    agrees(&admin.create_with("narrow", json!({ "models": ["big"] })), Some("out_of_scope"), "big");
+    let narrow = admin.create_with("narrow", json!({ "models": ["big"] }));
+    agrees(&narrow, Some("out_of_scope"), "big");
+    admin.act("narrow", "revoke");
+    agrees(&narrow, Some("revoked"), "revoke by token:admin");
     admin.write("/v1/fleet/pause", json!({ "reason": "drill" }));
     agrees(&key, Some("paused"), "drill");
     admin.write("/v1/fleet/resume", Value::Null);

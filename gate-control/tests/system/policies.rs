@@ -55,6 +55,19 @@ fn mistake_names_its_line_and_leaves_the_policy_in_force() {
 }
 
 #[test]
+fn agent_meets_no_rule_by_how_it_describes_its_child() {
+    let plane = Plane::start(LONG_LEASE);
+    plane.admin().apply_policy(POLICY);
+    let child_of = |owner: &str, claimed: &str| {
+        let parent = plane.admin().create_with(owner, json!({ "owner": owner }));
+        let child = plane.caller(&parent).create_with("child", json!({ "owner": claimed }));
+        plane.caller(&child).ask(&action("refund", "1", json!({ "amount": 1 }))).state
+    };
+    assert_eq!(child_of("eve", "ada"), ApprovalState::Pending);
+    assert_eq!(child_of("ada", "eve"), ApprovalState::Approved);
+}
+
+#[test]
 fn suggestion_changes_nothing_until_an_admin_applies_it_and_then_guards_the_policy() {
     let mut plane = Plane::start(LONG_LEASE);
     let key = plane.admin().create("agent");

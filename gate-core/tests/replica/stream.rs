@@ -175,7 +175,7 @@ fn numbers_that_the_proto_file_does_not_show_are_those_of_protocol_1() {
         Restrictions::AWAITING_APPROVAL,
     ];
     assert_eq!(by_bit.map(Restrictions::bits), [1, 2, 4, 8, 16, 32, 64]);
-    assert_eq!(gate_core::protocol::VERSION, 1);
+    assert_eq!(VERSION, 1);
 }
 
 #[test]

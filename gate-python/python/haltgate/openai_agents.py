@@ -12,7 +12,7 @@ import asyncio
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -36,10 +36,21 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 
 from haltgate._errors import HaltgateError, SetupError
-from haltgate.client import ActionDenied, Approval, AsyncClient, Conflict, Environment, NotFound
+from haltgate.client import (
+    ActionDenied,
+    Approval,
+    AsyncClient,
+    Conflict,
+    Environment,
+    Invalid,
+    LimitExceeded,
+    NotFound,
+)
 from haltgate.client._requests import Call, Request
 
 __all__ = ["Approvals"]
+
+_Run = dict[str, Any]
 
 _RETRY_S = 0.5
 _MALFORMED = "This call was not made: its arguments are not a JSON object."
@@ -133,9 +144,9 @@ class Approvals:
 
     async def resume(self, agent: Agent[Any], approval_id: str, **options: Any) -> RunResult:
         """Goes on with the run that is stored with that request. A `context` replaces its own."""
-        stored, context = await self._client.load_run(approval_id), options.get("context")
-        state = await RunState.from_json(agent, stored["run"], context_override=context)
-        return await self._run(agent, state, dict(stored["asked"]), options)
+        run, asked = _unpacked(await self._client.load_run(approval_id))
+        state = await RunState.from_json(agent, run, context_override=options.get("context"))
+        return await self._run(agent, state, asked, options)
 
     async def _run(
         self,
@@ -196,7 +207,7 @@ class Approvals:
                 state.approve(item)
 
     async def _await_decisions(
-        self, calls: list[Call], run: object, asked: dict[str, str], refusals: dict[str, str]
+        self, calls: list[Call], run: _Run, asked: dict[str, str], refusals: dict[str, str]
     ) -> None:
         """Asks about every call first, so that people can decide in any order."""
         perform, requests = self._client._run, []
@@ -206,9 +217,11 @@ class Approvals:
                 asked[call.call_id] = requests[-1].approval.id
             except ActionDenied as denial:
                 refusals[call.call_id] = await self._tell(denial, call.call_id)
+            except (Invalid, LimitExceeded) as error:
+                refusals[call.call_id] = f"This call was not made: {error}."
         for request in requests:
             if request.approval.state == "pending":
-                await self._announce(request, {"run": run, "asked": list(asked.items())})
+                await self._announce(request, _packed(run, asked))
         for request in requests:
             try:
                 if request.approval.state == "pending":
@@ -219,7 +232,7 @@ class Approvals:
             except ActionDenied as denial:
                 refusals[request.call.call_id] = await self._tell(denial, request.call.call_id)
 
-    async def _announce(self, request: Request, stored: Mapping[str, object]) -> None:
+    async def _announce(self, request: Request, stored: object) -> None:
         if not request.approval.has_run_state:
             # It may have been rejected already.
             with suppress(Conflict):
@@ -256,6 +269,19 @@ class Approvals:
         if parsed is None:
             return None
         return Call(tool, parsed, call_id, self.plan_version, effect, environment)
+
+
+def _packed(run: _Run, asked: dict[str, str]) -> list[object]:
+    """Redaction goes by JSON keys and would damage the SDK's, so only the app's context has any."""
+    rest = {**run, "context": {**run["context"], "context": None}}
+    return [json.dumps(rest, ensure_ascii=False), run["context"]["context"], list(asked.items())]
+
+
+def _unpacked(stored: list[Any]) -> tuple[_Run, dict[str, str]]:
+    text, context, asked = stored
+    run = json.loads(text)
+    run["context"]["context"] = context
+    return run, dict(asked)
 
 
 def _schema_version(tool: FunctionTool) -> str:

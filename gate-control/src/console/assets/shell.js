@@ -173,7 +173,7 @@ function banners(context, { problem, heardAt }) {
     context.overview.fleet?.paused &&
       banner(
         "warn",
-        h("p", h("strong", "The whole fleet is paused."), " Every gate is holding all tokens."),
+        h("p", h("strong", "The whole fleet is paused."), " Each gate holds all tokens once it hears of that."),
         mayOperate(context.identity) &&
           button("Resume all", () => askAboutFleet(context, "resume")),
       ),

@@ -39,6 +39,8 @@ pub(super) struct Run {
     downlinks: HashMap<SessionId, Downlink>,
     herald: Arc<Herald>,
     waiting: BTreeMap<WaitId, (Entry, PendingWrite)>,
+    /// When each stop arrived whose receipt is not yet complete.
+    stops: BTreeMap<WaitId, Instant>,
     /// The latest receipts that this replica made. Only it revises them, so no revision is lost.
     own_receipts: BTreeSet<u64>,
     revisions: Revisions,
@@ -69,6 +71,7 @@ impl Run {
             downlinks,
             herald: Arc::clone(herald),
             waiting,
+            stops: BTreeMap::new(),
             own_receipts,
             revisions: Revisions::default(),
             stop_at,

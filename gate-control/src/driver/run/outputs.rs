@@ -46,7 +46,9 @@ impl Run {
         };
         match found {
             Ok((entry, written)) => {
+                let is_new_stop = entry.is_stop() && !written.is_repeat;
                 let id = self.plane.await_gates(&entry, written, write.arrived, now);
+                self.stops.extend(is_new_stop.then_some((id, write.arrived)));
                 self.waiting.insert(id, (entry, write));
             }
             Err(problem) => _ = write.reply.send(Err(problem)),
@@ -134,7 +136,13 @@ impl Run {
         // Stored first, so that the caller can read its receipt back.
         let saved = if changed.is_empty() { Ok(()) } else { store.save_receipts(&changed) };
         let now = host.now();
-        completed.into_iter().for_each(|(id, record)| self.answer(store, now, id, record));
+        for (id, record) in completed {
+            let stop = self.stops.remove(&id).map(|arrived| (record.gates.clone(), arrived));
+            self.answer(store, now, id, record);
+            if let Some((gates, arrived)) = stop {
+                host.note_stop(&gates, now.clock.since(arrived));
+            }
+        }
         saved?;
         self.answer_unfinished(store, now, |write| {
             write.give_up_at.is_some_and(|at| now.clock >= at)

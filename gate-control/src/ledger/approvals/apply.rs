@@ -114,6 +114,9 @@ impl Ledger {
             let count = |it: &mut Approval| it.repeats = it.repeats.saturating_add(1);
             self.edit_approval(header.revision, original, count);
         }
+        if let Some(earlier) = terms.supersedes {
+            self.edit_approval(header.revision, earlier, |it| it.superseded = true);
+        }
         self.will_change(RowKey::Approval(id));
         self.approvals.insert(Approval {
             id,
@@ -130,6 +133,7 @@ impl Ledger {
             decision: None,
             claim: None,
             repeats: 0,
+            superseded: false,
             run: None,
             runs_saved: 0,
             texts_at: Vec::new(),
@@ -137,7 +141,7 @@ impl Ledger {
         });
     }
 
-    pub(super) fn family_of(&self, grant: GrantId) -> GrantId {
+    pub(crate) fn family_of(&self, grant: GrantId) -> GrantId {
         self.tree.lineage(grant).find(|it| !it.delegated).map_or(grant, |it| it.id)
     }
 

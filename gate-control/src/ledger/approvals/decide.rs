@@ -107,7 +107,13 @@ impl Ledger {
         if rejection.is_some_and(|it| it.repeats.saturating_add(1) >= REPEATS_TO_PAUSE) {
             changes.push(Event::Paused { grant }.into());
         }
-        match self.approvals.calls(grant, &asking.text.call_id).next() {
+        let earlier = self.approvals.calls(grant, &asking.text.call_id).next();
+        match earlier {
+            Some(earlier) if earlier.superseded => {
+                let message =
+                    "the last request for this call is no longer kept, so it may have run";
+                return Err(denied("already_claimed", false, message.to_owned()));
+            }
             Some(earlier) if earlier.may_have_run() => return Err(earlier.denial()),
             Some(earlier) if earlier.state.is_open() => {
                 changes.push(earlier.event(Step::Voided).into());
@@ -125,8 +131,8 @@ impl Ledger {
             self.approvals.check_room(root, 1, bytes)?;
             ruling.ask.map_or(Answer::Automatic, Answer::Ask)
         };
-        let terms =
-            Terms { digest, process, bytes, policy_version, valid_for: ruling.valid_for, answer };
+        let (valid_for, supersedes) = (ruling.valid_for, earlier.map(|it| it.id));
+        let terms = Terms { digest, process, bytes, policy_version, valid_for, answer, supersedes };
         let (approval, step) = (self.next_approval_id(), Step::Requested(Box::new(terms)));
         let text = ApprovalText { request: Some(text), ..ApprovalText::default() };
         changes.push(with_text(Event::Approval { grant, approval, step }, text));

@@ -38,6 +38,9 @@ pub(crate) struct Approval {
     pub(crate) claim: Option<Claimed>,
     /// How often its action was asked for after it had been rejected.
     repeats: u32,
+    /// Whether a later request has taken its call id. That one may be dropped first.
+    #[serde(default)]
+    superseded: bool,
     /// The revision and the size of its stored run.
     pub(crate) run: Option<(u64, u64)>,
     runs_saved: u32,
@@ -58,6 +61,8 @@ pub(crate) struct Terms {
     pub(crate) policy_version: u64,
     valid_for: SignedDuration,
     answer: Answer,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    supersedes: Option<ApprovalId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

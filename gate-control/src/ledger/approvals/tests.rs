@@ -252,6 +252,11 @@ fn a_flood_fills_only_its_own_tree_and_pushes_out_only_its_own_routine_requests(
     let (rejected, unknown) = (world.ask("a", "pay", "no"), world.ask("a", "search", "lost"));
     world.decide("lead", rejected, false).unwrap();
     world.claim(unknown).unwrap();
+    let lapsed = world.ask("a", "deploy", "twice");
+    world.decide("lead", lapsed, true).unwrap();
+    let ran = world.ask("a", "search", "twice");
+    world.claim(ran).unwrap();
+    world.run(&step("key of a", ran, Move::Finish { succeeded: true, detail: None })).unwrap();
     let flood = |world: &mut World, round: u64| {
         let mut request = ask("a/sub", "search", "");
         for number in 0..limits::TREE_APPROVALS.max {
@@ -273,12 +278,17 @@ fn a_flood_fills_only_its_own_tree_and_pushes_out_only_its_own_routine_requests(
     }
     world.pass(5);
 
-    assert_eq!(world.ledger.approvals.iter().count() as u64, limits::KEPT_APPROVALS.max + 2);
+    assert_eq!(world.ledger.approvals.iter().count() as u64, limits::KEPT_APPROVALS.max + 3);
     assert!(
         world.ledger.approvals.get(oldest).is_none() && world.ledger.approvals.get(quiet).is_some()
     );
     assert_eq!(world.claim(rejected).unwrap_err(), "rejected");
     assert_eq!(world.claim(unknown).unwrap_err(), "already_claimed");
+
+    // The older request for that call is kept, and must not pass for its last.
+    assert!(world.ledger.approvals.get(ran).is_none());
+    let again = world.run(&ask("a", "search", "twice")).unwrap_err();
+    assert_eq!(again.denial.unwrap().reason, "already_claimed");
 }
 
 #[test]

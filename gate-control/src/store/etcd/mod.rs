@@ -162,7 +162,7 @@ impl Etcd {
         let (mut page, mut bytes) = (Vec::new(), 0);
         let mut add = |mut sealed: Sealed| -> Result<bool> {
             sealed.erase(&recent.erasures)?;
-            bytes += sealed.body.len();
+            bytes += sealed.size();
             let is_last = sealed.revision >= recent.head.0;
             page.push(sealed);
             Ok(!is_last && (page.len() as u64) < entries && bytes < PAGE_BYTES)

@@ -14,8 +14,8 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Transaction,
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{FORMAT, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, Storage, StoreError, seal};
-use crate::ledger::{ApprovalId, Details, Digest, Entry, Event, GrantId, Ledger, Row, RowKey};
+use super::{FORMAT, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, StoreError, seal};
+use crate::ledger::{ApprovalId, Details, Digest, Entry, GrantId, Ledger, Row, RowKey};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Halt");
 const INSERT_TEXT: &str = "INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4, ?5)";

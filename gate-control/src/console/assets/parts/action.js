@@ -6,6 +6,14 @@ import { h } from "../core/dom.js";
 const RIGHT_TO_LEFT_WORD =
   /([\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]+)/u;
 
+// A long action can take a node for each of its characters.
+const LONGEST_IN_A_LIST = 4000;
+
+/** @param {any} action A `ToolCall`. */
+export function isLong(action) {
+  return JSON.stringify(action).length > LONGEST_IN_A_LIST;
+}
+
 /** @param {any} action A `ToolCall`. */
 export function actionDetails({ arguments: given, environment, effect }) {
   const part = (title, content) => h("section", h("h3", title), content);

@@ -21,7 +21,7 @@ const STATES = {
 const DECISION_STYLES = { approve: "primary", reject: "danger" };
 
 /** @param {import("../shell.js").Context} context */
-export function approvalCard(context, approval) {
+export function approvalCard(context, approval, { isWhole = true } = {}) {
   const { id, state, action, grant } = approval;
   const [tone, meaning] = STATES[state];
   return h(
@@ -36,7 +36,9 @@ export function approvalCard(context, approval) {
       h("p.hint", "asked by ", grantLink(grant), " ", fromNow(approval.requested_at)),
     ),
     state !== "pending" && h("p", meaning),
-    actionDetails(action),
+    isWhole
+      ? actionDetails(action)
+      : h("p", h("a", { href: link("approvals", id) }, "Read this long action in full")),
     circumstances(approval),
     state === "pending" && decisions(context, approval),
   );

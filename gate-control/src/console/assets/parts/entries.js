@@ -37,7 +37,8 @@ export function entryTable(context, trail) {
 
 function row({ revision, at, actor, reason, events, body }) {
   const aboutApproval = events.find((event) => event.approval);
-  const hasReceipt = !aboutApproval && "write" in JSON.parse(body).header;
+  // Asking too often for a rejected action pauses the grant, in the same entry.
+  const hasReceipt = events.some((event) => !event.approval) && "write" in JSON.parse(body).header;
   const unlisted = events.length - LISTED_EVENTS;
   return {
     key: revision,

@@ -4,6 +4,7 @@ import { h } from "../core/dom.js";
 import { count, duration } from "../core/format.js";
 import { Listing } from "../core/listing.js";
 import { link } from "../core/route.js";
+import { isLong } from "../parts/action.js";
 import { approvalCard } from "../parts/approval-card.js";
 import { empty, grantLink, heading, loading, more, tiles } from "../parts/basics.js";
 
@@ -35,10 +36,8 @@ export function approvalsView(context) {
   function cards() {
     if (!listing.items) return loading("Loading requests…");
     if (!listing.items.length) return empty(none, "Agents' requests appear here as they come.");
-    const newestFirst = [
-      ...listing.items.map((approval) => approvalCard(context, approval)),
-      more(context, listing, "Show older"),
-    ];
+    const card = (approval) => approvalCard(context, approval, { isWhole: !isLong(approval.action) });
+    const newestFirst = [...listing.items.map(card), more(context, listing, "Show older")];
     // A new request joins the end of the queue, and does not move the one being read.
     return shown === "waiting" ? newestFirst.reverse() : newestFirst;
   }

@@ -48,7 +48,7 @@ export function gatesView({ overview, redraw }) {
     return [
       tiles([
         ["Live", count(gates.filter((gate) => gate.state === "live").length)],
-        ["Denying everything", count(troubled), troubled > 0 && "bad"],
+        ["In trouble", count(troubled), troubled > 0 && "bad"],
         ["Lease", duration(fleet.lease_ms)],
         ["Revision", count(fleet.revision)],
       ]),

@@ -72,7 +72,8 @@ export function receiptView({ api, route, signal }) {
 function title({ action, grants, grants_affected }) {
   if (action.endsWith("-all") || !grants.length) return words(action);
   const others = grants_affected > 1 ? ` and ${count(grants_affected - 1)} more` : "";
-  return `${words(action)} ${grants[0]}${others}`;
+  // A request is a stop when it repeats a rejected action once too often.
+  return `${words(action === "request-action" ? "pause" : action)} ${grants[0]}${others}`;
 }
 
 function figures(stops, timed) {
