@@ -163,7 +163,7 @@ def test_the_token_follows_no_redirect_and_no_proxy(call, serve, monkeypatch):
 
 def test_a_later_release_may_add_fields_states_and_codes(call, serve):
     outcome = {"gate": "g", "id": "1", "outcome": "new", "latency_us": 1, "cut": 0, "open": 0}
-    body = {**RECEIPT, "actions": [], "gates": [{**outcome, "region": "x"}]}
+    body = {**RECEIPT, "attestations": [], "gates": [{**outcome, "region": "x"}]}
     assert call(serve(answer(200, body)).url, "revoke", "a").gates[0].outcome == "new"
     with pytest.raises(api.Refused) as raised:
         call(serve(refuse(429, "slow_down")).url, "revoke", "a")

@@ -43,7 +43,7 @@ async def test_a_wait_covers_the_refill(plane, gate):
     assert (await permit.wait_async()).reason == "exhausted"
 
 
-async def test_stopped_sits_out_the_grace_and_no_longer(plane):
+async def test_ended_sits_out_the_grace_and_no_longer(plane):
     key = plane.grant().key
     patient, hasty = (
         haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace).admit(

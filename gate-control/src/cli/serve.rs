@@ -102,7 +102,9 @@ pub(super) fn restore(global: &Global, restore: Restore) -> Result<Report, Failu
         }
         if !restored.tokens.is_empty() {
             let tokens = restored.tokens.join(", ");
-            lines.push(format!("These tokens work; revoke any that should not: {tokens}."));
+            lines.push(format!(
+                "These tokens of the backup work; revoke any that should not: {tokens}."
+            ));
         }
         lines.push(
             "Make sure that the old control plane, and every replica of it, has been down for a \

@@ -194,7 +194,11 @@ fn renewal(target: &Grant, request: &ActionRequest, now: Timestamp) -> Result<Op
             Ok(Some(Review { at: now.checked_add(every).unwrap_or(Timestamp::MAX), every }))
         }
         (None, None) => {
-            refuse!(Invalid, "{} has no review date; give one with `review`", target.name())
+            refuse!(
+                Invalid,
+                "{} has no review date; give one with `review` (`--review`)",
+                target.name()
+            )
         }
     }
 }

@@ -259,7 +259,7 @@ fn call(name: &str) -> Value {
 fn prepare_approval(admin: &Api, agent: &Api, path: &str, name: &str) -> String {
     let Some((_, step)) = path.split_once("APPROVAL") else { return String::new() };
     let id = agent.ask(&call(name)).id;
-    agent.step(&id, "state", json!({ "state": 0 })).ok::<Value>();
+    agent.step(&id, "run", json!({ "state": 0 })).ok::<Value>();
     if matches!(step, "/claim" | "/outcome") {
         admin.step(&id, "approve", Value::Null).ok::<Value>();
     }

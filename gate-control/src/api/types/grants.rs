@@ -125,6 +125,7 @@ pub struct GrantQuery {
     /// This grant's own children.
     pub parent: Option<String>,
     /// Those that have no parent.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub roots: bool,
     /// Text in the name, the owner, the purpose or a label, in any letter case.
     pub search: Option<String>,

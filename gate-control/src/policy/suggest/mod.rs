@@ -228,5 +228,6 @@ fn allows(policy: &Policy, facts: &Facts) -> bool {
 
 fn unused_rules(policy: &Policy, history: &[Past]) -> Vec<String> {
     let fired = BTreeSet::from_iter(history.iter().filter_map(|it| policy.decide(&it.facts).rule));
-    policy.rules().filter(|rule| !fired.contains(rule)).collect()
+    // With no requests, no rule has had its chance.
+    policy.rules().filter(|rule| !history.is_empty() && !fired.contains(rule)).collect()
 }

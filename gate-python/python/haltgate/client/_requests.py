@@ -103,7 +103,7 @@ class Request:
 
     def save_run(self, state: object) -> Plan[Approval]:
         body = {"state": _plain("the state", state)}
-        target = route(self.approval.id, "state")
+        target = route(self.approval.id, "run")
         self.approval = yield from self.endpoint.post(Approval, target, body, limit=RUN_BYTES)
         return self.approval
 
@@ -131,7 +131,7 @@ class Request:
 
 
 def load_run(endpoint: Endpoint, id: str) -> Plan[Any]:
-    return (yield from endpoint.read(RunState, route(id, "state"))).state
+    return (yield from endpoint.read(RunState, route(id, "run"))).state
 
 
 def new_call_id() -> str:
