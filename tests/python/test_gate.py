@@ -168,7 +168,10 @@ def test_a_wait_lets_other_threads_run_and_ends_at_the_resume(plane, gate):
         assert waiting.result(PATIENCE_S)
 
 
-def test_a_signal_interrupts_a_wait(plane, gate):
+def test_a_signal_interrupts_a_wait(plane, gate, request):
+    # A shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     grant = plane.grant()
     permit = gate.admit(grant.key)
     grant.act("pause")
