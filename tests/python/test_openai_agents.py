@@ -239,7 +239,7 @@ async def test_call_whose_approval_is_no_longer_kept_is_not_made_on_a_resume(sho
     id = await shop.abandoned()
     client = haltgate.Client(shop.plane.url, shop.grant.key)
     holder = client.request_action("hold", {})
-    holder.save_run([*client.load_run(id)[:2], [["call-A", "0" * 16]]])
+    holder.save_run([client.load_run(id)[0], [["call-A", "0" * 16]]])
     shop.admin.approve(id)
 
     approvals, agent = shop.agent()
@@ -265,9 +265,26 @@ async def test_redaction_reaches_the_stored_context_and_spares_the_run(shop):
 
 
 @pytest.mark.asyncio
-async def test_model_is_told_of_arguments_that_cannot_be_bound(shop):
+async def test_redaction_reaches_the_context_of_an_agent_used_as_a_tool(shop):
+    shop.plane.call("policy", {"text": "[tools.refund]\ntier = 'ask'\nredact = ['pin']"})
+    approvals, inner = shop.agent([call("A")])
+    step = [function_call("support", {"input": "refund"}, call_id="outer")]
+    outer = Agent("lead", model=ScriptedModel([step, DONE]), tools=[inner.as_tool("support", "")])
+    run = asyncio.create_task(approvals.run(outer, "refund", context={"pin": "open sesame"}))
+    (request,) = await shop.stored()
+
+    stored = str(haltgate.Client(shop.plane.url, shop.grant.key).load_run(request.id))
+    assert (stored.count("[redacted]"), "open sesame" in stored) == (2, False)
+    shop.admin.approve(request.id)
+    await run
+    assert shop.refunds() == ["A 10"]
+
+
+@pytest.mark.asyncio
+async def test_model_is_told_of_arguments_that_cannot_be_bound(shop, caplog):
     approvals, agent = shop.agent([call("A", amount=2**53)])
     assert "2^53" in outputs(await approvals.run(agent, "refund"))[0]
+    assert "a call of refund was not made" in caplog.text
     assert shop.refunds() == []
 
 

@@ -93,10 +93,9 @@ async fn prepare(api: &Api, caller: Caller, body: Bytes) -> Result<Asking> {
 
 /// An agent describes the children that it delegates, so a rule sees what an operator wrote above.
 fn facts_of(ledger: &Ledger, grant: GrantId) -> GrantFacts {
-    let details = |id| ledger.tree().get(id).map(|it| it.details.clone()).unwrap_or_default();
-    let Details { name, models, .. } = details(grant);
-    let Details { owner, purpose, labels, .. } = details(ledger.family_of(grant));
-    GrantFacts { name, owner, purpose, models, labels }
+    let family = ledger.tree().get(ledger.family_of(grant)).map(|it| it.details.clone());
+    let Details { owner, purpose, models, labels, .. } = family.unwrap_or_default();
+    GrantFacts { name: ledger.name_of(grant), owner, purpose, models, labels }
 }
 
 fn rule_on(

@@ -164,12 +164,11 @@ fn history(client: &Client) -> Result<Vec<Past>, Failure> {
 /// As the control plane gives them to a rule.
 fn facts_of(client: &Client, name: &str) -> Result<GrantFacts, Failure> {
     let mut grant = client.grant(name)?;
-    let (name, models) = (grant.name.clone(), grant.models.clone());
     while let Grant { delegated: true, parent: Some(parent), .. } = &grant {
         grant = client.grant(parent)?;
     }
-    let Grant { owner, purpose, labels, .. } = grant;
-    Ok(GrantFacts { name, owner, purpose, models, labels })
+    let Grant { owner, purpose, models, labels, .. } = grant;
+    Ok(GrantFacts { name: name.to_owned(), owner, purpose, models, labels })
 }
 
 /// Every file is begun before any is kept, so that one which exists stops them all.

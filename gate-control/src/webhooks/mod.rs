@@ -22,7 +22,7 @@ use crate::api::{Delivery, Metrics};
 use crate::driver::Handle;
 use crate::store::Folder;
 
-/// Of each kind. Past it, later stops wait in the log, and later approvals' events are dropped.
+/// Of each kind. Past it, later stops wait in the log, and older approvals' events are dropped.
 const BACKLOG: usize = 10_000;
 const AT_ONCE: usize = 8;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -115,12 +115,13 @@ impl Courier {
     }
 
     fn enqueue(&mut self, event: Event, due: Instant, next_wait: Duration) {
-        let queue = match event.is_stop {
-            true => &mut self.stops,
-            false if self.approvals.len() < BACKLOG => &mut self.approvals,
-            false => return self.give_up(),
-        };
+        let queue = if event.is_stop { &mut self.stops } else { &mut self.approvals };
         queue.insert((due, event.id.clone()), (event, next_wait));
+        // The oldest is the likeliest to be decided or, after a restart, delivered already.
+        if self.approvals.len() > BACKLOG {
+            self.approvals.pop_first();
+            self.give_up();
+        }
     }
 
     fn give_up(&self) {

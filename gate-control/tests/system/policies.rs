@@ -61,7 +61,9 @@ fn agent_meets_no_rule_by_how_it_describes_its_child() {
     let child_of = |owner: &str, claimed: &str| {
         let parent = plane.admin().create_with(owner, json!({ "owner": owner }));
         let child = plane.caller(&parent).create_with("child", json!({ "owner": claimed }));
-        plane.caller(&child).ask(&action("refund", "1", json!({ "amount": 1 }))).state
+        let asked = plane.caller(&child).ask(&action("refund", "1", json!({ "amount": 1 })));
+        assert_eq!(asked.owner, owner);
+        asked.state
     };
     assert_eq!(child_of("eve", "ada"), ApprovalState::Pending);
     assert_eq!(child_of("ada", "eve"), ApprovalState::Approved);

@@ -12,6 +12,7 @@ import asyncio
 import copy
 import hashlib
 import json
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -52,7 +53,11 @@ __all__ = ["Approvals"]
 
 _Run = dict[str, Any]
 
+_log = logging.getLogger("haltgate")
+
 _RETRY_S = 0.5
+# Redaction goes by JSON keys. Without this before the SDK's, `redact = ["name"]` would ruin a run.
+_SHIELD = "sdk:"
 _MALFORMED = "This call was not made: its arguments are not a JSON object."
 _FORGOTTEN = "This call may have been made long ago, and must not be repeated."
 # After these the model is told, and goes on.
@@ -218,6 +223,10 @@ class Approvals:
             except ActionDenied as denial:
                 refusals[call.call_id] = await self._tell(denial, call.call_id)
             except (Invalid, LimitExceeded) as error:
+                # The model's arguments may be at fault, unless they were accepted before.
+                if call.call_id in asked:
+                    raise
+                _log.warning("a call of %s was not made: %s", call.tool, error)
                 refusals[call.call_id] = f"This call was not made: {error}."
         for request in requests:
             if request.approval.state == "pending":
@@ -271,17 +280,27 @@ class Approvals:
         return Call(tool, parsed, call_id, self.plan_version, effect, environment)
 
 
+def _rekeyed(value: Any, rename: Callable[[str], str], above: str = "") -> Any:
+    """Renames the SDK's own keys, at any depth, and leaves those in the app's data."""
+    if isinstance(value, list):
+        return [_rekeyed(item, rename) for item in value]
+    if not isinstance(value, dict):
+        return value
+    renamed = {}
+    for key, item in value.items():
+        name = str(key).removeprefix(_SHIELD)
+        is_the_apps = name in ("tool_input", "custom_data") or name == above == "context"
+        renamed[rename(str(key))] = item if is_the_apps else _rekeyed(item, rename, name)
+    return renamed
+
+
 def _packed(run: _Run, asked: dict[str, str]) -> list[object]:
-    """Redaction goes by JSON keys and would damage the SDK's, so only the app's context has any."""
-    rest = {**run, "context": {**run["context"], "context": None}}
-    return [json.dumps(rest, ensure_ascii=False), run["context"]["context"], list(asked.items())]
+    return [_rekeyed(run, lambda key: _SHIELD + key), list(asked.items())]
 
 
 def _unpacked(stored: list[Any]) -> tuple[_Run, dict[str, str]]:
-    text, context, asked = stored
-    run = json.loads(text)
-    run["context"]["context"] = context
-    return run, dict(asked)
+    run, asked = stored
+    return _rekeyed(run, lambda key: key.removeprefix(_SHIELD)), dict(asked)
 
 
 def _schema_version(tool: FunctionTool) -> str:

@@ -103,6 +103,7 @@ pub struct Approval<A = ToolCall> {
     pub void_because: Option<VoidCause>,
     /// The name of the grant that asked.
     pub grant: String,
+    /// Of that grant or, if an agent delegated it, of the nearest above it that an operator made.
     pub owner: String,
     /// With the policy's declared fields redacted.
     pub action: A,
