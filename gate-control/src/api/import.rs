@@ -4,11 +4,14 @@
 //! accepts them all. The plane publishes what was accepted and discards what was not, after a crash
 //! too.
 
+use std::time::Duration;
+
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::Api;
 use super::caller::{Attempt, Caller};
@@ -20,6 +23,8 @@ use crate::limits;
 use crate::plane::IMPORT_STEP;
 use crate::problem::{Result, refuse};
 use crate::secret::KEY_PREFIX;
+
+const RECHECK: Duration = Duration::from_secs(1);
 
 pub(super) async fn import(
     State(api): State<Api>,
@@ -116,7 +121,8 @@ async fn until_nothing_is_staged(driver: &Handle) -> Result<()> {
     while let (1.., revision) =
         driver.read(|view| Ok((view.ledger().tree().staged().len(), view.head.0))).await?
     {
-        driver.passed(revision).await;
+        // If the store fails the log stands still, and only another read says so.
+        _ = timeout(RECHECK, driver.passed(revision)).await;
     }
     Ok(())
 }

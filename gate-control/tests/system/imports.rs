@@ -1,8 +1,8 @@
 //! An import creates all of its rows or none, and holds up no gate.
 
-use std::fs;
 use std::process::Stdio;
 use std::time::Duration;
+use std::{fs, thread};
 
 use gate_control::api::types::{Code, Fleet, Imported};
 use gate_control::limits::CHILDREN;
@@ -12,6 +12,21 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::support::*;
+
+#[test]
+fn import_is_answered_when_the_store_fails_while_it_is_published() {
+    let (plane, disk) = Plane::on_faulty_disk(Duration::from_secs(60));
+    let (admin, worker) = (plane.admin(), plane.worker("slow"));
+    // Publishing waits for the slowest gate.
+    worker.process.freeze();
+    let importer = plane.admin();
+    let importing = thread::spawn(move || importer.post("/v1/imports", import("row-", 500)));
+    wait_until("its acceptance", || plane.log().contains(r#"action="import""#));
+
+    disk.set(1);
+    assert!(!admin.try_create("more", json!({})).is_success());
+    assert_eq!(importing.join().unwrap().code(), Code::OutcomeUnknown);
+}
 
 #[test]
 fn spreadsheets_file_adopts_existing_keys() {
