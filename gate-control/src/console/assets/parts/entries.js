@@ -38,7 +38,8 @@ export function entryTable(context, trail) {
 function row({ revision, at, actor, reason, events, body }) {
   const aboutApproval = events.find((event) => event.approval);
   // Asking too often for a rejected action pauses the grant, in the same entry.
-  const hasReceipt = events.some((event) => !event.approval) && "write" in JSON.parse(body).header;
+  const isOnlyApproval = aboutApproval && events.every((event) => event.approval);
+  const hasReceipt = !isOnlyApproval && "write" in JSON.parse(body).header;
   const unlisted = events.length - LISTED_EVENTS;
   return {
     key: revision,
