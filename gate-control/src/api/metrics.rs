@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::Api;
-use super::types::{Gate, GateOutcome, Outcome};
+use super::types::Gate;
 use crate::driver::View;
 
 /// Scrapes this close together share a reading, so that strangers cannot keep the driver busy.
@@ -49,11 +49,10 @@ impl Metrics {
         self.record(|| counter!("haltgate_writes_total", "action" => action).increment(1));
     }
 
-    pub(crate) fn note_stop(&self, gates: &[GateOutcome], took: Duration) {
-        let fenced = gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
+    pub(crate) fn note_stop(&self, confirmed: usize, fenced: usize, took: Duration) {
         self.record(|| {
             histogram!("haltgate_stop_seconds").record(took);
-            count_gates(gates.len() - fenced, fenced);
+            count_gates(confirmed, fenced);
         });
         // Samples would otherwise pile up until a scrape, which may never come.
         self.recorder.handle().run_upkeep();

@@ -10,7 +10,6 @@ use super::directory::Directory;
 use super::handle::{Job, Traffic};
 use super::queues::{Jobs, Uplinks};
 use crate::api::Metrics;
-use crate::api::types::GateOutcome;
 use crate::ledger::Ledger;
 use crate::plane::{Now, SessionId};
 use crate::store::News;
@@ -57,7 +56,7 @@ pub(super) trait Host {
     fn publish_secrets(&mut self, _ledger: &Ledger) {}
 
     /// Once for each stop, when its receipt is complete, even if its caller has stopped waiting.
-    fn note_stop(&self, _gates: &[GateOutcome], _took: Duration) {}
+    fn note_stop(&self, _confirmed: usize, _fenced: usize, _took: Duration) {}
 }
 
 /// The driver's ends of a [`Handle`](super::Handle)'s channels.
@@ -122,8 +121,8 @@ impl Host for Inbox {
         self.directory.follow(ledger);
     }
 
-    fn note_stop(&self, gates: &[GateOutcome], took: Duration) {
-        self.metrics.note_stop(gates, took);
+    fn note_stop(&self, confirmed: usize, fenced: usize, took: Duration) {
+        self.metrics.note_stop(confirmed, fenced, took);
     }
 
     fn publish_head(&mut self, progress: Progress) {

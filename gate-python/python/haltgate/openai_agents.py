@@ -230,7 +230,7 @@ class Approvals:
                 refusals[call.call_id] = f"This call was not made: {error}."
         for request in requests:
             if request.approval.state == "pending":
-                await self._announce(request, _packed(run, asked))
+                await self._announce(request, run, asked)
         for request in requests:
             try:
                 if request.approval.state == "pending":
@@ -241,11 +241,11 @@ class Approvals:
             except ActionDenied as denial:
                 refusals[request.call.call_id] = await self._tell(denial, request.call.call_id)
 
-    async def _announce(self, request: Request, stored: object) -> None:
+    async def _announce(self, request: Request, run: _Run, asked: dict[str, str]) -> None:
         if not request.approval.has_run_state:
             # It may have been rejected already.
             with suppress(Conflict):
-                await self._client._run(request.save_run(stored))
+                await self._client._run(request.save_run(_packed(run, asked)))
         if self._on_pending:
             self._on_pending(request.approval)
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gate_core::protocol::Instant;
 
 use super::{Result, Run};
-use crate::api::types::Code;
+use crate::api::types::{Code, Outcome};
 use crate::driver::Host;
 use crate::driver::handle::{Done, PendingWrite, outcome_unknown};
 use crate::ledger::Entry;
@@ -137,10 +137,11 @@ impl Run {
         let saved = if changed.is_empty() { Ok(()) } else { store.save_receipts(&changed) };
         let now = host.now();
         for (id, record) in completed {
-            let stop = self.stops.remove(&id).map(|arrived| (record.gates.clone(), arrived));
+            let fenced = record.gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
+            let confirmed = record.gates.len() - fenced;
             self.answer(store, now, id, record);
-            if let Some((gates, arrived)) = stop {
-                host.note_stop(&gates, now.clock.since(arrived));
+            if let Some(arrived) = self.stops.remove(&id) {
+                host.note_stop(confirmed, fenced, now.clock.since(arrived));
             }
         }
         saved?;

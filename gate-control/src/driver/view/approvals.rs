@@ -42,7 +42,7 @@ impl View<'_> {
             grant: ledger.name_of(it.grant),
             owner: ledger
                 .tree()
-                .get(ledger.family_of(it.grant))
+                .get(it.family)
                 .map(|it| it.details.owner.clone())
                 .unwrap_or_default(),
             action: StoredAction(Arc::clone(&it.text)),

@@ -26,7 +26,7 @@ pub(crate) struct Approval {
     pub(crate) root: GrantId,
     /// The grant that an operator made, from which the asker's was delegated. A rejection binds them
     /// all, or a new sub-agent could ask again.
-    family: GrantId,
+    pub(crate) family: GrantId,
     pub(crate) terms: Terms,
     pub(crate) state: ApprovalState,
     /// The revision that brought it to that state.
