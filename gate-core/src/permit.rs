@@ -80,7 +80,17 @@ impl Permit {
 
     /// Whether the grant's scope includes `model`. False while the gate is behind the ticket.
     pub fn covers(&self, model: &str) -> bool {
-        matches!(self.slot.binding.get(), Some(Ok(cell)) if cell.covers(model))
+        self.bound_cell().is_some_and(|cell| cell.covers(model))
+    }
+
+    /// The id of the grant's root, which is the same on every gate. Salt caches with it, so that
+    /// one tree cannot tell by timing what another has sent.
+    ///
+    /// An attached permit gives its grant's own id while it holds as `syncing`, or if its ticket
+    /// was refused. No other tree has that id, so it can cost a cache hit but shares nothing.
+    pub fn tree(&self) -> u64 {
+        let root = self.bound_cell().and_then(|cell| cell.lineage().last());
+        root.map_or(self.slot.ticket.grant, |root| root.id)
     }
 
     /// Names this grant for another process of the same engine.
@@ -157,9 +167,7 @@ impl Permit {
     /// Call only on `Allow`.
     #[inline]
     pub(crate) fn charge(&self, tokens: u64, now: Instant) -> Verdict {
-        let Some(Ok(cell)) = self.slot.binding.get() else {
-            return self.pass.end(Reason::Internal);
-        };
+        let Some(cell) = self.bound_cell() else { return self.pass.end(Reason::Internal) };
         if self.slot.is_exhausted() {
             self.pass.end(Reason::Exhausted)
         } else if self.slot.claim.spend(&cell.balance, tokens, now.as_nanos()) {
@@ -167,6 +175,12 @@ impl Permit {
         } else {
             Verdict::Hold(Reason::Refilling)
         }
+    }
+
+    /// The grant's cell, once the gate has reached the ticket and accepted it.
+    #[inline]
+    fn bound_cell(&self) -> Option<&Cell> {
+        self.slot.binding.get()?.as_deref().ok()
     }
 
     /// The verdict that repeating the last spend would get, without charging it.

@@ -287,6 +287,11 @@ haltgate_verdict haltgate_permit_wait(const haltgate_permit *permit,
 // gate has a lease.
 uint64_t haltgate_permit_grace_remaining_ms(const haltgate_permit *permit);
 
+// The id of the grant's root, which is the same on every gate. Salt caches with it. An attached
+// permit gives its grant's own id while it holds as `syncing`, or if its ticket was refused: no
+// other tree has that id. 0 for NULL.
+uint64_t haltgate_permit_tree(const haltgate_permit *permit);
+
 // Copies out a ticket, which names this grant for `haltgate_gate_attach` in another process.
 size_t haltgate_permit_ticket(const haltgate_permit *permit, char *buffer, size_t capacity);
 

@@ -80,6 +80,7 @@ class Permit {
         return haltgate_permit_grace_remaining_ms(get());
     }
 
+    uint64_t tree() const noexcept { return haltgate_permit_tree(get()); }
     std::string ticket() const { return detail::copy_out(haltgate_permit_ticket, get()); }
     void close() const noexcept { haltgate_permit_close(get()); }
     const haltgate_permit *get() const noexcept { return handle_.get(); }

@@ -66,6 +66,14 @@ pub extern "C" fn haltgate_permit_grace_remaining_ms(permit: Option<&haltgate_pe
     guard(remaining).flatten().unwrap_or(0)
 }
 
+/// The id of the grant's root, which is the same on every gate. Salt caches with it. An attached
+/// permit gives its grant's own id while it holds as `syncing`, or if its ticket was refused: no
+/// other tree has that id. 0 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_tree(permit: Option<&haltgate_permit>) -> u64 {
+    guard(|| permit.map(|permit| permit.0.tree())).flatten().unwrap_or(0)
+}
+
 /// Copies out a ticket, which names this grant for `haltgate_gate_attach` in another process.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn haltgate_permit_ticket(

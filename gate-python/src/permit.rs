@@ -79,6 +79,11 @@ impl Permit {
     }
 
     #[getter]
+    fn tree(&self) -> u64 {
+        self.core.tree()
+    }
+
+    #[getter]
     fn grace_remaining(&self) -> Option<f64> {
         self.core.grace_remaining().as_ref().map(Duration::as_secs_f64)
     }

@@ -14,6 +14,7 @@ static void null_handles_deny(void) {
     EXPECT(!haltgate_permit_check(NULL, NULL));
     EXPECT(!haltgate_gate_check_batch(NULL, NULL, 0, NULL, NULL));
     EXPECT(!haltgate_gate_lease_remaining_ms(NULL) && !haltgate_permit_grace_remaining_ms(NULL));
+    EXPECT(!haltgate_permit_tree(NULL));
 
     char text[] = "unwritten";
     EXPECT(!haltgate_permit_ticket(NULL, text, sizeof text) && text[0] == '\0');

@@ -99,6 +99,10 @@ static void ticket_carries_a_grant_to_another_gate(void) {
     EXPECT_ALLOWED(haltgate_permit_wait(right, PATIENCE_MS, &reason));
     EXPECT_ALLOWED(haltgate_permit_wait(any, PATIENCE_MS, &reason));
     EXPECT_REFUSED(haltgate_permit_wait(wrong, PATIENCE_MS, &reason), OUT_OF_SCOPE);
+    haltgate_permit *stranger = admitted(front, ask("grant", "{}").text);
+    EXPECT(haltgate_permit_tree(right) == haltgate_permit_tree(permit));
+    EXPECT(haltgate_permit_tree(right) != haltgate_permit_tree(stranger));
+    haltgate_permit_free(stranger);
     ask("revoke", key.text);
     EXPECT_REFUSED(haltgate_permit_check(right, &reason), REVOKED);
 

@@ -115,6 +115,13 @@ def test_a_ticket_carries_the_grant_to_another_gate(plane, gate):
         assert attached.check().reason == "revoked"
 
 
+def test_a_permits_tree_is_the_id_of_its_root(plane, gate):
+    root, stranger = plane.grant(), plane.grant()
+    permit = gate.admit(plane.grant(parent=root.name).key)
+    assert permit.tree == gate.attach(permit.ticket()).tree == int(root.show()["id"], 16)
+    assert gate.admit(stranger.key).tree != permit.tree
+
+
 def test_handles_neither_pickle_nor_show_a_secret(plane, gate):
     grant = plane.grant()
     permit = gate.admit(grant.key)

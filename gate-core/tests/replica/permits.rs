@@ -39,6 +39,19 @@ fn gate_behind_a_ticket_holds_until_it_catches_up() {
 }
 
 #[test]
+fn tree_is_the_root_on_every_gate_and_never_that_of_another_tree() {
+    let grants = || [grant(1), child(2, 1), child(3, 2), grant(4)];
+    let [mut ahead, mut behind] = [(); 2].map(|()| Plane::serving([]));
+    ahead.push(grants());
+    assert_eq!([1, 2, 3, 4].map(|id| ahead.admit(id).tree()), [1, 1, 1, 4]);
+
+    let attached = behind.gate.attach(ahead.admit(3).ticket(), MODEL);
+    assert_eq!((attached.check(), attached.tree()), (Hold(Syncing), 3));
+    behind.push(grants());
+    assert_eq!((attached.check(), attached.tree()), (Allow, 1));
+}
+
+#[test]
 fn ticket_for_a_grant_that_the_gate_should_know_is_unknown() {
     let ticket = Plane::serving([grant(1)]).admit(1).ticket();
     assert_eq!(Plane::serving([grant(2)]).gate.attach(ticket, MODEL).check(), Deny(UnknownKey));

@@ -100,6 +100,14 @@ class Permit:
     @property
     def grant_id(self) -> str: ...
     @property
+    def tree(self) -> int:
+        """The id of the grant's root, which is the same on every gate. Salt caches with it.
+
+        An attached permit gives its grant's own id while it holds as "syncing", or if its ticket
+        was refused. No other tree has that id.
+        """
+
+    @property
     def model(self) -> str | None:
         """The model that it was admitted or attached for, if one was named."""
 
