@@ -6,7 +6,7 @@ pub(crate) type Result<T, E = Problem> = std::result::Result<T, E>;
 
 impl Code {
     pub(crate) fn because(self, message: impl Into<String>) -> Problem {
-        Problem { code: self, message: message.into(), denial: None }
+        Problem { code: self, message: message.into(), denial: None, idempotency_key: None }
     }
 }
 

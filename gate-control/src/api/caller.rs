@@ -32,6 +32,8 @@ pub(super) struct Caller {
     metrics: Metrics,
     path: String,
     idempotency_key: Option<Vec<u8>>,
+    /// That key, if it was made here and the caller has yet to learn it.
+    supplied_key: Option<String>,
     _open: Arc<Option<OwnedSemaphorePermit>>,
 }
 
@@ -69,7 +71,7 @@ impl FromRequestParts<Api> for Caller {
         // can use up the room for one.
         let is_write = !parts.method.is_safe();
         let action = parts.uri.path().rsplit('/').next();
-        let is_stop = is_write && matches!(action, Some("revoke" | "pause" | "complete"));
+        let is_stop = is_write && action.is_some_and(Command::is_stop_named);
         Ok(Self {
             _open: Arc::new((!is_stop).then(|| driver.open_request(is_write)).transpose()?),
             driver,
@@ -80,6 +82,7 @@ impl FromRequestParts<Api> for Caller {
                 .map_err(|_| Code::Unauthenticated.because("a malformed token"))?,
             path: parts.uri.path().to_owned(),
             idempotency_key: idempotency_key.filter(|key| !key.is_empty()),
+            supplied_key: None,
         })
     }
 }
@@ -115,6 +118,16 @@ impl Caller {
         Ok(())
     }
 
+    /// For a stop that issues a secret. A failed store keeps the stop for later, and then only a
+    /// repeat can fetch that secret, so it needs an idempotency key even if none was sent.
+    pub(super) fn with_idempotency_key(mut self) -> Result<Self> {
+        if self.idempotency_key.is_none() {
+            let key = hex::encode(random()?);
+            (self.idempotency_key, self.supplied_key) = (Some(key.clone().into()), Some(key));
+        }
+        Ok(self)
+    }
+
     /// Begins a write, and parses its body.
     pub(super) async fn attempt<T: DeserializeOwned>(
         self,
@@ -142,13 +155,17 @@ impl Caller {
     }
 
     pub(super) fn attempt_with(self, body: &[u8]) -> Result<Attempt> {
-        let random = || {
-            secret::random()
-                .map_err(|error| Code::Unavailable.because(format!("no random bytes: {error}")))
-        };
         let idempotency = self.idempotency_key.as_ref().map(|key| self.identify(key, body));
         let seed = self.idempotency_key.clone().map_or_else(|| random().map(Vec::from), Ok)?;
         Ok(Attempt { caller: self, idempotency, nonce: Digest(random()?), seed })
+    }
+
+    fn name_supplied_key(&self, mut problem: Problem) -> Problem {
+        if let (Code::OutcomeUnknown, Some(key)) = (problem.code, &self.supplied_key) {
+            problem.message = format!("{problem}, which is {key}, to get the new key");
+            problem.idempotency_key = Some(key.clone());
+        }
+        problem
     }
 
     fn identify(&self, key: &[u8], body: &[u8]) -> Idempotency {
@@ -173,8 +190,8 @@ impl Attempt {
     pub(super) async fn write(&self, command: Command, wait: Wait) -> Result<Done> {
         let prefix = command.issues();
         let request = self.request(command);
-        let mut done =
-            self.caller.driver.write(request, wait.wait_ms.map(Duration::from_millis)).await?;
+        let done = self.caller.driver.write(request, wait.wait_ms.map(Duration::from_millis));
+        let mut done = done.await.map_err(|problem| self.caller.name_supplied_key(problem))?;
         self.caller.metrics.note_write(done.receipt.action.clone());
         done.receipt.key = prefix.map(|prefix| self.secret(prefix, done.nonce, 0));
         Ok(done)
@@ -202,4 +219,8 @@ impl Attempt {
         self.idempotency = self.idempotency.or_else(|| Some(self.caller.identify(&self.seed, &[])));
         self
     }
+}
+
+fn random() -> Result<[u8; 32]> {
+    secret::random().map_err(|error| Code::Unavailable.because(format!("no random bytes: {error}")))
 }

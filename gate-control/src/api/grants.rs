@@ -55,6 +55,7 @@ pub(super) async fn act(
 ) -> Result<Response> {
     let (name, action) = path.rsplit_once('/').ok_or_else(no_such_route)?;
     let action = find_action(&Action::ALL, action)?;
+    let caller = if action == Action::Rotate { caller.with_idempotency_key()? } else { caller };
     let (attempt, mut request) = caller.attempt::<ActionRequest>(action.permission(), body).await?;
     let _no_backup = if action == Action::Erase { Some(api.backups.lock().await) } else { None };
     let has_preview =

@@ -244,13 +244,13 @@ impl PendingWrite {
     }
 
     /// Writes pile up while a gate is silent, and the last places are kept for tokens. That is just
-    /// when a stop is needed, so one needs no place; an agent's are bounded by the grants it can end.
+    /// when a stop is needed, so one needs no place; an agent's are bounded by what it can end.
     pub(super) fn check_room(&self, plane: &Plane) -> Result<()> {
         let is_token = plane.ledger().tree().with_digest(&self.request.credential).is_none();
         let limit = if is_token { limits::WAITING_WRITES } else { limits::WAITING_AGENT_WRITES };
         let needs_no_place = || match is_token {
             true => self.request.command.is_stop(),
-            false => plane.ledger().would_end_a_grant(&self.request),
+            false => plane.ledger().would_end_something(&self.request),
         };
         if plane.waiting_writes() >= limit.count() && !needs_no_place() {
             return Err(limit.reached("the queue of writes that wait for a gate"));

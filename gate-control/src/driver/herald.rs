@@ -13,7 +13,7 @@ use tokio::sync::mpsc::WeakSender;
 
 use super::directory::Directory;
 use super::handle::Downlink;
-use crate::api::types::{Action, ActionRequest, Code};
+use crate::api::types::{ActionRequest, Code};
 use crate::ledger::{Command, Entry, Event, Request};
 use crate::plane::{Dismissal, Frame};
 use crate::problem::Result;
@@ -127,14 +127,15 @@ impl Drop for Announcement {
 }
 
 /// A conditional stop is not announced, since it is meant to do nothing if its condition fails.
+///
+/// A rotation that keeps its permits holds them too: a hold ends no request, and nothing narrower
+/// keeps the old key out until the commit.
 fn hold_for(directory: &Directory, request: &Request) -> Option<wire::Hold> {
-    let grant = match &request.command {
-        Command::Act {
-            name,
-            action: Action::Revoke | Action::Pause | Action::Complete,
-            request: ActionRequest { if_version: None, .. },
-        } => Some(directory.grant_named(name)?.0),
-        Command::Fleet { paused: true, request: ActionRequest { if_version: None, .. } } => None,
+    let grant = match Some(&request.command).filter(|command| command.is_stop())? {
+        Command::Act { name, request: ActionRequest { if_version: None, .. }, .. } => {
+            Some(directory.grant_named(name)?.0)
+        }
+        Command::Fleet { request: ActionRequest { if_version: None, .. }, .. } => None,
         _ => return None,
     };
     // The nonce is random, so no other replica or later run has the same operation.

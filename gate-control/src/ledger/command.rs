@@ -59,18 +59,6 @@ impl Command {
         }
     }
 
-    /// Whether it takes authority away, and does nothing else.
-    pub(crate) fn is_stop(&self) -> bool {
-        match self {
-            Self::Act { action, .. } | Self::Select { action, .. } => {
-                matches!(action, Action::Revoke | Action::Pause | Action::Complete)
-            }
-            Self::Fleet { paused, .. } => *paused,
-            Self::RevokeToken { .. } => true,
-            _ => false,
-        }
-    }
-
     /// The prefix of the secret that it issues, if any.
     pub(crate) fn issues(&self) -> Option<&'static str> {
         match self {
@@ -132,7 +120,8 @@ impl Ledger {
         }
         let mut note = command.note()?;
         let changes = self.decide(&principal, command, request.fresh_digest, now)?;
-        if matches!(command, Command::Ask(_)) && changes.iter().any(|it| it.event.is_stop()) {
+        let pauses = |change: &Change| matches!(change.event, Event::Paused { .. });
+        if matches!(command, Command::Ask(_)) && changes.iter().any(pauses) {
             let reason = "it kept asking for an action that a person had rejected";
             note = Some(Note { reason: Some(reason.to_owned()), selector: None });
         }
@@ -158,18 +147,6 @@ impl Ledger {
             }
             _ => None,
         }
-    }
-
-    /// Whether this is an authorized stop of one grant that has yet to end.
-    pub(crate) fn would_end_a_grant(&self, request: &Request) -> bool {
-        let Command::Act { name, action: Action::Revoke | Action::Complete, .. } = &request.command
-        else {
-            return false;
-        };
-        let principal = self.authorize(&request.credential, request.command.permission());
-        let target = principal.and_then(|principal| self.find(&principal, name));
-        let is_new = matches!(self.earlier_write(request.idempotency), Ok(None));
-        is_new && target.is_ok_and(|grant| !self.state(grant.id).0.is_ended())
     }
 
     /// The revision of the write that already used this idempotency key.

@@ -17,14 +17,6 @@ pub(crate) struct Entry {
     pub(crate) note: Option<Note>,
 }
 
-impl Entry {
-    /// Whether somebody asked for it in order to take authority away.
-    pub(crate) fn is_stop(&self) -> bool {
-        let first = self.changes.first().filter(|_| self.header.write.is_some());
-        first.is_some_and(|change| change.event.is_stop())
-    }
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Header {
     pub(crate) revision: u64,
@@ -279,17 +271,6 @@ pub(crate) enum Event {
 }
 
 impl Event {
-    pub(crate) fn is_stop(&self) -> bool {
-        matches!(
-            self,
-            Self::Paused { .. }
-                | Self::Revoked { .. }
-                | Self::Completed { .. }
-                | Self::Rotated { .. }
-                | Self::FleetPaused
-        )
-    }
-
     pub(crate) fn approval(&self) -> Option<ApprovalId> {
         if let Self::Approval { approval, .. } = *self { Some(approval) } else { None }
     }

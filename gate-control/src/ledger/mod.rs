@@ -14,6 +14,7 @@ mod ids;
 mod rules;
 mod selector;
 mod snapshot;
+mod stops;
 #[cfg(test)]
 pub(crate) mod tests;
 mod text;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::driver::View;
-use crate::ledger::{self, Entry, Step};
+use crate::ledger::{self, Command, Entry, Step};
 use crate::problem::Result;
 
 const WORTH_SENDING_FOR: SignedDuration = SignedDuration::from_hours(72);
@@ -86,13 +86,9 @@ fn describe(view: &View<'_>, entry: &Entry) -> impl Iterator<Item = (usize, &'st
 fn stop(view: &View<'_>, entry: &Entry) -> Value {
     let events = entry.events();
     let named = Vec::from_iter(events.iter().filter_map(|it| it.grant()).take(NAMED_GRANTS));
-    let action = match events.first() {
-        Some(ledger::Event::Revoked { .. }) => "revoke",
-        Some(ledger::Event::Completed { .. }) => "complete",
-        Some(ledger::Event::Rotated { .. }) => "rotate",
-        Some(ledger::Event::FleetPaused) => "pause-all",
-        _ => "pause",
-    };
+    // A request is a stop when it repeats a rejected action once too often.
+    let action = entry.header.write.as_ref().map(|write| write.action.as_str());
+    let action = action.filter(|action| Command::is_stop_named(action)).unwrap_or("pause");
     json!({
         "receipt": entry.header.revision,
         "action": action,

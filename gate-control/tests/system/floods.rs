@@ -111,12 +111,14 @@ fn caller_that_has_used_up_its_requests_can_still_stop() {
     let plane = Plane::start(Duration::from_secs(60));
     let key = plane.admin().create("team");
     let rogue = plane.caller(&key).delegate(json!({ "name": "rogue" }));
+    plane.admin().create_token("leaver", "operator");
     let (admin, frozen) = (plane.token("admin"), plane.worker("frozen"));
     frozen.process.freeze();
 
-    for (hog, stopper, path) in
-        [(&rogue, &key, "grants/team/rogue/revoke"), (&admin, &admin, "fleet/pause")]
-    {
+    let by_the_agent = vec!["grants/team/rogue/revoke"];
+    let by_the_admin = vec!["grants/team/rotate", "tokens/leaver/revoke", "fleet/pause"];
+
+    for (hog, stopper, paths) in [(&rogue, &key, by_the_agent), (&admin, &admin, by_the_admin)] {
         let create = |number: usize| {
             let body = json!({ "name": format!("new-{number}"), "owner": "ada" }).to_string();
             Socket::send(plane.url(), request("POST /v1/grants", hog, &body))
@@ -126,8 +128,10 @@ fn caller_that_has_used_up_its_requests_can_still_stop() {
         let refused = wait_for("a refusal", answered, Option::is_some).unwrap();
         assert_eq!(waiting.remove(refused).answer().unwrap().status, 429);
 
-        let stop = plane.caller(stopper).post(&format!("/v1/{path}?wait_ms=0"), json!({}));
-        assert_eq!(stop.status, 202, "{stop:?}");
+        for path in paths {
+            let stop = plane.caller(stopper).post(&format!("/v1/{path}?wait_ms=0"), json!({}));
+            assert_eq!(stop.status, 202, "{path}: {stop:?}");
+        }
     }
 }
 
@@ -159,6 +163,25 @@ fn agents_cannot_take_the_last_places_to_wait_for_a_gate() {
     assert_eq!(first_stop.status, 202);
     frozen.process.thaw();
     wait_until("room", || stop(&agent).is_success());
+}
+
+#[test]
+fn rotation_needs_no_place_among_the_writes_that_wait_for_a_gate() {
+    let plane = Plane::start(Duration::from_secs(60));
+    let admin = plane.admin();
+    admin.create("agent");
+    let frozen = plane.worker("frozen");
+    frozen.process.freeze();
+    let call = request("POST /v1/grants/agent/resume?wait_ms=0", &plane.token("admin"), "");
+    let call = call.replace("host:", "idempotency-key: again\r\nhost:");
+    for _ in 0..limits::WAITING_WRITES.max / 64 {
+        let calls: [_; 64] = std::array::from_fn(|_| Socket::send(plane.url(), &call));
+        calls.into_iter().for_each(|call| assert_eq!(call.answer().unwrap().status, 202));
+    }
+
+    let act = |action| admin.post(&format!("/v1/grants/agent/{action}?wait_ms=0"), json!({}));
+    assert_eq!(act("resume").code(), Code::Busy);
+    assert_eq!(act("rotate").status, 202);
 }
 
 /// Makes one call again and again, and panics at any other status.

@@ -119,6 +119,61 @@ fn acknowledged_revoke_survives_sigkill() {
 }
 
 #[test]
+fn every_stop_of_a_grant_holds_it_before_the_store_has_answered() {
+    let (plane, disk) = Plane::on_faulty_disk(Duration::from_secs(60));
+    let stops = [
+        ("pause", "", Verdict::Hold(Reason::Paused)),
+        ("revoke", "", Verdict::Deny(Reason::Revoked)),
+        ("complete", "", Verdict::Deny(Reason::Completed)),
+        ("rotate", "", Verdict::Deny(Reason::Revoked)),
+        ("rotate", r#"{"keep_permits":true}"#, Verdict::Allow),
+    ];
+    let keys = Vec::from_iter((0..stops.len()).map(|it| plane.admin().create(&format!("g{it}"))));
+    let gate = plane.gate("gate");
+    let permits = Vec::from_iter(keys.iter().map(|key| admit(&gate, key)));
+    let _stuck = plane.stall(&disk);
+
+    let sent = Vec::from_iter(stops.iter().enumerate().map(|(number, (action, body, _))| {
+        let line = format!("POST /v1/grants/g{number}/{action}");
+        let sent = Socket::send(plane.url(), request(&line, &plane.token("admin"), body));
+        wait_for_verdict(&permits[number], Verdict::Hold(Reason::Stopping));
+        assert_eq!(refusal(&gate, &keys[number]), Some(Reason::Stopping));
+        sent
+    }));
+
+    disk.set(0);
+    for ((sent, permit), (.., verdict)) in sent.into_iter().zip(&permits).zip(stops) {
+        assert!(sent.answer().unwrap().ok::<Receipt>().complete);
+        wait_for_verdict(permit, verdict);
+    }
+    assert!(keys.iter().all(|key| refusal(&gate, key).is_some()));
+}
+
+#[test]
+fn rotation_that_waited_for_a_failed_store_still_gives_its_key() {
+    let (plane, disk) = Plane::on_faulty_disk(SHORT_LEASE);
+    let admin = plane.admin();
+    let old_keys = ["a", "b"].map(|name| admin.create(name));
+
+    disk.set(1);
+    let callers = [("a", admin.clone().idempotent("mine")), ("b", admin.clone())];
+    let repeats = callers.map(|(name, caller)| {
+        let problem = caller.try_act(name, "rotate", Value::Null).problem();
+        assert_eq!(problem.code, Code::OutcomeUnknown);
+        (name, caller.idempotent(problem.idempotency_key.as_deref().unwrap_or("mine")))
+    });
+    disk.set(0);
+    wait_until("recovery", || admin.get("/readyz").is_success());
+
+    for ((name, caller), old_key) in repeats.into_iter().zip(old_keys) {
+        assert_eq!(plane.caller(&old_key).get("/v1/whoami").code(), Code::Unauthenticated);
+        let key = caller.act(name, "rotate").key.unwrap();
+        assert!(plane.caller(&key).get("/v1/whoami").is_success());
+        assert_eq!(admin.show(name).key_generation, 2);
+    }
+}
+
+#[test]
 fn closed_gate_is_not_waited_for() {
     let plane = Plane::start(Duration::from_secs(60));
     let key = plane.admin().create("agent");

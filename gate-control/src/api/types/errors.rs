@@ -18,6 +18,9 @@ pub struct Problem {
     /// Present with the code `denied`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub denial: Option<Denial>,
+    /// With `outcome_unknown`, for a rotation that came without a key: the one to repeat it under.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idempotency_key: Option<String>,
 }
 
 /// Why an action may not run.

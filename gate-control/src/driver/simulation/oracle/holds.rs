@@ -17,7 +17,9 @@ pub(super) struct Holds {
 impl Oracle {
     pub(crate) fn held(&mut self, gate: usize, knows: usize, attempt: Attempt) {
         let top = match attempt.order {
-            Order::On(grant, Deed::Pause | Deed::Revoke | Deed::Complete) => Some(grant),
+            Order::On(grant, Deed::Pause | Deed::Revoke | Deed::Complete | Deed::Rotate { .. }) => {
+                Some(grant)
+            }
             Order::Fleet { paused: true } => None,
             other => panic!("gate-{gate} was told to hold for {other:?}"),
         };
