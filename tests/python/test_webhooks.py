@@ -86,6 +86,20 @@ def test_pending_approvals_and_stops_are_signed(plane, receiver):
     assert stat.S_IMODE(secret.stat().st_mode) == 0o600
 
 
+def test_withdrawal_and_a_revoked_token_are_each_sent_once(plane, receiver):
+    action = haltgate.Client(plane.url, plane.grant().key).request_action("deploy", {})
+    plane.call("tokens", {"name": "leaver", "role": "approver"})
+
+    plane.call(f"approvals/{action.id}/withdraw", {"reason": "wrong host"})
+    ((_, body, _),) = receiver.of("approval.withdrawn")
+    plane.call("tokens/leaver/revoke", {})
+    ((_, stop, _),) = receiver.of("stop.committed")
+
+    data = json.loads(body)["data"]
+    assert (data["id"], data["actor"], data["reason"]) == (action.id, "token:admin", "wrong host")
+    assert json.loads(stop)["data"]["action"] == "revoke-token"
+
+
 def test_event_is_retried_under_one_id_across_a_restart(capfd, plane, receiver):
     # So that its log is this test's.
     plane.kill()

@@ -65,6 +65,16 @@ pub(super) async fn decide<const APPROVES: bool>(
     advance(&attempt, id, Move::Decide { approves: APPROVES, reason }, wait).await
 }
 
+pub(super) async fn withdraw(
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Result<Json<ShownApproval>> {
+    let (attempt, ApprovalDecision { reason }) = caller.attempt(Permission::Withdraw, body).await?;
+    advance(&attempt, id, Move::Withdraw { reason }, wait).await
+}
+
 pub(super) async fn reassign(
     caller: Caller,
     Path(id): Path<String>,

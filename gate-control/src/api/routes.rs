@@ -82,7 +82,7 @@ fn of_the_fleet() -> Vec<Route> {
             .gives::<Receipt>()
             .statuses(CREATED),
         Route::write::<ActionRequest, _>("/v1/tokens/{name}/revoke", tokens::revoke)
-            .does(Administer, "Revoke a token")
+            .does(Administer, "Revoke a token, and void its approvals that are unclaimed")
             .gives::<Receipt>()
             .statuses(DONE),
         Route::get("/v1/backup", backup::download).does(Administer, "Download a copy of the store"),
@@ -119,6 +119,12 @@ fn of_approvals() -> Vec<Route> {
         .gives::<Approval>(),
         Route::write::<Reassignment, _>("/v1/approvals/{id}/reassign", approvals::reassign)
             .does(Reassign, "Hand a pending action to another approver")
+            .gives::<Approval>(),
+        Route::write::<ApprovalDecision, _>("/v1/approvals/{id}/withdraw", approvals::withdraw)
+            .does(
+                Withdraw,
+                "Make a request void, whether pending or approved, before it is claimed",
+            )
             .gives::<Approval>(),
         Route::write::<Claim, _>("/v1/approvals/{id}/claim", acting::claim)
             .does(Act, "Use an approval up, just before the action runs")

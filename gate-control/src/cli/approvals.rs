@@ -19,6 +19,8 @@ pub(super) enum ApprovalCommand {
     Approve(Decision),
     /// Refuse an action, for good within its plan version
     Reject(Decision),
+    /// Make a request void, whether pending or approved, before it is claimed
+    Withdraw(Decision),
     /// Hand a request to another approver
     Reassign {
         #[command(flatten)]
@@ -51,7 +53,7 @@ pub(super) struct List {
 #[derive(Args)]
 pub(super) struct Decision {
     id: String,
-    /// Why. The agent can read the reason for a decision
+    /// Why. The agent can read the reason for a decision or a withdrawal
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
     #[command(flatten)]
@@ -76,6 +78,9 @@ pub(super) fn run(global: &Global, command: ApprovalCommand) -> Result<Report, F
         }
         ApprovalCommand::Reject(Decision { id, reason, write }) => {
             global.writer(write)?.reject(&id, &ApprovalDecision { reason })?
+        }
+        ApprovalCommand::Withdraw(Decision { id, reason, write }) => {
+            global.writer(write)?.withdraw(&id, &ApprovalDecision { reason })?
         }
         ApprovalCommand::Reassign { decision: Decision { id, reason, write }, to } => {
             global.writer(write)?.reassign(&id, &Reassignment { to, reason })?

@@ -73,6 +73,11 @@ impl Client {
         self.post(&route(id, "/reject")?, decision, PATIENCE)
     }
 
+    /// Makes a request void, unless it has been claimed.
+    pub fn withdraw(&self, id: &str, decision: &ApprovalDecision) -> Result<Approval, Error> {
+        self.post(&route(id, "/withdraw")?, decision, PATIENCE)
+    }
+
     pub fn reassign(&self, id: &str, reassignment: &Reassignment) -> Result<Approval, Error> {
         self.post(&route(id, "/reassign")?, reassignment, PATIENCE)
     }

@@ -42,6 +42,8 @@ pub(crate) enum Permission {
     Act,
     Decide,
     Reassign,
+    /// For an agent, its own requests.
+    Withdraw,
 }
 
 impl Permission {
@@ -58,12 +60,15 @@ impl Permission {
             Self::Connect => &[Role::Gate],
             Self::Act => &[],
             Self::Decide => &[Role::Admin, Role::Approver],
-            Self::Reassign => &[Role::Admin, Role::Operator, Role::Approver],
+            Self::Reassign | Self::Withdraw => &[Role::Admin, Role::Operator, Role::Approver],
         }
     }
 
     pub(crate) fn is_open_to_agents(self) -> bool {
-        matches!(self, Self::Identify | Self::ReadGrants | Self::CreateAndEnd | Self::Act)
+        matches!(
+            self,
+            Self::Identify | Self::ReadGrants | Self::CreateAndEnd | Self::Act | Self::Withdraw
+        )
     }
 }
 

@@ -92,9 +92,10 @@ impl Command {
             | Self::RevokeToken { request, .. } => (request.reason.as_deref(), None),
             Self::Select { reason, selector, .. } => (reason.as_deref(), Some(selector.describe())),
             Self::Rules(RulesChange { reason, .. })
-            | Self::Approval { wanted: Move::Reassign { reason, .. }, .. } => {
-                (reason.as_deref(), None)
-            }
+            | Self::Approval {
+                wanted: Move::Reassign { reason, .. } | Move::Withdraw { reason },
+                ..
+            } => (reason.as_deref(), None),
             _ => (None, None),
         };
         let note = Note { reason: text::prose("the reason", reason)?, selector };
@@ -225,7 +226,10 @@ impl Ledger {
                 }
                 Event::TokenCreated { token: name.clone(), role: *role, digest }
             }
-            Command::RevokeToken { name, request } => self.revoke_token(name, request)?,
+            Command::RevokeToken { name, request } => {
+                let revoked = self.revoke_token(name, request)?.into();
+                return Ok([revoked].into_iter().chain(self.void_approvals_of(name)).collect());
+            }
             Command::Ask(asking) => return self.ask(principal.own_grant()?, asking),
             Command::Approval { id, wanted } => {
                 return Ok(vec![self.advance(principal, id, wanted)?]);

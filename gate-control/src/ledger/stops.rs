@@ -26,6 +26,7 @@ impl Command {
             Self::Fleet { paused, .. } => *paused,
             Self::RevokeToken { .. } => true,
             Self::Approval { wanted, .. } => match wanted {
+                Move::Withdraw { .. } => true,
                 // Only a pending request can be rejected, and that cannot run in any case.
                 Move::Decide { .. }
                 | Move::Reassign { .. }
@@ -50,6 +51,7 @@ impl Command {
             let others = [
                 Command::Fleet { paused: true, request: request() },
                 Command::RevokeToken { name: name(), request: request() },
+                Command::Approval { id: name(), wanted: Move::Withdraw { reason: None } },
             ];
             on_a_grant
                 .iter()
@@ -80,6 +82,9 @@ impl Ledger {
         let is_live = |principal| match command {
             Command::Act { name, .. } => {
                 self.find(&principal, name).is_ok_and(|it| !self.state(it.id).0.is_ended())
+            }
+            Command::Approval { id, .. } => {
+                self.find_approval(&principal, id).is_ok_and(|it| it.state.is_open())
             }
             _ => false,
         };

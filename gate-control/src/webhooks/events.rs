@@ -70,17 +70,23 @@ fn describe(view: &View<'_>, entry: &Entry) -> impl Iterator<Item = (usize, &'st
             Step::Requested(terms) if terms.ask().is_some() => "approval.pending",
             Step::Escalated => "approval.escalated",
             Step::Reassigned { .. } => "approval.reassigned",
+            Step::Withdrawn => "approval.withdrawn",
             _ => return None,
         };
         let approval = view.ledger().approvals().get(*approval)?;
         let it = view.approval(approval);
-        let data = json!({
+        let mut data = json!({
             "id": it.id, "grant": it.grant, "owner": it.owner, "tool": approval.tool(),
             "approver": it.approver, "backup": it.backup, "deadline": it.deadline,
         });
+        if *step == Step::Withdrawn {
+            (data["actor"], data["reason"]) = (json!(it.withdrawn_by), json!(it.reason));
+        }
         Some((index, kind, data))
     });
-    entry.is_stop().then(|| (0, STOP, stop(view, entry))).into_iter().chain(approvals)
+    // A withdrawal has a type of its own.
+    let is_stop = entry.is_stop() && !entry.events().is_empty();
+    is_stop.then(|| (0, STOP, stop(view, entry))).into_iter().chain(approvals)
 }
 
 fn stop(view: &View<'_>, entry: &Entry) -> Value {

@@ -77,6 +77,7 @@ fn routes() -> Vec<Route> {
         post("approvals/APPROVAL/approve", Value::Null, DECIDERS),
         post("approvals/APPROVAL/reject", Value::Null, DECIDERS),
         post("approvals/APPROVAL/reassign", json!({ "to": "admin" }), &[Admin, Operator, Approver]),
+        post("approvals/APPROVAL/withdraw", Value::Null, &[Admin, Operator, Approver, Agent]),
         post("approvals/APPROVAL/run", json!({ "state": 1 }), AGENT),
         post("approvals/APPROVAL/claim", json!({ "action": call("@") }), AGENT),
         post("approvals/APPROVAL/outcome", json!({ "succeeded": true }), AGENT),

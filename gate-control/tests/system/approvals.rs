@@ -142,6 +142,63 @@ fn rejection_is_final_until_the_plan_changes() {
 }
 
 #[test]
+fn approval_can_be_withdrawn_until_it_is_claimed() {
+    let (mut plane, key) = start();
+    let calls = ["1", "2"].map(|call_id| action("pay", call_id, json!({})));
+    let [id, claimed] = calls.each_ref().map(|call| plane.caller(&key).ask(call).id);
+    for id in [&id, &claimed] {
+        plane.cli(&["approval", "approve", id, "--reason", "looks fine"]).succeeds();
+    }
+    plane.caller(&key).claim(&claimed, &calls[1]).unwrap();
+
+    plane.cli(&["approval", "withdraw", &id, "--reason", "wrong payee"]).succeeds();
+
+    plane.cli(&["approval", "withdraw", &claimed]).fails_saying(&["may have run"]);
+    plane.cli(&["approval", "withdraw", &id]).fails_saying(&["void already"]);
+    plane.terminate();
+    plane.restart();
+    let agent = plane.caller(&key);
+    assert_eq!(agent.claim(&id, &calls[0]).unwrap_err(), "withdrawn");
+    let it: Approval = agent.get(&format!("/v1/approvals/{id}")).ok();
+    assert_eq!((it.state, it.void_because), (ApprovalState::Void, Some(VoidCause::Withdrawn)));
+    assert_eq!([it.withdrawn_by.unwrap(), it.reason.unwrap()], ["token:admin", "wrong payee"]);
+    let trail = plane.cli(&["audit"]).succeeds().stdout;
+    assert!(trail.lines().any(|it| it.contains("step=withdrawn") && it.contains("wrong payee")));
+    assert_eq!(agent.ask(&calls[0]).state, ApprovalState::Pending);
+}
+
+#[test]
+fn agent_withdraws_its_own_request_and_the_hold_ends() {
+    let (plane, key) = start();
+    let (parent, gate) = (plane.caller(&key), plane.gate("gate"));
+    let sub_key = parent.delegate(json!({ "name": "sub" }));
+    let (sub, permit) = (plane.caller(&sub_key), admit(&gate, &sub_key));
+    let id = sub.ask(&action("deploy", "1", json!({}))).id;
+    assert_eq!(parent.step(&id, "withdraw", Value::Null).code(), Code::Forbidden);
+    assert_eq!(permit.check(), Verdict::Hold(Reason::AwaitingApproval));
+
+    let it: Approval = sub.step(&id, "withdraw", Value::Null).ok();
+
+    assert_eq!(it.withdrawn_by.unwrap(), "grant:agent/sub");
+    assert_eq!(permit.check(), Verdict::Allow);
+    assert_eq!(plane.admin().step(&id, "approve", Value::Null).code(), Code::Conflict);
+}
+
+#[test]
+fn revoking_an_approvers_token_voids_its_unclaimed_approvals() {
+    let (plane, key) = start();
+    let (agent, call) = (plane.caller(&key), action("pay", "1", json!({})));
+    let lead = plane.caller(&plane.admin().create_token("lead", "approver"));
+    let id = agent.ask(&call).id;
+    lead.step(&id, "approve", Value::Null).ok::<Approval>();
+
+    let receipt = plane.admin().write("/v1/tokens/lead/revoke", Value::Null);
+
+    assert_eq!(agent.claim(&id, &call).unwrap_err(), "approver_revoked");
+    assert_eq!(receipt.actions.unwrap().cancelled.actions[0].id, id);
+}
+
+#[test]
 fn rule_holds_the_grants_tokens_until_the_decision() {
     let (plane, key) = start();
     let gate = plane.gate("gate");

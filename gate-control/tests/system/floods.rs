@@ -112,10 +112,12 @@ fn caller_that_has_used_up_its_requests_can_still_stop() {
     let key = plane.admin().create("team");
     let rogue = plane.caller(&key).delegate(json!({ "name": "rogue" }));
     plane.admin().create_token("leaver", "operator");
+    let asked = plane.caller(&key).ask(&action("pay", "1", json!({}))).id;
     let (admin, frozen) = (plane.token("admin"), plane.worker("frozen"));
     frozen.process.freeze();
 
-    let by_the_agent = vec!["grants/team/rogue/revoke"];
+    let withdrawal = format!("approvals/{asked}/withdraw");
+    let by_the_agent = vec!["grants/team/rogue/revoke", &withdrawal];
     let by_the_admin = vec!["grants/team/rotate", "tokens/leaver/revoke", "fleet/pause"];
 
     for (hog, stopper, paths) in [(&rogue, &key, by_the_agent), (&admin, &admin, by_the_admin)] {
@@ -130,7 +132,7 @@ fn caller_that_has_used_up_its_requests_can_still_stop() {
 
         for path in paths {
             let stop = plane.caller(stopper).post(&format!("/v1/{path}?wait_ms=0"), json!({}));
-            assert_eq!(stop.status, 202, "{path}: {stop:?}");
+            assert_eq!(stop.status, if path == withdrawal { 200 } else { 202 }, "{path}: {stop:?}");
         }
     }
 }
@@ -140,6 +142,7 @@ fn agents_cannot_take_the_last_places_to_wait_for_a_gate() {
     let plane = Plane::start(Duration::from_secs(60));
     let key = plane.admin().create("agent");
     let agent = plane.caller(&key);
+    let asked = agent.ask(&action("pay", "1", json!({}))).id;
     ["child", "sibling"].into_iter().for_each(|name| _ = agent.delegate(json!({ "name": name })));
     let frozen = plane.worker("frozen");
     frozen.process.freeze();
@@ -161,6 +164,7 @@ fn agents_cannot_take_the_last_places_to_wait_for_a_gate() {
     assert_eq!(stop(&plane.admin()).status, 202);
     let first_stop = agent.post("/v1/grants/agent/sibling/revoke?wait_ms=0", json!({}));
     assert_eq!(first_stop.status, 202);
+    assert_eq!(agent.step(&asked, "withdraw", json!({})).status, 200);
     frozen.process.thaw();
     wait_until("room", || stop(&agent).is_success());
 }

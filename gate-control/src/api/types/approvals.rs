@@ -61,7 +61,7 @@ pub struct ActionOutcome {
     pub detail: Option<String>,
 }
 
-/// The optional body of `POST /v1/approvals/{id}/{approve|reject}`.
+/// The optional body of `POST /v1/approvals/{id}/{approve|reject|withdraw}`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ApprovalDecision {
@@ -136,7 +136,10 @@ pub struct Approval<A = ToolCall> {
     pub decided_by: Option<String>,
     #[schemars(with = "Option<DateTime>")]
     pub decided_at: Option<Timestamp>,
-    /// What that person said.
+    /// Who withdrew it: `token:NAME` or `grant:NAME`.
+    #[serde(default)]
+    pub withdrawn_by: Option<String>,
+    /// What was said of the decision or, once it is withdrawn, of that.
     pub reason: Option<String>,
     /// When it expires if it has not been claimed.
     #[schemars(with = "Option<DateTime>")]
@@ -182,6 +185,9 @@ pub enum VoidCause {
     KeyRotated,
     /// The store was restored from a backup, so it may have run since.
     Restored,
+    Withdrawn,
+    /// The token that approved it was revoked.
+    ApproverRevoked,
 }
 
 impl ApprovalState {
@@ -216,6 +222,8 @@ impl VoidCause {
             Self::GrantStopped => "grant_stopped",
             Self::KeyRotated => "key_rotated",
             Self::Restored => "restored",
+            Self::Withdrawn => "withdrawn",
+            Self::ApproverRevoked => "approver_revoked",
         }
     }
 
@@ -226,6 +234,8 @@ impl VoidCause {
             Self::GrantStopped => "its grant was stopped",
             Self::KeyRotated => "the key that asked was rotated",
             Self::Restored => "the store was restored from a backup, so it may have run since",
+            Self::Withdrawn => "it was withdrawn",
+            Self::ApproverRevoked => "the token that approved it was revoked",
         }
     }
 }
@@ -289,7 +299,7 @@ pub struct StoppedActions {
     pub done: ActionList,
     /// Claimed, with no outcome. A stop cannot interrupt a tool.
     pub under_way: ActionList,
-    /// Voided by this stop or rotation. A pause cancels none: they cannot be claimed until it ends.
+    /// Voided by this stop. A pause cancels none: they cannot be claimed until it ends.
     pub cancelled: ActionList,
 }
 

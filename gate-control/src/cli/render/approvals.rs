@@ -54,6 +54,7 @@ pub(crate) fn approval(it: &Approval) -> String {
         ("Tokens", (is_pending && it.holds_tokens).then(|| "held until a decision".to_owned())),
         ("Repeat of", it.repeat_of.clone()),
         ("Decided", decided.map(|(by, at)| format!("by {by} at {}", time(at)))),
+        ("Withdrawn", it.withdrawn_by.as_ref().map(|by| format!("by {by}"))),
         ("Reason", it.reason.clone()),
         ("Claim by", it.claim_by.map(time)),
         ("Claimed", it.claimed_at.map(time)),

@@ -61,7 +61,11 @@ impl View<'_> {
             deadline: it.deadline(),
             decided_by,
             decided_at,
-            reason: decided.text.reason.clone(),
+            withdrawn_by: it.withdrawn_by.as_ref().map(|actor| self.actor(actor)),
+            reason: match it.withdrawn_by {
+                Some(_) => it.text.withdrawal.clone(),
+                None => decided.text.reason.clone(),
+            },
             claim_by: it.claim_by(),
             claimed_at: it.claim.map(|claim| claim.at),
             resumed: it.claim.is_some_and(|claim| claim.resumed),
@@ -117,6 +121,13 @@ impl View<'_> {
         for it in earlier {
             let was_claimed = it.claim.is_some_and(|claim| claim.revision < revision);
             let list = match (it.state, it.void_because) {
+                (_, Some(VoidCause::Withdrawn | VoidCause::ApproverRevoked))
+                    if it.state_at == revision =>
+                {
+                    // These stops name their requests, and reach no grant.
+                    self.add_to(&mut stopped.cancelled, it);
+                    continue;
+                }
                 (ApprovalState::Unknown, _) if was_claimed => &mut stopped.under_way,
                 _ if was_claimed => &mut stopped.done,
                 (_, Some(VoidCause::GrantStopped | VoidCause::KeyRotated))

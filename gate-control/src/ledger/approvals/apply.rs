@@ -10,12 +10,21 @@ use crate::api::types::{ApprovalState, VoidCause};
 use crate::ledger::{Actor, ApprovalId, Change, Entry, Event, GrantId, Header, Ledger, RowKey};
 
 impl Ledger {
-    /// Every escalation and expiry that has fallen due.
+    /// Every escalation and expiry that has fallen due. So has the end of an approval whose token
+    /// is revoked, which an older log can hold.
     pub(in crate::ledger) fn approvals_due(&self, now: Timestamp) -> impl Iterator<Item = Change> {
-        self.approvals.timers().take_while(move |(due, _)| *due <= now).map(move |(_, it)| {
+        let timers = self.approvals.timers().take_while(move |(due, _)| *due <= now);
+        let timed = timers.map(move |(_, it)| {
             let is_over = it.expires_at().is_some_and(|at| at <= now);
             it.event(if is_over { Step::Expired } else { Step::Escalated }).into()
-        })
+        });
+        let revoked = self.approvals.approvers().filter(|token| !self.is_live_token(token));
+        timed.chain(revoked.flat_map(|token| self.void_approvals_of(token)))
+    }
+
+    /// These are steps of their own, so that a revocation in an older log means what it meant.
+    pub(in crate::ledger) fn void_approvals_of(&self, token: &str) -> impl Iterator<Item = Change> {
+        self.approvals.approved_by(token).map(|it| it.event(Step::ApproverRevoked).into())
     }
 
     pub(in crate::ledger) fn apply_step(
@@ -57,6 +66,11 @@ impl Ledger {
                 Step::Rejected => decide(it, ApprovalState::Rejected),
                 Step::Expired => it.state = ApprovalState::Expired,
                 Step::Voided => it.void(VoidCause::ActionChanged),
+                Step::Withdrawn => {
+                    it.void(VoidCause::Withdrawn);
+                    it.withdrawn_by = Some(actor.clone());
+                }
+                Step::ApproverRevoked => it.void(VoidCause::ApproverRevoked),
                 Step::Claimed { process } => {
                     let moved = process.zip(it.terms.process).is_some_and(|(now, was)| now != was);
                     let resumed = moved || started_at > it.revision;
@@ -131,6 +145,7 @@ impl Ledger {
             void_because: None,
             escalated: false,
             decision: None,
+            withdrawn_by: None,
             claim: None,
             repeats: 0,
             superseded: false,

@@ -27,6 +27,7 @@ pub(crate) struct Asking {
 pub(crate) enum Move {
     Decide { approves: bool, reason: Option<String> },
     Reassign { to: String, reason: Option<String> },
+    Withdraw { reason: Option<String> },
     SaveRun(String),
     Claim { digest: Digest, process: Option<Digest> },
     Finish { succeeded: bool, detail: Option<String> },
@@ -37,6 +38,7 @@ impl Move {
         match self {
             Self::Decide { .. } => Permission::Decide,
             Self::Reassign { .. } => Permission::Reassign,
+            Self::Withdraw { .. } => Permission::Withdraw,
             Self::SaveRun(_) | Self::Claim { .. } | Self::Finish { .. } => Permission::Act,
         }
     }
@@ -46,6 +48,7 @@ impl Move {
             Self::Decide { approves: true, .. } => "approve",
             Self::Decide { approves: false, .. } => "reject",
             Self::Reassign { .. } => "reassign",
+            Self::Withdraw { .. } => "withdraw",
             Self::SaveRun(_) => "save-run",
             Self::Claim { .. } => "claim",
             Self::Finish { .. } => "record-outcome",
@@ -150,7 +153,7 @@ impl Ledger {
         let (state, mut said) = (approval.state, ApprovalText::default());
         let step = match *wanted {
             Move::Decide { .. } | Move::Reassign { .. } if !approval.is_pending() => {
-                let by = approval.decision.as_ref().map(|(by, _)| format!("; {by} decided it"));
+                let by = approval.decided_by().map(|by| format!("; {by} decided it"));
                 refuse!(
                     Conflict,
                     "{id} is {}, not pending{}",
@@ -165,6 +168,19 @@ impl Ledger {
             Move::Reassign { ref to, .. } => {
                 self.check_approver(to)?;
                 Step::Reassigned { to: to.clone() }
+            }
+            Move::Withdraw { .. } if state.is_claimed() => {
+                refuse!(
+                    Conflict,
+                    "{id} was claimed, so it may have run; it is too late to withdraw it"
+                )
+            }
+            Move::Withdraw { .. } if !state.is_open() => {
+                refuse!(Conflict, "{id} is {} already, so it cannot run", state.as_str())
+            }
+            Move::Withdraw { ref reason } => {
+                said.withdrawal = text::prose("the reason", reason.as_deref())?;
+                Step::Withdrawn
             }
             Move::SaveRun(ref run) => {
                 if !state.is_open() {

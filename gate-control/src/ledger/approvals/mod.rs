@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::decide::{Asking, Move};
 pub(crate) use self::register::Register;
-use super::{ApprovalId, Digest, GrantId};
+use super::{Actor, ApprovalId, Digest, GrantId};
 use crate::api::types::{ApprovalState, VoidCause};
 use crate::policy::Ask;
 
@@ -35,6 +35,8 @@ pub(crate) struct Approval {
     pub(crate) escalated: bool,
     /// A person's token, and when they decided.
     pub(crate) decision: Option<(String, Timestamp)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) withdrawn_by: Option<Actor>,
     pub(crate) claim: Option<Claimed>,
     /// How often its action was asked for after it had been rejected.
     repeats: u32,
@@ -98,6 +100,9 @@ pub(crate) enum Step {
     Expired,
     /// The action or its environment has changed.
     Voided,
+    Withdrawn,
+    /// The token that approved it has been revoked.
+    ApproverRevoked,
     Claimed {
         process: Option<Digest>,
     },
@@ -115,6 +120,9 @@ pub(crate) struct ApprovalText {
     pub(crate) reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) detail: Option<String>,
+    /// Why it was withdrawn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) withdrawal: Option<String>,
     /// Encrypted under the agent's key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) run: Option<String>,
@@ -190,7 +198,13 @@ impl Approval {
         text.request = later.request.or(text.request.take());
         text.reason = later.reason.or(text.reason.take());
         text.detail = later.detail.or(text.detail.take());
+        text.withdrawal = later.withdrawal.or(text.withdrawal.take());
         text.run = later.run.or(text.run.take());
+    }
+
+    /// The token of the person who made the decision, if there is one.
+    fn decided_by(&self) -> Option<&str> {
+        self.decision.as_ref().map(|(token, _)| token.as_str())
     }
 
     fn is_rejected_by_a_person(&self) -> bool {

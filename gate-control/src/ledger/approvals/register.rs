@@ -19,6 +19,8 @@ pub(crate) struct Register {
     /// By family and fingerprint.
     rejections: BTreeSet<(GrantId, Digest, u64)>,
     timers: BTreeSet<(Timestamp, u64)>,
+    /// Those that a person has approved and that are unclaimed, by that person's token.
+    approved: BTreeMap<String, BTreeSet<u64>>,
     /// By root, and then in the order in which they came to rest there.
     shelves: BTreeSet<(Shelf, GrantId, u64, u64)>,
     loads: BTreeMap<Shelf, Load>,
@@ -72,6 +74,15 @@ impl Register {
     pub(super) fn rejection(&self, family: GrantId, fingerprint: Digest) -> Option<&Approval> {
         let key = |revision| (family, fingerprint, revision);
         self.approvals.get(&self.rejections.range(key(0)..=key(u64::MAX)).next()?.2)
+    }
+
+    /// The tokens whose approvals can still be claimed.
+    pub(super) fn approvers(&self) -> impl Iterator<Item = &str> {
+        self.approved.keys().map(String::as_str)
+    }
+
+    pub(super) fn approved_by(&self, token: &str) -> impl Iterator<Item = &Approval> {
+        self.approved.get(token).into_iter().flatten().filter_map(|it| self.approvals.get(it))
     }
 
     /// In the order in which they fall due.
@@ -128,6 +139,13 @@ impl Register {
         weigh(&mut self.tree_loads, (shelf, it.root), it, is_in);
         if let Some(due) = it.next_due() {
             mark(&mut self.timers, (due, it.revision), is_in);
+        }
+        if let Some(token) = it.decided_by().filter(|_| it.state == ApprovalState::Approved) {
+            let approved = self.approved.entry(token.to_owned()).or_default();
+            mark(approved, it.revision, is_in);
+            if approved.is_empty() {
+                self.approved.remove(token);
+            }
         }
         if let Some(request) = &it.text.request {
             mark(&mut self.calls, (it.grant, request.call_id.clone(), it.revision), is_in);

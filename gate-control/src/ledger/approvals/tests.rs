@@ -324,14 +324,16 @@ fn in_any_order_an_action_is_claimed_once_and_only_while_all_is_well() {
                 }
                 (1..3, _) => _ = world.run(&act(grant, Action::Resume, ActionRequest::default())),
                 (3..6, _) => world.pass(rng.i64(..).rem_euclid(12)),
-                (6..14, Some(id)) => _ = world.decide("lead", id, rng.u8(..4) > 0),
-                (14..28, Some(id)) => {
+                (6, Some(id)) => _ = world.run(&step("admin", id, Move::Withdraw { reason: None })),
+                (7..15, Some(id)) => _ = world.decide("lead", id, rng.u8(..4) > 0),
+                (15..29, Some(id)) => {
                     let before = world.get(id).clone();
                     if world.claim(id).is_ok() {
                         let state = world.ledger.state(before.grant).0;
                         assert!(matches!(state, State::Active | State::AwaitingApproval), "{seed}");
                         let RequestText { tool, call_id, .. } = before.request().unwrap();
                         assert!(before.decision.is_some() || tool == "search", "{seed}");
+                        assert!(before.withdrawn_by.is_none(), "{seed}");
                         assert!(before.claim_by() > Some(world.now), "{seed}");
                         assert!(claimed.insert((before.grant, call_id.clone())), "{seed}");
                     }
@@ -351,4 +353,46 @@ fn in_any_order_an_action_is_claimed_once_and_only_while_all_is_well() {
         claims += claimed.len();
     }
     assert!(claims > 100, "only {claims} claims were tested");
+}
+
+fn revoke_token(name: &str) -> Request {
+    let command = Command::RevokeToken { name: name.into(), request: ActionRequest::default() };
+    request("admin", command, "")
+}
+
+#[test]
+fn revoking_a_token_voids_only_what_it_approved_and_nobody_claimed() {
+    let mut world = World::new();
+    let [unclaimed, claimed, anothers, pending] =
+        ["1", "2", "3", "4"].map(|call| world.ask("a", "pay", call));
+    for (who, id) in [("lead", unclaimed), ("lead", claimed), ("admin", anothers)] {
+        world.decide(who, id, true).unwrap();
+    }
+    world.claim(claimed).unwrap();
+
+    world.run(&revoke_token("lead")).unwrap();
+
+    assert_eq!(world.get(unclaimed).void_because, Some(VoidCause::ApproverRevoked));
+    assert_eq!(world.claim(unclaimed).unwrap_err(), "approver_revoked");
+    assert_eq!(world.get(claimed).state, ApprovalState::Unknown);
+    world.claim(anothers).unwrap();
+    assert!(world.get(pending).is_pending());
+    assert_same(&replay(&world.log), &world.ledger);
+}
+
+#[test]
+fn a_revocation_that_voided_nothing_leaves_its_claims_standing_and_allows_no_more() {
+    let mut world = World::new();
+    let [claimed, unclaimed] = ["1", "2"].map(|call| world.ask("a", "pay", call));
+    [claimed, unclaimed].into_iter().for_each(|id| world.decide("lead", id, true).unwrap());
+    let claim = world.get(claimed).event(Step::Claimed { process: None });
+    for event in [Event::TokenRevoked { token: "lead".into() }, claim] {
+        world.log.push(world.ledger.record(START, vec![event.into()]));
+    }
+
+    world.ledger = replay(&world.log);
+
+    assert_eq!(world.claim(unclaimed).unwrap_err(), "approver_revoked");
+    assert_eq!(world.claim(claimed).unwrap_err(), "already_claimed");
+    assert!(world.ledger.due(START).is_empty());
 }
