@@ -65,13 +65,14 @@ def test_document_is_valid_and_describes_every_exchange(plane, gate):
     case = {"name": "c", "expect": "ask", "action": {"tool": "deploy"}}
     call("post", "policy/cases", {"add": [case]})
     call("post", "policy", {"text": "[tools.deploy]\ntier = 'ask'"})
-    asks = [{"action": {"tool": "deploy", "arguments": [n], "call_id": n}} for n in "12"]
-    first, second = (call("post", "approvals", ask, token=key)["id"] for ask in asks)
+    asks = [{"action": {"tool": "deploy", "arguments": [n], "call_id": n}} for n in "123"]
+    first, second, third = (call("post", "approvals", ask, token=key)["id"] for ask in asks)
     call("post", "approvals/{id}/run", {"state": {"step": 1}}, token=key, id=first)
     call("get", "approvals/{id}/run", token=key, id=first)
     call("post", "approvals/{id}/reassign", {"to": "lead"}, id=first)
     call("post", "approvals/{id}/approve", {}, id=first)
     call("post", "approvals/{id}/reject", {"reason": "no"}, id=second)
+    call("post", "approvals/{id}/withdraw", {"reason": "no need"}, id=third)
     call("post", "approvals/{id}/claim", asks[0], token=key, id=first)
     call("post", "approvals/{id}/claim", asks[1], token=key, id=second, status=409)
     call("post", "approvals/{id}/outcome", {"succeeded": True}, token=key, id=first)

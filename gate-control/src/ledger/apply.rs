@@ -1,10 +1,8 @@
 //! Events become state. Nothing here can fail or refuse, so a replay always reaches the same state.
 
 use super::grant::{Ending, Grant, Stage, Usage};
-use super::{Change, Entry, Event, GrantId, Header, Ledger, Row, RowKey, Standing, Token};
+use super::{Change, Entry, Event, GrantId, Header, Ledger, RowKey, Standing, Token};
 
-/// How many idempotency keys are remembered.
-const REMEMBERED_WRITES: usize = 100_000;
 const RECENT_STOPS: usize = 100;
 
 impl Ledger {
@@ -24,16 +22,7 @@ impl Ledger {
 
     pub(super) fn conclude(&mut self, header: &Header) {
         self.meta.revision = header.revision;
-        if let Some(idempotency) = header.write.as_ref().and_then(|write| write.idempotency) {
-            self.will_change(RowKey::Write(header.revision));
-            self.put(Row::Write(header.revision, idempotency));
-        }
-        if self.writes.len() > REMEMBERED_WRITES
-            && let Some(&oldest) = self.writes.keys().next()
-        {
-            self.will_change(RowKey::Write(oldest));
-            self.delete(&RowKey::Write(oldest));
-        }
+        self.update_kept_writes(header);
     }
 
     pub(super) fn apply_change(&mut self, header: &Header, change: &Change) {

@@ -128,11 +128,9 @@ impl Ledger {
         }
 
         let mut header = self.next_header(now, principal.into_actor());
-        header.write = Some(Write {
-            action: command.action().to_owned(),
-            nonce: *nonce,
-            idempotency: *idempotency,
-        });
+        let idempotency = self.key_to_keep(request, &header.actor, now)?;
+        header.write =
+            Some(Write { action: command.action().to_owned(), nonce: *nonce, idempotency });
         let entry = Entry { header, changes, note };
         self.apply(&entry);
         Ok(Decision::Applied(entry))
@@ -147,19 +145,6 @@ impl Ledger {
                 Some(self.tree.get(entry.changes.first()?.event.grant()?)?.version)
             }
             _ => None,
-        }
-    }
-
-    /// The revision of the write that already used this idempotency key.
-    pub(crate) fn earlier_write(&self, idempotency: Option<Idempotency>) -> Result<Option<u64>> {
-        match idempotency.and_then(|new| self.write_keys.get(&new.key)) {
-            Some(revision) if self.writes.get(revision) != idempotency.as_ref() => {
-                refuse!(
-                    Conflict,
-                    "that idempotency key was used for a different request; use a new one"
-                )
-            }
-            revision => Ok(revision.copied()),
         }
     }
 

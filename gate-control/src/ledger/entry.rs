@@ -27,7 +27,7 @@ pub(crate) struct Header {
     pub(crate) write: Option<Write>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Actor {
     System,

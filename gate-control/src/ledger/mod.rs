@@ -10,6 +10,7 @@ mod command;
 mod create;
 mod entry;
 mod grant;
+mod idempotency;
 mod ids;
 mod rules;
 mod selector;
@@ -20,7 +21,7 @@ pub(crate) mod tests;
 mod text;
 mod tree;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,7 @@ pub(crate) use self::approvals::{Approval, ApprovalText, Asking, Move, RequestTe
 pub(crate) use self::command::{Command, Decision, Request};
 pub(crate) use self::entry::*;
 pub(crate) use self::grant::{Grant, Stage};
+use self::idempotency::{KeptWrites, Stamp};
 pub(crate) use self::ids::{ApprovalId, Digest, GateId, GrantId};
 use self::rules::Rules;
 pub(crate) use self::rules::{PolicyVersion, RulesChange};
@@ -51,9 +53,7 @@ pub(crate) struct Ledger {
     slices: BTreeSet<(GateId, GrantId)>,
     approvals: Register,
     rules: Rules,
-    /// Recent writes that had an idempotency key, by revision and by key.
-    writes: BTreeMap<u64, Idempotency>,
-    write_keys: HashMap<Digest, u64>,
+    writes: KeptWrites,
     /// What the next snapshot must write.
     dirty: BTreeSet<RowKey>,
     /// During an attempt, each row that has changed, as it was before.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Account, Approval, ApprovalId, Details, Gate, GateId, Grant, GrantId, Idempotency, Ledger,
-    Meta, PolicyVersion, Stage, Token,
+    Meta, PolicyVersion, Stage, Stamp, Token,
 };
 use crate::api::types::Case;
 
@@ -21,6 +21,7 @@ pub(crate) enum Row {
     Gate(Gate),
     Account(GateId, GrantId, Account),
     Write(u64, Idempotency),
+    StampedWrite(u64, Idempotency, Stamp),
     Approval(Box<Approval>),
     Policy(PolicyVersion),
     Case(Box<Case>),
@@ -80,7 +81,7 @@ impl Ledger {
             .chain(self.tokens.keys().cloned().map(RowKey::Token))
             .chain(self.gates.keys().copied().map(RowKey::Gate))
             .chain(self.accounts.keys().map(|&(gate, grant)| RowKey::Account(gate, grant)))
-            .chain(self.writes.keys().copied().map(RowKey::Write))
+            .chain(self.writes.revisions().map(RowKey::Write))
             .chain(self.approvals.iter().map(|approval| RowKey::Approval(approval.id)))
             .chain(self.rules.versions.keys().copied().map(RowKey::Policy))
             .chain(self.rules.cases.keys().cloned().map(RowKey::Case));
@@ -141,9 +142,9 @@ impl Ledger {
             Row::Token(token) => _ = self.tokens.insert(token.name.clone(), token),
             Row::Gate(gate) => _ = self.gates.insert(gate.id, gate),
             Row::Account(gate, grant, account) => self.file(gate, grant, Some(account)),
-            Row::Write(revision, idempotency) => {
-                self.writes.insert(revision, idempotency);
-                self.write_keys.insert(idempotency.key, revision);
+            Row::Write(revision, key) => self.writes.insert(revision, key, None),
+            Row::StampedWrite(revision, key, stamp) => {
+                self.writes.insert(revision, key, Some(stamp))
             }
             Row::Approval(approval) => self.approvals.insert(*approval),
             Row::Policy(policy) => _ = self.rules.versions.insert(policy.version, policy),
@@ -158,11 +159,7 @@ impl Ledger {
             RowKey::Token(name) => _ = self.tokens.remove(name),
             RowKey::Gate(id) => _ = self.gates.remove(id),
             RowKey::Account(gate, grant) => self.file(*gate, *grant, None),
-            RowKey::Write(revision) => {
-                if let Some(idempotency) = self.writes.remove(revision) {
-                    self.write_keys.remove(&idempotency.key);
-                }
-            }
+            RowKey::Write(revision) => self.writes.remove(*revision),
             RowKey::Approval(id) => _ = self.approvals.remove(*id),
             RowKey::Policy(version) => _ = self.rules.versions.remove(version),
             RowKey::Case(name) => _ = self.rules.cases.remove(name),
@@ -178,7 +175,7 @@ impl Ledger {
             RowKey::Account(gate, grant) => {
                 Row::Account(gate, grant, *self.accounts.get(&(gate, grant))?)
             }
-            RowKey::Write(revision) => Row::Write(revision, *self.writes.get(&revision)?),
+            RowKey::Write(revision) => self.writes.row(revision)?,
             RowKey::Approval(id) => Row::Approval(Box::new(self.approvals.get(id)?.clone())),
             RowKey::Policy(version) => Row::Policy(self.rules.at(version)?.clone()),
             RowKey::Case(name) => Row::Case(Box::new(self.rules.cases.get(&name)?.clone())),
