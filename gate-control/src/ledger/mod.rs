@@ -28,8 +28,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::access::{Permission, Principal, Token};
 pub(crate) use self::accounts::{Account, Gate, Standing};
-use self::approvals::Register;
 pub(crate) use self::approvals::{Approval, ApprovalText, Asking, Move, RequestText, Step};
+use self::approvals::{ClaimedCalls, ClaimsPage, Register};
 pub(crate) use self::command::{Command, Decision, Request};
 pub(crate) use self::entry::*;
 pub(crate) use self::grant::{Grant, Stage};
@@ -52,6 +52,7 @@ pub(crate) struct Ledger {
     /// The accounts that have tokens out.
     slices: BTreeSet<(GateId, GrantId)>,
     approvals: Register,
+    claimed: ClaimedCalls,
     rules: Rules,
     writes: KeptWrites,
     /// What the next snapshot must write.

@@ -7,8 +7,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Account, Approval, ApprovalId, Details, Gate, GateId, Grant, GrantId, Idempotency, Ledger,
-    Meta, PolicyVersion, Stage, Stamp, Token,
+    Account, Approval, ApprovalId, ClaimsPage, Details, Gate, GateId, Grant, GrantId, Idempotency,
+    Ledger, Meta, PolicyVersion, Stage, Stamp, Token,
 };
 use crate::api::types::Case;
 
@@ -23,6 +23,7 @@ pub(crate) enum Row {
     Write(u64, Idempotency),
     StampedWrite(u64, Idempotency, Stamp),
     Approval(Box<Approval>),
+    Claims(ClaimsPage, Vec<u64>),
     Policy(PolicyVersion),
     Case(Box<Case>),
 }
@@ -36,6 +37,7 @@ pub(crate) enum RowKey {
     Account(GateId, GrantId),
     Write(u64),
     Approval(ApprovalId),
+    Claims(ClaimsPage),
     Policy(u64),
     Case(String),
 }
@@ -50,6 +52,7 @@ impl fmt::Display for RowKey {
             Self::Account(gate, grant) => write!(f, "account/{gate}/{grant}"),
             Self::Write(revision) => write!(f, "write/{revision:016x}"),
             Self::Approval(id) => write!(f, "approval/{id}"),
+            Self::Claims(page) => write!(f, "claims/{}/{:08x}", page.grant, page.number),
             Self::Policy(version) => write!(f, "policy/{version:016x}"),
             Self::Case(name) => write!(f, "case/{name}"),
         }
@@ -83,6 +86,7 @@ impl Ledger {
             .chain(self.accounts.keys().map(|&(gate, grant)| RowKey::Account(gate, grant)))
             .chain(self.writes.revisions().map(RowKey::Write))
             .chain(self.approvals.iter().map(|approval| RowKey::Approval(approval.id)))
+            .chain(self.claimed.pages().map(RowKey::Claims))
             .chain(self.rules.versions.keys().copied().map(RowKey::Policy))
             .chain(self.rules.cases.keys().cloned().map(RowKey::Case));
         keys.filter_map(|key| Some((key.clone(), self.row(key)?)))
@@ -147,6 +151,7 @@ impl Ledger {
                 self.writes.insert(revision, key, Some(stamp))
             }
             Row::Approval(approval) => self.approvals.insert(*approval),
+            Row::Claims(page, calls) => self.claimed.insert(page, calls),
             Row::Policy(policy) => _ = self.rules.versions.insert(policy.version, policy),
             Row::Case(case) => _ = self.rules.cases.insert(case.name.clone(), *case),
         }
@@ -161,6 +166,7 @@ impl Ledger {
             RowKey::Account(gate, grant) => self.file(*gate, *grant, None),
             RowKey::Write(revision) => self.writes.remove(*revision),
             RowKey::Approval(id) => _ = self.approvals.remove(*id),
+            RowKey::Claims(page) => _ = self.claimed.remove(*page),
             RowKey::Policy(version) => _ = self.rules.versions.remove(version),
             RowKey::Case(name) => _ = self.rules.cases.remove(name),
         }
@@ -177,6 +183,7 @@ impl Ledger {
             }
             RowKey::Write(revision) => self.writes.row(revision)?,
             RowKey::Approval(id) => Row::Approval(Box::new(self.approvals.get(id)?.clone())),
+            RowKey::Claims(page) => Row::Claims(page, self.claimed.get(page)?.clone()),
             RowKey::Policy(version) => Row::Policy(self.rules.at(version)?.clone()),
             RowKey::Case(name) => Row::Case(Box::new(self.rules.cases.get(&name)?.clone())),
         })

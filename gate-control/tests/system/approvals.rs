@@ -281,6 +281,30 @@ fn page_of_large_actions_ends_early_and_a_run_cannot_be_replaced_for_ever() {
 }
 
 #[test]
+fn claimed_call_stays_claimed_after_its_request_is_dropped_and_after_a_restart() {
+    let (mut plane, key) = start();
+    let agent = plane.caller(&key);
+    let run = |call_id: &str| {
+        let call = action("search", call_id, json!({}));
+        let id = agent.ask(&call).id;
+        // A stored run fills the room for ended requests soonest.
+        agent.step(&id, "run", json!({ "state": "x".repeat(1_000_000) })).ok::<Approval>();
+        agent.claim(&id, &call).unwrap();
+        agent.step(&id, "outcome", json!({ "succeeded": true })).ok::<Approval>().id
+    };
+    let first = format!("/v1/approvals/{}", run("first"));
+    (0..).take_while(|_| agent.get(&first).is_success()).for_each(|it| _ = run(&it.to_string()));
+
+    for _ in ["while it runs", "from the snapshot"] {
+        let again = json!({ "action": action("search", "first", json!({})) });
+        let problem = plane.caller(&key).post("/v1/approvals", again).problem();
+        assert_eq!(problem.denial.unwrap().reason, "already_claimed");
+        plane.terminate();
+        plane.restart();
+    }
+}
+
+#[test]
 fn agent_reaches_only_its_own_requests() {
     let (plane, key) = start();
     let parent = plane.caller(&key);

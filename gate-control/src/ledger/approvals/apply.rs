@@ -91,12 +91,12 @@ impl Ledger {
     /// can stop a great many grants.
     pub(in crate::ledger) fn settle_approvals(&mut self, entry: &Entry) {
         let revision = entry.header.revision;
-        let (mut rotated, mut erased, mut has_ended) = (BTreeSet::new(), BTreeSet::new(), false);
+        let (mut rotated, mut erased) = (BTreeSet::new(), BTreeSet::new());
+        let (mut ended, mut has_expired) = (Vec::new(), false);
         for change in &entry.changes {
             match change.event {
-                Event::Revoked { .. } | Event::Completed { .. } | Event::Expired { .. } => {
-                    has_ended = true
-                }
+                Event::Revoked { grant } | Event::Completed { grant } => ended.push(grant),
+                Event::Expired { .. } => has_expired = true,
                 Event::Rotated { grant, .. } => _ = rotated.insert(grant),
                 Event::Erased { grant } => _ = erased.insert(grant),
                 Event::PolicyApplied { .. } => {
@@ -108,7 +108,8 @@ impl Ledger {
                 _ => {}
             }
         }
-        if has_ended {
+        if has_expired || !ended.is_empty() {
+            self.forget_calls_under(&ended);
             let is_stopped = |ledger: &Self, grant| ledger.state(grant).0.is_denied();
             self.void_where(revision, VoidCause::GrantStopped, is_stopped);
         }
@@ -186,7 +187,9 @@ impl Ledger {
 
     fn forget(&mut self, id: ApprovalId) {
         self.will_change(RowKey::Approval(id));
-        self.approvals.remove(id);
+        if let Some(dropped) = self.approvals.remove(id) {
+            self.remember_call(&dropped);
+        }
     }
 
     /// Keeps its grant's count of holds in step.

@@ -111,12 +111,14 @@ impl Ledger {
             changes.push(Event::Paused { grant }.into());
         }
         let earlier = self.approvals.calls(grant, &asking.text.call_id).next();
+        let root = self.tree.get(grant).map_or(grant, |grant| grant.root);
+        if earlier.is_some_and(|it| it.superseded)
+            || self.claimed.contains(root, grant, &asking.text.call_id)
+        {
+            let message = "the last request for this call is no longer kept, and it may have run";
+            return Err(denied("already_claimed", false, message.to_owned()));
+        }
         match earlier {
-            Some(earlier) if earlier.superseded => {
-                let message =
-                    "the last request for this call is no longer kept, so it may have run";
-                return Err(denied("already_claimed", false, message.to_owned()));
-            }
             Some(earlier) if earlier.may_have_run() => return Err(earlier.denial()),
             Some(earlier) if earlier.state.is_open() => {
                 changes.push(earlier.event(Step::Voided).into());
@@ -130,8 +132,8 @@ impl Ledger {
             (text.why, text.rule) = ("a person has rejected this action already".to_owned(), None);
             Answer::Repeat(rejection.id)
         } else {
-            let root = self.tree.get(grant).map_or(grant, |grant| grant.root);
             self.approvals.check_room(root, 1, bytes)?;
+            self.claimed.check_room(root)?;
             ruling.ask.map_or(Answer::Automatic, Answer::Ask)
         };
         let (valid_for, supersedes) = (ruling.valid_for, earlier.map(|it| it.id));
@@ -265,10 +267,6 @@ impl Approval {
             }
             _ => Ok(()),
         }
-    }
-
-    fn may_have_run(&self) -> bool {
-        self.state.is_claimed() || self.void_because == Some(VoidCause::Restored)
     }
 
     fn denial(&self) -> Problem {

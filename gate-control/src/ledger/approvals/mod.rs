@@ -1,6 +1,7 @@
 //! Agents' requests to act. Each is approved at most once and claimed at most once.
 
 mod apply;
+mod claimed;
 mod decide;
 mod register;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::claimed::{ClaimedCalls, ClaimsPage};
 pub(crate) use self::decide::{Asking, Move};
 pub(crate) use self::register::Register;
 use super::{Actor, ApprovalId, Digest, GrantId};
@@ -205,6 +207,10 @@ impl Approval {
     /// The token of the person who made the decision, if there is one.
     fn decided_by(&self) -> Option<&str> {
         self.decision.as_ref().map(|(token, _)| token.as_str())
+    }
+
+    fn may_have_run(&self) -> bool {
+        self.state.is_claimed() || self.void_because == Some(VoidCause::Restored)
     }
 
     fn is_rejected_by_a_person(&self) -> bool {

@@ -396,3 +396,53 @@ fn a_revocation_that_voided_nothing_leaves_its_claims_standing_and_allows_no_mor
     assert_eq!(world.claim(claimed).unwrap_err(), "already_claimed");
     assert!(world.ledger.due(START).is_empty());
 }
+
+#[test]
+fn a_claimed_call_never_runs_again_and_is_forgotten_when_its_grant_ends() {
+    let mut world = World::new();
+    let mut large = ask("a/sub", "search", "");
+    let mut run = |world: &mut World, call_id: &str, outcome: Option<bool>| {
+        let Command::Ask(asking) = &mut large.command else { panic!() };
+        (asking.text.call_id, asking.text.json) = (call_id.into(), "1".repeat(60_000));
+        world.run(&large).map_err(|problem| problem.denial.unwrap().reason)?;
+        let id = world.ledger.approvals.before(u64::MAX).next().unwrap().id;
+        world.claim(id).unwrap();
+        if let Some(succeeded) = outcome {
+            world.run(&step("key of a/sub", id, Move::Finish { succeeded, detail: None })).unwrap();
+        }
+        Ok::<_, String>(())
+    };
+    let outcomes = [Some(true), None, Some(false), None];
+    let calls = Vec::from_iter((0..1400).map(|number| (number.to_string(), outcomes[number % 4])));
+    calls.iter().for_each(|(call_id, outcome)| run(&mut world, call_id, *outcome).unwrap());
+
+    let dropped = calls.len() - world.ledger.approvals.iter().count();
+    assert_eq!(world.ledger.claimed.pages().count(), 2, "{dropped} were dropped");
+    for (call_id, _) in &calls[..dropped] {
+        assert_eq!(run(&mut world, call_id, None).unwrap_err(), "already_claimed", "{call_id}");
+    }
+    world.ask("a", "search", "0");
+
+    world.act("b", Action::Revoke);
+    assert_eq!(world.ledger.claimed.pages().count(), 2);
+    let mut before = Ledger::default();
+    world.ledger.rows().for_each(|row| before.put(row));
+    world.ledger.begin_attempt();
+    world.act("a", Action::Complete);
+    assert_eq!(world.ledger.claimed, ClaimedCalls::default());
+    world.ledger.roll_back();
+    assert_same(&world.ledger, &before);
+}
+
+#[test]
+fn a_tree_with_too_many_claimed_calls_is_refused_until_one_of_its_grants_ends() {
+    let mut world = World::new();
+    let [root, grant] = ["a", "a/sub"].map(|name| world.ledger.tree.named(name).unwrap().id);
+    let calls = Vec::from_iter(0..claimed::TREE_CLAIMS.max);
+    world.ledger.claimed.insert(ClaimsPage { root, grant, number: 0 }, calls);
+
+    assert_eq!(world.run(&ask("a", "search", "1")).unwrap_err().code, Code::LimitExceeded);
+    world.ask("b", "search", "1");
+    world.act("a/sub", Action::Complete);
+    world.ask("a", "search", "1");
+}
