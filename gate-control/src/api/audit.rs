@@ -10,12 +10,16 @@ use serde_json::value::RawValue;
 
 use super::caller::Caller;
 use super::http::{MAX_WAIT, Path, Query};
-use super::types::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, Verification};
+use super::types::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, Role, Verification};
 use crate::driver::View;
 use crate::ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal};
 use crate::problem::Result;
 use crate::store::{Head, StoreError};
 use crate::when;
+
+/// The fields of events that hold a secret's digest, or a digest that is keyed with a secret. With
+/// either, a guess at an adopted key could be tested offline.
+const DIGEST_FIELDS: [&str; 2] = ["digest", "process"];
 
 pub(super) async fn receipt(caller: Caller, Path(id): Path<u64>) -> Result<Json<Receipt>> {
     caller.read(Permission::ReadFleet, move |view, _| view.stored_receipt(id)).await.map(Json)
@@ -73,6 +77,7 @@ fn verify_page(view: &View<'_>, mut verified: Head) -> Result<(Head, Option<Stri
 
 fn page(view: &View<'_>, principal: &Principal, query: &AuditQuery) -> Result<AuditPage> {
     let filter = Filter::new(view, principal, query)?;
+    let sees_digests = matches!(principal, Principal::Token { role: Role::Admin, .. });
     let (read, head) = (view.store.read(query.after)?, view.head.0);
     let pruned = read.first().map_or(head, |first| first.revision - 1).saturating_sub(query.after);
     let mut page = AuditPage { entries: Vec::new(), next: head, head, pruned };
@@ -81,8 +86,11 @@ fn page(view: &View<'_>, principal: &Principal, query: &AuditQuery) -> Result<Au
         let entry = sealed.open()?;
         let actor = view.actor(&entry.header.actor);
         if filter.passes(view, &entry, &actor) {
-            let events =
+            let mut events =
                 Vec::from_iter(entry.changes.iter().map(|change| describe(view, &entry, change)));
+            for event in events.iter_mut().filter_map(Value::as_object_mut) {
+                event.retain(|field, _| sees_digests || !DIGEST_FIELDS.contains(&field.as_str()));
+            }
             if query
                 .kind
                 .as_ref()
@@ -94,7 +102,10 @@ fn page(view: &View<'_>, principal: &Principal, query: &AuditQuery) -> Result<Au
                     actor,
                     reason: entry.note.and_then(|note| note.reason),
                     events,
-                    body: sealed.body,
+                    has_receipt: entry.header.write.is_some(),
+                    // The hash tests no guess without it: a body that depends on a chosen key also
+                    // holds a random nonce or a salted digest, which nothing else shows.
+                    body: if sees_digests { sealed.body } else { String::new() },
                     hash: sealed.hash.to_string(),
                 });
             }

@@ -9,7 +9,7 @@ use super::args::Global;
 use super::new_file::NewFile;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
-use crate::api::types::{AuditEntry, AuditQuery};
+use crate::api::types::{AuditEntry, AuditQuery, Role};
 use crate::client::Client;
 use crate::when;
 
@@ -48,7 +48,8 @@ pub(super) struct Audit {
 
 #[derive(Subcommand)]
 pub(super) enum AuditCommand {
-    /// Write every entry as JSON Lines, to a new file or to standard output
+    /// Write every entry as JSON Lines, to a new file or to standard output. Only an admin's
+    /// export has the bodies that are hashed
     Export { file: Option<PathBuf> },
     /// Check the hash chain, and exit with status 1 if it is broken
     Verify,
@@ -58,8 +59,17 @@ pub(super) fn run(global: &Global, audit: Audit) -> Result<Report, Failure> {
     let client = global.client()?;
     let Audit { command, grant, actor, kind, since, until, after, usage, follow } = audit;
     match command {
-        Some(AuditCommand::Export { file: Some(file) }) => export(global, &client, &file),
-        Some(AuditCommand::Export { file: None }) => show(&client, everything(), true),
+        Some(AuditCommand::Export { file }) => {
+            if client.whoami()?.role != Role::Admin.as_str() {
+                outcome::complain(
+                    "only an admin's export has the bodies from which the chain can be checked",
+                );
+            }
+            match file {
+                Some(file) => export(global, &client, &file),
+                None => show(&client, everything(), true),
+            }
+        }
         Some(AuditCommand::Verify) => verify(global, &client),
         None => {
             let (since, until) = (pin("--since", since)?, pin("--until", until)?);

@@ -1,6 +1,6 @@
 //! The audit trail names every actor, shows tampering, and outlives erasure.
 
-use gate_control::api::types::{AuditEntry, AuditPage, Code, State};
+use gate_control::api::types::{Approval, AuditEntry, AuditPage, Code, State};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -41,6 +41,40 @@ fn exported_trail_can_be_verified_without_haltgate() {
         assert_eq!(hex::encode(hash), entry.hash);
     }
     assert_eq!(hex::encode(hash), plane.admin().verify().hash);
+}
+
+#[test]
+fn only_an_admin_sees_what_would_test_a_guess_at_a_key() {
+    let plane = Plane::start(LONG_LEASE);
+    let (admin, digest) = (plane.admin(), hex::encode(Sha256::digest("hunter2")));
+    admin.try_create("adopted", json!({ "key_sha256": digest })).ok::<Value>();
+    let row = json!({ "name": "imported", "owner": "ada", "key_sha256": "1".repeat(64) });
+    admin.post("/v1/imports", json!({ "rows": [{ "row": 1, "grant": row }] })).ok::<Value>();
+    // All of these leave digests that are keyed with the adopted key.
+    let agent = plane.caller("hunter2").idempotent("1");
+    let call = json!({ "action": action("pay", "1", json!({})), "process": "worker" });
+    let id = agent.post("/v1/approvals", call.clone()).ok::<Approval>().id;
+    admin.step(&id, "approve", Value::Null).ok::<Value>();
+    agent.step(&id, "claim", call).ok::<Value>();
+    admin.act("imported", "rotate");
+    assert!(admin.get("/v1/audit").text.contains(&digest));
+
+    for role in ["viewer", "approver", "operator"] {
+        let token = admin.create_token(role, role);
+        let (reader, hashes) = (plane.caller(&token), admin.get("/v1/audit").ok::<AuditPage>());
+        let commands = [&["audit"][..], &["audit", "export"], &["approval", "show", &id, "--json"]];
+        let printed = commands.map(|it| run(plane.command(it).env("HALTGATE_TOKEN", &token)));
+        let paths =
+            ["audit", "grants", "approvals"].map(|it| reader.get(&format!("/v1/{it}")).text);
+
+        for text in printed.map(|it| it.succeeds().stdout).into_iter().chain(paths) {
+            assert!(text.contains("adopted"), "{text}");
+            for long in text.split(|it: char| !it.is_ascii_hexdigit()).filter(|it| it.len() > 20) {
+                assert!(hashes.entries.iter().any(|it| it.hash == long), "{role} sees {long}");
+            }
+        }
+        assert!(reader.verify().valid);
+    }
 }
 
 #[test]

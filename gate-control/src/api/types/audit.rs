@@ -45,9 +45,13 @@ pub struct AuditEntry {
     pub actor: String,
     pub reason: Option<String>,
     /// Objects with a `kind`. One about a grant has `grant` (its id) and `name`, and any text that
-    /// it set, such as `owner`.
+    /// it set, such as `owner`. Only an admin is shown a `digest` or a `process`.
     pub events: Vec<serde_json::Value>,
-    /// The exact bytes that are hashed. They hold digests of users' text, never the text.
+    /// Whether it is a write, whose receipt has its revision as its id.
+    #[serde(default)]
+    pub has_receipt: bool,
+    /// The exact bytes that are hashed. They hold digests of users' text, never the text. They also
+    /// hold digests of keys, so for anyone but an admin this is empty.
     pub body: String,
     /// SHA-256 of the previous entry's hash (32 zero bytes for the first) followed by `body`.
     pub hash: String,

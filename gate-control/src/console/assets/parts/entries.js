@@ -35,11 +35,11 @@ export function entryTable(context, trail) {
   ];
 }
 
-function row({ revision, at, actor, reason, events, body }) {
+function row({ revision, at, actor, reason, events, has_receipt }) {
   const aboutApproval = events.find((event) => event.approval);
   // Asking too often for a rejected action pauses the grant, in the same entry.
   const isOnlyApproval = aboutApproval && events.every((event) => event.approval);
-  const hasReceipt = !isOnlyApproval && "write" in JSON.parse(body).header;
+  const hasReceipt = !isOnlyApproval && has_receipt;
   const unlisted = events.length - LISTED_EVENTS;
   return {
     key: revision,
