@@ -135,6 +135,8 @@ pub(crate) struct Slot {
     /// Set at admission, or by the replica once it reaches the ticket's revision.
     pub(crate) binding: OnceLock<Binding>,
     pub(crate) claim: Claim,
+    /// Whether it has been charged, or its ticket taken for another process to charge.
+    counted: AtomicBool,
     exhausted: AtomicBool,
     released: AtomicBool,
     saw_stop: AtomicBool,
@@ -146,10 +148,25 @@ impl Slot {
             ticket,
             binding: binding.map_or_else(OnceLock::new, OnceLock::from),
             claim: Claim::new(),
+            counted: AtomicBool::new(false),
             exhausted: AtomicBool::new(false),
             released: AtomicBool::new(false),
             saw_stop: AtomicBool::new(false),
         }
+    }
+
+    #[inline]
+    pub(crate) fn mark_counted(&self) {
+        // Relaxed, here and below: whatever carries the output to its reader orders the two, and
+        // a stale reading refuses. Only the first charge writes.
+        if !self.is_counted() {
+            self.counted.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_counted(&self) -> bool {
+        self.counted.load(Relaxed)
     }
 
     pub(crate) fn exhaust(&self) {

@@ -90,12 +90,24 @@ impl Permit {
     /// was refused. No other tree has that id, so it can cost a cache hit but shares nothing.
     pub fn tree(&self) -> u64 {
         let root = self.bound_cell().and_then(|cell| cell.lineage().last());
-        root.map_or(self.slot.ticket.grant, |root| root.id)
+        root.map_or(self.grant_id(), |root| root.id)
     }
 
-    /// Names this grant for another process of the same engine.
+    /// The grant's id, which the API shows in hexadecimal.
+    pub fn grant_id(&self) -> u64 {
+        self.slot.ticket.grant
+    }
+
+    /// Names this grant for another process of the same engine, which is then trusted to charge it.
     pub fn ticket(&self) -> Ticket {
+        self.slot.mark_counted();
         self.slot.ticket
+    }
+
+    /// Whether a budget binds the grant now, though no token has been charged to this permit and
+    /// its [`ticket`](Self::ticket) has not been taken. Output released meanwhile is uncounted.
+    pub fn needs_charge(&self) -> bool {
+        !self.slot.is_counted() && self.bound_cell().is_none_or(|cell| cell.balance.is_metered())
     }
 
     /// Ends the permit, as dropping it does. Later checks deny, as `closed`.
@@ -171,6 +183,9 @@ impl Permit {
         if self.slot.is_exhausted() {
             self.pass.end(Reason::Exhausted)
         } else if self.slot.claim.spend(&cell.balance, tokens, now.as_nanos()) {
+            if tokens > 0 {
+                self.slot.mark_counted();
+            }
             Verdict::Allow
         } else {
             Verdict::Hold(Reason::Refilling)

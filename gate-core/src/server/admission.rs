@@ -8,13 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
 
+use super::Upgrade;
 use crate::{Denied, Gate, Permit, Reason};
 
 /// What a handler finds in the request's extensions: a key that is good for some model.
 ///
 /// The layer cannot know the model, which is in the body. So the permit is handed over only in
 /// exchange for the model's name, and a handler that succeeds without asking for it has its
-/// response refused, as `internal`.
+/// response refused, as `internal`. So has one that charges nothing to a grant with a budget, or
+/// that upgrades the connection without an [`Upgrade`].
 #[derive(Clone)]
 pub struct Admission(Arc<Shared>);
 
@@ -22,9 +24,12 @@ struct Shared {
     gate: Gate,
     key: Box<[u8]>,
     permit: Arc<Permit>,
-    /// Every access is Relaxed: whatever carries the handler's response to the layer orders the
-    /// two, and a stale reading refuses.
+    /// Every access to the flags is Relaxed: whatever carries the handler's response to the layer
+    /// orders the two, and a stale reading refuses.
     claimed: AtomicBool,
+    runs_no_model: AtomicBool,
+    /// Each live [`Upgrade`] holds a clone.
+    upgrades: Arc<()>,
 }
 
 impl Admission {
@@ -33,35 +38,77 @@ impl Admission {
     pub fn permit(&self, model: &str) -> Result<Arc<Permit>, Denied> {
         // This second permit is dropped at once, so that receipts count the request once.
         self.0.gate.admit(&self.0.key, model)?;
-        Ok(self.permit_ignoring_scope())
+        Ok(self.claim())
     }
 
     /// The permit, for a route that runs no model or whose engine will
-    /// [`attach`](Gate::attach) with the model's name.
+    /// [`attach`](Gate::attach) with the model's name. The layer then expects no charge.
     pub fn permit_ignoring_scope(&self) -> Arc<Permit> {
-        self.0.claimed.store(true, Relaxed);
-        Arc::clone(&self.0.permit)
+        self.0.runs_no_model.store(true, Relaxed);
+        self.claim()
+    }
+
+    /// What a WebSocket or a tunnel needs, besides its permit. Take it before answering, and move
+    /// it to the task that gets the connection.
+    pub fn upgrade(&self) -> Upgrade {
+        Upgrade::new(self.clone(), Arc::clone(&self.0.upgrades))
     }
 
     pub(super) fn new(gate: &Gate, headers: &HeaderMap) -> Result<Self, Denied> {
         let key = only_key(headers).ok_or(Reason::UnknownKey)?;
-        let permit = Arc::new(gate.admit_ignoring_scope(key)?);
-        let claimed = AtomicBool::new(false);
-        Ok(Self(Arc::new(Shared { gate: gate.clone(), key: key.into(), permit, claimed })))
+        Ok(Self(Arc::new(Shared {
+            gate: gate.clone(),
+            key: key.into(),
+            permit: Arc::new(gate.admit_ignoring_scope(key)?),
+            claimed: AtomicBool::new(false),
+            runs_no_model: AtomicBool::new(false),
+            upgrades: Arc::default(),
+        })))
     }
 
     pub(super) fn unclaimed_permit(&self) -> &Arc<Permit> {
         &self.0.permit
     }
 
-    pub(super) fn is_claimed(&self) -> bool {
-        self.0.claimed.load(Relaxed)
+    pub(super) fn require_claim(&self) -> Result<(), Denied> {
+        let fault = "the handler took no permit: call `Admission::permit` with the model's name";
+        self.require(self.0.claimed.load(Relaxed), fault)
+    }
+
+    /// Ask before each output, since a budget can be set while the request runs.
+    pub(super) fn require_charge(&self) -> Result<(), Denied> {
+        let fault = "the grant has a budget, and the handler charged nothing: call `permit.pay` or \
+            `Gated::charging` before any output, pass `permit.ticket()` to the process that \
+            charges, or call `Admission::permit_ignoring_scope` on a route that runs no model";
+        self.require(!self.0.permit.needs_charge() || self.0.runs_no_model.load(Relaxed), fault)
+    }
+
+    pub(super) fn require_gated_upgrade(&self) -> Result<(), Denied> {
+        let fault = "a stop could not end the upgraded connection: take `Admission::upgrade` before \
+            answering, and pass the socket to its `gate`";
+        self.require(Arc::strong_count(&self.0.upgrades) > 1, fault)
+    }
+
+    fn claim(&self) -> Arc<Permit> {
+        self.0.claimed.store(true, Relaxed);
+        Arc::clone(&self.0.permit)
+    }
+
+    /// The fault is the server's, so its log gets the advice and the client only `internal`.
+    fn require(&self, is_met: bool, fault: &str) -> Result<(), Denied> {
+        if is_met {
+            return Ok(());
+        }
+        tracing::error!("refused a request of grant {:016x}: {fault}", self.0.permit.grant_id());
+        Err(Reason::Internal.into())
     }
 }
 
 impl fmt::Debug for Admission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Admission").field("ticket", &self.0.permit.ticket()).finish_non_exhaustive()
+        f.debug_struct("Admission")
+            .field("grant", &self.0.permit.grant_id())
+            .finish_non_exhaustive()
     }
 }
 

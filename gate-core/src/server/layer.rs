@@ -7,13 +7,13 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
-use http::{Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
 use tower::{Layer, Service};
 
 use super::Admission;
 use super::response::{self, BoxError, GatedBody};
-use crate::{Denied, Gate, Reason};
+use crate::{Denied, Gate};
 
 /// Admits requests by `Authorization: Bearer` or `x-api-key`, and gives each handler an
 /// [`Admission`] in the request's extensions.
@@ -78,7 +78,9 @@ where
         match Admission::new(gate, request.headers()) {
             Ok(admission) => {
                 request.extensions_mut().insert(admission.clone());
-                supervise(admission, self.inner.call(request).map_ok(response::boxed)).boxed()
+                let is_connect = request.method() == Method::CONNECT;
+                let handler = self.inner.call(request).map_ok(response::boxed);
+                supervise(admission, is_connect, handler).boxed()
             }
             Err(denied) => ready(Ok(response::refusal(denied))).boxed(),
         }
@@ -88,6 +90,7 @@ where
 /// Runs the handler until it answers or the request ends.
 async fn supervise<E>(
     admission: Admission,
+    is_connect: bool,
     handler: impl Future<Output = Result<Response<GatedBody>, E>>,
 ) -> Result<Response<GatedBody>, E> {
     let response = tokio::select! {
@@ -95,21 +98,30 @@ async fn supervise<E>(
         denied = admission.unclaimed_permit().ended() => return Ok(response::refusal(denied)),
         response = handler => response?,
     };
-    Ok(release(&admission, response).await.unwrap_or_else(response::refusal))
+    Ok(release(admission, is_connect, response).await.unwrap_or_else(response::refusal))
 }
 
 async fn release(
-    admission: &Admission,
+    admission: Admission,
+    is_connect: bool,
     response: Response<GatedBody>,
 ) -> Result<Response<GatedBody>, Denied> {
-    let (permit, status) = (admission.unclaimed_permit(), response.status());
+    let (permit, status) = (Arc::clone(admission.unclaimed_permit()), response.status());
     if status.is_client_error() || status.is_server_error() {
         // A failure is not worth keeping through a pause, and may itself be that pause's refusal.
         permit.check().into_result()?;
-    } else if admission.is_claimed() {
-        permit.pay(0).await?;
-    } else {
-        return Err(Reason::Internal.into());
+        return Ok(response::gated(permit, response, || Ok(())));
     }
-    Ok(response::gated(Arc::clone(permit), response))
+    admission.require_claim()?;
+    permit.pay(0).await?;
+    if status == StatusCode::SWITCHING_PROTOCOLS || (is_connect && status.is_success()) {
+        admission.require_gated_upgrade()?;
+        // Its output is the socket's messages, and it has no body.
+        return Ok(response.map(|_| GatedBody::default()));
+    }
+    // A stream may charge as it goes. A whole body can still be refused with a status.
+    if response.body().size_hint().exact().is_some() {
+        admission.require_charge()?;
+    }
+    Ok(response::gated(permit, response, move || admission.require_charge()))
 }

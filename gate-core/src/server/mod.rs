@@ -2,7 +2,8 @@
 //! tokio runtime with timers.
 //!
 //! [`GateLayer`] admits each request and checks all of its response. The handler does the two
-//! things that only it can: it names the model, and it says what each item costs.
+//! things that only it can: it names the model, and it says what each item costs. If it
+//! upgrades the connection, it also passes the socket through an [`Upgrade`].
 //!
 //! ```no_run
 //! # use futures_util::{Stream, stream};
@@ -24,9 +25,11 @@ mod admission;
 mod layer;
 mod patience;
 mod response;
+mod socket;
 mod stream;
 
 pub use admission::Admission;
 pub use layer::{GateLayer, GateService};
 pub use response::GatedBody;
+pub use socket::{GatedSocket, Upgrade};
 pub use stream::Gated;

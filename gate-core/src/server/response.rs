@@ -1,9 +1,10 @@
 //! Refusals, and response bodies that a stop cuts short without letting them look complete.
 
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body::{Body, Frame};
@@ -47,23 +48,53 @@ where
     response.map(|body| body.map_err(Into::into).boxed_unsync())
 }
 
-/// Checks each frame. A stop becomes an `error` event where one can be read, and otherwise the
-/// body's own error, at which the server breaks the response off.
-pub(super) fn gated(permit: Arc<Permit>, response: Response<GatedBody>) -> Response<GatedBody> {
-    let has_events = is_plain_event_stream(response.headers());
+/// Checks each frame, and asks `require_charge` before any output and before the end. A stop
+/// becomes an `error` event where one can be read, and otherwise the body's own error, at which
+/// the server breaks the response off.
+pub(super) fn gated(
+    permit: Arc<Permit>,
+    response: Response<GatedBody>,
+    require_charge: impl Fn() -> Result<(), Denied> + Send + 'static,
+) -> Response<GatedBody> {
+    let (head, body) = response.into_parts();
+    let has_events = is_plain_event_stream(&head.headers);
     let mut between_events = true;
-    let relay = move |frame: Result<Result<Frame<Bytes>, BoxError>, Denied>| match frame {
-        Ok(frame) => frame.inspect(|frame| {
-            if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
-                between_events = data.ends_with(b"\n\n") || data.ends_with(b"\r\n\r\n");
+    let mut running = Some(Gated::new(permit, BodyStream::new(body)));
+    let frames = stream::poll_fn(move |context| {
+        let Some(frames) = &mut running else { return Poll::Ready(None) };
+        let takes_event = has_events && between_events;
+        let is_filler = |data: &Bytes| data.is_empty() || (takes_event && is_keep_alive(data));
+        let next = match ready!(frames.poll_next_unpin(context)) {
+            Some(Ok(Ok(frame))) if !frame.data_ref().is_some_and(is_filler) => {
+                Some(require_charge().map(|()| Ok(frame)))
             }
-        }),
-        Err(denied) if has_events && between_events => Ok(Frame::data(denied.to_event().into())),
-        Err(denied) => Err(denied.into()),
-    };
-    response.map(|body| {
-        GatedBody::new(StreamBody::new(Gated::new(permit, BodyStream::new(body)).map(relay)))
-    })
+            None => require_charge().err().map(Err),
+            other => other,
+        };
+        if !matches!(next, Some(Ok(_))) {
+            running = None;
+        }
+        Poll::Ready(next.map(|next| match next {
+            Ok(frame) => frame.inspect(|frame| {
+                if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
+                    between_events = ends_event(data);
+                }
+            }),
+            Err(denied) if takes_event => Ok(Frame::data(denied.to_event().into())),
+            Err(denied) => Err(denied.into()),
+        }))
+    });
+    Response::from_parts(head, GatedBody::new(StreamBody::new(frames)))
+}
+
+fn ends_event(data: &[u8]) -> bool {
+    data.ends_with(b"\n\n") || data.ends_with(b"\r\n\r\n")
+}
+
+/// Whether this part of an event stream is only comments.
+fn is_keep_alive(data: &[u8]) -> bool {
+    let mut lines = data.split(|byte| matches!(byte, b'\r' | b'\n'));
+    lines.all(|line| matches!(line, [] | [b':', ..])) && ends_event(data)
 }
 
 fn is_plain_event_stream(headers: &HeaderMap) -> bool {

@@ -28,10 +28,7 @@ impl<S: Stream> Gated<S> {
     /// Checks each item, and charges its `cost` in tokens as it is released. Merge a request's
     /// streams first: only one at a time may spend on a permit.
     pub fn charging(permit: Arc<Permit>, producer: S, cost: fn(&S::Item) -> u64) -> Self {
-        let watched = Arc::clone(&permit);
-        let ended = [async move { watched.ended().await }.boxed()].into_iter().collect();
-        let producer = Box::pin(producer);
-        Self(Some(Running { producer, cost, permit, next: None, ready: None, ended }))
+        Self(Some(Running::new(permit, producer, cost)))
     }
 }
 
@@ -40,10 +37,7 @@ impl<S: Stream> Stream for Gated<S> {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Some(running) = &mut self.0 else { return Poll::Ready(None) };
-        let outcome = match running.poll_release(context) {
-            Poll::Ready(outcome) => outcome,
-            Poll::Pending => Err(ready!(running.poll_ended(context))),
-        };
+        let outcome = ready!(running.poll_next(context));
         if !matches!(outcome, Ok(Some(_))) {
             // Lets go of the producer and the permit now, however long the reader keeps this.
             self.0 = None;
@@ -67,8 +61,8 @@ impl<S: Stream> fmt::Debug for Gated<S> {
     }
 }
 
-struct Running<S: Stream> {
-    producer: Pin<Box<S>>,
+pub(super) struct Running<S: Stream> {
+    pub(super) producer: Pin<Box<S>>,
     cost: fn(&S::Item) -> u64,
     permit: Arc<Permit>,
     /// What the producer said last, while it waits for an `Allow`. The end waits too, or a
@@ -82,6 +76,23 @@ struct Running<S: Stream> {
 }
 
 impl<S: Stream> Running<S> {
+    pub(super) fn new(permit: Arc<Permit>, producer: S, cost: fn(&S::Item) -> u64) -> Self {
+        let watched = Arc::clone(&permit);
+        let ended = [async move { watched.ended().await }.boxed()].into_iter().collect();
+        Self { producer: Box::pin(producer), cost, permit, next: None, ready: None, ended }
+    }
+
+    /// Poll no more after anything but an item.
+    pub(super) fn poll_next(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Option<S::Item>, Denied>> {
+        match self.poll_release(context) {
+            Poll::Pending => self.poll_ended(context).map(Err),
+            released => released,
+        }
+    }
+
     fn poll_release(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<S::Item>, Denied>> {
         loop {
             if let Some(wait) = &mut self.ready {

@@ -15,7 +15,7 @@ use http_body_util::{BodyDataStream, BodyExt, StreamBody};
 use tokio::sync::mpsc::UnboundedSender;
 use tower::{Layer, Service, service_fn};
 
-use crate::probes::{GRACE, Task, paused, producer, revoked, stale_for};
+use crate::probes::{GRACE, Task, logged, paused, producer, revoked, stale_for};
 use crate::support::{MODEL, Plane, digest, grant, key, loan, metered};
 
 const EVENTS: &[(&str, &str)] = &[("content-type", "text/event-stream; charset=utf-8")];
@@ -216,11 +216,7 @@ fn a_route_with_no_model_says_so_and_no_debug_form_shows_the_key() {
         admission.permit_ignoring_scope();
         Response::new(format!("{admission:?}"))
     };
-    let ticket = plane.gate.admit(key(1), "other").unwrap().ticket();
-    assert_eq!(
-        text(now(admitted(&plane, listing))),
-        format!("Admission {{ ticket: {ticket:?}, .. }}")
-    );
+    assert_eq!(text(now(admitted(&plane, listing))), "Admission { grant: 1, .. }");
 }
 
 #[test]
@@ -286,6 +282,61 @@ fn all_that_was_paid_for_comes_before_the_end_of_a_budget() {
     assert_eq!(streaming.read(), "data: 1\n\n");
     plane.push_slice(wire::Slice { available: Some(0), ..loan(1, 1) });
     assert_eq!(streaming.read(), last_event(Reason::Exhausted));
+}
+
+#[test]
+fn a_whole_answer_that_charges_no_budget_is_refused_and_the_log_says_how_to_charge() {
+    let plane = Plane::serving([metered(1)]);
+    let log = logged(|| assert_refused(now(admitted(&plane, chat)), Reason::Internal));
+    assert!(log.contains("`permit.pay`") && !log.contains(&key(1)), "{log}");
+
+    let heedless = async |admission: Admission| {
+        let permit = admission.permit(MODEL).unwrap();
+        assert!(permit.spend(0).is_allowed() && permit.spend(1).is_held());
+        Response::new(format!("{admission:?}"))
+    };
+    assert_refused(now(admitted(&plane, heedless)), Reason::Internal);
+}
+
+#[test]
+fn a_stream_that_charges_no_budget_releases_only_keep_alives() {
+    let plane = Plane::serving([metered(1)]);
+    let mut streaming = Streaming::start(&plane, EVENTS, false);
+    assert_eq!(streaming.write(": ping\n\n"), ": ping\n\n");
+    assert_eq!(streaming.write(": ping\ndata: 1\n\n"), last_event(Reason::Internal));
+    assert!(streaming.frames.is_closed());
+
+    assert_eq!(Streaming::start(&plane, &[], false).write(": text\n\n"), "<denied: internal>");
+
+    let mut silent = Streaming::start(&plane, EVENTS, false);
+    silent.frames = producer().0;
+    assert_eq!(silent.read(), last_event(Reason::Internal));
+}
+
+#[test]
+fn a_budget_that_is_set_meanwhile_ends_a_stream_that_charges_nothing() {
+    let mut plane = Plane::serving([grant(1)]);
+    let mut streaming = Streaming::start(&plane, EVENTS, false);
+    assert_eq!(streaming.write("data: 1\n\n"), "data: 1\n\n");
+    plane.push([metered(1)]);
+    assert_eq!(streaming.write("data: 2\n\n"), last_event(Reason::Internal));
+}
+
+#[test]
+fn a_failure_a_route_with_no_model_and_a_ticket_need_no_charge() {
+    let plane = Plane::serving([metered(1)]);
+    let handlers: [(fn(&Admission), _); 3] = [
+        (|admission| _ = admission.permit(MODEL), StatusCode::BAD_REQUEST),
+        (|admission| _ = admission.permit_ignoring_scope(), StatusCode::OK),
+        (|admission| _ = admission.permit(MODEL).unwrap().ticket(), StatusCode::OK),
+    ];
+    for (handle, status) in handlers {
+        let answer = admitted(&plane, async move |admission| {
+            handle(&admission);
+            Response::builder().status(status).body("text".to_owned()).unwrap()
+        });
+        assert_eq!(text(now(answer)), "text");
+    }
 }
 
 #[test]

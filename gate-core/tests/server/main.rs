@@ -2,6 +2,7 @@
 
 mod layer;
 mod probes;
+mod socket;
 mod stream;
 #[path = "../support/mod.rs"]
 mod support;

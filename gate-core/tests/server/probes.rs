@@ -1,9 +1,10 @@
 //! A producer and a task whose every move a test can see.
 
+use std::io::{self, Read};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -18,6 +19,19 @@ use crate::support::{Plane, grant, with};
 pub fn producer<T>() -> (UnboundedSender<T>, impl Stream<Item = T>) {
     let (sender, mut receiver) = unbounded_channel();
     (sender, stream::poll_fn(move |context| receiver.poll_recv(context)))
+}
+
+/// What `work` logs on this thread.
+pub fn logged(work: impl FnOnce()) -> String {
+    // With just one subscriber, tracing lets whichever thread first reaches a line of the log
+    // decide for all of them whether it is wanted.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+    let (mut reader, writer) = io::pipe().expect("a pipe");
+    let subscriber = tracing_subscriber::fmt().with_writer(Mutex::new(writer)).finish();
+    tracing::subscriber::with_default(subscriber, work);
+    let mut log = String::new();
+    reader.read_to_string(&mut log).expect("text");
+    log
 }
 
 pub const GRACE: Duration = Config::DEFAULT_OUTAGE_GRACE;
