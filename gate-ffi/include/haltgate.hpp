@@ -1,7 +1,7 @@
 // Owning C++17 handles for haltgate.h, which has the rules for threads and blocking.
 //
-// The gate's failures are never exceptions. A handle that could not be made, or was moved from, is
-// false and denies, so forgetting to test it lets no token out.
+// The gate's failures are never exceptions. A handle that could not be made, or was moved from,
+// denies, so forgetting to test it lets no token out. A Permit is no verdict, and is not a bool.
 
 #ifndef HALTGATE_HPP
 #define HALTGATE_HPP

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use gate_core::{Reason, Verdict};
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyType};
 
 use crate::gate::Gate;
 use crate::permit::Permit;
@@ -153,7 +154,10 @@ impl Batch {
     }
 
     fn refused<'py>(&self, py: Python<'py>, all_allowed: bool) -> PyResult<Bound<'py, PyDict>> {
-        let refused = PyDict::new(py);
+        // Written in Python, since the stable ABI of 3.10 cannot extend `dict`.
+        static REFUSALS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let refusals = REFUSALS.import(py, "haltgate._truth", "Refusals")?;
+        let refused = refusals.call0()?.cast_into::<PyDict>()?;
         if !all_allowed {
             for (id, &verdict) in self.ids.iter().zip(&self.verdicts) {
                 if !verdict.is_allowed() {

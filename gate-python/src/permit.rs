@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -75,12 +76,17 @@ impl Permit {
 
     #[getter]
     fn grant_id(&self) -> String {
-        format!("{:016x}", self.core.ticket().grant_id())
+        format!("{:016x}", self.core.grant_id())
     }
 
     #[getter]
     fn tree(&self) -> u64 {
         self.core.tree()
+    }
+
+    #[getter]
+    fn needs_charge(&self) -> bool {
+        self.core.needs_charge()
     }
 
     #[getter]
@@ -99,6 +105,13 @@ impl Permit {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
         self.close();
+    }
+
+    fn __bool__(&self) -> PyResult<bool> {
+        Err(PyTypeError::new_err(
+            "a permit has no truth value, since it outlives a stop: \
+             write `if permit.check():`, or `if permit is not None:`",
+        ))
     }
 
     fn __repr__(&self) -> String {

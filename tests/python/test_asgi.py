@@ -205,6 +205,78 @@ async def test_an_app_that_spends_gets_budgets(plane, client):
     assert (*code(response), response.headers["x-should-retry"]) == (429, "exhausted", "false")
 
 
+@pytest.mark.parametrize("kind", [None, "text/event-stream", "audio/wav"])
+@pytest.mark.parametrize("budget", ["its own", "an ancestor's"])
+async def test_an_app_that_charges_nothing_serves_no_budgeted_grant(
+    plane, client, engine, caplog, kind, budget
+):
+    grant = plane.grant(budget=0)
+    if budget == "an ancestor's":
+        grant = plane.grant(parent=plane.grant(parent=grant.name).name)
+    for token in ("data: secret\n\n", None):
+        engine.tokens.put_nowait(token)
+    response = await client.post(CHAT, headers=bearer(grant), json={"stream": kind})
+    assert (response.status_code, "secret" in response.text) == (500, False)
+    assert code(response) == (500, "internal")
+    assert "permit_of(scope).spend" in caplog.text
+    assert grant.key not in caplog.text
+
+
+async def test_a_budget_set_meanwhile_ends_a_stream_that_charges_nothing(plane, client, engine):
+    parent = plane.grant()
+    async with streaming(client, engine, plane.grant(parent=parent.name)) as chunks:
+        haltgate.Client(plane.url, plane.admin_token).set_budget(parent.name, 1000)
+        for token in ("data: secret\n\n", None):
+            engine.tokens.put_nowait(token)
+        rest = await rest_of(chunks)
+    assert "secret" not in rest
+    assert last_event(rest) == ("event: error", "internal")
+
+
+async def test_only_keep_alives_go_ahead_of_the_first_charge(plane, client, engine):
+    async with streaming(client, engine, plane.grant(budget=9), first=": ping\n\n") as chunks:
+        for token in (": ping\ndata: secret\n\n", None):
+            engine.tokens.put_nowait(token)
+        rest = await rest_of(chunks)
+    assert "secret" not in rest
+    assert last_event(rest) == ("event: error", "internal")
+
+
+async def test_a_websocket_that_charges_nothing_sends_nothing_under_a_budget(plane, client):
+    url = str(client.base_url.copy_with(scheme="ws")) + "/v1/realtime"
+    async with websockets.connect(url, additional_headers=bearer(plane.grant(budget=9))) as talk:
+        await talk.send('{"error": {"code": "an echo"}}')
+        assert json.loads(await talk.recv())["error"]["code"] == "internal"
+        await talk.wait_closed()
+
+
+async def test_a_failure_a_keyed_route_and_a_ticket_need_no_charge(plane, gate):
+    async def answer(request):
+        if request.method == "GET":
+            return PlainTextResponse("models")
+        permit, what = asgi.permit_of(request.scope), await request.json()
+        if what == "fail":
+            return StreamingResponse(iter(["bad ", "request"]), 400)
+        if what == "name the grant":
+            permit.spend(0)
+            return PlainTextResponse(f"{permit!r} {permit.grant_id} {permit.tree}")
+        with gate.attach(permit.ticket(), "m") as engines:
+            while engines.spend(3).held:
+                await engines.wait_async()
+        return PlainTextResponse("text")
+
+    app = Starlette(routes=[Route("/{any:path}", answer, methods=["GET", "POST"])])
+    grant = plane.grant(budget=3)
+    async with serving(asgi.Middleware(app, gate, model="m")) as client:
+        client.headers.update(bearer(grant))
+        assert (await client.get("/v1/models")).text == "models"
+        assert (await client.post(CHAT, json="fail")).text == "bad request"
+        assert (await client.post(CHAT, json="hand on")).text == "text"
+        assert (await client.post(CHAT, json="name the grant")).status_code == 500
+    gate.close()
+    assert grant.spent() == 3
+
+
 async def test_an_app_refuses_by_raising_and_its_own_failures_still_show(plane, gate):
     async def fail(request):
         group = ExceptionGroup("tasks", [haltgate.Denied("out_of_scope")])  # noqa: F821

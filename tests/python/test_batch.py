@@ -39,6 +39,26 @@ def test_only_those_not_allowed_come_back_and_only_the_rest_are_charged(gate, gr
     assert spent(gate, grants) == {"a": 1, "b": 1, "c": 14}
 
 
+def test_refusals_have_no_truth_value(grants, batch):
+    calls = (batch.check, batch.spend, lambda: batch.spend_outputs(["a"], [[1]]))
+    for refused in ([], ["a"]):
+        for call in calls:
+            with pytest.raises(TypeError, match=r"len\(refusals\) == 0"):
+                bool(call())
+            assert (len(call()), list(call())) == (len(refused), refused)
+        grants["a"].act("revoke")
+
+
+def test_a_batchs_charge_counts_as_the_permits_own(plane, gate):
+    batch = gate.batch()
+    batch["a"] = permit = gate.admit(plane.grant(budget=9).key)
+    assert batch.spend({"a": 0}) == {}
+    assert permit.needs_charge
+    while "a" in batch.spend():
+        assert permit.wait(PATIENCE_S)
+    assert not permit.needs_charge
+
+
 def test_strangers_are_denied(plane, batch, grants):
     with haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S) as other:
         batch["foreign"] = other.admit(grants["a"].key)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from haltgate._errors import ConnectError, Denied, HaltgateError, SetupError
 from haltgate._native import Batch, Gate, Permit, Status, Verdict, Wakeups
+from haltgate._truth import Refusals
 
 if TYPE_CHECKING:
     from haltgate.client import AsyncClient, Client
@@ -44,6 +45,7 @@ __all__ = [
     "Gate",
     "HaltgateError",
     "Permit",
+    "Refusals",
     "SetupError",
     "Status",
     "Verdict",

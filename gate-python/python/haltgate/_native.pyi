@@ -1,8 +1,10 @@
 from collections.abc import Coroutine, Hashable, Sized
 from types import GenericAlias
-from typing import Any, Generic, TypeVar, final
+from typing import Any, Generic, NoReturn, TypeVar, final
 
 from typing_extensions import Self
+
+from haltgate._truth import Refusals
 
 __all__ = ["Batch", "Gate", "Permit", "Refusal", "Status", "Verdict", "Wakeups"]
 
@@ -66,7 +68,10 @@ class Gate:
 
 @final
 class Permit:
-    """One request's right to generate. Receipts count it as open until it is closed or dropped."""
+    """One request's right to generate. Receipts count it as open until it is closed or dropped.
+
+    It has no truth value: test what `check` or `spend` returns.
+    """
 
     def check(self) -> Verdict:
         """May a token be released now? Ignores budgets, and never blocks."""
@@ -90,7 +95,7 @@ class Permit:
         """Whether the grant's scope includes `model`."""
 
     def ticket(self) -> str:
-        """Names this grant for `Gate.attach`, in another process of the same engine."""
+        """Names this grant for `Gate.attach` in another process, which is trusted to charge it."""
 
     def close(self) -> None:
         """Ends the permit. Later checks deny, as "closed"."""
@@ -112,9 +117,14 @@ class Permit:
         """The model that it was admitted or attached for, if one was named."""
 
     @property
+    def needs_charge(self) -> bool:
+        """Whether a budget binds the grant, though nothing was charged and no ticket taken."""
+
+    @property
     def grace_remaining(self) -> float | None:
         """While the gate is stale, the seconds left of its outage grace. At 0, end the request."""
 
+    def __bool__(self) -> NoReturn: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
 
@@ -141,11 +151,11 @@ class Batch(Generic[_Id]):
     Each call checks every permit in it with one clock read, and returns only those not allowed.
     """
 
-    def check(self) -> dict[_Id, Verdict]: ...
-    def spend(self, tokens: dict[_Id, int] | None = None) -> dict[_Id, Verdict]:
+    def check(self) -> Refusals[_Id]: ...
+    def spend(self, tokens: dict[_Id, int] | None = None) -> Refusals[_Id]:
         """Charges these amounts, or one token each. An id that it does not hold is "internal"."""
 
-    def spend_outputs(self, ids: list[_Id], outputs: list[_Output]) -> dict[_Id, Verdict]:
+    def spend_outputs(self, ids: list[_Id], outputs: list[_Output]) -> Refusals[_Id]:
         """`spend`, charging each id the length of its output."""
 
     def __setitem__(self, key: _Id, value: Permit, /) -> None: ...

@@ -8,8 +8,10 @@ import math
 from collections.abc import Callable
 
 from haltgate._native import Gate, Permit, Verdict
+from haltgate._truth import must_be_awaited
 
 
+@must_be_awaited
 async def ready(permit: Permit, timeout: float | None) -> Verdict:
     def is_settled() -> bool:
         verdict = permit.wait(0)
@@ -22,6 +24,7 @@ async def ready(permit: Permit, timeout: float | None) -> Verdict:
     return permit.wait(0)
 
 
+@must_be_awaited
 async def ended(permit: Permit) -> Verdict:
     def is_denied() -> bool:
         verdict = permit.check()

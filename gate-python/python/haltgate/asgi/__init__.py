@@ -2,7 +2,8 @@
 
     app = haltgate.asgi.Middleware(app, model="m")
 
-It cannot count tokens. To apply budgets, the app spends from `haltgate.asgi.permit_of(scope)`.
+It cannot count tokens, so the app spends from `haltgate.asgi.permit_of(scope)`. A grant with a
+budget gets no output from an app that has charged nothing.
 """
 
 from haltgate.asgi._exchange import permit_of

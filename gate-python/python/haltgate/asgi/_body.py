@@ -1,8 +1,8 @@
 """Reads a JSON request before the app does."""
 
-import json
 from typing import Any
 
+from haltgate._json import loads_unambiguous
 from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._types import Message, Receive
 
@@ -26,17 +26,9 @@ async def read_fields(receive: Receive, limit: int) -> tuple[dict[str, Any], Rec
         return unread.pop() if unread else await receive()
 
     try:
-        fields = json.loads(body, object_pairs_hook=_unambiguous)
+        fields = loads_unambiguous(body)
     except (ValueError, RecursionError) as error:
         raise Rejected(Rejection.invalid(400, "invalid_json", f"Bad JSON: {error}")) from None
     if not isinstance(fields, dict):
         raise Rejected(Rejection.invalid(400, "invalid_json", "The body must be a JSON object."))
     return fields, replay
-
-
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers disagree on which of two equal keys counts, and ours must agree with the app's."""
-    fields = dict(pairs)
-    if len(fields) != len(pairs):
-        raise ValueError("an object repeats a key")
-    return fields

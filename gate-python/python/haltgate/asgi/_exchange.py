@@ -1,4 +1,7 @@
-"""One admitted request, from its first byte to its last. No write passes without an Allow."""
+"""One admitted request, from its first byte to its last. No write passes without an Allow.
+
+Under a budget, no output of a model passes until the app has charged the permit or handed it on.
+"""
 
 import asyncio
 import contextlib
@@ -11,12 +14,20 @@ from haltgate._native import Permit
 from haltgate.asgi._inbound import Inbound
 from haltgate.asgi._outbound import Outbound
 from haltgate.asgi._rejection import Rejected, Rejection
+from haltgate.asgi._routes import route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 
 SCOPE_KEY = "haltgate.exchange"
 #: How long an app that listens for a disconnect has to tidy up, before it is cancelled.
 LINGER_S = 1.0
 KEEP_ALIVE_S = 15.0
+
+_UNCOUNTED = "The grant has a budget, and this server counted no tokens; its log says why."
+_HOW_TO_CHARGE = (
+    "refused %r: the grant %s has a budget, and the app charged nothing. Before any output, call "
+    "`haltgate.asgi.permit_of(scope).spend(tokens)` until it allows, or pass that permit's "
+    "`ticket()` to the process that charges. List a route that runs no model in `keyed_routes`."
+)
 
 _log = logging.getLogger("haltgate")
 
@@ -30,8 +41,11 @@ def permit_of(scope: Scope) -> Permit:
 
 
 class Exchange:
-    def __init__(self, permit: Permit, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, permit: Permit, scope: Scope, receive: Receive, send: Send, *, runs_model: bool
+    ) -> None:
         self.permit = permit
+        self._runs_model = runs_model
         self._scope = scope
         self._outbound = Outbound(scope, send)
         self._inbound = Inbound(scope, receive, self._until_allowed)
@@ -104,11 +118,20 @@ class Exchange:
 
     async def _write(self, message: Message) -> None:
         if self._start is not None:
-            await self._until_allowed()
+            await self._until_releasable(message)
             start, self._start = self._start, None
             await self._outbound.write(start)
-        await self._until_allowed()
+        await self._until_releasable(message)
         await self._outbound.write(message)
+
+    async def _until_releasable(self, message: Message) -> None:
+        """Asked for each message, since a budget can be set while the request runs."""
+        await self._until_allowed()
+        is_uncounted = self._runs_model and self.permit.needs_charge
+        if is_uncounted and self._outbound.is_output(message, self._start):
+            _log.error(_HOW_TO_CHARGE, route_of(self._scope), self.permit.grant_id)
+            self.reject(Rejection.refusing("internal", _UNCOUNTED))
+            raise ConnectionAbortedError("the request has ended")
 
     async def _until_allowed(self) -> None:
         """Returns straight from an Allow, with no suspension in between."""

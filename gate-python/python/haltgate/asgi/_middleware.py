@@ -102,7 +102,8 @@ class Middleware:
         if not for_grants:
             permit.close()
             raise Rejected(Rejection.refusing("out_of_scope", "No grant opens this route."))
-        return await Exchange(permit, scope, receive, send).run(self._serve)
+        exchange = Exchange(permit, scope, receive, send, runs_model=route in self._inference)
+        return await exchange.run(self._serve)
 
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -28,14 +28,29 @@ class Outbound:
         self._stage = _Stage.UNANSWERED
         self._between_events = True
         self._expects_trailers = False
+        self._has_failed = False
 
     @property
     def is_complete(self) -> bool:
         return self._stage is _Stage.COMPLETE
 
+    def is_output(self, message: Message, start: Message | None) -> bool:
+        """Whether it may hold what a model generated. `start` is a head that is to go before it."""
+        kind = message["type"]
+        if kind in ("websocket.accept", "websocket.close", "websocket.http.response.start"):
+            return False
+        if _is_failure(start) if start else self._has_failed:
+            return False
+        if kind != "http.response.body" or not message.get("more_body"):
+            return True
+        takes_event = _is_event_stream(start) if start else self._takes_event
+        body = bytes(message.get("body", b""))
+        return bool(body) and not (takes_event and _is_keep_alive(body))
+
     async def write(self, message: Message) -> None:
         kind = message["type"]
         if kind.endswith("http.response.start"):
+            self._has_failed = _is_failure(message)
             self._stage = _Stage.EVENT_STREAM if _is_event_stream(message) else _Stage.OTHER_BODY
             self._expects_trailers = message.get("trailers", False)
         elif kind.endswith("http.response.body"):
@@ -53,7 +68,7 @@ class Outbound:
 
     async def keep_alive(self) -> None:
         """Writes a comment to an event stream, so that no proxy takes a pause for a dead peer."""
-        if self._stage is _Stage.EVENT_STREAM and self._between_events:
+        if self._takes_event:
             await self._send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
 
     async def end(self, rejection: Rejection) -> None:
@@ -66,6 +81,20 @@ class Outbound:
             await rejection.end_websocket(self._send)
         elif stage is _Stage.OTHER_BODY:
             raise CutOff(f"the response was cut off ({rejection.code})")
+
+    @property
+    def _takes_event(self) -> bool:
+        return self._stage is _Stage.EVENT_STREAM and self._between_events
+
+
+def _is_failure(start: Message) -> bool:
+    return bool(start["status"] >= 400)
+
+
+def _is_keep_alive(events: bytes) -> bool:
+    """Whether this part of an event stream is only comments."""
+    are_comments = all(line[:1] in (b"", b":") for line in events.splitlines())
+    return are_comments and events.endswith(_EVENT_ENDS)
 
 
 def _is_event_stream(start: Message) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
+from haltgate._truth import must_be_awaited
 from haltgate.client._exchange import Plan
 from haltgate.client._requests import Environment, Request
 from haltgate.client._results import Approval
@@ -34,6 +35,12 @@ class _Action(Generic[C]):
     def state(self) -> str:
         """As last seen: see `Approval.state`."""
         return self.approval.state
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "an action has no truth value, since asking allows nothing: "
+            "call `wait()` and then `claim()`, or write `if action is not None:`"
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}: {self.state}>"
@@ -67,14 +74,18 @@ class Action(_Action["Client"]):
 class AsyncAction(_Action["AsyncClient"]):
     """`Action`, for asyncio."""
 
+    @must_be_awaited
     async def wait(self, timeout: Duration | None = None) -> Approval:
         return await self._client._run(self._request.wait(timeout))
 
+    @must_be_awaited
     async def claim(self, *, environment: Environment | None = None) -> Approval:
         return await self._client._run(self._claim(environment))
 
+    @must_be_awaited
     async def finish(self, succeeded: bool = True, detail: str | None = None) -> Approval:
         return await self._client._run(self._request.finish(succeeded, detail))
 
+    @must_be_awaited
     async def save_run(self, state: object) -> Approval:
         return await self._client._run(self._request.save_run(state))

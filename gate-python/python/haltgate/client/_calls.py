@@ -8,6 +8,7 @@ from functools import wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
+from haltgate._truth import must_be_awaited
 from haltgate.client._exchange import Plan
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class call(Generic[P, T]):
         async def awaitable(client: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
             return await client._run(plan(client, *args, **kwargs))
 
-        self._blocking, self._awaitable = blocking, awaitable
+        self._blocking, self._awaitable = blocking, must_be_awaited(awaitable)
 
     @overload
     def __get__(self, client: Client, owner: Any) -> Callable[P, T]: ...

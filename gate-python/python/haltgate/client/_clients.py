@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 import httpx
 
+from haltgate._truth import must_be_awaited
 from haltgate.client._actions import Action, AsyncAction
 from haltgate.client._approvals import Approvals
 from haltgate.client._calls import Page, call
@@ -151,6 +152,7 @@ class AsyncClient(_Api):
         super().__init__(url, token, timeout)
         self._transport = httpx.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS)
 
+    @must_be_awaited
     async def request_action(
         self,
         tool: str,
