@@ -1,12 +1,22 @@
 """The real Agents SDK, with a scripted model and tools that write to a file."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
 
+import pydantic
 import pytest
-from agents import Agent, RunConfig, Runner, UserError, function_tool, set_tracing_disabled
+from agents import (
+    Agent,
+    RunConfig,
+    RunContextWrapper,
+    Runner,
+    UserError,
+    function_tool,
+    set_tracing_disabled,
+)
 from agents.run_config import ToolExecutionConfig
 from agents.testing import ScriptedModel, assistant_message, function_call
 from harness import PATIENCE_S, ROOT, until
@@ -239,7 +249,8 @@ async def test_call_whose_approval_is_no_longer_kept_is_not_made_on_a_resume(sho
     id = await shop.abandoned()
     client = haltgate.Client(shop.plane.url, shop.grant.key)
     holder = client.request_action("hold", {})
-    holder.save_run([client.load_run(id)[0], [["call-A", "0" * 16]]])
+    run, _, *rest = client.load_run(id)
+    holder.save_run([run, [["call-A", "0" * 16]], *rest])
     shop.admin.approve(id)
 
     approvals, agent = shop.agent()
@@ -247,37 +258,127 @@ async def test_call_whose_approval_is_no_longer_kept_is_not_made_on_a_resume(sho
     assert shop.refunds() == []
 
 
-@pytest.mark.asyncio
-async def test_redaction_reaches_the_stored_context_and_spares_the_run(shop):
-    fields = "['name', 'content', 'context']"
-    shop.plane.call("policy", {"text": f"[tools.refund]\ntier = 'ask'\nredact = {fields}"})
-    approvals, agent = shop.agent([call("A")])
-    run = asyncio.create_task(approvals.run(agent, "refund A", context={"name": "N", "shop": 7}))
-    (request,) = await shop.stored()
-    run.cancel()
-    shop.admin.approve(request.id)
+class Till:
+    """A run whose tool notes the context that it gets, directly or in an agent used as a tool."""
 
-    approvals, agent = shop.agent()
-    result = await approvals.resume(agent, request.id)
+    def __init__(self, shop, is_nested):
+        self.shop, self.is_nested, self.seen = shop, is_nested, []
+        fields = "['pin', 'name', 'content', 'context']"
+        shop.plane.call("policy", {"text": f"[tools.refund]\ntier = 'ask'\nredact = {fields}"})
+
+    def agent(self, is_resumed):
+        @function_tool
+        def refund(wrapper: RunContextWrapper, order: str) -> str:
+            self.seen.append(wrapper.context)
+            return "refunded"
+
+        def model(step):
+            return ScriptedModel([DONE] if is_resumed else [[step], DONE])
+
+        approvals = Approvals(haltgate.AsyncClient(self.shop.plane.url, self.shop.grant.key))
+        agent = Agent("support", model=model(call("A")), tools=[approvals.guard(refund)])
+        if self.is_nested:
+            step = function_call("support", {"input": "refund"}, call_id="outer")
+            agent = Agent("lead", model=model(step), tools=[agent.as_tool("support", "")])
+        return approvals, agent
+
+    async def approved(self, context):
+        """The id of an approved request whose process has gone."""
+        approvals, agent = self.agent(is_resumed=False)
+        run = asyncio.create_task(approvals.run(agent, "refund A", context=context))
+        (request,) = await self.shop.stored()
+        run.cancel()
+        return self.shop.admin.approve(request.id).id
+
+    async def resume(self, id, **options):
+        approvals, agent = self.agent(is_resumed=True)
+        return await approvals.resume(agent, id, **options)
+
+
+@pytest.fixture(params=["direct", "nested"])
+def till(shop, request):
+    return Till(shop, request.param == "nested")
+
+
+@pytest.mark.asyncio
+async def test_resumed_tool_gets_the_real_value_of_a_redacted_field(shop, till):
+    context = {"pin": "open sesame", "note": "[redacted]", "account": 2**64 + 1}
+    result = await till.resume(await till.approved(context))
     assert result.to_input_list()[0]["content"] == "refund A"
-    assert result.context_wrapper.context == {"name": "[redacted]", "shop": 7}
-    assert shop.refunds() == ["A 10"]
+    assert till.seen == [context]
+    files = [path for path in shop.plane.folder.rglob("*") if path.is_file()]
+    assert not any(b"open sesame" in path.read_bytes() for path in files)
+
+
+class Login(pydantic.BaseModel):
+    pin: pydantic.SecretStr
 
 
 @pytest.mark.asyncio
-async def test_redaction_reaches_the_context_of_an_agent_used_as_a_tool(shop):
-    shop.plane.call("policy", {"text": "[tools.refund]\ntier = 'ask'\nredact = ['pin']"})
-    approvals, inner = shop.agent([call("A")])
-    step = [function_call("support", {"input": "refund"}, call_id="outer")]
-    outer = Agent("lead", model=ScriptedModel([step, DONE]), tools=[inner.as_tool("support", "")])
-    run = asyncio.create_task(approvals.run(outer, "refund", context={"pin": "open sesame"}))
-    (request,) = await shop.stored()
+@pytest.mark.parametrize("context", [Login(pin="open sesame"), object(), {"key": b"\0"}])
+async def test_run_whose_context_could_not_be_stored_resumes_only_with_one(till, context):
+    id = await till.approved(context)
+    with pytest.raises(haltgate.SetupError, match="context="):
+        await till.resume(id)
+    assert till.seen == []
+    await till.resume(id, context=context)
+    assert till.seen == [context]
 
-    stored = str(haltgate.Client(shop.plane.url, shop.grant.key).load_run(request.id))
-    assert (stored.count("[redacted]"), "open sesame" in stored) == (2, False)
-    shop.admin.approve(request.id)
-    await run
-    assert shop.refunds() == ["A 10"]
+
+def as_the_first_release_stored(value, above=""):
+    if isinstance(value, list):
+        return [as_the_first_release_stored(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        f"sdk:{key}": item
+        if key in ("tool_input", "custom_data") or key == above == "context"
+        else as_the_first_release_stored(item, key)
+        for key, item in value.items()
+    }
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("stored", [{"shop": 7}, {"pin": "[redacted]"}])
+async def test_run_that_the_first_release_stored_resumes_but_not_on_redacted_text(
+    shop, till, stored
+):
+    client = haltgate.Client(shop.plane.url, shop.grant.key)
+    text, asked, *_ = client.load_run(await till.approved(stored))
+    holder = client.request_action("hold", {})
+    holder.save_run([as_the_first_release_stored(json.loads(text)), asked])
+    if "pin" in stored:
+        with pytest.raises(haltgate.SetupError, match="context="):
+            await till.resume(holder.id)
+        await till.resume(holder.id, context={"pin": "open sesame"})
+    else:
+        await till.resume(holder.id)
+    assert till.seen == [{"pin": "open sesame"} if "pin" in stored else stored]
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(
+    "arguments", ['"amount": 900, "amount": 5', '"x": [{"n": 9, "\\u006e": 5}]']
+)
+async def test_call_whose_arguments_repeat_a_key_is_not_made(shop, arguments):
+    shop.plane.call("policy", {"text": "[tools.refund]\ntier = 'automatic'"})
+    step = function_call("refund", f'{{"order": "A", {arguments}}}', call_id="call-A")
+    approvals, agent = shop.agent([step])
+    assert "repeat a key" in outputs(await approvals.run(agent, "refund"))[0]
+    assert (list(shop.admin.approvals()), shop.refunds()) == ([], [])
+
+
+@pytest.mark.asyncio
+async def test_tool_that_only_schedules_its_work_fails(shop):
+    @function_tool
+    async def later() -> object:
+        return asyncio.get_running_loop().create_task(asyncio.to_thread(shop.ledger.unlink))
+
+    shop.plane.call("policy", {"text": "[tools.later]\ntier = 'automatic'"})
+    approvals, agent = shop.agent([function_call("later", {}, call_id="call-later")])
+    agent.tools.append(approvals.guard(later))
+    await approvals.run(agent, "refund")
+    assert ([it.state for it in shop.admin.approvals()], shop.ledger.exists()) == (["failed"], True)
 
 
 @pytest.mark.asyncio

@@ -20,6 +20,7 @@ from typing import Any
 from agents import (
     Agent,
     FunctionTool,
+    RunContextWrapper,
     Runner,
     RunResult,
     RunState,
@@ -37,6 +38,8 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 
 from haltgate._errors import HaltgateError, SetupError
+from haltgate._json import loads_unambiguous
+from haltgate._stored_runs import Run, pack, unpack
 from haltgate.client import (
     ActionDenied,
     Approval,
@@ -47,18 +50,15 @@ from haltgate.client import (
     LimitExceeded,
     NotFound,
 )
+from haltgate.client._deferred import refuse_deferred
 from haltgate.client._requests import Call, Request
 
 __all__ = ["Approvals"]
 
-_Run = dict[str, Any]
-
 _log = logging.getLogger("haltgate")
 
 _RETRY_S = 0.5
-# Redaction goes by JSON keys. Without this before the SDK's, `redact = ["name"]` would ruin a run.
-_SHIELD = "sdk:"
-_MALFORMED = "This call was not made: its arguments are not a JSON object."
+_MALFORMED = "This call was not made: its arguments are not a JSON object, or repeat a key."
 _FORGOTTEN = "This call may have been made long ago, and must not be repeated."
 # After these the model is told, and goes on.
 _ABOUT_ONE_ACTION = frozenset(
@@ -119,6 +119,7 @@ class Approvals:
                 raise SetupError(f"{name} was invoked without its guardrail, so it did not run")
             try:
                 result = await raising.on_invoke_tool(context, arguments)
+                refuse_deferred(name, result)
             except Exception as error:
                 await self._client._run(request.report(error))
                 message = await maybe_invoke_function_tool_failure_error_function(
@@ -148,9 +149,17 @@ class Approvals:
         return await self._run(agent, input, {}, options)
 
     async def resume(self, agent: Agent[Any], approval_id: str, **options: Any) -> RunResult:
-        """Goes on with the run that is stored with that request. A `context` replaces its own."""
-        run, asked = _unpacked(await self._client.load_run(approval_id))
-        state = await RunState.from_json(agent, run, context_override=options.get("context"))
+        """Goes on with the run that is stored with that request. A `context` replaces its own,
+        and is needed unless that was a dict of JSON's own types."""
+        context = options.get("context")
+        stored = await self._client.load_run(approval_id)
+        run, asked = unpack(stored, has_context=context is not None)
+        # Only the deserializer reaches the runs of agents that are used as tools.
+        value = context.context if isinstance(context, RunContextWrapper) else context
+        replace = None if context is None else lambda _: value
+        state = await RunState.from_json(
+            agent, run, context_override=context, context_deserializer=replace
+        )
         return await self._run(agent, state, asked, options)
 
     async def _run(
@@ -212,7 +221,7 @@ class Approvals:
                 state.approve(item)
 
     async def _await_decisions(
-        self, calls: list[Call], run: _Run, asked: dict[str, str], refusals: dict[str, str]
+        self, calls: list[Call], run: Run, asked: dict[str, str], refusals: dict[str, str]
     ) -> None:
         """Asks about every call first, so that people can decide in any order."""
         perform, requests = self._client._run, []
@@ -241,11 +250,11 @@ class Approvals:
             except ActionDenied as denial:
                 refusals[request.call.call_id] = await self._tell(denial, request.call.call_id)
 
-    async def _announce(self, request: Request, run: _Run, asked: dict[str, str]) -> None:
+    async def _announce(self, request: Request, run: Run, asked: dict[str, str]) -> None:
         if not request.approval.has_run_state:
             # It may have been rejected already.
             with suppress(Conflict):
-                await self._client._run(request.save_run(_packed(run, asked)))
+                await self._client._run(request.save_run(pack(run, asked)))
         if self._on_pending:
             self._on_pending(request.approval)
 
@@ -280,39 +289,17 @@ class Approvals:
         return Call(tool, parsed, call_id, self.plan_version, effect, environment)
 
 
-def _rekeyed(value: Any, rename: Callable[[str], str], above: str = "") -> Any:
-    """Renames the SDK's own keys, at any depth, and leaves those in the app's data."""
-    if isinstance(value, list):
-        return [_rekeyed(item, rename) for item in value]
-    if not isinstance(value, dict):
-        return value
-    renamed = {}
-    for key, item in value.items():
-        name = str(key).removeprefix(_SHIELD)
-        is_the_apps = name in ("tool_input", "custom_data") or name == above == "context"
-        renamed[rename(str(key))] = item if is_the_apps else _rekeyed(item, rename, name)
-    return renamed
-
-
-def _packed(run: _Run, asked: dict[str, str]) -> list[object]:
-    return [_rekeyed(run, lambda key: _SHIELD + key), list(asked.items())]
-
-
-def _unpacked(stored: list[Any]) -> tuple[_Run, dict[str, str]]:
-    run, asked = stored
-    return _rekeyed(run, lambda key: key.removeprefix(_SHIELD)), dict(asked)
-
-
 def _schema_version(tool: FunctionTool) -> str:
     schema = json.dumps([tool.description, tool.params_json_schema], sort_keys=True)
     return hashlib.sha256(schema.encode()).hexdigest()[:16]
 
 
 def _parsed(arguments: str) -> object:
-    """None unless it is a JSON object. No field could be redacted from anything else."""
+    """None unless it is a JSON object. No field could be redacted from anything else, and the
+    tool's own parser might take the other value of a repeated key."""
     try:
-        parsed = json.loads(arguments or "{}")
+        parsed = loads_unambiguous(arguments or "{}")
         json.dumps(parsed, allow_nan=False)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return parsed if isinstance(parsed, dict) else None

@@ -6,8 +6,10 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import wraps
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from haltgate.client._deferred import refuse_deferred
 from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._requests import Call, Environment, Request, new_call_id
 from haltgate.client._times import Duration
@@ -36,6 +38,7 @@ class Guard:
             request = client._run(self._claim(function, args, kwargs))
             try:
                 result = function(*args, **kwargs)
+                refuse_deferred(request.call.tool, result)
             except Exception as error:
                 client._run(request.report(error))
                 raise
@@ -54,6 +57,7 @@ class Guard:
             request = await client._run(self._claim(function, args, kwargs))
             try:
                 result = await function(*args, **kwargs)
+                refuse_deferred(request.call.tool, result)
             except Exception as error:
                 await client._run(request.report(error))
                 raise
@@ -65,11 +69,10 @@ class Guard:
     def _claim(
         self, function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Plan[Request]:
-        bound = inspect.signature(function).bind(*args, **kwargs)
-        bound.apply_defaults()
+        arguments = _arguments(function, args, kwargs)
         plan = self.plan_version() if callable(self.plan_version) else self.plan_version
         tool = self.tool or function.__name__
-        call = Call(tool, bound.arguments, new_call_id(), plan, self.effect, self.environment)
+        call = Call(tool, arguments, new_call_id(), plan, self.effect, self.environment)
         return Request.claimed(self.endpoint, call, self.timeout)
 
 
@@ -79,3 +82,43 @@ def _check(function: Callable[..., object], *, is_async: bool) -> None:
         raise TypeError("a generator cannot be guarded; guard what it calls")
     if inspect.iscoroutinefunction(function) != is_async:
         raise TypeError("guard an async function with an AsyncClient, and others with a Client")
+
+
+def _arguments(
+    function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The call's arguments by name, without a method's `self` or `cls`."""
+    signature = inspect.signature(function)
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    if first := next(iter(signature.parameters.values()), None):
+        value = arguments[first.name]
+        if first.kind is first.VAR_POSITIONAL:
+            if value and _is_method_of(value[0], function):
+                arguments[first.name] = value[1:]
+        elif _is_method_of(value, function):
+            del arguments[first.name]
+    return arguments
+
+
+def _is_method_of(receiver: object, function: Callable[..., object]) -> bool:
+    """A parameter's name cannot tell: a plain function's `cls` is for its approver to see."""
+    inner = inspect.unwrap(function, stop=_is_bound)
+    if _is_bound(inner):
+        return False
+    home, _, name = getattr(function, "__qualname__", "").rpartition(".")
+    own_classes = receiver.__mro__ if isinstance(receiver, type) else ()
+    for kind in (*own_classes, *type(receiver).__mro__):
+        if kind.__qualname__ == home and name in vars(kind):
+            return not isinstance(vars(kind)[name], staticmethod)
+        # One that was written outside its class, or lost its name to a decorator.
+        members = [it.__func__ if isinstance(it, classmethod) else it for it in vars(kind).values()]
+        if any(isinstance(it, FunctionType) and inspect.unwrap(it) is inner for it in members):
+            return True
+    return False
+
+
+def _is_bound(function: object) -> bool:
+    """The signature of a bound method has no receiver to leave out."""
+    return hasattr(function, "__self__")

@@ -12,7 +12,9 @@ from typing import Any
 
 import msgspec
 
+from haltgate._json import loads_unambiguous
 from haltgate.client._approvals import route
+from haltgate.client._deferred import StillRunning
 from haltgate.client._encoding import RUN_BYTES, Fields
 from haltgate.client._errors import ActionDenied, ClientError, Invalid, Refused, Unreachable
 from haltgate.client._exchange import Endpoint, Plan
@@ -46,7 +48,7 @@ class Call:
     def body(self) -> Fields:
         environment = self.environment() if callable(self.environment) else self.environment
         action = {**vars(self), "environment": dict(environment or {})}
-        return {"action": _plain("the action", action), "process": f"{_IMPORT_ID}:{os.getpid()}"}
+        return {"action": as_json("the action", action), "process": f"{_IMPORT_ID}:{os.getpid()}"}
 
 
 @dataclass
@@ -95,6 +97,8 @@ class Request:
 
     def report(self, error: Exception | None) -> Plan[None]:
         """`finish`, where a failure must not hide the tool's own result, nor invite a repeat."""
+        if isinstance(error, StillRunning):
+            return
         try:
             # An exception's text can hold secrets.
             yield from self.finish(error is None, None if error is None else type(error).__name__)
@@ -102,7 +106,7 @@ class Request:
             _log.warning("the action %s ran, but stays unknown: %s", self.approval.id, failure)
 
     def save_run(self, state: object) -> Plan[Approval]:
-        body = {"state": _plain("the state", state)}
+        body = {"state": as_json("the state", state)}
         target = route(self.approval.id, "run")
         self.approval = yield from self.endpoint.post(Approval, target, body, limit=RUN_BYTES)
         return self.approval
@@ -144,11 +148,13 @@ def _deadline(timeout: Duration | None) -> float:
     return time.monotonic() + milliseconds("timeout", timeout) / 1000
 
 
-def _plain(what: str, value: object) -> object:
-    """A copy in JSON's own types. NaN is refused, since an approver would be shown null."""
+def as_json(what: str, value: object) -> object:
+    """A copy in JSON's own types. NaN is refused, since an approver would be shown null, and so
+    are keys such as 1 and "1", of which they would be shown one."""
     try:
         plain = msgspec.to_builtins(value, str_keys=True, order="deterministic")
         json.dumps(plain, allow_nan=False)
+        loads_unambiguous(msgspec.json.encode(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise Invalid(f"{what} cannot be written as JSON: {error}") from None
     return plain
