@@ -111,6 +111,14 @@ def test_state_comes_back_to_the_same_key_and_never_holds_one(plane, grant, agen
     assert haltgate.Client(plane.url, grant.key).load_run(action.id) == state
 
 
+def test_state_comes_back_with_the_fields_that_an_approver_is_not_shown(plane, agent):
+    plane.call("policy", {"text": "[tools.deploy]\ntier = 'ask'\nredact = ['pin']"})
+    action = agent.request_action("deploy", {"pin": "open sesame"})
+    action.save_run({"pin": "open sesame"})
+    assert action.approval.action.arguments == {"pin": "[redacted]"}
+    assert agent.load_run(action.id) == {"pin": "open sesame"}
+
+
 @pytest.mark.parametrize("value", [math.nan, object(), 2**53])
 def test_argument_that_cannot_be_shown_exactly_is_refused(agent, value):
     with pytest.raises(Invalid):

@@ -1,7 +1,8 @@
 //! A paused run, stored with its request for another process to resume.
 //!
 //! A run can hold anything that the agent has seen, so it is encrypted under the agent's key, which
-//! the control plane never stores.
+//! the control plane never stores. Nothing in it is redacted: only that key can load it, and the
+//! tools of a resumed run need its real values.
 
 use axum::Json;
 use axum::body::Body;
@@ -19,7 +20,6 @@ use super::types::{Code, RunState, Wait};
 use super::{Api, binding};
 use crate::driver::{ShownApproval, View};
 use crate::ledger::{Approval, ApprovalId, Move, Permission};
-use crate::policy::redact;
 use crate::problem::Result;
 use crate::{limits, secret};
 
@@ -31,13 +31,12 @@ pub(super) async fn save(
     body: Body,
 ) -> Result<Json<ShownApproval>> {
     let (attempt, body) = caller.attempt_unparsed(limits::RUN_BYTES, Permission::Act, body).await?;
-    let (Api { policies, workers, .. }, caller) = (api, attempt.caller.clone());
-    let (approval, policy) = own(&caller, &id, move |view| policies.in_force(view)).await?;
-    let sealed = workers.run(move || {
-        let RunState { mut state } = binding::parse(&body)?;
+    let caller = attempt.caller.clone();
+    let approval = own(&caller, &id).await?;
+    let sealed = api.workers.run(move || {
+        let RunState { state } = binding::parse(&body)?;
         binding::check_depth(&state)?;
         caller.check_for_keys("the run's state", &state.to_string())?;
-        redact(&mut state, policy.compiled()?.redacted_fields(approval.tool()));
         let json = serde_json::to_vec(&RunState { state }).ok();
         json.and_then(|json| seal(&caller, approval.id, json))
             .ok_or_else(|| Code::Unavailable.because("the run cannot be encrypted"))
@@ -47,7 +46,7 @@ pub(super) async fn save(
 
 /// Answers with a [`RunState`], as it was stored.
 pub(super) async fn load(caller: Caller, Path(id): Path<String>) -> Result<impl IntoResponse> {
-    let (approval, ()) = own(&caller, &id, |_| ()).await?;
+    let approval = own(&caller, &id).await?;
     let sealed = approval.text.run.as_ref();
     let sealed = sealed.ok_or_else(|| Code::NotFound.because(format!("{id} has no stored run")))?;
     let json = open(&caller, approval.id, sealed).ok_or_else(|| {
@@ -56,16 +55,12 @@ pub(super) async fn load(caller: Caller, Path(id): Path<String>) -> Result<impl 
     Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], json))
 }
 
-async fn own<T: Send + 'static>(
-    caller: &Caller,
-    id: &str,
-    beside: impl FnOnce(&View<'_>) -> T + Send + 'static,
-) -> Result<(Approval, T)> {
+async fn own(caller: &Caller, id: &str) -> Result<Approval> {
     let id = id.to_owned();
     let find = move |view: &View<'_>, principal| {
         let approval = view.ledger().find_approval(&principal, &id)?;
         approval.check_party(&principal)?;
-        Ok((approval.clone(), beside(view)))
+        Ok(approval.clone())
     };
     caller.read(Permission::Act, find).await
 }
