@@ -9,7 +9,7 @@ import pytest
 from harness import PATIENCE_S, until
 
 import haltgate
-from haltgate.client import Forbidden, Invalid, LimitExceeded
+from haltgate.client import Conflict, Forbidden, Invalid, LimitExceeded
 
 HERE = {"workspace": "shop", "revision": "abc123", "tool_schema_version": "1"}
 
@@ -161,6 +161,43 @@ def test_decorated_function_is_ruled_on_again_under_a_new_policy(plane, agent, a
     plane.call("policy", {"text": "[tools.search]\ntier = 'automatic'"})
     assert call.result(PATIENCE_S) == "found"
     assert admin.approval(first.id).void_because == "policy_changed"
+
+
+def test_withdrawn_action_cannot_be_claimed(agent, admin):
+    action = agent.request_action("deploy", {})
+    admin.approve(action.id)
+    withdrawn = admin.withdraw(action.id, reason="wrong host")
+    assert (withdrawn.state, withdrawn.withdrawn_by) == ("void", "token:admin")
+    assert denial(action.claim) == ("withdrawn", False)
+
+    action = agent.request_action("deploy", {})
+    admin.approve(action.id)
+    action.claim()
+    with pytest.raises(Conflict):
+        admin.withdraw(action.id)
+
+
+@pytest.mark.parametrize("cause", ["withdrawn", "approver_revoked"])
+def test_decorated_function_neither_runs_nor_asks_again_once_its_approval_is_taken_back(
+    plane, grant, agent, admin, pool, cause
+):
+    ran, reads = [], []
+    lead = plane.call("tokens", {"name": "lead", "role": "approver"})["key"]
+    deploy = agent.guard("deploy", environment=lambda: reads.append(1), timeout=PATIENCE_S)
+    call = pool.submit(deploy(lambda: ran.append(1)))
+    request = pending(admin)
+    grant.act("pause")
+    haltgate.Client(plane.url, lead).approve(request.id)
+    until(lambda: len(reads) > 2, "a second try at the claim")
+
+    if cause == "withdrawn":
+        admin.withdraw(request.id)
+    else:
+        plane.call("tokens/lead/revoke", {})
+    grant.act("resume")
+
+    assert denial(lambda: call.result(PATIENCE_S)) == (cause, False)
+    assert ([it.id for it in admin.approvals()], ran) == ([request.id], [])
 
 
 def test_decorated_function_does_not_run_unasked(plane, grant, agent):

@@ -171,6 +171,42 @@ async def test_approved_tool_does_not_run_once_its_grant_is_revoked(shop):
 
 
 @pytest.mark.asyncio
+async def test_automatic_call_that_is_withdrawn_while_another_waits_does_not_run(shop):
+    @function_tool
+    def ship() -> str:
+        return "shipped"
+
+    shop.plane.call("policy", {"text": "[tools.refund]\ntier = 'automatic'"})
+    approvals, agent = shop.agent([call("A"), function_call("ship", {}, call_id="call-ship")])
+    agent.tools.append(approvals.guard(ship))
+    run = asyncio.create_task(approvals.run(agent, "refund"))
+    (waiting,) = await shop.stored()
+    shop.admin.withdraw(next(shop.admin.approvals(tool="refund")).id)
+    shop.admin.approve(waiting.id)
+
+    refund, shipment = outputs(await run)
+    assert ("withdrawn" in refund, shipment, shop.refunds()) == (True, "shipped", [])
+
+
+@pytest.mark.asyncio
+async def test_model_is_told_of_a_request_that_is_withdrawn_while_it_waits(shop):
+    approvals, agent = shop.agent([call("A")], on_pending=lambda it: shop.admin.withdraw(it.id))
+    assert "withdrawn" in outputs(await approvals.run(agent, "refund"))[0]
+    assert shop.refunds() == []
+
+
+@pytest.mark.asyncio
+async def test_resume_neither_runs_nor_asks_again_once_the_approver_is_revoked(shop):
+    id = await shop.abandoned()
+    shop.approver("lead").approve(id)
+    shop.plane.call("tokens/lead/revoke", {})
+
+    approvals, agent = shop.agent(on_pending=lambda it: shop.admin.approve(it.id))
+    assert "approver_revoked" in outputs(await approvals.resume(agent, id))[0]
+    assert ([it.id for it in shop.admin.approvals()], shop.refunds()) == ([id], [])
+
+
+@pytest.mark.asyncio
 async def test_asking_again_for_a_rejected_call_prompts_no_one_and_pauses_the_grant(shop):
     prompts = []
 

@@ -16,6 +16,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from agents import (
     Agent,
@@ -60,9 +61,10 @@ _log = logging.getLogger("haltgate")
 _RETRY_S = 0.5
 _MALFORMED = "This call was not made: its arguments are not a JSON object, or repeat a key."
 _FORGOTTEN = "This call may have been made long ago, and must not be repeated."
+_TAKEN_BACK = frozenset({"withdrawn", "approver_revoked"})
 # After these the model is told, and goes on.
 _ABOUT_ONE_ACTION = frozenset(
-    {"rejected", "approval_expired", "action_changed", "already_claimed", "restored"}
+    {"rejected", "approval_expired", "action_changed", "already_claimed", "restored", *_TAKEN_BACK}
 )
 
 
@@ -88,6 +90,8 @@ class Approvals:
         #: The version of its schema and its expected effect, by tool.
         self._tools: dict[str, tuple[str, str | None]] = {}
         self._invokers: list[object] = []
+        #: By call id, for as long as the run that asked holds them.
+        self._requests: WeakValueDictionary[str, Request] = WeakValueDictionary()
 
     def guard(self, tool: FunctionTool, *, effect: str | None = None) -> FunctionTool:
         """A copy of `tool` that runs only under a claim. The policy replaces `needs_approval`."""
@@ -106,8 +110,10 @@ class Approvals:
             call = self._call(name, call_id, arguments)
             if call is None:
                 return ToolGuardrailFunctionOutput.reject_content(_MALFORMED)
+            known = self._requests.pop(call_id, None)
+            earlier = None if known is None else known.approval
             try:
-                plan = Request.claimed(self._client._endpoint, call, None)
+                plan = Request.claimed(self._client._endpoint, call, None, earlier)
                 claims[call_id, arguments] = await self._client._run(plan)
             except ActionDenied as denial:
                 return ToolGuardrailFunctionOutput.reject_content(await self._tell(denial, call_id))
@@ -134,8 +140,8 @@ class Approvals:
         self._invokers.append(invoke)
         guarded = copy.copy(tool)
         guarded.needs_approval, guarded.on_invoke_tool = True, invoke
-        earlier = tool.tool_input_guardrails or []
-        guarded.tool_input_guardrails = [*earlier, ToolInputGuardrail(claim, "haltgate")]
+        own = tool.tool_input_guardrails or []
+        guarded.tool_input_guardrails = [*own, ToolInputGuardrail(claim, "haltgate")]
         return guarded
 
     async def run(
@@ -174,7 +180,8 @@ class Approvals:
             raise SetupError("pre_approval_tool_input_guardrails would claim each action twice")
         while True:
             if isinstance(input, RunState):
-                await self._settle(input, asked)
+                requests = await self._settle(input, asked)
+                self._requests.update({request.call.call_id: request for request in requests})
                 # The state has the context.
                 options.pop("context", None)
             try:
@@ -194,12 +201,12 @@ class Approvals:
         named = [tool for tool in tools if tool.qualified_name == item.qualified_name]
         return bool(named) and all(tool.on_invoke_tool in self._invokers for tool in named)
 
-    async def _settle(self, state: RunState[Any], asked: dict[str, str]) -> None:
+    async def _settle(self, state: RunState[Any], asked: dict[str, str]) -> list[Request]:
         """`asked` has the approval of each call id that an earlier process asked about."""
         items = {
             item.call_id or "": item for item in state.get_interruptions() if self._guards(item)
         }
-        refusals = {id: _FORGOTTEN for id in asked if await self._is_forgotten(asked[id])}
+        refusals: dict[str, str] = {}
         calls = []
         for call_id, item in items.items():
             if call := self._call(item.qualified_name or "", call_id, item.arguments or ""):
@@ -208,7 +215,7 @@ class Approvals:
                 refusals[call_id] = _MALFORMED
         while True:
             try:
-                await self._await_decisions(calls, state.to_json(), asked, refusals)
+                requests = await self._await_decisions(calls, state.to_json(), asked, refusals)
                 break
             except ActionDenied as denial:
                 if not denial.retryable:
@@ -219,12 +226,16 @@ class Approvals:
                 state.reject(item, rejection_message=refusals[call_id])
             else:
                 state.approve(item)
+        return requests
 
     async def _await_decisions(
         self, calls: list[Call], run: Run, asked: dict[str, str], refusals: dict[str, str]
-    ) -> None:
+    ) -> list[Request]:
         """Asks about every call first, so that people can decide in any order."""
         perform, requests = self._client._run, []
+        for call_id, approval_id in asked.items():
+            if refusal := await self._why_not_ask_again(approval_id):
+                refusals.setdefault(call_id, refusal)
         for call in [call for call in calls if call.call_id not in refusals]:
             try:
                 requests.append(await perform(Request.make(self._client._endpoint, call)))
@@ -249,6 +260,7 @@ class Approvals:
                     await perform(request.claim())
             except ActionDenied as denial:
                 refusals[request.call.call_id] = await self._tell(denial, request.call.call_id)
+        return requests
 
     async def _announce(self, request: Request, run: Run, asked: dict[str, str]) -> None:
         if not request.approval.has_run_state:
@@ -258,19 +270,19 @@ class Approvals:
         if self._on_pending:
             self._on_pending(request.approval)
 
-    async def _is_forgotten(self, approval_id: str) -> bool:
-        """Its call id would then pass for a new one, though the tool may have run."""
+    async def _why_not_ask_again(self, approval_id: str) -> str | None:
+        """The policy would rule afresh, though the tool may have run or a person has said no."""
         try:
-            await self._client.approval(approval_id)
+            approval = await self._client.approval(approval_id)
         except NotFound:
-            return True
-        return False
+            return _FORGOTTEN
+        return _not_made(approval.void_because) if approval.void_because in _TAKEN_BACK else None
 
     async def _tell(self, denial: ActionDenied, call_id: str) -> str:
         """What the model hears of a denial. One that is not about this call is raised again."""
         if denial.reason not in _ABOUT_ONE_ACTION:
             raise denial
-        message = f"This call was not made now, and must not be repeated ({denial})."
+        message = _not_made(denial)
         if denial.reason == "rejected":
             async for approval in self._client.approvals(call_id=call_id, state="rejected"):
                 return f"{message} The reason given: {approval.reason or 'none'}"
@@ -287,6 +299,10 @@ class Approvals:
         if parsed is None:
             return None
         return Call(tool, parsed, call_id, self.plan_version, effect, environment)
+
+
+def _not_made(cause: object) -> str:
+    return f"This call was not made now, and must not be repeated ({cause})."
 
 
 def _schema_version(tool: FunctionTool) -> str:

@@ -45,6 +45,14 @@ class Approvals:
         return self._endpoint.post(Approval, route(id, "reject"), body, idempotency_key)
 
     @call
+    def withdraw(
+        self, id: str, *, reason: str | None = None, idempotency_key: str | None = None
+    ) -> Plan[Approval]:
+        """Makes a pending or approved request void. Raises `Conflict` once it has been claimed."""
+        body = {"reason": reason}
+        return self._endpoint.post(Approval, route(id, "withdraw"), body, idempotency_key)
+
+    @call
     def reassign(
         self, id: str, to: str, *, reason: str | None = None, idempotency_key: str | None = None
     ) -> Plan[Approval]:

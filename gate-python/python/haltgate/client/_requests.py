@@ -16,7 +16,14 @@ from haltgate._json import loads_unambiguous
 from haltgate.client._approvals import route
 from haltgate.client._deferred import StillRunning
 from haltgate.client._encoding import RUN_BYTES, Fields
-from haltgate.client._errors import ActionDenied, ClientError, Invalid, Refused, Unreachable
+from haltgate.client._errors import (
+    ActionDenied,
+    ClientError,
+    Invalid,
+    NotFound,
+    Refused,
+    Unreachable,
+)
 from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._results import Approval, RunState
 from haltgate.client._times import Duration, milliseconds
@@ -28,6 +35,8 @@ Environment = Mapping[str, object] | Callable[[], Mapping[str, object]]
 # Short enough that a proxy in between does not take the request for dead.
 _POLL_S = 20.0
 _RETRY_S = 0.5
+# Nobody has said no to these, so the action may be asked for again.
+_OUTDATED = ("policy_changed", "approval_expired", "action_changed")
 # Process ids come round again, above all in containers.
 _IMPORT_ID = secrets.token_hex(8)
 
@@ -62,15 +71,26 @@ class Request:
         return cls(endpoint, call, (yield from endpoint.post(Approval, "approvals", call.body())))
 
     @classmethod
-    def claimed(cls, endpoint: Endpoint, call: Call, timeout: Duration | None) -> "Plan[Request]":
-        """Asks, waits and claims. It sits out a pause, and asks again under a new policy."""
+    def claimed(
+        cls,
+        endpoint: Endpoint,
+        call: Call,
+        timeout: Duration | None,
+        earlier: Approval | None = None,
+    ) -> "Plan[Request]":
+        """Asks, waits and claims. It sits out a pause, and asks again under a new policy.
+
+        A request that was made `earlier` is tried first: asking again would undo its withdrawal.
+        """
         deadline = _deadline(timeout)
+        request = None if earlier is None else cls(endpoint, call, earlier)
         while True:
             try:
-                request = yield from cls.make(endpoint, call)
-                if request.approval.state == "pending":
-                    yield from request._wait_until(deadline)
-                yield from request.claim()
+                if request is None or not (yield from request._claim_unless_outdated()):
+                    request = yield from cls.make(endpoint, call)
+                    if request.approval.state == "pending":
+                        yield from request._wait_until(deadline)
+                    yield from request.claim()
             except ActionDenied as denial:
                 if not denial.retryable or time.monotonic() >= deadline:
                     raise
@@ -110,6 +130,17 @@ class Request:
         target = route(self.approval.id, "run")
         self.approval = yield from self.endpoint.post(Approval, target, body, limit=RUN_BYTES)
         return self.approval
+
+    def _claim_unless_outdated(self) -> Plan[bool]:
+        try:
+            yield from self.claim()
+        except ActionDenied as denial:
+            if denial.reason not in _OUTDATED:
+                raise
+            return False
+        except NotFound:
+            return False
+        return True
 
     def _post(self, step: str, body: Fields) -> Plan[Approval]:
         self.approval = yield from self.endpoint.post(Approval, route(self.approval.id, step), body)

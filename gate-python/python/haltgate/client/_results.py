@@ -248,7 +248,9 @@ class Approval:
     deadline: datetime | None
     decided_by: str | None
     decided_at: datetime | None
-    #: What that person said.
+    #: Who withdrew it: "token:NAME" or "grant:NAME".
+    withdrawn_by: str | None = None
+    #: What was said of the decision or, once it is withdrawn, of that.
     reason: str | None
     claim_by: datetime | None
     claimed_at: datetime | None
