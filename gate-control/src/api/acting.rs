@@ -2,6 +2,8 @@
 //!
 //! Rulings and digests are worked out here, so that no agent's input can delay a heartbeat.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::State;
@@ -13,7 +15,7 @@ use super::policy::InForce;
 use super::types::{
     ActionFacts, ActionOutcome, ApprovalState, Claim, Code, Facts, GrantFacts, NewApproval, Wait,
 };
-use super::{Api, binding};
+use super::{Api, binding, rejections};
 use crate::driver::{ShownApproval, View};
 use crate::ledger::{
     Approval, Asking, Command, Details, GrantId, Ledger, Move, Permission, Principal, RequestText,
@@ -85,10 +87,21 @@ pub(super) async fn finish(
 async fn prepare(api: &Api, caller: Caller, body: Bytes) -> Result<Asking> {
     let policies = api.policies.clone();
     let look = move |view: &View<'_>, principal: Principal| {
-        Ok((policies.in_force(view), facts_of(view.ledger(), principal.own_grant()?)))
+        let (ledger, grant) = (view.ledger(), principal.own_grant()?);
+        let rejected = ledger.approvals().rejected_in(ledger.family_of(grant));
+        let rejected = Vec::from_iter(rejected.map(|it| Arc::clone(&it.text)));
+        Ok((policies.in_force(view), facts_of(ledger, grant), rejected))
     };
-    let (policy, grant) = caller.read_even_if_stopped(Permission::Act, look).await?;
-    api.workers.run(move || rule_on(&caller, binding::parse(&body)?, grant, &policy)).await
+    let (policy, grant, rejected) = caller.read_even_if_stopped(Permission::Act, look).await?;
+    let rule = move || {
+        let new: NewApproval = binding::parse(&body)?;
+        let rejection = rejections::find(&rejected, &new.action);
+        let mut asking = rule_on(&caller, new, grant, &policy)?;
+        // Under the rejected action's own fingerprint, the ledger takes it for a repeat.
+        asking.text.fingerprints[0] = rejection.unwrap_or(asking.text.fingerprints[0]);
+        Ok(asking)
+    };
+    api.workers.run(rule).await
 }
 
 /// An agent describes the children that it delegates, so a rule sees what an operator wrote above.

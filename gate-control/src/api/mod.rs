@@ -16,6 +16,7 @@ mod listing;
 mod metrics;
 mod openapi;
 mod policy;
+mod rejections;
 mod routes;
 mod runs;
 mod tokens;

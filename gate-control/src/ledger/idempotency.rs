@@ -236,8 +236,15 @@ mod tests {
         run(&mut ledger, &top_up).unwrap();
 
         let next_week = START + SignedDuration::from_hours(7 * 24);
-        for number in 1..=100_001 {
-            ledger.execute(&end_sub(number), next_week).unwrap();
+        let Ok(Decision::Applied(mut entry)) = ledger.execute(&end_sub(1), next_week) else {
+            panic!()
+        };
+        // The rest differ only in their keys, and are quicker without their events.
+        entry.changes.clear();
+        for number in 2..=100_001 {
+            entry.header.revision += 1;
+            entry.header.write.as_mut().unwrap().idempotency = Some(key(number));
+            ledger.apply(&entry);
         }
 
         for retry in [top_up, end_sub(1)] {

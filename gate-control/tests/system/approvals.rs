@@ -142,6 +142,23 @@ fn rejection_is_final_until_the_plan_changes() {
 }
 
 #[test]
+fn rejection_binds_a_new_sub_agent_whatever_a_later_policy_redacts() {
+    let (plane, key) = start();
+    let (agent, arguments) = (plane.caller(&key), json!({ "to": "shop", "password": "x" }));
+    let id = agent.ask(&action("pay", "1", arguments.clone())).id;
+    plane.admin().step(&id, "reject", Value::Null).ok::<Approval>();
+
+    for (name, redact) in [("more", "['password', 'to']"), ("less", "[]")] {
+        plane.admin().apply_policy(&format!("[tools.pay]\ntier = 'automatic'\nredact = {redact}"));
+        let sub = plane.caller(&agent.delegate(json!({ "name": name })));
+
+        assert_eq!(sub.ask(&action("pay", "1", arguments.clone())).repeat_of.as_ref(), Some(&id));
+        let other = action("pay", "2", json!({ "to": "bank", "password": "x" }));
+        assert_eq!(sub.ask(&other).state, ApprovalState::Approved);
+    }
+}
+
+#[test]
 fn approval_can_be_withdrawn_until_it_is_claimed() {
     let (mut plane, key) = start();
     let calls = ["1", "2"].map(|call_id| action("pay", call_id, json!({})));

@@ -76,6 +76,16 @@ impl Register {
         self.approvals.get(&self.rejections.range(key(0)..=key(u64::MAX)).next()?.2)
     }
 
+    /// Those that a person rejected, each once.
+    pub(crate) fn rejected_in(&self, family: GrantId) -> impl Iterator<Item = &Approval> {
+        let all = (family, Digest([0; 32]), 0)..=(family, Digest([u8::MAX; 32]), u64::MAX);
+        self.rejections.range(all).filter_map(|(_, fingerprint, revision)| {
+            let is_first =
+                |it: &&Approval| it.request().is_some_and(|it| it.fingerprints[0] == *fingerprint);
+            self.approvals.get(revision).filter(is_first)
+        })
+    }
+
     /// The tokens whose approvals can still be claimed.
     pub(super) fn approvers(&self) -> impl Iterator<Item = &str> {
         self.approved.keys().map(String::as_str)
