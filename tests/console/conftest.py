@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 CHROMIUM = os.environ.get("CHROMIUM", "/usr/bin/chromium")
 # Chromium logs this for any request that fails, whether or not the page handles it.
 FAILED_REQUEST = "Failed to load resource"
+PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
 
 expect.set_options(timeout=PATIENCE_S * 1000)
 
@@ -126,6 +127,14 @@ def plane(tmp_path):
 def console(window, plane):
     with window.new_page() as page:
         console = Console(page, plane)
+        yield console
+        assert console.faults() == []
+
+
+@pytest.fixture
+def phone(window, plane):
+    with window.browser.new_context(**PHONE) as context:
+        console = Console(context.new_page(), plane)
         yield console
         assert console.faults() == []
 

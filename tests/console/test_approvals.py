@@ -67,6 +67,25 @@ def test_rejecting_and_reassigning_touch_only_their_own_request(console, plane, 
     assert (reassigned["state"], reassigned["approver"]) == ("pending", "release-team")
 
 
+def test_an_approver_withdraws_what_they_have_just_approved(console, plane, ask):
+    approval = ask(plane.grant(name="ops"), "deploy")
+    console.sign_in("approvals", role="approver")
+    console.button("Approve deploy for ops").click()
+    console.confirm("Approve")
+    console.dismiss("Approved")
+
+    console.button("Withdraw deploy for ops").click()
+    console.confirm("Withdraw", reason="wrong host")
+    console.dismiss("cancelled before it ran")
+
+    expect(console.main.get_by_role("article")).to_contain_text("wrong host")
+    expect(console.main.get_by_role("button")).to_have_count(0)
+    assert plane.call(f"approvals/{approval}")["void_because"] == "withdrawn"
+    console.go("stops")
+    console.main.get_by_role("link", name="Withdraw").click()
+    expect(console.main).to_contain_text("Cancelled: 1 action")
+
+
 def test_a_revocations_receipt_lists_the_actions_that_it_cancelled(console, plane, ask):
     ask(plane.grant(name="ops"), "deploy")
     console.sign_in()

@@ -101,6 +101,7 @@ def test_a_keyboard_alone_finds_pauses_and_resumes_a_grant(console, plane, start
     keyboard.down("Enter")
     keyboard.up("Enter")
     expect(console.dialog.get_by_role("button")).to_have_text(["Cancel", "Pause"])
+    expect(console.button("Pause")).to_be_enabled()
     keyboard.press("Enter")
     expect(console.dialog.get_by_role("status")).to_contain_text("Complete")
     stream.until_refused_as("paused")
@@ -109,6 +110,7 @@ def test_a_keyboard_alone_finds_pauses_and_resumes_a_grant(console, plane, start
     expect(console.button("Resume crawler")).to_be_focused()
     keyboard.press("Enter")
     expect(console.dialog.get_by_role("heading", name="Resume crawler")).to_be_visible()
+    expect(console.button("Resume")).to_be_enabled()
     keyboard.press("Enter")
     stream.until_it_flows()
 

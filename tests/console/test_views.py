@@ -62,6 +62,13 @@ def test_the_audit_trail_follows_filters_and_verifies(console, plane):
     expect(console.main.get_by_role("status")).to_contain_text("The chain is sound")
 
 
+def test_a_viewer_reads_the_trail_and_reaches_its_receipts(console, plane):
+    receipt = plane.grant().act("pause")
+    console.sign_in("audit", role="viewer")
+    console.main.get_by_role("link", name=str(receipt["id"]), exact=True).click()
+    expect(console.main.get_by_role("region", name="Receipt")).to_be_visible()
+
+
 def test_a_view_says_that_it_is_loading_or_why_it_cannot(console):
     console.expects_failed_requests = True
     console.page.route(re.compile(r"/v1/grants\?"), lambda unanswered: None)

@@ -1,5 +1,6 @@
 // The frame around every view: navigation, the fleet's switch, and the state of the connection.
 
+import { keepStill } from "./core/anchor.js";
 import { h, patch } from "./core/dom.js";
 import { clockTime, count } from "./core/format.js";
 import { coalesce, follow } from "./core/live.js";
@@ -92,11 +93,12 @@ export function openShell(root, api, identity) {
     document.title = `${waiting}${SECTIONS[page.section].title} · Haltgate`;
     const attributes = { key: page.key, tabindex: -1, "data-stale": Boolean(connection.problem) };
     const problem = !connection.problem && page.problem && notice("bad", page.problem.message);
-    patch(root, [
+    const content = [
       button("Skip to content", () => root.querySelector("main").focus(), "skip"),
       h("div.top", header(page, connection, session), banners(page.context, connection)),
       h("main.page", attributes, problem, page.view.render()),
-    ]);
+    ];
+    keepStill(() => patch(root, content));
   }
 
   function navigate() {

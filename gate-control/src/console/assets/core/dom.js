@@ -53,8 +53,8 @@ function update(old, fresh) {
     return old;
   }
   for (const name of old.getAttributeNames()) {
-    // The user opens and closes <details>.
-    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+    // The user opens and closes <details>, and anchor.js sets heights.
+    if (name !== "open" && name !== "style" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);

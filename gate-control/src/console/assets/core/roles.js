@@ -17,3 +17,5 @@ export function mayDecide({ name, role }, { approver, backup, escalated }) {
 export function mayReassign(identity, approval) {
   return mayOperate(identity) || mayDecide(identity, approval);
 }
+
+export const mayWithdraw = mayReassign;

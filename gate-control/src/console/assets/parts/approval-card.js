@@ -2,9 +2,9 @@
 
 import { h } from "../core/dom.js";
 import { words } from "../core/format.js";
-import { mayDecide, mayReassign } from "../core/roles.js";
+import { mayDecide, mayReassign, mayWithdraw } from "../core/roles.js";
 import { link } from "../core/route.js";
-import { actionDetails } from "./action.js";
+import { actionDetails, isLong } from "./action.js";
 import { badge, button, facts, fromNow, grantLink, notice } from "./basics.js";
 import { WriteDialog } from "./dialog.js";
 
@@ -18,15 +18,15 @@ const STATES = {
   succeeded: ["good", "It ran."],
   failed: ["bad", "It ran, and failed."],
 };
-const DECISION_STYLES = { approve: "primary", reject: "danger" };
+const DECISION_STYLES = { approve: "primary", reject: "danger", withdraw: "danger" };
 
 /** @param {import("../shell.js").Context} context */
-export function approvalCard(context, approval, { isWhole = true } = {}) {
+export function approvalCard(context, approval, { isListed = false, isSettled = false } = {}) {
   const { id, state, action, grant } = approval;
-  const [tone, meaning] = STATES[state];
+  const [tone] = STATES[state];
   return h(
     "article.card.approval",
-    { key: id },
+    { key: id, "data-steady": isListed, "data-settled": isSettled },
     h(
       "header",
       h("h2", h("a.name", { href: link("approvals", id) }, action.tool)),
@@ -35,12 +35,11 @@ export function approvalCard(context, approval, { isWhole = true } = {}) {
       state === "pending" && approval.holds_tokens && badge("quiet", "tokens_held"),
       h("p.hint", "asked by ", grantLink(grant), " ", fromNow(approval.requested_at)),
     ),
-    state !== "pending" && h("p", meaning),
-    isWhole
-      ? actionDetails(action)
-      : h("p", h("a", { href: link("approvals", id) }, "Read this long action in full")),
+    isListed && isLong(action)
+      ? h("p", h("a", { href: link("approvals", id) }, "Read this long action in full"))
+      : actionDetails(action),
     circumstances(approval),
-    state === "pending" && decisions(context, approval),
+    state === "pending" && !approval.isGone ? decisions(context, approval) : fate(context, approval),
   );
 }
 
@@ -48,19 +47,20 @@ function circumstances(approval) {
   const { state, action, approver, backup, decided_by, repeat_of } = approval;
   const isPending = state === "pending";
   return facts([
-    ["Policy", approval.why],
-    ["Owner", approval.owner],
-    ["Assigned to", isPending ? (approver ?? "any approver") : approver],
-    ["Backup", backup],
-    ["Escalates", isPending && !approval.escalated && fromNow(approval.escalates_at)],
-    ["Expires", isPending && fromNow(approval.deadline)],
     ["Decided by", decided_by && [decided_by, ", ", fromNow(approval.decided_at)]],
+    ["Withdrawn by", approval.withdrawn_by],
     ["Reason", approval.reason],
     ["Claim", state === "approved" && fromNow(approval.claim_by)],
     ["Claimed", fromNow(approval.claimed_at)],
     ["Outcome", approval.detail],
     ["Void because", approval.void_because && words(approval.void_because)],
     ["Repeats", repeat_of && h("a", { href: link("approvals", repeat_of) }, "an earlier request")],
+    ["Policy", approval.why],
+    ["Owner", approval.owner],
+    ["Assigned to", isPending ? (approver ?? "any approver") : approver],
+    ["Backup", backup],
+    ["Escalates", isPending && !approval.escalated && fromNow(approval.escalates_at)],
+    ["Expires", isPending && fromNow(approval.deadline)],
     ["Call", action.call_id],
     ["Plan version", action.plan_version],
   ]);
@@ -81,7 +81,18 @@ function decisions(context, approval) {
   );
 }
 
-// The queue can move under a click, so the dialog shows the action again.
+// Withdraw is at the far end from Approve, so that a press that comes too late lands on nothing.
+function fate(context, approval) {
+  const { state, action, grant, isGone } = approval;
+  const withdraw = () => decide(context, approval, "withdraw");
+  const isOffered = state === "approved" && !isGone && mayWithdraw(context.identity, approval);
+  return h(
+    "footer.fate",
+    isOffered && button("Withdraw", withdraw, "risky", `${action.tool} for ${grant}`),
+    h("p", isGone ? "It is no longer kept." : STATES[state][1]),
+  );
+}
+
 function decide(context, { id, action, grant }, verb) {
   new WriteDialog(context, {
     title: `${words(verb)} ${action.tool}`,

@@ -57,14 +57,14 @@ export function tiles(figures) {
  * On a phone, each row becomes a card whose cells are labelled by their columns.
  * @param {string} name Its label, and in lower case its class.
  * @param {Record<string, string>} columns Each heading, and its cells' class.
- * @param {{key: any, cells: any[]}[]} rows
+ * @param {{key: any, cells: any[]}[]} rows Any other field is an attribute of the row.
  */
 export function table(name, columns, rows) {
   const headings = Object.keys(columns);
   const attributes = (heading) => ({ class: columns[heading], "data-label": heading });
   const cell = (content, index) => h("td", attributes(headings[index]), content);
   const head = headings.map((heading) => h("th", attributes(heading), h("span", heading)));
-  const body = rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell)));
+  const body = rows.map(({ cells, ...row }) => h("tr", row, cells.map(cell)));
   return h(
     `table.${name.toLowerCase().replaceAll(" ", "-")}`,
     { "aria-label": name },

@@ -1,12 +1,12 @@
 // Confirms a write, sends it, and says what is known of its outcome and no more.
 
+import { IS_TOUCH_SCREEN } from "../core/anchor.js";
 import { h, patch } from "../core/dom.js";
+import { InputGuard } from "../core/input-guard.js";
 import { button, notice } from "./basics.js";
 
 // The API takes 1,024 bytes.
 const REASON_CHARACTERS = 256;
-// There, focus in a field would raise a keyboard over what is being confirmed.
-const IS_TOUCH_SCREEN = matchMedia("(pointer: coarse)").matches;
 
 /**
  * @typedef {object} Question
@@ -26,6 +26,7 @@ export class WriteDialog {
   #context;
   #question;
   #element = h("dialog", { "aria-labelledby": "dialog-title" });
+  #guard = new InputGuard(this.#element, () => this.draw());
   #closing = new AbortController();
   #send = null;
   #isSending = false;
@@ -44,6 +45,7 @@ export class WriteDialog {
     this.#element.showModal();
     // A long action must be read from its start, wherever the focus is.
     this.#element.scrollTop = 0;
+    this.#guard.reset();
   }
 
   /** Aborted when it closes. */
@@ -56,6 +58,7 @@ export class WriteDialog {
     const problem = this.#isInDoubt ? doubt(this.#problem) : refusal(this.#problem);
     const { title, outcome } = this.#question;
     patch(this.#element, [
+      // On a touch screen, focus in a field would raise a keyboard over what is being confirmed.
       h("h2", { id: "dialog-title", tabindex: -1, autofocus: IS_TOUCH_SCREEN }, title),
       this.answer
         ? h(
@@ -66,6 +69,9 @@ export class WriteDialog {
           )
         : this.#form(problem, close),
     ]);
+    for (const control of this.#element.querySelectorAll("button, a")) {
+      control.ariaDisabled = this.#guard.isOpen ? null : "true";
+    }
   }
 
   #form(problem, close) {
@@ -75,7 +81,7 @@ export class WriteDialog {
     const label = this.#isSending ? "Sending…" : this.#isInDoubt ? "Try again" : verb;
     return h(
       "form.stack",
-      { onsubmit: (event) => this.#submit(event), onkeydown: ignoreHeldEnter },
+      { onsubmit: (event) => this.#submit(event) },
       body(),
       h(
         "label.field",
@@ -110,6 +116,7 @@ export class WriteDialog {
       this.#isInDoubt ||= problem.leavesDoubt;
     }
     this.#isSending = false;
+    this.#guard.reset();
     this.draw();
     // Closing does not call a write back, so its outcome is shown all the same.
     if (!this.#element.open) this.#element.showModal();
@@ -130,11 +137,6 @@ export class WriteDialog {
 
 export function closeDialogs() {
   document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
-}
-
-// The press that opened the dialog must not also confirm it.
-function ignoreHeldEnter(event) {
-  if (event.key === "Enter" && event.repeat) event.preventDefault();
 }
 
 function refusal(problem) {

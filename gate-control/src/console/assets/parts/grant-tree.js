@@ -1,13 +1,16 @@
 // A table of grants, whose rows open to show their children.
 
+import { IS_TOUCH_SCREEN } from "../core/anchor.js";
 import { h } from "../core/dom.js";
 import { compact, count } from "../core/format.js";
 import { Listing } from "../core/listing.js";
 import { Rates } from "../core/rates.js";
+import { SteadyListing } from "../core/steady-listing.js";
 import { fromNow, grantLink, more, table } from "./basics.js";
 import { budget, grantActions, grantState, tokenRate } from "./grant-parts.js";
 
 const PAGE_GRANTS = 50;
+const UNLISTED = ["archived", "erased"];
 const COLUMNS = {
   Grant: "lead",
   State: "state",
@@ -21,9 +24,10 @@ const COLUMNS = {
 export class GrantTree {
   #context;
   #isFlat;
+  #state;
   #rates = new Rates();
   #discarding = new AbortController();
-  /** @type {Map<string, Listing>} The children of each open row, by its name. */
+  /** @type {Map<string, SteadyListing>} The children of each open row, by its name. */
   #branches = new Map();
 
   /**
@@ -33,7 +37,8 @@ export class GrantTree {
   constructor(context, query) {
     this.#context = context;
     this.#isFlat = !query.roots && !query.parent;
-    this.top = this.#listing(query);
+    this.#state = query.state;
+    this.top = this.#listing(query, "last");
   }
 
   /** Ends any reads under way. */
@@ -51,13 +56,25 @@ export class GrantTree {
     return [h("div.card", { onkeydown: moveByArrows }, rows), this.#more(this.top)];
   }
 
-  #listing(query) {
+  /** @param {"last" | "never"} onTouch There, a new row must not come between two others. */
+  #listing(query, onTouch) {
+    const { api } = this.#context;
     const signal = AbortSignal.any([this.#context.signal, this.#discarding.signal]);
-    return new Listing(async (after, limit) => {
-      const page = await this.#context.api.read("grants", { ...query, after, limit }, signal);
+    const readPage = async (after, limit) => {
+      const page = await api.read("grants", { ...query, after, limit }, signal);
       this.#rates.note(page.grants);
       return { items: page.grants, next: page.next };
-    }, PAGE_GRANTS);
+    };
+    const readOne = async (id) => {
+      const grant = await api.read(`grants/id:${id}`, {}, signal);
+      this.#rates.note([grant]);
+      return grant;
+    };
+    return new SteadyListing(new Listing(readPage, PAGE_GRANTS), {
+      readOne,
+      rank: (grant) => grant.name,
+      newcomers: IS_TOUCH_SCREEN ? onTouch : "in-order",
+    });
   }
 
   #shown(listing) {
@@ -88,8 +105,11 @@ export class GrantTree {
       grant.children > 0 && h("span.hint", `${compact(grant.children)} below`),
       grant.purpose && h("div.hint.clipped", grant.purpose),
     );
+    const isUnlisted = this.#state ? grant.state !== this.#state : UNLISTED.includes(grant.state);
     return {
       key: grant.id,
+      "data-steady": true,
+      "data-settled": isUnlisted,
       cells: [
         indented(depth, !this.#isFlat && this.#toggle(grant), title),
         grantState(grant),
@@ -105,7 +125,8 @@ export class GrantTree {
   #toggle({ name, has_children }) {
     if (!has_children) return h("span.toggle");
     const onclick = () => {
-      if (!this.#branches.delete(name)) this.#branches.set(name, this.#listing({ parent: name }));
+      const isOpening = !this.#branches.delete(name);
+      if (isOpening) this.#branches.set(name, this.#listing({ parent: name }, "never"));
       this.#context.redraw();
       this.#context.refresh();
     };

@@ -4,7 +4,7 @@ import { h } from "../core/dom.js";
 import { count, duration } from "../core/format.js";
 import { Listing } from "../core/listing.js";
 import { link } from "../core/route.js";
-import { isLong } from "../parts/action.js";
+import { SteadyListing } from "../core/steady-listing.js";
 import { approvalCard } from "../parts/approval-card.js";
 import { empty, grantLink, heading, loading, more, tiles } from "../parts/basics.js";
 
@@ -20,10 +20,14 @@ export function approvalsView(context) {
   const { grant } = route.query;
   const shown = Object.hasOwn(TABS, route.query.show) ? route.query.show : "waiting";
   const { state, step, none } = TABS[shown];
-  const listing = new Listing(async (before, limit) => {
+  const readPage = async (before, limit) => {
     const page = await api.read("approvals", { state, grant, before, limit }, signal);
     return { items: page.approvals, next: page.next };
-  }, step);
+  };
+  const listing = new SteadyListing(new Listing(readPage, step), {
+    readOne: (id) => api.read(`approvals/${id}`, {}, signal),
+    rank: (approval) => -approval.revision,
+  });
 
   function tabs() {
     const tab = ([show, { label }]) => {
@@ -34,12 +38,17 @@ export function approvalsView(context) {
   }
 
   function cards() {
-    if (!listing.items) return loading("Loading requests…");
-    if (!listing.items.length) return empty(none, "Agents' requests appear here as they come.");
-    const card = (approval) => approvalCard(context, approval, { isWhole: !isLong(approval.action) });
-    const newestFirst = [...listing.items.map(card), more(context, listing, "Show older")];
-    // A new request joins the end of the queue, and does not move the one being read.
-    return shown === "waiting" ? newestFirst.reverse() : newestFirst;
+    const { items } = listing;
+    if (!items) return loading("Loading requests…");
+    const isSettled = (approval) => approval.isGone || (state !== null && approval.state !== state);
+    const card = (approval) =>
+      approvalCard(context, approval, { isListed: true, isSettled: isSettled(approval) });
+    const newestFirst = [...items.map(card), more(context, listing, "Show older")];
+    return [
+      // A new request joins the end of the queue, and does not move the one being read.
+      shown === "waiting" ? newestFirst.reverse() : newestFirst,
+      items.every(isSettled) && empty(none, "Agents' requests appear here as they come."),
+    ];
   }
 
   return {
@@ -48,7 +57,7 @@ export function approvalsView(context) {
       heading("Approvals", tabs()),
       grant
         ? h("p", "From ", grantLink(grant), " and the grants below it.")
-        : overview.approvals && figures(overview.approvals),
+        : figures(overview.approvals ?? {}),
       cards(),
     ],
   };
@@ -68,12 +77,14 @@ export function approvalView(context) {
   };
 }
 
+// They take their room before they are known.
 function figures({ waiting, longest_wait_ms, approved, rejected, decision_p50_ms }) {
-  const time = (ms) => (ms === null ? "–" : duration(ms));
+  const time = (ms) => (Number.isFinite(ms) ? duration(ms) : "–");
+  const number = (it) => (Number.isFinite(it) ? count(it) : "–");
   return tiles([
-    ["Waiting", count(waiting), waiting > 0 && "warn"],
+    ["Waiting", number(waiting), waiting > 0 && "warn"],
     ["Longest wait", time(longest_wait_ms)],
-    ["Approved / rejected", `${count(approved)} / ${count(rejected)}`],
+    ["Approved / rejected", `${number(approved)} / ${number(rejected)}`],
     ["Median decision", time(decision_p50_ms)],
   ]);
 }
