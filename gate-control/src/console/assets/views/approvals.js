@@ -43,7 +43,8 @@ export function approvalsView(context) {
     const isSettled = (approval) => approval.isGone || (state !== null && approval.state !== state);
     const card = (approval) =>
       approvalCard(context, approval, { isListed: true, isSettled: isSettled(approval) });
-    const newestFirst = [...items.map(card), more(context, listing, "Show older")];
+    const older = listing.hasMore && more(context, listing, "Show older");
+    const newestFirst = [...items.map(card), older];
     return [
       // A new request joins the end of the queue, and does not move the one being read.
       shown === "waiting" ? newestFirst.reverse() : newestFirst,
