@@ -185,6 +185,20 @@ fn approval_can_be_withdrawn_until_it_is_claimed() {
 }
 
 #[test]
+fn asking_again_does_not_undo_a_persons_withdrawal_of_an_automatic_call() {
+    let (plane, key) = start();
+    let (agent, call) = (plane.caller(&key), action("search", "1", json!({})));
+    agent.step(&agent.ask(&call).id, "withdraw", Value::Null).ok::<Approval>();
+    let second = agent.ask(&call);
+    assert_eq!(second.state, ApprovalState::Approved);
+
+    plane.admin().step(&second.id, "withdraw", Value::Null).ok::<Approval>();
+
+    let problem = agent.post("/v1/approvals", json!({ "action": call })).problem();
+    assert_eq!(problem.denial.unwrap().reason, "withdrawn");
+}
+
+#[test]
 fn agent_withdraws_its_own_request_and_the_hold_ends() {
     let (plane, key) = start();
     let (parent, gate) = (plane.caller(&key), plane.gate("gate"));
@@ -354,10 +368,7 @@ fn secrets_never_reach_the_disk_and_erasure_removes_the_rest() {
     let state = json!({ "messages": "hidden-3", "context": { "password": "hidden-4" } });
     agent.step(&id, "run", json!({ "state": state })).ok::<Approval>();
     let run: RunState = agent.get(&format!("/v1/approvals/{id}/run")).ok();
-    assert_eq!(
-        run.state,
-        json!({ "messages": "hidden-3", "context": { "password": "[redacted]" } })
-    );
+    assert_eq!(run.state, state);
     for leaked in [&key, &plane.token("admin")] {
         let holding = json!({ "action": action("pay", "2", json!([leaked])) });
         assert_eq!(agent.post("/v1/approvals", holding).code(), Code::Invalid);

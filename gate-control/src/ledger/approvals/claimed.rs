@@ -1,5 +1,5 @@
-//! The call ids that may have run, and whose requests are no longer kept. Each takes eight bytes
-//! until its grant ends, so that no number of later calls lets it run again.
+//! The call ids that may have run, or that a person withdrew, whose requests are no longer kept.
+//! Each takes eight bytes until its grant ends, so that no number of later calls lets it run.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
@@ -79,7 +79,8 @@ impl Ledger {
     /// ahead, which would forget the id in any case.
     pub(super) fn remember_call(&mut self, dropped: &Approval) {
         let &Approval { root, grant, .. } = dropped;
-        let is_needed = dropped.may_have_run() && !self.state(grant).0.is_ended();
+        let is_barred = dropped.may_have_run() || dropped.is_withdrawn_by_a_person();
+        let is_needed = is_barred && !self.state(grant).0.is_ended();
         let Some(request) = dropped.request().filter(|_| is_needed) else { return };
         let last = self.claimed.of(root, grant..=grant).next_back();
         let number = last.map_or(0, |(it, calls)| it.number + u32::from(calls.len() >= PAGE_CALLS));

@@ -120,6 +120,10 @@ impl Ledger {
         }
         match earlier {
             Some(earlier) if earlier.may_have_run() => return Err(earlier.denial()),
+            // Or the agent could undo a withdrawal just by asking again.
+            Some(earlier) if earlier.is_withdrawn_by_a_person() && asking.ruling.ask.is_none() => {
+                return Err(earlier.denial());
+            }
             Some(earlier) if earlier.state.is_open() => {
                 changes.push(earlier.event(Step::Voided).into());
             }

@@ -213,6 +213,10 @@ impl Approval {
         self.state.is_claimed() || self.void_because == Some(VoidCause::Restored)
     }
 
+    fn is_withdrawn_by_a_person(&self) -> bool {
+        matches!(self.withdrawn_by, Some(Actor::Token(_)))
+    }
+
     fn is_rejected_by_a_person(&self) -> bool {
         self.state == ApprovalState::Rejected && self.decision.is_some()
     }

@@ -412,6 +412,9 @@ fn a_claimed_call_never_runs_again_and_is_forgotten_when_its_grant_ends() {
         }
         Ok::<_, String>(())
     };
+    let withdrawn = world.ask("a/sub", "search", "withdrawn");
+    world.run(&step("admin", withdrawn, Move::Withdraw { reason: None })).unwrap();
+    assert_eq!(run(&mut world, "withdrawn", None).unwrap_err(), "withdrawn");
     let outcomes = [Some(true), None, Some(false), None];
     let calls = Vec::from_iter((0..1400).map(|number| (number.to_string(), outcomes[number % 4])));
     calls.iter().for_each(|(call_id, outcome)| run(&mut world, call_id, *outcome).unwrap());
@@ -421,6 +424,7 @@ fn a_claimed_call_never_runs_again_and_is_forgotten_when_its_grant_ends() {
     for (call_id, _) in &calls[..dropped] {
         assert_eq!(run(&mut world, call_id, None).unwrap_err(), "already_claimed", "{call_id}");
     }
+    assert_eq!(run(&mut world, "withdrawn", None).unwrap_err(), "already_claimed");
     world.ask("a", "search", "0");
 
     world.act("b", Action::Revoke);
