@@ -37,6 +37,8 @@ pub enum LinkError {
     Incompatible(String),
     #[error("the control plane broke the protocol ({0}); check that it is no newer than this gate")]
     Protocol(&'static str),
+    #[error("a copy of this process has the same identity, so this gate takes a new one")]
+    Cloned,
     #[error("the gate's link thread failed, so it denies everything; connect a new gate")]
     Failed,
 }

@@ -15,7 +15,8 @@ use crate::key::{KeyDigest, MAX_KEY_BYTES};
 use crate::link::Link;
 use crate::metrics::Metrics;
 use crate::permit::Permit;
-use crate::replica::Replica;
+use crate::replica::{Replica, random_secret};
+use crate::table::SHARDS;
 use crate::ticket::Ticket;
 use crate::verdict::{Denied, Reason, Verdict};
 use crate::wakeups::Wakeups;
@@ -74,7 +75,14 @@ impl Gate {
 
     /// Starts a gate without waiting. It is stale until it has synced.
     pub fn start(config: Config) -> Result<Self, ConnectError> {
-        let replica = Replica::with_outage_grace(&config.name, config.outage_grace)?;
+        Self::start_as(config, random_secret()?)
+    }
+
+    /// [`start`](Self::start) with a given identity, for testing what cloned processes do.
+    #[doc(hidden)]
+    pub fn start_as(config: Config, secret: [u8; 16]) -> Result<Self, ConnectError> {
+        let cache = Cache::new(config.outage_grace, SHARDS)?;
+        let replica = Replica::around(cache, &config.name, secret, Instant::now());
         let cache = Arc::clone(replica.cache());
         Ok(Self { cache, link: Some(Arc::new(Link::spawn(&config, replica)?)) })
     }

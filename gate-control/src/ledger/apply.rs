@@ -142,7 +142,7 @@ impl Ledger {
                 self.tree.remove(grant);
             }
 
-            Event::GateEnrolled { gate, ref name } => self.enrol(gate, name, header.at),
+            Event::GateEnrolled { gate, ref name, .. } => self.enrol(gate, name, header.at),
             Event::GateStruckOff { gate } => {
                 self.set_standing(gate, Standing::StruckOff, header.at)
             }

@@ -222,9 +222,13 @@ pub(crate) enum Event {
         grant: GrantId,
     },
 
+    /// Among replicas each stream is enrolled, and the gate's earlier ones get no further lease.
     GateEnrolled {
         gate: GateId,
         name: String,
+        /// The gate's own count of its streams, or 0 if it keeps none.
+        #[serde(default)]
+        stream: u64,
     },
     GateStruckOff {
         gate: GateId,

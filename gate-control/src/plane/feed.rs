@@ -11,7 +11,7 @@ use gate_core::protocol::wire::{self, down};
 
 use super::frame::{Frame, Grants};
 use super::session::Session;
-use super::{Output, Plane, millis};
+use super::{Output, Plane, millis, with_drift};
 use crate::ledger::{Digest, Grant, GrantId, Ledger};
 
 /// A gate that asks for tokens may wait this much longer.
@@ -71,7 +71,9 @@ impl Plane {
         let last_change = self.ledger.tree().last_change();
         for (&id, session) in &mut self.sessions {
             let mut send = |frame| self.outputs.push_back(Output::Send(id, frame));
-            let wants_lease = session.heartbeat.is_some() && self.ledger.is_enrolled(session.gate);
+            let wants_lease = session.heartbeat.is_some()
+                && session.is_latest
+                && self.ledger.is_enrolled(session.gate);
             session.behind |= session.sent < self.awaited
                 || (wants_lease && session.sent < head)
                 || !session.slices.is_empty()
@@ -94,7 +96,7 @@ impl Plane {
                 && let Some((nonce, presence)) =
                     session.heartbeat.take().zip(self.roster.get_mut(&session.gate))
             {
-                presence.leased(now);
+                presence.leased(now, now + with_drift(self.lease));
                 let lease = wire::Lease { nonce, revision: head, lease_ms: millis(self.lease) };
                 send(down::Kind::Lease(lease).into());
             }

@@ -10,6 +10,7 @@ mod feed;
 mod frame;
 mod holds;
 mod import;
+mod leases;
 mod lending;
 mod peers;
 mod receipts;
@@ -100,8 +101,6 @@ pub(crate) struct Plane {
     /// A gate has one session at most.
     session_ids: BTreeMap<GateId, SessionId>,
     roster: BTreeMap<GateId, Presence>,
-    /// The gates that have said goodbye in this step.
-    closing: BTreeSet<GateId>,
     lending: Lending,
     usage: Usage,
     waits: BTreeMap<WaitId, Wait>,
@@ -121,19 +120,20 @@ impl Plane {
     /// Takes over from whatever ran before. Its first step logs this start.
     pub(crate) fn new(ledger: Ledger, hash: Digest, lease: Duration, pace: Pace, now: Now) -> Self {
         let inherited = Duration::from_millis(ledger.meta().longest_lease_ms);
+        let inherited_fence = now.clock + with_drift(inherited);
+        let presence = |gate| Presence::inherited(gate, now.clock, inherited_fence);
         Self {
-            roster: ledger.gates().map(|gate| (gate.id, Presence::new(now.clock))).collect(),
+            roster: ledger.gates().map(|gate| (gate.id, presence(gate))).collect(),
             ledger,
             hash,
             journal: Vec::new(),
             lease,
             starting: Some(lease),
             pace,
-            inherited_fence: now.clock + with_drift(inherited),
+            inherited_fence,
             awaited: 0,
             sessions: BTreeMap::new(),
             session_ids: BTreeMap::new(),
-            closing: BTreeSet::new(),
             lending: Lending::default(),
             usage: Usage::new(now.clock),
             waits: BTreeMap::new(),
@@ -148,7 +148,9 @@ impl Plane {
     }
 
     /// Makes it one of several replicas, which may be granting leases already.
-    pub(crate) fn among_peers(self, now: Instant) -> Self {
+    pub(crate) fn among_peers(mut self, now: Instant) -> Self {
+        let enrolled = self.roster.iter_mut().filter(|(gate, _)| self.ledger.is_enrolled(**gate));
+        enrolled.for_each(|(_, presence)| presence.leases.grant_unseen());
         let importer = Importer::Peer { until: now + self.patience() };
         Self { peers: Some(Peers::new(now)), importer, ..self }
     }
@@ -206,9 +208,9 @@ impl Plane {
     pub(crate) fn committed(&mut self, entries: &[Entry], hash: Digest, now: Instant) {
         (self.hash, self.starting, self.checkpoint) = (hash, None, None);
         self.ledger.end_attempt();
-        self.closing.clear();
         self.usage.committed();
         entries.iter().for_each(|entry| self.observe(entry, now));
+        entries.iter().for_each(|entry| self.accept_enrolled_streams(entry, now));
         self.dismiss_unfit(now);
         self.hand_out_slices();
     }
@@ -231,7 +233,7 @@ impl Plane {
             .ledger
             .next_due()
             .map(|due| due.duration_since(now.wall).try_into().unwrap_or_default());
-        let fences = self.waits.values().map(|wait| wait.fence.since(now.clock));
+        let fences = self.waits.values().map(|wait| wait.review_at.since(now.clock));
         fences.chain(timer).fold(TICK, Duration::min)
     }
 
@@ -257,7 +259,7 @@ impl Plane {
                 | Event::Revoked { .. }
                 | Event::Completed { .. }
                 | Event::FleetPaused => moves_usage = true,
-                ref event => self.observe_standing(event, now),
+                ref event => self.observe_standing(event, entry.header.revision, now),
             }
         }
         if moves_usage && self.is_shared() {

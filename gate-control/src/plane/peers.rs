@@ -104,7 +104,10 @@ impl Plane {
                 self.note_impact(gate, wire::Impact { revision, cut, open });
             }
             if let Some(revision) = confirmed {
-                self.note_confirmation(gate, revision, told_to, now);
+                // The sender speaks for the stream that was the latest at its own head.
+                let is_latest =
+                    self.roster.get(&gate).is_some_and(|it| it.enrolled_at <= notice.revision);
+                self.note_confirmation(gate, revision, is_latest, told_to, now);
             }
         }
         self.lending.hear_of(notice.waiters, now);
@@ -133,7 +136,7 @@ impl Plane {
                     let (impacts, told_to) = presence.untold.take();
                     gates.push(Sighting {
                         gate: session.gate,
-                        confirmed: session.confirmed,
+                        confirmed: session.confirmed.filter(|_| session.is_latest),
                         leased_ms_ago: presence.leased_at.map(|at| millis(now.since(at))),
                         impacts,
                         told_to,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use gate_core::protocol::{Instant, wire};
 use serde::{Deserialize, Serialize};
 
+use super::roster::Presence;
 use super::{Output, Plane, Written};
 use crate::api::types::{GateOutcome, Outcome, State};
 use crate::ledger::{Entry, Event, GateId, GrantId, Ledger};
@@ -40,7 +41,10 @@ pub(super) struct Wait {
     open_if_unsaid: Option<u64>,
     pub(super) through: u64,
     arrived: Instant,
-    pub(super) fence: Instant,
+    /// When every lease from before the write has run out.
+    fence: Instant,
+    /// When time alone decides the first gate that is still pending.
+    pub(super) review_at: Instant,
 }
 
 impl Record {
@@ -132,10 +136,13 @@ impl Plane {
             through: written.through.unwrap_or(0),
             arrived,
             fence: self.fence(now),
+            review_at: now,
         };
         for gate in gates {
-            if self.has_confirmed(gate.id, wait.through) {
-                wait.confirm(gate.id, 0, now);
+            if let Some(presence) = self.roster.get(&gate.id)
+                && presence.confirmed >= Some(wait.through)
+            {
+                wait.confirm(gate.id, presence, 0, now);
             }
         }
         if written.is_repeat {
@@ -159,17 +166,23 @@ impl Plane {
             .cloned()
     }
 
-    /// Some of what the gate said of the stops up to `lost_to` may not have arrived.
+    /// `is_latest` says whether it came from the gate's latest stream. Some of what the gate said of
+    /// the stops up to `lost_to` may not have arrived.
     pub(super) fn note_confirmation(
         &mut self,
         gate: GateId,
         revision: u64,
+        is_latest: bool,
         lost_to: u64,
         now: Instant,
     ) {
-        self.roster.entry(gate).and_modify(|it| it.confirmed = it.confirmed.max(Some(revision)));
+        let Some(presence) = self.roster.get_mut(&gate) else { return };
+        presence.confirmed = presence.confirmed.max(Some(revision));
+        if is_latest {
+            presence.leases.confirm(revision);
+        }
         for wait in self.waits.values_mut().filter(|wait| wait.through <= revision) {
-            wait.confirm(gate, lost_to, now);
+            wait.confirm(gate, presence, lost_to, now);
         }
     }
 
@@ -198,14 +211,8 @@ impl Plane {
     }
 
     pub(super) fn finish_waits(&mut self, now: Instant) {
-        let is_over = |_: &WaitId, wait: &mut Wait| {
-            now >= wait.fence
-                || wait.record.gates.iter().all(|gate| gate.outcome != Outcome::Pending)
-        };
-        for (id, Wait { mut record, tops, arrived, .. }) in self.waits.extract_if(.., is_over) {
-            for gate in record.gates.iter_mut().filter(|gate| gate.outcome == Outcome::Pending) {
-                (gate.outcome, gate.latency_us) = (Outcome::Fenced, micros(arrived, now));
-            }
+        let is_over = |_: &WaitId, wait: &mut Wait| wait.review(&self.roster, now);
+        for (id, Wait { mut record, tops, .. }) in self.waits.extract_if(.., is_over) {
             (record.complete, record.tokens_spent) = (true, spent(&self.ledger, &tops));
             self.outputs.push_back(Output::Complete(id, record));
         }
@@ -219,15 +226,35 @@ impl Wait {
     }
 
     /// A gate reports what it cut before it confirms, so silence on that means none.
-    fn confirm(&mut self, gate: GateId, lost_to: u64, now: Instant) {
-        if let Some(index) = self.pending(gate) {
-            let gate = &mut self.record.gates[index];
-            (gate.outcome, gate.latency_us) = (Outcome::Confirmed, micros(self.arrived, now));
-            if lost_to < self.record.revision {
-                (gate.cut, gate.open) =
-                    (gate.cut.or(self.cut_if_unsaid), gate.open.or(self.open_if_unsaid));
-            }
+    fn confirm(&mut self, gate: GateId, presence: &Presence, lost_to: u64, now: Instant) {
+        let Some(index) = self.pending(gate) else { return };
+        let gate = &mut self.record.gates[index];
+        if lost_to < self.record.revision {
+            (gate.cut, gate.open) =
+                (gate.cut.or(self.cut_if_unsaid), gate.open.or(self.open_if_unsaid));
         }
+        if now >= presence.leases.end_unconfirmed(self.through) {
+            (gate.outcome, gate.latency_us) = (Outcome::Confirmed, micros(self.arrived, now));
+        }
+    }
+
+    /// Decides the gates whose time has come, as far as the first that must still be waited for.
+    /// Returns whether none is left.
+    fn review(&mut self, roster: &BTreeMap<GateId, Presence>, now: Instant) -> bool {
+        let gates = self.gates.iter().zip(&mut self.record.gates);
+        for (id, gate) in gates.filter(|(_, gate)| gate.outcome == Outcome::Pending) {
+            let presence = roster.get(id);
+            let at = presence.map_or(self.fence, |it| it.leases.end_unconfirmed(self.through));
+            let at = at.min(self.fence);
+            if now < at {
+                self.review_at = at;
+                return false;
+            }
+            let has_confirmed = presence.is_some_and(|it| it.confirmed >= Some(self.through));
+            gate.outcome = if has_confirmed { Outcome::Confirmed } else { Outcome::Fenced };
+            gate.latency_us = micros(self.arrived, now);
+        }
+        true
     }
 }
 

@@ -7,10 +7,11 @@ use std::time::Duration;
 use gate_core::protocol::Instant;
 use jiff::SignedDuration;
 
+use super::leases::Leases;
 use super::peers::Untold;
 use super::{Dismissal, Now, Plane, millis};
 use crate::api::types;
-use crate::ledger::{Event, Gate, GateId, Standing};
+use crate::ledger::{Entry, Event, Gate, GateId, Standing};
 
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_PATIENCE`.
 const PATIENCE_LEASES: u32 = 3;
@@ -19,25 +20,43 @@ const MIN_PATIENCE: Duration = Duration::from_millis(1500);
 const MEMORY: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 /// What this run knows of a gate in the ledger.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Presence {
     /// When it was last enrolled, leased or struck off, or else when this run began.
     since: Instant,
     pub(super) leased_at: Option<Instant>,
+    /// By any of its streams, so no stop may rest on it.
     pub(super) confirmed: Option<u64>,
+    pub(super) leases: Leases,
+    /// The revision that last enrolled it, or 0 if that was before this run.
+    pub(super) enrolled_at: u64,
+    /// Whether its latest stream has said goodbye.
+    is_closing: bool,
     /// When another replica last said that it has this gate.
     sighted_at: Option<Instant>,
     pub(super) untold: Untold,
 }
 
 impl Presence {
-    pub(super) fn new(now: Instant) -> Self {
-        let (leased_at, confirmed, sighted_at, untold) = Default::default();
-        Self { since: now, leased_at, confirmed, sighted_at, untold }
+    /// For a gate from before this run, whose leases have run out by `fence`.
+    pub(super) fn inherited(gate: &Gate, now: Instant, fence: Instant) -> Self {
+        let fence = if gate.standing == Standing::Lost { now } else { fence };
+        Self { since: now, leases: Leases::inherited(fence), ..Self::default() }
     }
 
-    pub(super) fn leased(&mut self, now: Instant) {
+    pub(super) fn leased(&mut self, now: Instant, until: Instant) {
         (self.since, self.leased_at) = (now, Some(now));
+        self.leases.grant(until);
+    }
+
+    pub(super) fn begin_stream(&mut self, fence: Instant) {
+        self.leases.begin_stream(fence);
+        self.is_closing = false;
+    }
+
+    pub(super) fn close_stream(&mut self, now: Instant) {
+        self.leases.end_by(now);
+        self.is_closing = true;
     }
 
     fn is_connected_elsewhere(&self, lease: Duration, now: Instant) -> bool {
@@ -95,7 +114,7 @@ impl Plane {
             || self.ledger.leaseholders().all(|gate| self.has_confirmed(gate.id, revision))
     }
 
-    pub(super) fn has_confirmed(&self, gate: GateId, revision: u64) -> bool {
+    fn has_confirmed(&self, gate: GateId, revision: u64) -> bool {
         self.roster.get(&gate).is_some_and(|presence| presence.confirmed >= Some(revision))
     }
 
@@ -122,12 +141,13 @@ impl Plane {
         let ready = self.sessions.values().filter(|session| {
             session.heartbeat.is_some()
                 && session.confirmed.is_some()
-                && !self.ledger.is_enrolled(session.gate)
+                && !(session.is_latest && self.ledger.is_enrolled(session.gate))
         });
-        let ready = BTreeMap::from_iter(ready.map(|it| (it.gate, it.name.clone())));
+        let ready = BTreeMap::from_iter(ready.map(|it| (it.gate, (it.name.clone(), it.number))));
         let others = self.ledger.gates().filter(|gate| !ready.contains_key(&gate.id));
         let departures = Vec::from_iter(others.filter_map(|gate| self.departure(gate, now)));
-        self.record(now, ready.into_iter().map(|(gate, name)| Event::GateEnrolled { gate, name }));
+        let enrol = |(gate, (name, stream))| Event::GateEnrolled { gate, name, stream };
+        self.record(now, ready.into_iter().map(enrol));
         if !departures.is_empty() {
             self.log_usage(now);
             self.record(now, departures);
@@ -136,13 +156,21 @@ impl Plane {
 
     /// Times count from when a change of standing was seen to be committed. Until its commit,
     /// another replica could still grant a lease.
-    pub(super) fn observe_standing(&mut self, event: &Event, now: Instant) {
+    pub(super) fn observe_standing(&mut self, event: &Event, revision: u64, now: Instant) {
+        let (fence, is_shared) = (self.fence(now), self.is_shared());
         match *event {
-            Event::GateEnrolled { gate, .. } | Event::GateStruckOff { gate } => {
-                let confirmed = self.session_of(gate).and_then(|session| session.confirmed);
-                let presence = self.roster.entry(gate).or_insert_with(|| Presence::new(now));
-                (presence.since, presence.confirmed) = (now, presence.confirmed.max(confirmed));
-                self.relay_confirmation(gate, None);
+            Event::GateEnrolled { gate, .. } => {
+                let presence = self.roster.entry(gate).or_default();
+                (presence.since, presence.enrolled_at) = (now, revision);
+                presence.begin_stream(fence);
+                if is_shared {
+                    presence.leases.grant_unseen();
+                }
+            }
+            Event::GateStruckOff { gate } => {
+                let presence = self.roster.entry(gate).or_default();
+                presence.since = now;
+                presence.leases.end_by(fence);
             }
             Event::GateClosed { gate } | Event::GateForgotten { gate } => {
                 self.roster.remove(&gate);
@@ -155,11 +183,37 @@ impl Plane {
         }
     }
 
+    /// Call for each of this replica's own entries, once it has been observed.
+    pub(super) fn accept_enrolled_streams(&mut self, entry: &Entry, now: Instant) {
+        for (gate, _) in enrolments(entry) {
+            let Some(session) = self.session_of(gate) else { continue };
+            session.is_latest = true;
+            if let Some(revision) = session.confirmed {
+                self.note_confirmation(gate, revision, true, 0, now);
+                self.relay_confirmation(gate, None);
+            }
+        }
+    }
+
+    /// Call for each entry of another replica. A stream that the gate opened later is enrolled again.
+    pub(super) fn yield_enrolled_streams(&mut self, entry: &Entry) {
+        for (gate, stream) in enrolments(entry) {
+            let Some(session) = self.session_of(gate) else { continue };
+            session.is_latest = false;
+            if (1..=stream).contains(&session.number) {
+                self.dismiss_gate(gate, Dismissal::Replaced);
+            }
+        }
+    }
+
     /// The gate's next step towards leaving the roster, if one is due.
     fn departure(&self, gate: &Gate, now: Now) -> Option<Event> {
-        let since = self.roster.get(&gate.id).map_or(now.clock, |presence| presence.since);
+        let &Presence { since, is_closing, ref leases, .. } = self.roster.get(&gate.id)?;
         match gate.standing {
-            _ if self.closing.contains(&gate.id) => Some(Event::GateClosed { gate: gate.id }),
+            // It stays in the log for as long as an earlier stream may hold a lease.
+            _ if is_closing && now.clock >= leases.end() => {
+                Some(Event::GateClosed { gate: gate.id })
+            }
             Standing::Enrolled if now.clock.since(since) >= self.patience() => {
                 Some(Event::GateStruckOff { gate: gate.id })
             }
@@ -175,4 +229,12 @@ impl Plane {
             _ => None,
         }
     }
+}
+
+/// Each gate that the entry enrols, with the number of its stream.
+fn enrolments(entry: &Entry) -> impl Iterator<Item = (GateId, u64)> {
+    entry.changes.iter().filter_map(|change| match change.event {
+        Event::GateEnrolled { gate, stream, .. } => Some((gate, stream)),
+        _ => None,
+    })
 }

@@ -20,6 +20,7 @@ pub(crate) enum Dismissal {
     Incompatible(String),
     Violation(&'static str),
     Silent,
+    /// Its gate has opened a later one. Only a clone is still listening.
     Replaced,
     Closed,
 }
@@ -38,6 +39,10 @@ pub(super) struct Session {
     pub(super) gate: GateId,
     pub(super) name: String,
     token: String,
+    /// The gate's own count of its streams, or 0 if it keeps none.
+    pub(super) number: u64,
+    /// Only a gate's latest stream is granted leases. Among replicas, the log says which that is.
+    pub(super) is_latest: bool,
     /// The revision that the gate will have once it applies what has been sent.
     pub(super) sent: u64,
     /// The last grant sent, in the order of changes.
@@ -77,7 +82,14 @@ impl Plane {
             Err(dismissal) => return self.dismiss(id, dismissal),
         };
         let gate = session.gate;
+        if self.session_of(gate).is_some_and(|other| other.number > session.number) {
+            return self.dismiss(id, Dismissal::Replaced);
+        }
         self.dismiss_gate(gate, Dismissal::Replaced);
+        if session.is_latest {
+            let fence = self.fence(now);
+            self.roster.entry(gate).and_modify(|presence| presence.begin_stream(fence));
+        }
         self.handle_disconnected(id);
         self.sessions.insert(id, session);
         self.session_ids.insert(gate, id);
@@ -200,6 +212,8 @@ impl Plane {
             gate: GateId(Digest::of(&hello.secret).prefix()),
             name: secret::redact(hello.name.clone()),
             token,
+            number: hello.stream,
+            is_latest: !self.is_shared(),
             sent: resumed.unwrap_or(0),
             cursor: (resumed.unwrap_or(0), GrantId::MAX),
             skips_archived_to: if resumed.is_some() { 0 } else { meta.revision },
@@ -218,7 +232,7 @@ impl Plane {
 
     fn receive(&mut self, id: SessionId, message: wire::Up, now: Now) -> Result<(), Dismissal> {
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
-        let gate = session.gate;
+        let Session { gate, is_latest, .. } = *session;
         match message.kind {
             Some(up::Kind::Heartbeat(wire::Heartbeat { nonce })) => {
                 session.heartbeat = Some(nonce);
@@ -232,7 +246,7 @@ impl Plane {
                     Some(None) => {}
                     Some(Some(expected)) if expected == revision => {
                         let before = session.confirmed.replace(revision);
-                        self.note_confirmation(gate, revision, 0, now.clock);
+                        self.note_confirmation(gate, revision, is_latest, 0, now.clock);
                         self.relay_confirmation(gate, before);
                     }
                     _ => return Err(Dismissal::Violation("it confirmed what it was not sent")),
@@ -243,7 +257,9 @@ impl Plane {
                 impacts.into_iter().for_each(|impact| self.take_impact(gate, impact));
             }
             Some(up::Kind::Goodbye(_)) => {
-                self.closing.insert(gate);
+                if let Some(presence) = self.roster.get_mut(&gate).filter(|_| is_latest) {
+                    presence.close_stream(now.clock);
+                }
                 return Err(Dismissal::Closed);
             }
             Some(up::Kind::Hello(_)) | None => {

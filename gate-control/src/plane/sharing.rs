@@ -56,6 +56,7 @@ impl Plane {
             self.recall_for(entry);
             self.follow_import(entry, now);
             self.observe(entry, now);
+            self.yield_enrolled_streams(entry);
             let is_publication = |event: &&Event| matches!(event, Event::ImportPublished { .. });
             let is_awaited = entry.header.write.is_some() && self.ledger.concerns_gates(entry);
             if is_awaited || entry.events().iter().any(is_publication) {

@@ -153,7 +153,7 @@ fn status(dismissal: Dismissal) -> Status {
             Status::invalid_argument(format!("the gate broke the protocol: {what}"))
         }
         Dismissal::Silent => Status::unavailable("the gate was silent for too long"),
-        Dismissal::Replaced => Status::aborted("the gate opened a newer stream"),
+        Dismissal::Replaced => Status::aborted("another stream has this gate's identity"),
         Dismissal::Closed => Status::cancelled("the gate has closed"),
     }
 }

@@ -85,6 +85,7 @@ impl From<Status> for LinkError {
         match status.code() {
             Code::Unauthenticated | Code::PermissionDenied => Self::Unauthorized(message),
             Code::FailedPrecondition => Self::Incompatible(message),
+            Code::Aborted => Self::Cloned,
             _ => Self::Unreachable(status.source().map_or(message, root_cause)),
         }
     }

@@ -7,6 +7,7 @@ mod at;
 mod failover;
 mod grants;
 mod holds;
+mod identity;
 mod permits;
 mod update;
 
@@ -19,6 +20,8 @@ pub use self::at::GateAt;
 use self::failover::Failover;
 pub use self::failover::Redial;
 use self::holds::Holds;
+use self::identity::Identity;
+pub(crate) use self::identity::random_secret;
 use self::permits::Permits;
 use self::update::{Conclusion, Part, Record};
 use crate::cache::Cache;
@@ -49,7 +52,7 @@ const METERING_PERIOD: Duration = Duration::from_millis(5);
 pub struct Replica {
     cache: Arc<Cache>,
     name: String,
-    secret: [u8; 16],
+    identity: Identity,
     position: Option<wire::Position>,
     lease: Duration,
     leased: bool,
@@ -90,16 +93,11 @@ impl Stream {
 impl Replica {
     /// A replica that knows nothing, so its gate is stale.
     pub fn new(name: &str) -> io::Result<Self> {
-        Self::with_outage_grace(name, Config::DEFAULT_OUTAGE_GRACE)
+        let cache = Cache::new(Config::DEFAULT_OUTAGE_GRACE, SHARDS)?;
+        Ok(Self::around(cache, name, random_secret()?, Instant::now()))
     }
 
-    pub(crate) fn with_outage_grace(name: &str, outage_grace: Duration) -> io::Result<Self> {
-        let mut secret = [0; 16];
-        getrandom::fill(&mut secret).map_err(io::Error::other)?;
-        Ok(Self::around(Cache::new(outage_grace, SHARDS)?, name, secret, Instant::now()))
-    }
-
-    fn around(cache: Cache, name: &str, secret: [u8; 16], now: Instant) -> Self {
+    pub(crate) fn around(cache: Cache, name: &str, secret: [u8; 16], now: Instant) -> Self {
         let cache = Arc::new(cache);
         cache.authority.lease.set(now);
         Self {
@@ -107,7 +105,7 @@ impl Replica {
             holds: Holds::default(),
             cache,
             name: name.to_owned(),
-            secret,
+            identity: Identity::new(secret),
             position: None,
             lease: MIN_SILENCE,
             leased: false,
@@ -137,7 +135,8 @@ impl Replica {
         self.note_progress(now);
         self.outbox = VecDeque::from([up::Kind::Hello(wire::Hello {
             protocol: VERSION,
-            secret: self.secret.to_vec(),
+            secret: self.identity.secret(),
+            stream: self.identity.next_stream(),
             name: self.name.clone(),
             position: self.position.clone(),
             holds: self.holds.operations(),
@@ -148,6 +147,9 @@ impl Replica {
     pub fn handle_disconnected(&mut self, cause: LinkError) {
         self.stream = None;
         self.outbox.clear();
+        if cause == LinkError::Cloned {
+            self.identity.replace(self.cache.authority.lease.until());
+        }
         if let Some(problem) = self.failover.ended(cause) {
             self.cache.set_problem(problem);
         }

@@ -147,7 +147,7 @@ fn reconnect_names_the_same_gate_and_its_position() {
     assert_eq!(first.position, None);
     let update = plane.update([grant(1)]);
     plane.deliver(update.clone()).unwrap();
-    assert_eq!(hello(&mut plane), wire::Hello { position: update.to, ..first });
+    assert_eq!(hello(&mut plane), wire::Hello { position: update.to, stream: 2, ..first });
 }
 
 #[test]

@@ -70,7 +70,7 @@ impl Gate {
         let (name, secret) = (self.name.clone(), self.name.clone().into_bytes());
         let position = self.position.clone().filter(|_| resume);
         let mut hello =
-            wire::Hello { protocol: VERSION, secret, name, position, holds: Vec::new() };
+            wire::Hello { protocol: VERSION, secret, name, position, ..Default::default() };
         let mut token = "gate";
         match flaw {
             Some(HelloFlaw::Token(which)) => token = ["team", "admin", "nobody"][which.index()],

@@ -57,9 +57,9 @@ pub struct GateOutcome {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {
-    /// The gate has applied the write.
+    /// The gate has applied the write, and none of its other streams has a lease from before it.
     Confirmed,
-    /// A lease has passed, so the gate has applied it or denies everything.
+    /// Its leases from before the write have run out, so it has applied it or denies everything.
     Fenced,
     /// Neither was seen.
     Pending,

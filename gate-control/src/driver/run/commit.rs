@@ -87,7 +87,7 @@ pub(super) fn trace(entry: &Entry) {
     }
     for change in &entry.changes {
         match &change.event {
-            Event::GateEnrolled { gate, name } => tracing::info!(%gate, ?name, "a gate enrolled"),
+            Event::GateEnrolled { gate, name, .. } => tracing::info!(%gate, ?name, "a gate enrolled"),
             Event::GateStruckOff { gate } => tracing::warn!(%gate, "struck off a silent gate"),
             Event::GateClosed { gate } => tracing::info!(%gate, "a gate closed"),
             _ => {}

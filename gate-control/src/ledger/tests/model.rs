@@ -319,7 +319,7 @@ impl Both {
                     if lost {
                         Event::GateLost { gate }
                     } else {
-                        Event::GateEnrolled { gate, name: "g".into() }
+                        Event::GateEnrolled { gate, name: "g".into(), stream: 1 }
                     }
                     .into(),
                 ]);

@@ -176,7 +176,7 @@ impl Oracle {
                     assert!(deadline.at.unwrap() <= entry.header.at, "{event:?} came early");
                     (deadline.has_passed, is_new) = (true, true);
                 }
-                Event::GateEnrolled { gate, name } => {
+                Event::GateEnrolled { gate, name, .. } => {
                     self.gate_ids.insert(*gate, gate_number(name));
                 }
                 Event::GateLost { gate } => _ = self.lost_gates.insert(self.gate_ids[gate]),
