@@ -32,6 +32,8 @@ pub struct Plan {
     pub url: String,
     pub token: String,
     pub gates: u32,
+    /// Gates of the same number in two engines with the same seed are clones.
+    pub identity_seed: u64,
     /// In groups, whose streams testify together.
     pub keys: Vec<Vec<String>>,
     /// The pause after each step.
@@ -102,7 +104,8 @@ pub fn serve() -> io::Result<()> {
     let start = |number| {
         let mut config = Config::new(&plan.url, &plan.token);
         config.name = format!("{}.{number}", plan.name);
-        Gate::start(config).map_err(io::Error::other)
+        let secret = u128::from(plan.identity_seed) << 32 | u128::from(number);
+        Gate::start_as(config, secret.to_be_bytes()).map_err(io::Error::other)
     };
     let gates = (0..plan.gates).map(start).collect::<io::Result<Vec<_>>>()?;
     let start_group = |keys: &Vec<String>| {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -56,6 +57,19 @@ impl Replica {
         (self.process, self.address) = (Some(process), Some(address));
         self.open();
         Ok(())
+    }
+
+    pub(super) fn data(&self) -> PathBuf {
+        self.folder.join("data")
+    }
+
+    /// `haltgate restore`, while it is not running.
+    pub(super) fn restore(&self, backup: &Path) -> io::Result<()> {
+        let mut restore = Command::new(&self.program);
+        restore.env_clear().arg("restore").arg(backup).arg("--data").arg(self.data());
+        let Output { status, stderr, .. } = restore.output()?;
+        let failure = || io::Error::other(String::from_utf8_lossy(&stderr).trim().to_owned());
+        status.success().then_some(()).ok_or_else(failure)
     }
 
     /// Lets new connections through.

@@ -5,7 +5,7 @@
 //! which spends from a budget and is held to the same bounds.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -24,14 +24,16 @@ pub(super) const ENGINES: u32 = 3;
 const TARGETS: usize = 5;
 /// Its place among the groups of keys, after the targets.
 const BYSTANDER: usize = TARGETS;
+pub(super) const BYSTANDER_NAME: &str = "bystander";
 /// With more gates in each engine, these are shared among them, so that the load stays the same.
 const STEPS_PER_LEASE: u32 = 1000;
 const WRITES_PER_LEASE: u32 = 25;
 
-#[derive(Debug)]
 pub(super) struct Rig {
     /// Those that have answered every question so far.
     pub(super) engines: Vec<Engine>,
+    program: PathBuf,
+    plan: Plan,
     pub(super) plane: ControlPlane,
     pub(super) lease: Duration,
     /// The longest that any promise is given.
@@ -70,32 +72,49 @@ impl Rig {
         let write_period = *lease * gates_each / WRITES_PER_LEASE;
         let plane = ControlPlane::start(options, etcd, folder, write_period)?;
         let client = plane.client()?;
-        let keys = (0..TARGETS).map(target).chain(["bystander".into()]).map(|name| {
+        let keys = (0..TARGETS).map(target).chain([BYSTANDER_NAME.into()]).map(|name| {
             let metered = (format!("{name}/metered"), Some(limits::BUDGET_TOKENS.max));
             let grants = [(name, None)].into_iter().chain((gates_each == 1).then_some(metered));
             grants.map(|(name, budget)| create(&client, &name, budget)).collect()
         });
-        let mut plan = Plan {
+        let plan = Plan {
             name: String::new(),
             url: Vec::from_iter(plane.links().map(Proxy::url)).join(","),
             token: plane.token("gate")?,
             gates: gates_each,
+            identity_seed: 0,
             keys: keys.collect::<Result<_, _>>().map_err(io::Error::other)?,
             pace: *lease * gates_each / STEPS_PER_LEASE,
         };
-        let engines = (1..=ENGINES).map(|number| {
-            plan.name = format!("engine-{number}");
-            Engine::start(program, &plan)
-        });
-        Ok(Self {
-            engines: engines.collect::<io::Result<_>>()?,
+        let mut rig = Self {
+            engines: Vec::new(),
+            program: program.clone(),
+            plan,
             plane,
             lease: *lease,
             bound: bound.unwrap_or(Duration::MAX),
             client,
             stops: Vec::new(),
             findings: Findings::default(),
-        })
+        };
+        rig.engines = rig.start_engines(&rig.plan)?;
+        Ok(rig)
+    }
+
+    /// Engines whose gates have the same identities as the first ones, and a link with no faults.
+    /// They spend from no budget, since clones would share its loans.
+    pub(super) fn start_clones(&self) -> io::Result<Vec<Engine>> {
+        let (url, keys) = (self.plane.replicas[0].front.url(), self.plan.keys.iter());
+        let keys = keys.map(|group| group[..1].to_vec()).collect();
+        self.start_engines(&Plan { url, keys, ..self.plan.clone() })
+    }
+
+    fn start_engines(&self, plan: &Plan) -> io::Result<Vec<Engine>> {
+        let start = |number: u32| {
+            let (name, identity_seed) = (format!("engine-{number}"), number.into());
+            Engine::start(&self.program, &Plan { name, identity_seed, ..plan.clone() })
+        };
+        (1..=ENGINES).map(start).collect()
     }
 
     /// Waits for a first token on every gate.

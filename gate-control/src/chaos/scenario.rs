@@ -1,5 +1,6 @@
 //! The faults, each as a short script. Doc comments on the names are `--help`'s text.
 
+use std::fs::{self, File};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -9,7 +10,8 @@ use serde::Serialize;
 
 use super::proxy::Direction;
 use super::replicated;
-use super::rig::Rig;
+use super::rig::{BYSTANDER_NAME, Rig};
+use crate::api::types::{Action, ActionRequest};
 
 /// The least that `haltgate serve` takes.
 const SHORTEST_LEASE: Duration = Duration::from_millis(50);
@@ -35,6 +37,10 @@ pub enum Scenario {
     FrozenGate,
     /// 48 gates lose their connections together, again and again
     ReconnectStorm,
+    /// The gates are cut off, and clones with their identities confirm a revoke
+    ClonedGate,
+    /// A backup from before a revoke is moved over the store of the running control plane
+    RolledBackStore,
     /// On etcd: each replica in turn is killed during a revoke
     KillReplica,
     /// On etcd: each replica in turn is frozen during a revoke
@@ -78,6 +84,8 @@ impl Scenario {
             Self::FlappingLink => flapping_link(rig),
             Self::FrozenGate => frozen_gate(rig),
             Self::ReconnectStorm => reconnect_storm(rig),
+            Self::ClonedGate => cloned_gate(rig),
+            Self::RolledBackStore => rolled_back_store(rig),
             Self::KillReplica => rig.unbroken(replicated::kill_replica),
             Self::FreezeReplica => rig.unbroken(replicated::freeze_replica),
             Self::KillMember => rig.unbroken(replicated::kill_member),
@@ -187,5 +195,38 @@ fn reconnect_storm(rig: &mut Rig) -> io::Result<()> {
     rig.recover(|rig| {
         rig.replica(0).open();
         Ok(())
+    })
+}
+
+/// The clones confirm at once, while the gates that they stand in for still have their leases.
+fn cloned_gate(rig: &mut Rig) -> io::Result<()> {
+    rig.link().swallow();
+    rig.outage(|rig| {
+        let _clones = rig.start_clones()?;
+        rig.stop()
+    })?;
+    rig.heal()
+}
+
+/// Gates would refuse the backup by themselves, but a new one could not tell. So the control plane
+/// must fall silent at once, and serve again only after a restore.
+fn rolled_back_store(rig: &mut Rig) -> io::Result<()> {
+    let (folder, data) = (rig.replica(0).folder.clone(), rig.replica(0).data());
+    let (backup, copy) = (folder.join("backup"), folder.join("copy"));
+    io::copy(&mut rig.client.backup().map_err(io::Error::other)?, &mut File::create(&backup)?)?;
+    fs::copy(&backup, &copy)?;
+    rig.stop()?;
+
+    fs::rename(copy, data.join("haltgate.db"))?;
+    rig.hold_to_lease(Instant::now());
+    rig.replica(0).kill()?;
+    if rig.replica(0).launch().is_ok() {
+        return Err(io::Error::other("its control plane started on a store that had gone back"));
+    }
+    rig.recover(|rig| {
+        rig.replica(0).restore(&backup)?;
+        rig.replica(0).launch()?;
+        let tree = ActionRequest { tree: true, ..ActionRequest::default() };
+        rig.client.act(BYSTANDER_NAME, Action::Release, &tree).map(drop).map_err(io::Error::other)
     })
 }

@@ -68,7 +68,8 @@ impl Rig {
 
     pub fn start() -> Self {
         let now = Now { clock: Instant::default(), wall: Timestamp::constant(1_800_000_000, 0) };
-        let driver = Driver::begin(found(now.wall), SETTINGS, || now).expect("a start");
+        let driver =
+            Driver::begin(found(now.wall), Default::default(), SETTINGS, || now).expect("a start");
         let runtime = runtime::Builder::new_current_thread().enable_time().build();
         let runtime = runtime.expect("a runtime");
         let ((senders, jobs, traffic), (head, follower)) =
@@ -106,8 +107,8 @@ impl Rig {
 
     /// Forgets all that is not in the store, as a crash does.
     pub fn restart(&mut self) {
-        let Driver { store, herald, .. } = &mut self.driver;
-        let run = Run::begin(store, SETTINGS, herald, &[], || self.host.now);
+        let Driver { store, known, herald, .. } = &mut self.driver;
+        let run = Run::begin(store, known, SETTINGS, herald, &[], || self.host.now);
         self.driver.state = State::Serving(Box::new(run.expect("a restart")));
     }
 

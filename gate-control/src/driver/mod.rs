@@ -17,6 +17,7 @@ mod simulation;
 mod step;
 mod view;
 
+use std::mem::{Discriminant, discriminant};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,7 +37,7 @@ use self::run::Run;
 pub(crate) use self::view::{ShownApproval, StoredAction, View};
 use crate::api::Metrics;
 use crate::plane::{Now, Pace};
-use crate::store::{Storage, Store, StoreError};
+use crate::store::{KnownHead, Storage, Store, StoreError};
 
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
 /// More than this is dropped, as any news may be.
@@ -44,6 +45,7 @@ const QUEUED_NEWS: usize = 1024;
 
 pub(crate) struct Driver<S = Store> {
     store: S,
+    known: KnownHead,
     settings: Settings,
     state: State,
     owed: OwedStops,
@@ -66,8 +68,8 @@ enum State {
 
 impl<S: Storage + Send + 'static> Driver<S> {
     /// Loads the store, and logs this start.
-    pub(crate) fn new(store: S, lease: Duration) -> Result<Self, StoreError> {
-        Self::begin(store, Settings::new(lease), Now::read)
+    pub(crate) fn new(store: S, known: KnownHead, lease: Duration) -> Result<Self, StoreError> {
+        Self::begin(store, known, Settings::new(lease), Now::read)
     }
 
     /// The longest lease that a gate may hold, from this run or an earlier one.
@@ -111,10 +113,16 @@ impl<S: Storage + Send + 'static> Driver<S> {
 }
 
 impl<S: Storage> Driver<S> {
-    fn begin(mut store: S, settings: Settings, now: impl Fn() -> Now) -> Result<Self, StoreError> {
+    fn begin(
+        mut store: S,
+        known: KnownHead,
+        settings: Settings,
+        now: impl Fn() -> Now,
+    ) -> Result<Self, StoreError> {
         let herald = Arc::default();
-        let state = State::Serving(Box::new(Run::begin(&mut store, settings, &herald, &[], now)?));
-        Ok(Self { store, settings, state, owed: OwedStops::default(), herald })
+        let run = Run::begin(&mut store, &known, settings, &herald, &[], now)?;
+        let state = State::Serving(Box::new(run));
+        Ok(Self { store, known, settings, state, owed: OwedStops::default(), herald })
     }
 
     /// One step, or one move towards recovery. It breaks when the driver has been stopped.
@@ -131,14 +139,14 @@ impl<S: Storage> Driver<S> {
         let flow = if run.is_stopping() { Break(()) } else { Continue(()) };
         self.owed = run.owed_stops();
         // Dropping the run ends every stream.
-        self.state = State::Failed(Failure::of(&error, host.now()));
+        self.fail(&error, None, host.now());
         self.herald.lose_track();
         flow
     }
 
     /// Dropping a job or a downlink tells its sender.
     fn recover(&mut self, failure: Failure, host: &mut impl Host) -> ControlFlow<()> {
-        let Failure { retry_at, is_damage } = failure;
+        let retry_at = failure.retry_at;
         match host.next(retry_at.since(host.now().clock)) {
             Some(Input::Job(Job::Stop)) => return Break(()),
             Some(Input::Job(Job::Write(write))) => {
@@ -150,41 +158,38 @@ impl<S: Storage> Driver<S> {
             _ => {}
         }
         if host.now().clock >= retry_at {
-            let owed = &self.owed.requests;
-            let run = Run::begin(&mut self.store, self.settings, &self.herald, owed, || host.now());
-            self.state = match run {
+            let Self { store, known, settings, herald, owed, .. } = self;
+            let begin =
+                |store| Run::begin(store, known, *settings, herald, &owed.requests, || host.now());
+            match store.reopen().and_then(|()| begin(store)) {
                 Ok(run) => {
                     self.owed = OwedStops::default();
                     tracing::info!("the store has recovered");
-                    State::Serving(Box::new(run))
+                    self.state = State::Serving(Box::new(run));
                 }
-                Err(error) => {
-                    let failure = Failure::of(&error, host.now());
-                    if failure.is_damage && !is_damage {
-                        tracing::error!(%error, "the store answers, but cannot be trusted");
-                    } else {
-                        tracing::debug!(%error, "the store is still failing");
-                    }
-                    State::Failed(failure)
-                }
-            };
+                Err(error) => self.fail(&error, Some(failure), host.now()),
+            }
         }
         Continue(())
+    }
+
+    fn fail(&mut self, error: &StoreError, earlier: Option<Failure>, now: Now) {
+        self.known.note_failure(error);
+        let kind = discriminant(error);
+        if error.is_damage() && earlier.is_none_or(|earlier| earlier.kind != kind) {
+            tracing::error!(%error, "the store cannot be trusted; see `haltgate restore`");
+        } else {
+            tracing::debug!(%error, "the store is failing");
+        }
+        self.state = State::Failed(Failure { retry_at: now.clock + RETRY_PERIOD, kind });
     }
 }
 
 #[derive(Clone, Copy)]
 struct Failure {
     retry_at: Instant,
-    /// Unlike an outage it needs a person, so one that follows an outage is logged too.
-    is_damage: bool,
-}
-
-impl Failure {
-    fn of(error: &StoreError, now: Now) -> Self {
-        let is_damage = matches!(error, StoreError::Damaged(_));
-        Self { retry_at: now.clock + RETRY_PERIOD, is_damage }
-    }
+    /// Damage needs a person, so each new kind of it is logged.
+    kind: Discriminant<StoreError>,
 }
 
 impl Settings {

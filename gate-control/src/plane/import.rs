@@ -30,6 +30,7 @@ impl Plane {
         rows: &[(ImportRow, Digest)],
         now: Now,
     ) -> Result<()> {
+        self.check_room()?;
         if earlier > 0 {
             self.check_uninterrupted()?;
         }
@@ -79,6 +80,7 @@ impl Plane {
             Importer::Peer { until } => now >= until,
         };
         is_unattended
+            && self.has_room
             && self.ledger.tree().staged().len() > 0
             && self
                 .sessions

@@ -40,7 +40,7 @@ pub(crate) use self::session::{Dismissal, Recollection, SessionId};
 use self::sharing::Checkpoint;
 use self::usage::Usage;
 use crate::ledger::{Change, Decision, Digest, Entry, Event, GateId, Ledger, Request};
-use crate::problem::Result;
+use crate::problem::{Result, refuse};
 
 /// Housekeeping runs at least this often.
 const TICK: Duration = Duration::from_millis(100);
@@ -93,6 +93,9 @@ pub(crate) struct Plane {
     /// This replica's own, until its start is logged.
     starting: Option<Duration>,
     pace: Pace,
+    /// Without it, the log takes only operators' stops, deadlines and starts. Leases go on, but no
+    /// gate is enrolled and no token is lent.
+    pub(crate) has_room: bool,
     /// When every lease from before the latest start has run out.
     inherited_fence: Instant,
     /// Gates are sent at least this revision at once, because a write waits for them.
@@ -130,6 +133,7 @@ impl Plane {
             lease,
             starting: Some(lease),
             pace,
+            has_room: true,
             inherited_fence,
             awaited: 0,
             sessions: BTreeMap::new(),
@@ -164,6 +168,10 @@ impl Plane {
     }
 
     pub(crate) fn handle_write(&mut self, request: &Request, now: Now) -> Result<Written> {
+        let is_agent = self.ledger.tree().with_digest(&request.credential).is_some();
+        if is_agent || !request.command.is_stop() {
+            self.check_room()?;
+        }
         self.record_due(now);
         self.log_usage_before(&request.command, now);
         let decision = self.ledger.execute(request, now.wall)?;
@@ -191,11 +199,13 @@ impl Plane {
         {
             self.record(now, [Event::LeaseSettled]);
         }
-        self.review_roster(now);
-        self.record_orphans(now);
-        self.advance_import(now);
-        self.lend(now.clock);
-        self.log_usage_due(now);
+        if self.has_room {
+            self.review_roster(now);
+            self.record_orphans(now);
+            self.advance_import(now);
+            self.lend(now.clock);
+            self.log_usage_due(now);
+        }
         std::mem::take(&mut self.journal)
     }
 
@@ -235,6 +245,17 @@ impl Plane {
             .map(|due| due.duration_since(now.wall).try_into().unwrap_or_default());
         let fences = self.waits.values().map(|wait| wait.review_at.since(now.clock));
         fences.chain(timer).fold(TICK, Duration::min)
+    }
+
+    fn check_room(&self) -> Result<()> {
+        if !self.has_room {
+            refuse!(
+                Unavailable,
+                "the control plane's disk is full, and the room that is left is kept for \
+                 operators' stops; make room, and try again"
+            );
+        }
+        Ok(())
     }
 
     /// When a gate can no longer hold a lease that was granted before `now`.

@@ -11,7 +11,7 @@ use super::StartError;
 use crate::api::types::Role;
 use crate::ledger::{Digest, Event, Ledger};
 use crate::secret;
-use crate::store::{Folder, Head, Store, StoreError};
+use crate::store::{Folder, Head, KnownHead, Store, StoreError};
 
 /// Each gets a token, in a file named after it, at the first start.
 pub(super) const FIRST_ROLES: [Role; 2] = [Role::Admin, Role::Gate];
@@ -24,7 +24,7 @@ pub(super) fn lock(data: &Path) -> Result<Folder, StartError> {
 }
 
 /// Opens the folder's store, founding one at the first start.
-pub(super) fn open(folder: &Folder) -> Result<Store, StartError> {
+pub(super) fn open(folder: &Folder) -> Result<(Store, KnownHead), StartError> {
     if !folder.store().exists() {
         if folder.origin().exists() {
             return Err(StartError::OnEtcd(folder.path().to_owned()));
@@ -37,7 +37,9 @@ pub(super) fn open(folder: &Folder) -> Result<Store, StartError> {
     }
     // One left by a crash could hold text that is later erased.
     Folder::discard(&folder.backup())?;
-    Store::open(&folder.store()).map_err(|error| StartError::store(&folder.store(), error))
+    let unusable = |error| StartError::store(&folder.store(), error);
+    let known = KnownHead::read(folder.known_head()).map_err(unusable)?;
+    Ok((Store::serve(&folder.store()).map_err(unusable)?, known))
 }
 
 fn found(folder: &Folder) -> Result<(), StoreError> {
@@ -45,6 +47,7 @@ fn found(folder: &Folder) -> Result<(), StoreError> {
     let store = Store::create(&folder.draft())?;
     finish(store, &mut Ledger::default(), Head::default(), first_events(folder)?)?;
     Folder::journals(&folder.store()).try_for_each(|journal| Folder::discard(&journal))?;
+    Folder::discard(&folder.known_head())?;
     folder.adopt(&folder.draft())?;
     announce_tokens(folder);
     Ok(())

@@ -36,6 +36,11 @@ pub enum StartError {
         path.display()
     )]
     Damaged { path: PathBuf, cause: String },
+    #[error(
+        "{} is not served: {cause}; serve a backup only through `haltgate restore`, which quarantines its grants",
+        path.display()
+    )]
+    RolledBack { path: PathBuf, cause: String },
     #[error("{} is from a newer Haltgate ({cause}) and was left as it is; upgrade haltgate", path.display())]
     Newer { path: PathBuf, cause: String },
     #[error(
@@ -81,6 +86,7 @@ impl StartError {
         let (path, cause) = (path.to_owned(), error.to_string());
         match error {
             StoreError::Damaged(_) => Self::Damaged { path, cause },
+            StoreError::WentBack(_) | StoreError::Replaced => Self::RolledBack { path, cause },
             StoreError::Newer(_) => Self::Newer { path, cause },
             #[cfg(feature = "etcd")]
             StoreError::Etcd(_) => Self::Etcd(cause),

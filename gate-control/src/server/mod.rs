@@ -30,7 +30,7 @@ use crate::driver::{Driver, Handle};
 #[doc(hidden)]
 pub use crate::plane::with_drift;
 pub use crate::store::{EtcdLogin, EtcdOptions};
-use crate::store::{Folder, Location, Storage, StoreError};
+use crate::store::{Folder, KnownHead, Location, Storage, StoreError};
 use crate::webhooks::{Courier, Receiver};
 
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_millis(500);
@@ -203,14 +203,14 @@ impl Server {
 }
 
 fn drive(
-    store: impl Storage + Send + 'static,
+    (store, known): (impl Storage + Send + 'static, KnownHead),
     lease: Duration,
     folder: &Folder,
     runtime: &tokio::runtime::Runtime,
     metrics: &api::Metrics,
     unusable: impl Fn(StoreError) -> StartError,
 ) -> Result<(Handle, thread::JoinHandle<()>), StartError> {
-    let driver = Driver::new(store, lease).map_err(unusable)?;
+    let driver = Driver::new(store, known, lease).map_err(unusable)?;
     let noted = folder.note_lease(driver.longest_lease());
     noted.map_err(|error| StartError::store(folder.path(), error))?;
     Ok(driver.spawn(runtime.handle().clone(), metrics.clone())?)

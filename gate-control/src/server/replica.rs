@@ -8,9 +8,12 @@ use super::StartError;
 use super::data::{FIRST_ROLES, announce_tokens, first_events};
 use crate::ledger::Ledger;
 use crate::store::etcd::Etcd;
-use crate::store::{EtcdOptions, Folder, Lineage, StoreError};
+use crate::store::{EtcdOptions, Folder, KnownHead, Lineage, StoreError};
 
-pub(super) fn join(folder: &Folder, options: &EtcdOptions) -> Result<Etcd, StartError> {
+pub(super) fn join(
+    folder: &Folder,
+    options: &EtcdOptions,
+) -> Result<(Etcd, KnownHead), StartError> {
     if folder.store().exists() {
         return Err(StartError::OnSqlite(folder.path().to_owned()));
     }
@@ -28,7 +31,7 @@ pub(super) fn join(folder: &Folder, options: &EtcdOptions) -> Result<Etcd, Start
         _ => return Err(StartError::NotInEtcd(folder.path().to_owned())),
     };
     settled.map_err(unusable(options))?;
-    Ok(store)
+    Ok((store, KnownHead::read(folder.known_head()).map_err(unusable(options))?))
 }
 
 pub(super) fn unusable(options: &EtcdOptions) -> impl Fn(StoreError) -> StartError {
@@ -38,6 +41,7 @@ pub(super) fn unusable(options: &EtcdOptions) -> impl Fn(StoreError) -> StartErr
 /// Returns the lineage of the store that was founded, which may be another replica's.
 fn propose(folder: &Folder, store: &Etcd) -> Result<Lineage, StoreError> {
     Folder::blank(&folder.draft())?;
+    Folder::discard(&folder.known_head())?;
     let changes = first_events(folder)?.into_iter().map(Into::into).collect();
     let mut ledger = Ledger::default();
     let first = ledger.record(Timestamp::now(), changes);

@@ -34,6 +34,7 @@ pub fn restore(backup: &Path, data: &Path) -> Result<Restored, StartError> {
     let mut adopt = || {
         restored.replaced = set_aside(&folder, history)?;
         folder.adopt(&folder.restoring())?;
+        Folder::discard(&folder.known_head())?;
         Folder::discard(&folder.origin())
     };
     adopt().map_err(|error| StartError::store(data, error))?;
@@ -63,6 +64,7 @@ pub fn restore_to_etcd(
             folder.note_lineage(crate::store::Lineage::of(&store.load()?.0))?;
             destination.fill(&store)?;
             store.close()?;
+            Folder::discard(&folder.known_head())?;
             Ok(Folder::discard(&folder.restoring())?)
         };
         fill().map_err(unusable(etcd))?;

@@ -48,6 +48,10 @@ impl Folder {
         self.path.join("backup.tmp")
     }
 
+    pub(crate) fn known_head(&self) -> PathBuf {
+        self.path.join("head")
+    }
+
     pub(crate) fn token(&self, name: &str) -> PathBuf {
         self.path.join(format!("{name}.token"))
     }
@@ -68,11 +72,13 @@ impl Folder {
 
     /// The files that SQLite keeps beside a database.
     pub(crate) fn journals(database: &Path) -> impl Iterator<Item = PathBuf> {
-        ["-wal", "-shm", "-journal"].into_iter().map(|suffix| {
-            let mut name = database.as_os_str().to_owned();
-            name.push(suffix);
-            name.into()
-        })
+        ["-wal", "-shm", "-journal"].into_iter().map(|suffix| Self::beside(database, suffix))
+    }
+
+    pub(crate) fn beside(database: &Path, suffix: &str) -> PathBuf {
+        let mut name = database.as_os_str().to_owned();
+        name.push(suffix);
+        name.into()
     }
 
     pub(crate) fn discard(path: &Path) -> io::Result<()> {
@@ -89,6 +95,10 @@ impl Folder {
 
     /// Kept outside the store too, since a restore needs it most when the store is unreadable.
     pub(crate) fn note_lease(&self, lease: Duration) -> io::Result<()> {
+        // Writing it again would take room, and a start must not need any.
+        if self.noted_lease() == Some(lease) {
+            return Ok(());
+        }
         Self::write_line(&self.path.join("lease"), &humantime::format_duration(lease).to_string())
     }
 

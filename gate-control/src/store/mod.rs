@@ -8,7 +8,7 @@ mod erasure;
 pub(crate) mod etcd;
 mod etcd_options;
 mod folder;
-#[cfg(feature = "etcd")]
+mod known_head;
 mod lineage;
 mod seal;
 mod sqlite;
@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::etcd_options::{EtcdLogin, EtcdOptions};
 pub(crate) use self::folder::Folder;
-#[cfg(feature = "etcd")]
+pub(crate) use self::known_head::KnownHead;
 pub(crate) use self::lineage::Lineage;
 pub(crate) use self::seal::Sealed;
 pub(crate) use self::sqlite::Store;
@@ -35,6 +35,10 @@ const PAGE_BYTES: usize = 128 << 10;
 pub(crate) enum StoreError {
     #[error("{0}")]
     Damaged(String),
+    #[error("it has gone back to an older store, which lacks revision {0} and may lack stops")]
+    WentBack(u64),
+    #[error("its file was replaced while it was in use, so stops may be missing")]
+    Replaced,
     #[error("its format is {0}, and this version of Haltgate reads up to {FORMAT}")]
     Newer(i64),
     #[error(transparent)]
@@ -44,6 +48,13 @@ pub(crate) enum StoreError {
     Etcd(String),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl StoreError {
+    /// Whether it takes a person to mend it, unlike an outage.
+    pub(crate) fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged(_) | Self::WentBack(_) | Self::Replaced)
+    }
 }
 
 impl From<serde_json::Error> for StoreError {

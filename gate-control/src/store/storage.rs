@@ -64,6 +64,16 @@ pub(crate) trait Storage: Debug {
     /// Removes what copies of erased text remain. Called after every step.
     fn scrub(&mut self) -> Result<()>;
 
+    /// False once the room that is left is kept for stops. A shared store keeps none.
+    fn has_room(&mut self) -> bool {
+        true
+    }
+
+    /// Forgets what it has cached of its files. Called before each load that follows a failure.
+    fn reopen(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether other replicas may append too.
     fn is_shared(&self) -> bool {
         false

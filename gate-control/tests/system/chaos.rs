@@ -22,8 +22,9 @@ fn every_scenario_holds_and_uses_none_of_the_users_settings() {
     let play = |scenario: &str| {
         let mut command = haltgate();
         // Unoptimised, the heartbeats of 48 gates at the default lease take much of a core, and a
-        // restart can outlast the leases that it should inherit.
-        let lease = if matches!(scenario, "reconnect-storm" | "restart") { "2s" } else { "500ms" };
+        // new process can take longer to start than the leases that it should overlap.
+        let is_slow = matches!(scenario, "reconnect-storm" | "restart" | "cloned-gate");
+        let lease = if is_slow { "2s" } else { "500ms" };
         command.args(["chaos", scenario, "--lease", lease, "--json"]).env("TMPDIR", scratch.path());
         command.env("HALTGATE_URL", &url).env("HALTGATE_TOKEN", "hg_theirs");
         command.env("HALTGATE_OUTAGE_GRACE", "never").env("HALTGATE_CERT_FILE", "absent.pem");
@@ -48,8 +49,8 @@ fn every_scenario_holds_and_uses_none_of_the_users_settings() {
 
     thread::scope(|scope| {
         for group in [
-            ["reconnect-storm", "kill"].as_slice(),
-            &["flapping-link", "freeze", "black-hole"],
+            ["reconnect-storm", "kill", "rolled-back-store"].as_slice(),
+            &["flapping-link", "freeze", "black-hole", "cloned-gate"],
             &["one-way-partition", "delayed-heartbeats", "restart", "frozen-gate"],
         ] {
             scope.spawn(|| group.iter().copied().for_each(play));

@@ -71,7 +71,42 @@ fn two_hundred_kills_during_writes_lose_no_acknowledged_write() {
 }
 
 #[test]
-fn full_disk_is_named_gives_no_receipt_and_gates_deny_until_there_is_room() {
+fn full_disk_refuses_other_writes_first_and_stores_stops_across_a_restart() {
+    let (mut plane, disk) = (Plane::new(LONG_LEASE), Preload::disk_that_allocates());
+    plane.launch(disk.govern(&mut plane.serve()));
+    let [key, other_key] = ["agent", "other"].map(|it| plane.admin().create(it));
+    let (admin, gate) = (plane.admin(), plane.gate("gate"));
+    let (permit, bystander) = (admit(&gate, &key), admit(&gate, &other_key));
+
+    disk.set(1);
+    let mut creations = (0..10_000).map(|it| (it, admin.try_create(&format!("g{it}"), json!({}))));
+    let (created, refused) = creations.find(|(_, answer)| !answer.is_success()).unwrap();
+    let refused = refused.problem();
+    assert!(refused.code == Code::Unavailable && refused.message.contains("disk is full"));
+
+    for name in (0..created.min(100)).map(|it| format!("g{it}")).chain(["agent".to_owned()]) {
+        assert!(admin.act(&name, "revoke").complete);
+    }
+    assert_eq!(permit.check(), Verdict::Deny(Reason::Revoked));
+    assert_eq!(bystander.check(), Verdict::Allow);
+    assert!(plane.log().contains("only stops are stored"));
+
+    plane.kill();
+    // Room for SQLite's index alone, which it frees and takes again at each start.
+    disk.set(32 << 10);
+    plane.launch(disk.govern(&mut plane.serve()));
+    assert_eq!(plane.admin().show("agent").state, State::Revoked);
+    assert_eq!(plane.admin().try_create("more", json!({})).code(), Code::Unavailable);
+    assert!(plane.admin().act("other", "pause").complete);
+
+    disk.set(0);
+    plane.admin().create("more");
+    assert_eq!(plane.admin().show(&format!("g{}", created - 1)).owner, "ada");
+    assert!(plane.admin().verify().valid);
+}
+
+#[test]
+fn full_disk_with_no_reserve_is_named_gives_no_receipt_and_gates_deny_until_there_is_room() {
     let (plane, disk) = Plane::on_faulty_disk(SHORT_LEASE);
     let [key, later_key, other_key] =
         ["agent", "later", "other"].map(|it| plane.admin().create(it));

@@ -1,7 +1,6 @@
 //! Gates that were away, and stores that have gone back in time.
 
 use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use gate_control::api::types::State;
@@ -39,7 +38,7 @@ fn gate_that_was_away_through_a_snapshot_and_a_restart_finds_the_grant_revoked()
 }
 
 #[test]
-fn old_copy_of_the_store_leaves_running_gates_stale_and_saying_why() {
+fn old_copy_of_the_whole_folder_leaves_running_gates_stale_and_saying_why() {
     let mut plane = Plane::start(SHORT_LEASE);
     let [revoked_key, kept_key] = ["revoked", "kept"].map(|name| plane.admin().create(name));
     let (gate, link) = (plane.gate("gate"), plane.link());
@@ -132,11 +131,4 @@ fn snapshot_revision(plane: &Plane) -> u64 {
     let query = "SELECT value ->> '$.meta.revision' FROM snapshot WHERE key = 'meta'";
     let database = rusqlite::Connection::open(plane.database()).unwrap();
     database.query_row(query, [], |row| row.get(0)).unwrap()
-}
-
-fn copy_folder(from: &Path, to: &Path) {
-    fs::create_dir(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
-    }
 }

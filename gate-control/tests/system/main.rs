@@ -15,6 +15,7 @@ mod bounds;
 mod budgets;
 mod chaos;
 mod clock;
+mod clones;
 mod data_folder;
 mod delegation;
 mod diagnosis;
@@ -33,6 +34,7 @@ mod records;
 mod recovery;
 #[cfg(feature = "etcd")]
 mod replicas;
+mod rollbacks;
 mod stops;
 mod support;
 mod tls;

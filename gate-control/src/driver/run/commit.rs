@@ -3,7 +3,7 @@
 use super::{Result, Run};
 use crate::ledger::{Entry, Event};
 use crate::plane::{Now, Plane};
-use crate::store::{Appended, Head, Storage, StoreError};
+use crate::store::{Appended, Head, Lineage, Storage, StoreError};
 
 /// What a step knows of the store's head, should it have nothing to append.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,7 +37,7 @@ impl Run {
             if must_read_head || !entries.is_empty() {
                 self.head_read_at = began.clock;
                 match store.append(self.head, &entries)? {
-                    Appended::At(head) => self.head = head,
+                    Appended::At(head) => self.advance_to(head),
                     Appended::Overtaken { entries, head } => {
                         self.follow(&entries, head, now())?;
                         freshness = Freshness::HasReadHead;
@@ -74,8 +74,13 @@ impl Run {
         }
         self.plane.follow(entries, head.1, now.clock);
         entries.iter().for_each(|entry| self.herald.observe(entry));
-        self.head = head;
+        self.advance_to(head);
         Ok(())
+    }
+
+    fn advance_to(&mut self, head: Head) {
+        self.head = head;
+        self.known.advance(Lineage::of(self.plane.ledger()), head);
     }
 }
 
@@ -87,7 +92,9 @@ pub(super) fn trace(entry: &Entry) {
     }
     for change in &entry.changes {
         match &change.event {
-            Event::GateEnrolled { gate, name, .. } => tracing::info!(%gate, ?name, "a gate enrolled"),
+            Event::GateEnrolled { gate, name, .. } => {
+                tracing::info!(%gate, ?name, "a gate enrolled")
+            }
             Event::GateStruckOff { gate } => tracing::warn!(%gate, "struck off a silent gate"),
             Event::GateClosed { gate } => tracing::info!(%gate, "a gate closed"),
             _ => {}

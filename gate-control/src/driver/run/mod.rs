@@ -21,7 +21,7 @@ use super::step::{Outcomes, Step};
 use super::{Host, Progress, Settings, Traffic, View};
 use crate::ledger::{Entry, Request};
 use crate::plane::{Now, Plane, Recollection, SessionId, WaitId};
-use crate::store::{Head, Storage, StoreError};
+use crate::store::{Head, KnownHead, Storage, StoreError};
 
 /// How long a stop lets waiting writes finish.
 const DRAIN: Duration = Duration::from_secs(5);
@@ -33,6 +33,7 @@ type Result<T> = std::result::Result<T, StoreError>;
 pub(super) struct Run {
     plane: Plane,
     head: Head,
+    known: KnownHead,
     head_read_at: Instant,
     snapshot_at: u64,
     snapshot_after: u64,
@@ -52,6 +53,7 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn begin(
         store: &mut impl Storage,
+        known: &KnownHead,
         settings: Settings,
         herald: &Arc<Herald>,
         owed_stops: &[Request],
@@ -59,12 +61,14 @@ impl Run {
     ) -> Result<Self> {
         let Settings { lease, pace, snapshot_after } = settings;
         let (ledger, head, snapshot_at) = store.load()?;
+        known.check(store, &ledger)?;
         let began = now();
         let plane = Plane::new(ledger, head.1, lease, pace, began);
         let (downlinks, waiting, own_receipts, stop_at, unstored) = Default::default();
         let mut run = Self {
             plane: if store.is_shared() { plane.among_peers(began.clock) } else { plane },
             head,
+            known: known.clone(),
             head_read_at: began.clock,
             snapshot_at,
             snapshot_after,
@@ -77,6 +81,7 @@ impl Run {
             stop_at,
             unstored,
         };
+        run.note_room(store);
         let entries = run.commit(store, Freshness::Enough, now, |plane, now| {
             for problem in owed_stops.iter().filter_map(|it| plane.handle_write(it, now).err()) {
                 tracing::debug!(code = ?problem.code, "refused a stop that had waited for the store");
@@ -135,6 +140,7 @@ impl Run {
         if step.is_told_to_stop {
             self.begin_to_stop(host.now().clock);
         }
+        self.note_room(store);
         let mut outcomes = Outcomes::default();
         let committed = self.listen(store, host, &mut step).and_then(|freshness| {
             let attempt = |plane: &mut Plane, now| outcomes = step.attempt(plane, now);
@@ -250,7 +256,21 @@ impl Run {
         }
     }
 
+    fn note_room(&mut self, store: &mut impl Storage) {
+        match (self.plane.has_room, store.has_room()) {
+            (true, false) => {
+                tracing::error!("the disk is full; only stops are stored until it has room")
+            }
+            (false, true) => tracing::info!("the disk has room again"),
+            _ => return,
+        }
+        self.plane.has_room = !self.plane.has_room;
+    }
+
     fn snapshot(&mut self, store: &mut impl Storage) -> Result<()> {
+        if !self.plane.has_room {
+            return Ok(());
+        }
         self.snapshot_at = self.head.0;
         store.snapshot(self.plane.ledger_mut().take_dirty_rows())
     }

@@ -11,6 +11,7 @@ use super::world::{MILLISECOND, Micros, World};
 use crate::driver::Settings;
 use crate::ledger::tests::START;
 use crate::ledger::{Entry, Event};
+use crate::store::KnownHead;
 
 pub(super) struct Deployment {
     /// For the next start.
@@ -20,6 +21,10 @@ pub(super) struct Deployment {
     pub(super) swaps: u32,
     pub(super) backup: Option<(Disk, Memory)>,
     pub(super) full_until: Micros,
+    /// Until then, only the room that is kept for stops is left.
+    pub(super) short_of_room_until: Micros,
+    /// Whether the store is older than what every server has known.
+    is_rolled_back: bool,
     wall_error: SignedDuration,
     /// Grows with each restore.
     history: u64,
@@ -29,7 +34,7 @@ pub(super) struct Deployment {
 pub(super) enum Swap {
     /// `haltgate restore`.
     Restore,
-    /// The backup is copied over the store, as it never should be.
+    /// Every data folder goes back with the store, so that no server can tell.
     OldCopy,
 }
 
@@ -41,6 +46,8 @@ impl Deployment {
             swaps: 0,
             backup: None,
             full_until: 0,
+            short_of_room_until: 0,
+            is_rolled_back: false,
             wall_error: SignedDuration::ZERO,
             history: 1,
         }
@@ -97,12 +104,50 @@ impl World {
         self.deployment.backup = Some((self.disk.clone(), self.oracle.remember()));
     }
 
+    pub(super) fn is_rolled_back(&self) -> bool {
+        self.deployment.is_rolled_back
+    }
+
+    /// Whether the store has all that was ever committed to its history.
+    pub(super) fn is_store_whole(&self) -> bool {
+        !self.oracle.is_on_old_copy() && !self.is_rolled_back() && self.deployment.swap.is_none()
+    }
+
+    /// Puts the backup under the running servers, if each has acted on something later.
+    pub(super) fn roll_back(&mut self) {
+        if let Some((disk, memory)) = &self.deployment.backup
+            && self.is_store_whole()
+            && self.oracle.is_of_this_history(memory)
+            && self.servers.iter().all(|server| server.published > disk.head().0)
+        {
+            trace!(self, "store: rolled back to {}", disk.head().0);
+            (self.disk, self.deployment.is_rolled_back) = (disk.clone(), true);
+            self.deployment.swaps += 1;
+        }
+    }
+
+    pub(super) fn judge_append(&mut self, server: usize, entries: &[Entry]) {
+        assert!(!self.is_rolled_back(), "server-{server} serves a store that has gone back");
+        if self.servers[server].is_short_of_room {
+            self.trace.count_if(entries.iter().any(Entry::is_stop), Seen::StopStoredInReserve);
+            let enrols = |event: &Event| matches!(event, Event::GateEnrolled { .. });
+            for entry in entries {
+                let is_other_write = entry.header.write.is_some() && !entry.is_stop();
+                let is_needless = is_other_write || entry.events().into_iter().any(enrols);
+                assert!(!is_needless, "{} took the room of stops", describe(entry));
+            }
+        }
+    }
+
     pub(super) fn put_backup_back(&mut self, swap: Swap) {
         trace!(self, "store: {swap:?}");
         let (disk, memory) = self.deployment.backup.clone().unwrap();
         (self.disk, self.deployment.swap) = (disk, None);
         self.deployment.swaps += 1;
+        self.deployment.is_rolled_back = false;
+        self.servers.iter_mut().for_each(|server| server.published = 0);
         if swap == Swap::OldCopy {
+            self.servers.iter_mut().for_each(|server| server.known = KnownHead::default());
             return self.oracle.rolled_back(self.now, memory);
         }
         self.trace.count(Seen::Restored);

@@ -18,6 +18,8 @@ use crate::plane::Pace;
 pub(super) const LEASES: [Micros; 4] =
     [200 * MILLISECOND, 500 * MILLISECOND, 500 * MILLISECOND, 1200 * MILLISECOND];
 
+const MOST_GATES: usize = 5;
+
 pub(super) struct Weather {
     faults: Vec<Fault>,
     /// The longest time from one to the next.
@@ -53,17 +55,21 @@ faults! {
     FreezeLink,
     KillGate,
     CloseGate,
+    /// Another process starts with a gate's identity.
+    CloneGate,
     /// A gate is cut off with a whole lease in hand, and a stop or a budget follows at once.
     Ambush,
     Crash,
     Stall,
     StoreError,
     FullDisk,
+    ShortOfRoom,
     Shutdown,
     ChangeLease,
     StepWallClock,
     Restore,
     OldCopy,
+    RollBack,
     /// The rest need several servers.
     CutOff,
     LoseQuorum,
@@ -102,13 +108,21 @@ impl World {
         for server in &mut self.servers {
             (server.traps, server.cut_off_until, server.deaf_until) = Default::default();
         }
-        self.deployment.full_until = 0;
-        if self.oracle.is_on_old_copy() || self.deployment.swap.is_some() {
+        (self.deployment.full_until, self.deployment.short_of_room_until) = (0, 0);
+        if !self.is_store_whole() {
             self.swap_store(Swap::Restore);
+        }
+        // Clones may have spoilt each other's accounts.
+        for number in Vec::from_iter(self.gates.keys().copied()) {
+            if self.oracle.is_clone(number) {
+                self.strike(Fault::KillGate, number, 0);
+            }
         }
         for number in Vec::from_iter(self.gates.keys().copied()) {
             let gate = self.gate(number);
             (gate.routes, gate.is_stalked, gate.link_frozen_until) = Default::default();
+            // A timer any later than this can make it leave a healthy replica.
+            gate.sluggishness = gate.sluggishness.min(LEASES[0] / 4);
             // Its queue cannot be given its room back.
             if gate.stream.is_some_and(|stream| self.streams[&stream].is_clogged) {
                 self.strike(Fault::Reset, number, 0);
@@ -128,7 +142,7 @@ impl World {
             self.trace.count(Seen::Fault(fault));
             self.strike(fault, gate, time);
         }
-        if self.one_in(4) && !self.oracle.is_on_old_copy() && self.deployment.swap.is_none() {
+        if self.one_in(4) && self.is_store_whole() {
             trace!(self, "store: backed up");
             self.back_up();
         }
@@ -168,11 +182,21 @@ impl World {
                 self.close_gate(number);
                 self.start_engine();
             }
+            Fault::CloneGate => {
+                // Cut off, it cannot hear that its stream has been replaced.
+                gate.is_stalked |= time < lease;
+                if self.gates.len() < MOST_GATES {
+                    let clone = self.clone_gate(number);
+                    self.plan_within(lease / 4, Event::Engine(clone));
+                }
+            }
             Fault::Ambush => gate.is_stalked = true,
             Fault::Crash => self.set_trap(server, Mishap::Crash),
             Fault::Stall => self.set_trap(server, Mishap::Stall(time)),
             Fault::StoreError => self.set_trap(server, Mishap::Error),
             Fault::FullDisk => self.deployment.full_until = until,
+            Fault::ShortOfRoom => self.deployment.short_of_room_until = until,
+            Fault::RollBack => self.roll_back(),
             Fault::Shutdown => self.servers[server].submit(Job::Stop),
             Fault::CutOff => self.servers[server].cut_off_until = until,
             Fault::LoseQuorum => self.servers.iter_mut().for_each(|it| it.cut_off_until = until),
@@ -186,7 +210,9 @@ impl World {
                 let seconds = self.pick(&[-3600, -1, 1, 3600, 8 * 24 * 3600]);
                 self.step_wall_clock(SignedDuration::from_secs(seconds));
             }
-            Fault::OldCopy if !self.oracle.is_on_old_copy() => self.swap_store(Swap::OldCopy),
+            Fault::OldCopy if !self.oracle.is_on_old_copy() && !self.is_rolled_back() => {
+                self.swap_store(Swap::OldCopy)
+            }
             Fault::Restore | Fault::OldCopy => self.swap_store(Swap::Restore),
         }
     }

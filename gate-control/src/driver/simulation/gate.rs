@@ -19,6 +19,8 @@ pub(super) const FAST: u64 = 1010;
 
 pub(super) struct Gate {
     pub(super) replica: Replica,
+    secret: [u8; 16],
+    dials: u64,
     rate: u64,
     uptime_ns: u64,
     pub(super) routes: [Route; 2],
@@ -62,14 +64,36 @@ impl Gate {
 
 impl World {
     pub(super) fn start_gate(&mut self, rate: u64) -> usize {
+        let secret = self.dice.u128(..).to_be_bytes();
+        self.start_gate_as(secret, rate)
+    }
+
+    /// A copy of the gate as it started, which may have dialled as often since. It has no lease.
+    pub(super) fn clone_gate(&mut self, original: usize) -> usize {
+        let Gate { secret, dials, rate, sluggishness, .. } = *self.gate(original);
+        let (number, now) = (self.start_gate_as(secret, rate), self.now);
+        trace!(self, "gate-{number} is a clone of gate-{original}");
+        self.oracle.cloned(original, number);
+        let dials = dials.saturating_sub(self.dice.u64(..3));
+        let clone = self.gate(number);
+        (clone.dials, clone.sluggishness) = (dials, sluggishness);
+        for _ in 0..dials {
+            clone.replica.handle_connected(clone.clock(now));
+            clone.replica.handle_disconnected(LinkError::Silent);
+        }
+        number
+    }
+
+    fn start_gate_as(&mut self, secret: [u8; 16], rate: u64) -> usize {
         let (number, uptime_ns) = (self.gates_started, self.dice.u64(..1 << 50));
         self.gates_started += 1;
         trace!(self, "gate-{number} starts, with a clock that counts {rate} ns in a microsecond");
         let started = Instant::from_nanos(uptime_ns + self.now * rate);
-        let secret = self.dice.u128(..).to_be_bytes();
         let replica = Replica::simulated(&format!("gate-{number}"), secret, started).unwrap();
         let gate = Gate {
             replica: replica.among(self.servers.len()),
+            secret,
+            dials: 0,
             rate,
             uptime_ns,
             routes: Default::default(),
@@ -114,6 +138,10 @@ impl World {
         let dials_at = self.now + self.dice.u64(MILLISECOND..=most);
         let Some(stream) = self.gate(number).stream.take() else { return };
         trace!(self, "gate-{number} loses stream {stream}: {cause:?}");
+        if cause == LinkError::Cloned {
+            assert!(self.oracle.is_clone(number), "gate-{number} was taken for a clone");
+            self.trace.count(Seen::CloneTookANewIdentity);
+        }
         self.send_up(stream, None);
         let gate = self.gate(number);
         gate.inbox.clear();
@@ -146,7 +174,7 @@ impl World {
         if stream.is_none() && now >= dials_at {
             let stream = self.open_stream(number);
             let gate = self.gate(number);
-            gate.stream = Some(stream);
+            (gate.stream, gate.dials) = (Some(stream), gate.dials + 1);
             gate.replica.handle_connected(gate.clock(now));
         }
         if let Err(cause) = self.follow(number) {
@@ -209,7 +237,8 @@ impl World {
         let had_lease = gate.lease_end(self.now).is_some();
         if let Err(error) = gate.replica.handle_message(message, gate.clock(self.now)) {
             let has_gap = gate.stream.is_some_and(|id| self.streams[&id].has_gap);
-            assert!(has_gap, "gate-{number} refused a sound stream: {error}");
+            let is_excused = has_gap || self.oracle.is_clone(number);
+            assert!(is_excused, "gate-{number} refused a sound stream: {error}");
             self.trace.count(Seen::GapNoticed);
             return Err(error);
         }

@@ -47,12 +47,22 @@ impl Machine<'_> {
     }
 
     fn serve(mut self, settings: Settings) -> Micros {
-        let Ok(mut driver) = Driver::begin(self, settings, move || self.now()) else {
-            return self.world().end_process(self.number);
+        let known = self.server().known.clone();
+        let mut driver = match Driver::begin(self, known, settings, move || self.now()) {
+            Ok(driver) => driver,
+            Err(error) => {
+                let world = &mut *self.world();
+                let is_rollback = matches!(error, StoreError::WentBack(_));
+                assert!(!is_rollback || world.is_rolled_back(), "a sound store was refused");
+                world.trace.count_if(is_rollback, Seen::RollbackRefusedAtStart);
+                return world.end_process(self.number);
+            }
         };
         self.server().herald = Arc::clone(&driver.herald);
         while driver.turn(&mut self).is_continue() {}
-        if let State::Serving(run) = &driver.state {
+        if let State::Serving(run) = &driver.state
+            && !self.world().is_rolled_back()
+        {
             // What the next start would load must be what this one knew.
             let world = &mut *self.world();
             let view = run.view(&self, world.clocks(self.number, world.now));
@@ -146,6 +156,9 @@ impl Machine<'_> {
         self.sleep(SYNC_TIME);
         self.pass(sites[0])?;
         self.check_room()?;
+        if self.world().is_rolled_back() {
+            return Err(StoreError::Damaged("its files have changed".to_owned()));
+        }
         write(&mut self.world());
         self.pass(sites[1])
     }
@@ -162,11 +175,17 @@ impl Machine<'_> {
     }
 
     /// The instant at which an append takes effect, or finds that it cannot.
-    fn compare_and_append(&self, head: Head, entries: &[Entry]) -> Appended {
+    fn compare_and_append(&self, head: Head, entries: &[Entry]) -> Result<Appended, StoreError> {
         let world = &mut *self.world();
         let end = world.disk.head();
+        if world.disk.get(head.0).is_none_or(|(_, sealed)| sealed.hash != head.1) {
+            assert!(world.is_rolled_back(), "the driver has lost track of the head");
+            world.trace.count(Seen::RollbackNoticed);
+            return Err(StoreError::Damaged("another program has changed the log".to_owned()));
+        }
         let appended = if head == end {
             if !entries.is_empty() {
+                world.judge_append(self.number, entries);
                 world.append(Some(self.number), entries);
             }
             Appended::At(world.disk.head())
@@ -177,7 +196,7 @@ impl Machine<'_> {
             Appended::Overtaken { entries: newer.collect(), head: end }
         };
         world.servers[self.number].head = world.disk.head().0;
-        appended
+        Ok(appended)
     }
 }
 
@@ -225,6 +244,7 @@ impl Host for Machine<'_> {
 
     fn publish_head(&mut self, Progress { revision, .. }: Progress) {
         assert_eq!(revision, self.server().head, "the published head is not the log's");
+        self.server().published = revision;
     }
 
     fn publish_secrets(&mut self, ledger: &Ledger) {
@@ -260,7 +280,7 @@ impl Storage for Machine<'_> {
             self.check_room()?;
             Site::AfterAppend
         };
-        let appended = self.compare_and_append(head, entries);
+        let appended = self.compare_and_append(head, entries)?;
         self.pass(last_site)?;
         self.travel().map(|()| appended)
     }
@@ -282,6 +302,7 @@ impl Storage for Machine<'_> {
         if self.is_shared() {
             return Ok(());
         }
+        assert!(!self.server().is_short_of_room, "a snapshot took the room of stops");
         self.write([Site::BeforeSnapshot, Site::AfterSnapshot], |world| {
             world.disk.snapshot(rows);
             trace!(world, "store: snapshot at {}", world.disk.snapshot_at());
@@ -302,6 +323,13 @@ impl Storage for Machine<'_> {
     /// Nothing is erased here.
     fn scrub(&mut self) -> Result<(), StoreError> {
         Ok(())
+    }
+
+    fn has_room(&mut self) -> bool {
+        let world = &mut *self.world();
+        let is_short = !world.is_shared() && world.now < world.deployment.short_of_room_until;
+        world.servers[self.number].is_short_of_room = is_short;
+        !is_short
     }
 
     fn is_shared(&self) -> bool {

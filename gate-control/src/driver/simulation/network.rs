@@ -179,7 +179,8 @@ impl World {
             Some(down::Kind::Lease(lease)) => lease.revision,
             _ => 0,
         };
-        assert!(revision <= self.disk.head().0, "revision {revision} left before its commit");
+        let is_committed = revision <= self.disk.head().0 || self.is_rolled_back();
+        assert!(is_committed, "revision {revision} left before its commit");
         let stream = self.streams.get_mut(&id).unwrap();
         let gate = self.gates.get_mut(&stream.gate);
         if gate.is_some_and(|gate| std::mem::take(&mut gate.routes[DOWN].drops_next)) {
@@ -200,15 +201,20 @@ impl World {
     /// The control plane must never accuse a gate that follows the protocol.
     fn explain(&mut self, id: u64, dismissal: Option<Dismissal>) -> LinkError {
         match &dismissal {
-            Some(Dismissal::Replaced) => self.trace.count(Seen::StreamReplaced),
+            Some(Dismissal::Replaced) => {
+                self.trace.count(Seen::StreamReplaced);
+                return LinkError::Cloned;
+            }
             Some(Dismissal::Silent) => self.trace.count(Seen::GateSilent),
             Some(Dismissal::Incompatible(_)) if self.oracle.is_on_old_copy() => {
                 self.trace.count(Seen::OldCopyRefused);
             }
+            Some(Dismissal::Incompatible(_)) if self.is_rolled_back() => {}
             Some(Dismissal::Closed) | None => {}
             Some(other) => {
                 let Stream { gate, has_gap, .. } = self.streams[&id];
-                assert!(has_gap, "gate-{gate} was dismissed without cause: {other:?}");
+                let is_excused = has_gap || self.oracle.is_clone(gate);
+                assert!(is_excused, "gate-{gate} was dismissed without cause: {other:?}");
             }
         }
         LinkError::Unreachable(format!("dismissed: {dismissal:?}"))

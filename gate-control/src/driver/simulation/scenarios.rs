@@ -25,12 +25,66 @@ const AGENT: usize = 1;
 const SIBLING: usize = 3;
 
 #[test]
-fn a_disconnected_gate_is_fenced_only_after_a_lease_and_the_drift_allowance() {
+fn a_disconnected_gate_is_fenced_only_after_its_lease_and_the_drift_allowance() {
     let mut sim = Simulation::serving(2, &[(TEAM, None)]);
+    sim.await_renewal(1);
     sim.strike(Fault::Partition, 1);
+    sim.run_for(100 * MILLISECOND);
     let receipt = sim.order(On(TEAM, Revoke));
     assert_eq!(outcomes(&receipt), [Confirmed, Fenced]);
-    assert_eq!(receipt.gates[1].latency_us.unwrap() / MILLISECOND, 507);
+    assert_eq!(receipt.gates[1].latency_us.unwrap() / MILLISECOND, 406);
+}
+
+#[test]
+fn a_clone_does_not_confirm_for_a_gate_that_is_cut_off() {
+    for servers in [1, 2] {
+        let (mut sim, request, clone) = Simulation::with_a_cut_off_original(servers);
+        sim.order(On(TEAM, Revoke));
+        assert_eq!(sim.world().check(0, request), Verdict::Deny(Reason::Stale));
+        let world = sim.world();
+        assert_eq!(world.gates[&clone].knows, world.oracle.latest());
+    }
+}
+
+#[test]
+fn a_clone_does_not_say_goodbye_for_a_gate_that_is_cut_off_even_across_a_restart() {
+    for servers in [1, 2] {
+        let (mut sim, request, clone) = Simulation::with_a_cut_off_original(servers);
+        sim.world().close_gate(clone);
+        sim.run_for(LEASE / 50);
+        (0..servers).for_each(|server| sim.world().restart(server, LEASE));
+        sim.order(On(TEAM, Revoke));
+        assert_eq!(sim.world().check(0, request), Verdict::Deny(Reason::Stale));
+    }
+}
+
+#[test]
+fn clones_take_different_identities_and_then_both_confirm() {
+    for servers in [1, 2] {
+        let mut sim = Simulation::new(0, LEASE, servers, Trace::default());
+        sim.populate(1, &[(TEAM, None)]);
+        sim.world().clone_gate(0);
+        sim.settle();
+        assert_eq!(outcomes(&sim.order(On(TEAM, Revoke))), [Confirmed; 2]);
+    }
+}
+
+#[test]
+fn a_store_that_is_rolled_back_stays_down_across_a_restart() {
+    for servers in [1, 2] {
+        let mut sim = Simulation::new(0, LEASE, servers, Trace::default());
+        sim.populate(1, &[(TEAM, None)]);
+        sim.world().back_up();
+        sim.order(On(TEAM, Revoke));
+        sim.settle();
+        sim.strike(Fault::RollBack, 0);
+        let fresh = sim.world().start_gate(TRUE);
+        for _ in 0..2 {
+            sim.run_for(4 * LEASE);
+            assert_eq!([0, fresh].map(|gate| sim.lease_end(gate)), [None; 2]);
+            (0..servers).for_each(|server| sim.world().restart(server, LEASE));
+        }
+    }
 }
 
 #[test]
@@ -46,14 +100,14 @@ fn the_drift_allowance_covers_the_longest_lease_on_the_slowest_clock() {
 }
 
 #[test]
-fn writes_wait_for_a_struck_off_gate_for_one_more_lease() {
+fn receipts_name_a_struck_off_gate_for_one_more_lease() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     sim.strike(Fault::Partition, 0);
     sim.wait_for("the gate to be struck off", |sim| {
         sim.read(|view| view.plane.gates(view.now.clock)).filter(|it| it[0].state == "struck_off")
     });
     assert_eq!(outcomes(&sim.order(On(TEAM, Revoke))), [Fenced]);
-    sim.run_for(LEASE / 5);
+    sim.run_for(LEASE + LEASE / 5);
     assert_eq!(outcomes(&sim.order(On(TEAM, Revoke))), []);
 }
 
@@ -76,11 +130,9 @@ fn an_expiry_that_has_fallen_due_reaches_the_gate_before_its_next_lease() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     let in_an_hour = sim.world().deployment.wall(3600 * SECOND);
     sim.order(On(TEAM, Deed::Extend(in_an_hour)));
-    let (request, lease_end) = (sim.admit(0, TEAM), sim.lease_end(0));
+    let request = sim.admit(0, TEAM);
     sim.world().step_wall_clock(SignedDuration::from_hours(1));
-    while sim.lease_end(0) == lease_end {
-        sim.run_for(50);
-    }
+    sim.await_renewal(0);
     assert_eq!(sim.world().check(0, request), Verdict::Deny(Reason::Expired));
 }
 
@@ -213,6 +265,26 @@ impl Simulation {
         let mut sim = Self::new(0, LEASE, 1, Trace::default());
         sim.populate(gates, grants);
         sim
+    }
+
+    /// Gate 0 has a lease and a request, and no link. Its clone has taken its place.
+    fn with_a_cut_off_original(servers: usize) -> (Self, usize, usize) {
+        let mut sim = Self::new(0, LEASE, servers, Trace::default());
+        sim.populate(1, &[(TEAM, None)]);
+        sim.run_for(2 * LEASE);
+        let request = sim.admit(0, TEAM);
+        sim.strike(Fault::Partition, 0);
+        let clone = sim.world().clone_gate(0);
+        sim.wait_for("the clone's lease", |sim| sim.lease_end(clone));
+        assert_eq!(sim.world().check(0, request), Verdict::Allow);
+        (sim, request, clone)
+    }
+
+    fn await_renewal(&mut self, gate: usize) {
+        let before = self.lease_end(gate);
+        while self.lease_end(gate) == before {
+            self.run_for(50);
+        }
     }
 
     fn populate(&mut self, gates: usize, grants: &[(usize, Option<u64>)]) {

@@ -10,7 +10,7 @@ use super::traps::Trap;
 use super::world::{MILLISECOND, Micros, World};
 use crate::driver::{Directory, Herald, Job, Settings, Traffic};
 use crate::plane::{Now, SessionId};
-use crate::store::News;
+use crate::store::{KnownHead, News};
 
 #[derive(Default)]
 pub(super) struct Server {
@@ -22,9 +22,15 @@ pub(super) struct Server {
     pub(super) news: VecDeque<News>,
     pub(super) directory: Directory,
     pub(super) herald: Arc<Herald>,
+    /// Its file, which outlives the process.
+    pub(super) known: KnownHead,
+    /// What the store last told it.
+    pub(super) is_short_of_room: bool,
     pub(super) traps: Vec<Trap>,
     /// The last revision that the store has shown it.
     pub(super) head: u64,
+    /// The last that it has acted on, in this process or an earlier one.
+    pub(super) published: u64,
     /// From a shared store.
     pub(super) cut_off_until: Micros,
     pub(super) deaf_until: Micros,

@@ -20,7 +20,7 @@ mod space;
 mod tests;
 mod transfer;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -55,8 +55,6 @@ pub(crate) struct Etcd {
     space: Arc<Space>,
     appender: Appender,
     recent: RefCell<Recent>,
-    /// Of the last load.
-    lineage: Cell<Option<Lineage>>,
     backlog: Arc<Backlog>,
     ears: Arc<Ears>,
     outbox: Outbox,
@@ -87,7 +85,6 @@ impl Etcd {
             _closer: Closer { spaces: [Arc::clone(&space), bulk], _keeper: alive },
             appender: Appender::default(),
             recent: RefCell::default(),
-            lineage: Cell::default(),
             space,
             backlog,
             ears,
@@ -115,20 +112,6 @@ impl Etcd {
         let cause =
             "a restore into this prefix is under way, or was cut short and must be repeated";
         self.lineage()?.ok_or_else(|| StoreError::Etcd(cause.to_owned()))
-    }
-
-    /// Refuses what has just been loaded, unless it has all that this process had seen before.
-    fn check_succession(&self, loaded: Lineage, (revision, hash): Head) -> Result<()> {
-        let goes_on = match self.lineage.get() {
-            Some(known) if known == loaded => match self.hash_at(revision)? {
-                Some(found) => found == hash,
-                None => revision < self.start()?.0,
-            },
-            known => known.is_none_or(|known| loaded.succeeds(known)),
-        };
-        let cause = "etcd has gone back to an older store, in which stops may be missing; \
-            do not restart replicas on it, but see Recovery in docs/deployment.md";
-        goes_on.then_some(()).ok_or_else(|| StoreError::Damaged(cause.to_owned()))
     }
 
     /// Checks another replica's entries, and takes them in.
@@ -199,12 +182,7 @@ impl Storage for Etcd {
             recent.push(sealed, entry);
         })?;
         recent.head = image.head;
-        let (earlier, lineage) = (self.recent.replace(recent), Lineage::of(&state.ledger));
-        if let Err(error) = self.check_succession(lineage, earlier.head) {
-            self.recent.replace(earlier);
-            return Err(error);
-        }
-        self.lineage.set(Some(lineage));
+        self.recent.replace(recent);
         self.backlog.reset(state.tail_bytes);
         self.backlog.note(&self.recent.borrow().erasures);
         Ok((state.ledger, image.head, image.manifest.head.0))

@@ -7,8 +7,8 @@ use tempfile::TempDir;
 use super::*;
 use crate::chaos::Cluster;
 use crate::ledger::tests::{create, run};
-use crate::store::News;
 use crate::store::conformance::{self, Engine, conformance_suite, numbered};
+use crate::store::{KnownHead, News};
 
 type Fixture = conformance::Fixture<Member>;
 
@@ -138,6 +138,9 @@ fn a_store_that_was_rolled_back_is_not_followed() {
     let mut fixture = Fixture::new();
     let (space, old_head) = (fixture.engine.space(), fixture.head);
     fixture.write(numbered(0..2));
+    let known = KnownHead::default();
+    known.advance(Lineage::of(&fixture.ledger), fixture.head);
+    let refusal = |store: &Etcd| known.check(store, &store.load().unwrap().0).unwrap_err();
     let rollback = put(space.keys.head(), format::encode_head(old_head).unwrap());
     space.write_if(&[], vec![rollback]).unwrap();
 
@@ -152,8 +155,8 @@ fn a_store_that_was_rolled_back_is_not_followed() {
     space.write_if(&[], delete.into()).unwrap();
     let mut newcomer = fixture.engine.open();
     let (mut ledger, head, _) = newcomer.load().unwrap();
-    assert!(fixture.store.load().unwrap_err().to_string().contains("older store"));
+    assert!(refusal(&fixture.store).to_string().contains("older store"));
     let others = Vec::from_iter(numbered(5..9).map(|it| run(&mut ledger, &it).unwrap()));
     newcomer.append(head, &others).unwrap();
-    assert!(fixture.store.load().unwrap_err().to_string().contains("older store"));
+    assert!(refusal(&fixture.store).to_string().contains("older store"));
 }

@@ -2,22 +2,27 @@
 
 #[cfg(feature = "etcd")]
 mod copy;
+mod files;
 mod storage;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Transaction, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::files::Files;
 use super::{FORMAT, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, StoreError, seal};
 use crate::ledger::{ApprovalId, Details, Digest, Entry, GrantId, Ledger, Row, RowKey};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Halt");
+/// A scrub that finds the disk full has rewritten much of the database, so it is not soon repeated.
+const SCRUB_RETRY: Duration = Duration::from_secs(10);
 const INSERT_TEXT: &str = "INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4, ?5)";
 
 impl From<rusqlite::Error> for StoreError {
@@ -33,8 +38,10 @@ impl From<rusqlite::Error> for StoreError {
 #[derive(Debug)]
 pub(crate) struct Store {
     db: Connection,
-    /// Whether the write-ahead log may still hold text that has been erased.
-    unscrubbed: bool,
+    /// Present in a store that is being served.
+    files: Option<Files>,
+    /// Set while the write-ahead log may still hold text that has been erased.
+    scrub_at: Option<Instant>,
     /// Whether a commit waits for the disk.
     is_syncing: bool,
 }
@@ -58,6 +65,22 @@ impl Store {
             (true, format) if format > FORMAT => Err(StoreError::Newer(format)),
             _ => Err(StoreError::Damaged("the file is empty, or not a Haltgate store".to_owned())),
         }
+    }
+
+    /// [`Self::open`], and from then on it watches its files, and keeps room for stops.
+    pub(crate) fn serve(path: &Path) -> Result<Self> {
+        Files::check_pairing(path)?;
+        let store = Self::open(path)?;
+        Ok(Self { files: Some(Files::watch(path, &store.db)?), ..store })
+    }
+
+    pub(crate) fn reopen(&mut self) -> Result<()> {
+        let Some(files) = &mut self.files else { return Ok(()) };
+        files.check_database()?;
+        // Closed first, since the connections of one process share their index of the log.
+        self.db = Connection::open_in_memory()?;
+        *self = Self::serve(&files.database)?;
+        Ok(())
     }
 
     /// Copies the store at `from`, as it was at one instant, into an empty file. Writes go on.
@@ -117,19 +140,31 @@ impl Store {
             head = (sealed.revision, sealed.hash);
         }
         let committed = transaction.commit();
-        self.unscrubbed |= has_erased;
+        if has_erased {
+            self.scrub_at = Some(Instant::now());
+        }
         committed?;
-        self.scrub()?;
+        if !entries.is_empty() {
+            self.note_write()?;
+            self.scrub()?;
+        }
         Ok(head)
     }
 
-    /// Empties the write-ahead log after an erasure. A reader defers that to a later call.
+    /// Empties the write-ahead log after an erasure. A reader or a full disk defers that.
     pub(crate) fn scrub(&mut self) -> Result<()> {
-        if self.unscrubbed {
-            self.unscrubbed =
-                self.db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+        self.check_files()?;
+        if self.scrub_at.is_none_or(|at| Instant::now() < at) {
+            return Ok(());
         }
-        Ok(())
+        match self.empty_wal() {
+            Ok(is_blocked) => self.scrub_at = self.scrub_at.filter(|_| is_blocked),
+            Err(error) if error.sqlite_error_code() == Some(ErrorCode::DiskFull) => {
+                self.scrub_at = Some(Instant::now() + SCRUB_RETRY);
+            }
+            Err(error) => return Err(error.into()),
+        }
+        self.note_write()
     }
 
     /// A copy of a pruned log begins with a row that has a hash and no body.
@@ -178,7 +213,8 @@ impl Store {
                     .execute([key])?,
             };
         }
-        Ok(transaction.commit()?)
+        transaction.commit()?;
+        self.note_write()
     }
 
     pub(crate) fn receipt<T: DeserializeOwned>(&self, revision: u64) -> Result<Option<T>> {
@@ -194,19 +230,35 @@ impl Store {
             (transaction.prepare_cached("REPLACE INTO receipts VALUES (?1, ?2)")?)
                 .execute(params![revision, serde_json::to_string(receipt)?])?;
         }
-        Ok(transaction.commit()?)
+        transaction.commit()?;
+        self.note_write()
     }
 
     /// Leaves the whole store in its one file.
     pub(crate) fn close(mut self) -> Result<()> {
-        self.unscrubbed = true;
-        self.scrub()?;
+        self.check_files()?;
+        self.empty_wal()?;
+        self.db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
         self.db.close().map_err(|(_, error)| error.into())
+    }
+
+    /// Returns whether a reader kept it from finishing.
+    fn empty_wal(&self) -> rusqlite::Result<bool> {
+        self.db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))
+    }
+
+    fn check_files(&mut self) -> Result<()> {
+        self.files.as_mut().map_or(Ok(()), Files::check)
+    }
+
+    fn note_write(&mut self) -> Result<()> {
+        self.files.as_mut().map_or(Ok(()), |files| files.note_write(&self.db))
     }
 
     /// Unless it is synced, it outlives the process, and only the next sync makes it outlive the
     /// machine. That is enough for what the log can replace, or a repeated write can find out again.
     fn begin(&mut self, is_synced: bool) -> Result<Transaction<'_>> {
+        self.check_files()?;
         if self.is_syncing != is_synced {
             self.db.pragma_update(
                 None,
@@ -221,7 +273,7 @@ impl Store {
     fn configure(db: Connection) -> Result<Self> {
         db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;")?;
         // The last run may have died between an erasure and its scrub.
-        Ok(Self { db, unscrubbed: true, is_syncing: true })
+        Ok(Self { db, files: None, scrub_at: Some(Instant::now()), is_syncing: true })
     }
 
     fn first_after(&self, revision: u64) -> Result<Option<Sealed>> {
@@ -273,6 +325,8 @@ fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     let db = Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     // Waiting on another program's lock would only delay heartbeats.
     db.busy_timeout(Duration::from_millis(10))?;
+    // A store that is dropped has failed or been refused, and its files are left as they are.
+    db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     Ok(db)
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Store;
+use super::{Files, Store};
 use crate::ledger::{Digest, Entry, Ledger, Row, RowKey};
 use crate::plane::Record;
 use crate::store::{Appended, Head, Result, Sealed, Storage};
@@ -46,6 +46,14 @@ impl Storage for Store {
 
     fn scrub(&mut self) -> Result<()> {
         self.scrub()
+    }
+
+    fn has_room(&mut self) -> bool {
+        self.files.as_mut().is_none_or(Files::keep_reserve)
+    }
+
+    fn reopen(&mut self) -> Result<()> {
+        self.reopen()
     }
 
     fn close(self) -> Result<()> {

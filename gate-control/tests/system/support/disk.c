@@ -1,5 +1,6 @@
 /* Preloaded into a process, makes its disk full or stalled, as the number in $CONTROL_FILE says:
- * no file may grow past that size, a negative one holds every write, and 0 does neither. */
+ * no file may grow past that size, a negative one holds every write, and 0 does neither.
+ * Unless it is built with ALLOCATES, it is a file system that cannot allocate ahead. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -32,4 +33,16 @@ ssize_t pwrite64(int file, const void *bytes, size_t length, off64_t offset) {
         if ((off64_t)length > room) length = room;
     }
     return syscall(SYS_pwrite64, file, bytes, length, offset);
+}
+
+int posix_fallocate(int file, off_t offset, off_t length) {
+#ifdef ALLOCATES
+    long most = setting();
+    struct stat status;
+    if (fstat(file, &status) != 0) return errno;
+    if (most > 0 && offset + length > most && offset + length > status.st_size) return ENOSPC;
+    return ftruncate(file, offset + length > status.st_size ? offset + length : status.st_size);
+#else
+    return EOPNOTSUPP;
+#endif
 }

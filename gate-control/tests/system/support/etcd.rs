@@ -1,8 +1,10 @@
 //! A real etcd cluster, and replicas on it.
 
+use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
+use etcd_client::{Client, GetOptions, Txn, TxnOp};
 use gate_control::chaos::Cluster;
 use tempfile::TempDir;
 
@@ -41,6 +43,28 @@ impl Etcd {
             replica.restart();
             replica
         })
+    }
+
+    /// Every key, with its value.
+    #[tokio::main(flavor = "current_thread")]
+    pub async fn dump(&self) -> BTreeMap<String, Vec<u8>> {
+        let mut client = Client::connect(self.cluster.urls(), None).await.unwrap();
+        let all = client.get("", Some(GetOptions::new().with_all_keys())).await.unwrap();
+        all.kvs().iter().map(|it| (it.key_str().unwrap().to_owned(), it.value().to_vec())).collect()
+    }
+
+    /// Leaves just these keys, at one instant.
+    pub fn replace_all(&self, keys: &BTreeMap<String, Vec<u8>>) {
+        let surplus = self.dump().into_keys().filter(|key| !keys.contains_key(key));
+        let deletes = surplus.map(|key| TxnOp::delete(key, None));
+        let puts = keys.iter().map(|(key, value)| TxnOp::put(&**key, &**value, None));
+        self.commit(deletes.chain(puts).collect());
+    }
+
+    #[tokio::main(flavor = "current_thread")]
+    async fn commit(&self, operations: Vec<TxnOp>) {
+        let mut client = Client::connect(self.cluster.urls(), None).await.unwrap();
+        client.txn(Txn::new().and_then(operations)).await.unwrap();
     }
 
     pub fn etcdctl(&self) -> Command {

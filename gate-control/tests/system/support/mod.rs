@@ -99,6 +99,13 @@ pub fn drain(permit: &Permit) -> u64 {
     allowed
 }
 
+pub fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+    }
+}
+
 /// The names of the files in or below `folder` that contain `text`.
 pub fn files_containing(folder: &Path, text: &str) -> Vec<String> {
     let mut found = Vec::new();

@@ -20,6 +20,11 @@ impl Preload {
         Self::build(include_str!("disk.c"))
     }
 
+    /// The same, on a file system where room can be kept in reserve.
+    pub fn disk_that_allocates() -> Self {
+        Self::build(concat!("#define ALLOCATES\n", include_str!("disk.c")))
+    }
+
     pub fn govern<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         let path = |name| self.0.path().join(name);
         command.env("LD_PRELOAD", path("library.so")).env("CONTROL_FILE", path("number"))

@@ -37,6 +37,8 @@ pub(super) struct Oracle {
     grant_ids: BTreeMap<GrantId, usize>,
     gate_ids: BTreeMap<GateId, usize>,
     lost_gates: BTreeSet<usize>,
+    /// Gates that share an identity, or did. They share their accounts too, so no count is judged.
+    clones: BTreeSet<usize>,
     /// By gate and grant.
     permits_issued: BTreeMap<(usize, usize), u64>,
     /// By grant, whatever a restore has forgotten.
@@ -140,6 +142,14 @@ impl Oracle {
 
     pub(super) fn was_lost(&self, gate: GateId) -> bool {
         self.gate_ids.get(&gate).is_some_and(|gate| self.lost_gates.contains(gate))
+    }
+
+    pub(super) fn cloned(&mut self, original: usize, clone: usize) {
+        self.clones.extend([original, clone]);
+    }
+
+    pub(super) fn is_clone(&self, gate: usize) -> bool {
+        self.clones.contains(&gate)
     }
 
     pub(super) fn remember(&self) -> Memory {

@@ -30,13 +30,17 @@ impl Oracle {
         if receipt.complete {
             self.promised = self.promised.max(commit.state);
         }
-        if let Order::On(grant, _) = first.order {
+        if let Order::On(grant, _) = first.order
+            && self.clones.is_empty()
+        {
             let truth = self.ever_spent_under(grant);
             assert!(receipt.tokens_spent <= truth, "only {truth} were spent: {receipt:?}");
         }
         for outcome in &receipt.gates {
             assert!(!receipt.complete || outcome.outcome != Outcome::Pending, "{receipt:?}");
             let witness = witnesses.iter().find(|it| it.gate == gate_number(&outcome.gate));
+            // A name cannot say which clone confirmed. Their leases are audited all the same.
+            let witness = witness.filter(|it| !self.is_clone(it.gate));
             if let (Some(witness), Outcome::Confirmed) = (witness, outcome.outcome) {
                 assert!(witness.knows >= commit.state, "it has not applied the write: {outcome:?}");
                 if let Order::On(top, Deed::Pause | Deed::Revoke | Deed::Complete) = first.order {

@@ -37,7 +37,7 @@ impl Oracle {
         self.ever_spent[grant] += tokens;
 
         // An old copy lends again what was spent after it was taken.
-        for level in line(grant).filter(|_| !self.is_on_old_copy()) {
+        for level in line(grant).filter(|_| !self.is_on_old_copy() && self.clones.is_empty()) {
             let budgets = self.excuses(now, knows).map(|it| it.budget(level).unwrap_or(u64::MAX));
             let budget = budgets.max().unwrap();
             let spent = self.spent_under(level, |gate, Tally { metered, unmetered }| {
@@ -56,6 +56,9 @@ impl Oracle {
         &types::Grant { spent, unaccounted, ref name, .. }: &types::Grant,
         running: &[usize],
     ) -> bool {
+        if !self.clones.is_empty() {
+            return false;
+        }
         let truth = self.ever_spent_under(top);
         assert!(spent <= truth, "{name} is charged {spent}, but spent only {truth}");
         let metered = self.spent_under(top, |_, tally| tally.metered);
