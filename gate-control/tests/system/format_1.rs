@@ -1,8 +1,11 @@
-//! A data folder in store format 1 opens whole. The fixture is never rewritten: a later format gets
-//! one of its own. Its keys and tokens were made for it, and open nothing else.
+//! Stores in format 1 open whole. A fixture is never rewritten: a later format gets one of its own.
+//! Its keys and tokens were made for it, and open nothing else.
+//!
+//! Those in `format-1-d80107b` were written by that release, which was then killed. So each has a
+//! snapshot, and a tail that must be replayed.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gate_control::api::types::{
     ApprovalPage, ApprovalState, Cases, Identity, Outcome, PolicyText, Receipt, RunState,
@@ -12,23 +15,44 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// With the secrets that were issued in it, by name.
-fn open() -> (Plane, impl Fn(&str) -> String) {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
-    let mut plane = Plane::new(LONG_LEASE);
-    fs::create_dir(plane.data()).unwrap();
-    for file in fs::read_dir(fixture.join("data")).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), plane.data().join(file.file_name())).unwrap();
+#[test]
+fn data_folders_open_whole() {
+    for name in ["format-1", "format-1-d80107b/sqlite"] {
+        assert_opens_whole(Plane::new(LONG_LEASE), &fixture(name));
     }
-    plane.restart();
-    let secrets: Value =
-        serde_json::from_slice(&fs::read(fixture.join("secrets.json")).unwrap()).unwrap();
-    (plane, move |name: &str| secrets[name].as_str().unwrap().to_owned())
 }
 
 #[test]
-fn grants_tokens_receipts_and_the_trail_are_all_there() {
-    let (plane, secret) = open();
+#[cfg(feature = "etcd")]
+fn store_on_etcd_opens_whole() {
+    use std::collections::BTreeMap;
+
+    use base64::prelude::*;
+
+    let (etcd, fixture) = (Etcd::start(1, &[]), fixture("format-1-d80107b/etcd"));
+    let keys: BTreeMap<String, String> =
+        serde_json::from_slice(&fs::read(fixture.join("keys.json")).unwrap()).unwrap();
+    let decode = |(key, value)| (key, BASE64_STANDARD.decode(value).unwrap());
+    etcd.replace_all(&keys.into_iter().map(decode).collect());
+    assert_opens_whole(etcd.replica(LONG_LEASE), &fixture);
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn assert_opens_whole(mut plane: Plane, fixture: &Path) {
+    copy_folder(&fixture.join("data"), &plane.data());
+    plane.restart();
+    let secrets: Value =
+        serde_json::from_slice(&fs::read(fixture.join("secrets.json")).unwrap()).unwrap();
+    let secret = |name: &str| secrets[name].as_str().unwrap().to_owned();
+    assert_has_grants_tokens_receipts_and_the_trail(&plane, secret);
+    assert_has_approvals_stored_runs_and_the_policy(&plane, secret);
+    assert!(plane.admin().verify().valid);
+}
+
+fn assert_has_grants_tokens_receipts_and_the_trail(plane: &Plane, secret: impl Fn(&str) -> String) {
     let admin = plane.admin();
     for state in ["paused", "revoked", "completed", "archived", "expired", "review_due"] {
         assert_eq!(admin.show(state).state.as_str(), state);
@@ -54,9 +78,7 @@ fn grants_tokens_receipts_and_the_trail_are_all_there() {
     assert_eq!(drain(&admit(&gate, &secret("team/sub"))), 100 - 42);
 }
 
-#[test]
-fn approvals_stored_runs_and_the_policy_are_all_there() {
-    let (plane, secret) = open();
+fn assert_has_approvals_stored_runs_and_the_policy(plane: &Plane, secret: impl Fn(&str) -> String) {
     let (admin, agent) = (plane.admin(), plane.caller(&secret("team")));
     let ApprovalPage { approvals, .. } = admin.get("/v1/approvals").ok::<ApprovalPage>();
     assert_eq!(approvals.len(), 5);
