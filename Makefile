@@ -11,6 +11,8 @@ export PYTHONDONTWRITEBYTECODE :=
 FEATURES := $(if $(ETCD),--features gate-control/etcd)
 # How the Python package and `test-packages` are built. Only `bench` needs `release`.
 PACKAGE_PROFILE := dev
+# The release of vLLM to test on: `make test-engines VLLM=0.35.0`. It replaces any other in VENV.
+VLLM ?= 0.36.0
 
 VENV := $(CACHE)/venv
 BIN := $(VENV)/bin
@@ -21,7 +23,7 @@ UV_INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/py
 TOOLS := $(CACHE)/tools
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: test test-bindings test-console test-engines test-quickstart test-contracts test-packages
+.PHONY: test test-bindings test-console test-engines test-vllm test-quickstart test-contracts test-packages
 .PHONY: lint lint-rust lint-python baselines bench install
 .PHONY: fetch build control-plane python-package vllm engines quickstart
 
@@ -40,6 +42,10 @@ test-console: control-plane python-package
 # promtool as well, and 9 GB of disk.
 test-engines: control-plane engines quickstart
 	$(PYTEST_IN_PAIRS) tests/engines
+
+# vLLM's part of `test-engines`.
+test-vllm: control-plane engines
+	$(PYTEST_IN_PAIRS) tests/engines/test_vllm_*.py
 
 # Downloads the model, and fails if any token follows a stop.
 test-quickstart:
@@ -114,7 +120,7 @@ python-package: $(VENV)/tools
 	MATURIN_PEP517_ARGS="--profile $(PACKAGE_PROFILE)" $(BIN)/pip install --quiet ./gate-python
 
 vllm: $(VENV)/tools
-	tests/engines/setup $(VENV)
+	tests/engines/setup $(VENV) $(VLLM)
 
 engines: python-package vllm
 

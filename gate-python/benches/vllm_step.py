@@ -16,8 +16,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm_loop import Loop
 
 import haltgate
-from haltgate.vllm import _internals
 from haltgate.vllm._calls import Stamp
+from haltgate.vllm._internals import scheduler
 
 RUNNING = 256
 WARM_UP = 100
@@ -30,7 +30,7 @@ def main() -> None:
         with haltgate.Gate.connect(plane.url, plane.gate_token) as gate:
             stamps = [Stamp(gate.admit(key).ticket()).encode() for key in keys]
             for stock in (Scheduler, AsyncScheduler):
-                compare(stock, functools.partial(_internals.gated_scheduler, gate), stamps)
+                compare(stock, functools.partial(scheduler.gated, gate), stamps)
 
 
 def compare(stock: Any, gated: Any, stamps: list[str]) -> None:

@@ -1,8 +1,6 @@
 """What only a scheduler driven by hand can show: stops at exact points, and speculation."""
 
 import functools
-import importlib
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -14,13 +12,13 @@ from vllm.v1.request import RequestStatus
 from vllm_loop import PROMPT, STOP, TOKEN, Loop
 
 import haltgate
-from haltgate.vllm import _internals
 from haltgate.vllm._calls import Stamp
+from haltgate.vllm._internals import scheduler
 
 
 @pytest.fixture(params=[False, True], ids=["sync", "async"])
 def loop(request, gate):
-    return Loop(functools.partial(_internals.gated_scheduler, gate), overlapping=request.param)
+    return Loop(functools.partial(scheduler.gated, gate), overlapping=request.param)
 
 
 @pytest.fixture
@@ -181,6 +179,34 @@ def test_a_grants_pause_does_not_hold_up_vllms_own(plane, loop, stamp):
     assert (loop.tokens("a"), loop.endings("a")) == ([TOKEN] * 2, ["length"])
 
 
+@pytest.mark.skipif(not hasattr(Scheduler, "_can_start_waiting"), reason="new in vLLM 0.36")
+def test_a_paused_request_is_not_counted_as_a_prefill_that_could_start(plane, gate, loop, stamp):
+    grant = plane.grant()
+    request = loop.add("a", stamp(grant))
+    assert loop.scheduler._can_start_waiting(request)
+    grant.act("pause")
+    loop.step()
+    assert not loop.scheduler._can_start_waiting(request)
+    assert spent(gate, grant) == 0
+
+
+def test_a_new_gate_ends_the_old_ones_requests_and_serves_new_ones(plane, gate, loop, stamp):
+    grant = plane.grant(budget=1000)
+    old, new = stamp(grant), stamp(grant)
+    loop.add("running", old)
+    step_until(loop, lambda: loop.tokens("running"))
+    released = loop.tokens("running")
+    gate.close()
+    loop.add("queued", old)
+    with haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S) as replacement:
+        loop.scheduler.replace_gate(replacement)
+        loop.add("new", new, max_tokens=2)
+        drain(loop)
+    assert loop.tokens("running") == released
+    endings = [loop.endings(id_) for id_ in ("running", "queued", "new")]
+    assert endings == [["haltgate:closed"], ["haltgate:closed"], ["length"]]
+
+
 def test_with_every_request_paused_a_step_waits_for_a_change(plane, loop, stamp, monkeypatch):
     grant = plane.grant()
     loop.add("a", stamp(grant))
@@ -200,7 +226,7 @@ def test_an_outage_keeps_memory_for_the_grace_and_then_ends_the_request(plane, o
     grant, loops = plane.grant(), []
     for grace in (PATIENCE_S * 2, 0.5):
         gate = haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace)
-        loop = Loop(functools.partial(_internals.gated_scheduler, gate), overlapping)
+        loop = Loop(functools.partial(scheduler.gated, gate), overlapping)
         permit = gate.admit(grant.key)
         loop.add("a", Stamp(permit.ticket()).encode(), max_tokens=10)
         step_until(loop, lambda loop=loop: loop.tokens("a"))
@@ -257,30 +283,3 @@ def test_if_vllm_stopped_asking_before_it_starts_a_request_no_token_would_leave(
     loop.add("a", stamp(plane.grant()))
     drain(loop)
     assert (loop.tokens("a"), loop.endings("a")) == ([], ["haltgate:internal"])
-
-
-@pytest.mark.parametrize(
-    ("name", "changed", "complaint"),
-    [
-        ("_preempt_request", None, "has no `_preempt_request`"),
-        ("finish_requests", lambda self, ids: [], r"takes \(ids\)"),
-        ("schedule", lambda self: None, "does not use"),
-    ],
-)
-def test_a_changed_hook_is_named(monkeypatch, name, changed, complaint):
-    if changed is None:
-        monkeypatch.delattr(Scheduler, name)
-    else:
-        monkeypatch.setattr(Scheduler, name, changed)
-    with pytest.raises(haltgate.SetupError, match=complaint):
-        _internals.check_hooks()
-
-
-def test_an_untested_version_is_refused_unless_allowed(monkeypatch):
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "9.9.9")
-    monkeypatch.setattr(haltgate.vllm, "_internals", _internals)
-    monkeypatch.delitem(sys.modules, _internals.__name__)
-    with pytest.raises(haltgate.SetupError, match=r"vLLM 9\.9\.9.*Tested versions: 0\.35\.0"):
-        importlib.import_module(_internals.__name__)
-    monkeypatch.setenv("HALTGATE_ALLOW_UNTESTED_VLLM", "1")
-    assert importlib.import_module(_internals.__name__).TESTED

@@ -1,56 +1,71 @@
-"""The real `vllm serve`, with the official clients, under both of its schedulers."""
+"""The real `vllm serve`, with the official clients, under both schedulers and on two ranks."""
 
 import contextlib
 import re
 import signal
 import subprocess
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
-from harness import PATIENCE_S, Plane, until
-from vllm_server import ADMIN_KEY, MIDDLEWARE, SCHEDULER, Server
+from harness import MODEL, Plane, until
+from vllm_server import ADMIN_KEY, ENDLESS, MIDDLEWARE, PROMPT, SCHEDULER, Server, Stream
+from vllm_tools import TOOLS, ToolServer
+from vllm_two_ranks import write_model
 
-PROMPT = "Once upon a time, in a land far away,"
+import haltgate
+
 CHAT = [{"role": "user", "content": "Tell me a very long story."}]
-ENDLESS = 1500
 GRACE_S = 6
-FLAGS = {"sync": "--no-async-scheduling", "async": "--async-scheduling"}
+KINDS = {
+    "async": ["--async-scheduling"],
+    "sync": ["--no-async-scheduling"],
+    "two ranks": ["--tensor-parallel-size=2"],
+}
+#: Prompts, each with how many logprobs it asks for.
+SCORED = {"The capital of France is": 1, "def add(a, b):": 5, "Dear diary, today I": 3}
+SCORED_TOKENS = 30
 
-# What the middleware alone decides does not depend on the scheduler.
-once = pytest.mark.parametrize("server", ["async"], indirect=True)
+
+# What the middleware alone decides does not depend on the engine.
+once = pytest.mark.parametrize("started", ["async"], indirect=True)
+with_tools = pytest.mark.parametrize("started", ["sync"], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    """Started side by side, since starting takes a minute of one core."""
-    with contextlib.ExitStack() as stack:
-        started = {}
-        for name, flag in FLAGS.items():
-            folder = tmp_path_factory.mktemp(name)
-            plane = stack.enter_context(Plane(folder / "data"))
-            env = plane.gate_env | {
-                "HALTGATE_ADMIN_KEY": ADMIN_KEY,
-                "HALTGATE_OUTAGE_GRACE": f"{GRACE_S}s",
-                "VLLM_ENABLE_RESPONSES_API_STORE": "1",
-                "VLLM_SERVER_DEV_MODE": "1",
-            }
-            if name == "sync":
-                # Leaves out Haltgate's plugin, on which no check may depend.
-                env["VLLM_PLUGINS"] = "vllm_on_cpu"
-            server = Server(folder / "log", env, *MIDDLEWARE, *SCHEDULER, flag)
-            started[name] = stack.enter_context(server)
+def tools():
+    with ToolServer() as tools:
+        yield tools
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def started(request, tools, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    with Plane(folder / "data") as plane:
+        flags = [*MIDDLEWARE, *SCHEDULER, *KINDS[request.param], "--enable-prompt-tokens-details"]
+        env = plane.gate_env | {
+            "HALTGATE_ADMIN_KEY": ADMIN_KEY,
+            "HALTGATE_OUTAGE_GRACE": f"{GRACE_S}s",
+            "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+            "VLLM_SERVER_DEV_MODE": "1",
+        }
+        if request.param == "sync":
+            # Leaves out Haltgate's plugin, on which no check may depend.
+            env |= {"VLLM_PLUGINS": "vllm_on_cpu"} | tools.env
+            flags += tools.flags
+        model = write_model(folder / "model") if request.param == "two ranks" else MODEL
+        with Server(folder / "log", env, *flags, model=model) as server:
             server.plane = plane
-        for server in started.values():
             assert server.comes_up(), server.log.read_text()
-        yield started
+            yield server
 
 
-@pytest.fixture(params=FLAGS)
-def server(request, servers):
-    server = servers[request.param]
+@pytest.fixture
+def server(started):
+    server = started
     yield server
     server.plane.start()
     gates = lambda: server.plane.call("gates")["gates"]  # noqa: E731
@@ -58,47 +73,6 @@ def server(request, servers):
     key = server.plane.grant().key
     until(lambda: server.request("GET", "/v1/models", key).is_success, "a lease")
     server.until_idle()
-
-
-class Stream(threading.Thread):
-    """A greedy completion, read in the background."""
-
-    def __init__(self, server, grant, max_tokens=ENDLESS, prompt=PROMPT, **options):
-        super().__init__(daemon=True)
-        self.tokens, self.text, self.finishes, self.error, self.last_at = [], "", [], None, None
-        self.create = lambda: server.client(grant).completions.create(
-            **{"model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-            | options,
-            stream=True,
-            extra_body={"ignore_eos": True, "return_token_ids": True},
-        )
-        self.start()
-
-    def run(self):
-        try:
-            for chunk in self.create():
-                for choice in chunk.choices:
-                    self.last_at = time.monotonic()
-                    self.text += choice.text
-                    self.finishes += [choice.finish_reason] if choice.finish_reason else []
-                    self.tokens += choice.token_ids
-        except openai.APIError as error:
-            self.error = error
-
-    def flowing(self, tokens=3):
-        enough = len(self.tokens) + tokens
-        until(lambda: len(self.tokens) >= enough or not self.is_alive(), "tokens")
-        assert self.is_alive(), self.error
-        return self
-
-    def ended(self):
-        self.join(PATIENCE_S)
-        assert not self.is_alive()
-        return self
-
-    def assert_refused(self, reason):
-        assert self.ended().error is not None
-        assert (self.error.code, self.finishes) == (reason, [])
 
 
 def prompt_tokens(server, prompt=PROMPT):
@@ -309,6 +283,63 @@ def test_a_client_that_leaves_while_paused_frees_its_request(server):
     until(lambda: [(gate["cut"], gate["open"]) for gate in gates()] == [(1, 0)] * 2, "no permits")
 
 
+def scored(server, grant, prompt):
+    return Stream(server, grant, SCORED_TOKENS, prompt, echo=True, logprobs=SCORED[prompt])
+
+
+@pytest.fixture(scope="module")
+def ungated_logprobs(tmp_path_factory):
+    """For each prompt, those of its own tokens and then of its completion's."""
+    with Server(tmp_path_factory.mktemp("ungated") / "log", {}) as server:
+        assert server.comes_up(), server.log.read_text()
+        streams = [scored(server, SimpleNamespace(key="any"), prompt) for prompt in SCORED]
+        return [stream.ended().logprobs for stream in streams]
+
+
+@pytest.mark.parametrize("stop", ["paused", "revoked", "exhausted"])
+def test_every_stream_gets_an_ungated_servers_logprobs_when_one_is_stopped(
+    server, ungated_logprobs, stop
+):
+    prompts = [prompt_tokens(server, prompt) for prompt in SCORED]
+    stopped = server.plane.grant(budget=prompts[0] + 9 if stop == "exhausted" else None)
+    grants = [stopped, server.plane.grant(), server.plane.grant()]
+    # The stopped one comes first in the engine's replies, so the others move up.
+    streams = [scored(server, *each).flowing(1) for each in zip(grants, SCORED, strict=True)]
+    if stop == "paused":
+        stopped.act("pause")
+        streams[-1].flowing()
+        stopped.act("resume")
+    else:
+        if stop == "revoked":
+            stopped.act("revoke")
+        streams[0].assert_refused(stop)
+
+    for stream, prompt, expected in zip(streams, prompts, ungated_logprobs, strict=True):
+        tokens = len(stream.ended().tokens)
+        is_cut = stream is streams[0] and stop != "paused"
+        assert prompt < tokens < len(expected) if is_cut else tokens == len(expected)
+        assert (len(stream.logprobs), len(expected)) == (tokens, prompt + SCORED_TOKENS)
+        # The first has none. Sums round differently in batches of different shapes.
+        for got, wanted in zip(stream.logprobs[1:], expected[1:], strict=False):
+            assert got == pytest.approx(wanted, abs=1e-2)
+
+
+@once
+def test_the_prefix_cache_is_shared_within_a_tree_and_not_between_trees(server):
+    def cached(grant, salt=None):
+        usage = complete(server, grant, 1, prompt=secret, extra_body={"cache_salt": salt}).usage
+        return bool(usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens)
+
+    root, other = server.plane.grant(), server.plane.grant()
+    child = server.plane.grant(parent=root.name)
+    secret = root.name + " word" * 150
+    assert [cached(grant) for grant in (root, child, other)] == [False, True, False]
+    # A client's own salt divides its tree's cache, and leads to no other's.
+    assert [cached(grant, "ours") for grant in (root, child, other)] == [False, True, False]
+    with haltgate.Gate.connect(server.plane.url, server.plane.gate_token, timeout=30) as gate:
+        assert not cached(server.plane.grant(), f"tree-{gate.admit(root.key).tree}:")
+
+
 @once
 def test_scope_is_that_of_the_model_that_runs(server):
     for name in ("m", "alias"):
@@ -322,8 +353,6 @@ def test_scope_is_that_of_the_model_that_runs(server):
 
 @once
 def test_a_client_cannot_borrow_another_grant(server):
-    import haltgate
-
     rich, poor = server.plane.grant(), server.plane.grant(budget=1)
     with haltgate.Gate.connect(server.plane.url, server.plane.gate_token, timeout=30) as gate:
         stamp = f'["{gate.admit(rich.key).ticket()}", null, null]'
@@ -451,6 +480,60 @@ def test_a_background_response_is_gated_after_its_request_has_ended(server):
     started = client.responses.create(model="m", input=CHAT, background=True, temperature=0)
     until(lambda: client.responses.retrieve(started.id).status == "failed", "the response to fail")
     until_spent(grant, 45)
+
+
+def respond_with_tools(server, grant, background):
+    return server.client(grant).responses.create(
+        model="m", input="Hello", tools=TOOLS, max_output_tokens=2, background=background
+    )
+
+
+def until_no_permit_is_open(server, receipt):
+    gates = lambda: server.plane.call(f"receipts/{receipt['id']}")["gates"]  # noqa: E731
+    until(lambda: not any(gate["open"] for gate in gates()), "no permits")
+
+
+@with_tools
+@pytest.mark.parametrize("background", [False, True])
+def test_after_a_revoke_the_server_starts_no_tool(server, tools, background):
+    grant, receipts = server.plane.grant(), []
+    tools.call_tool_after(lambda: receipts.append(grant.act("revoke")))
+    with contextlib.suppress(openai.PermissionDeniedError):
+        respond_with_tools(server, grant, background)
+    until_no_permit_is_open(server, until(lambda: receipts, "the revoke")[0])
+
+    # Another's tool, asked for later, is the only one to run.
+    runs = tools.runs
+    tools.call_tool_after(lambda: None)
+    assert respond_with_tools(server, server.plane.grant(), False).output[0].type == "mcp_call"
+    assert (runs, tools.runs) == (0, 1)
+
+
+@with_tools
+@pytest.mark.parametrize("background", [False, True])
+def test_a_pause_holds_the_servers_next_tool_until_the_resume(server, tools, background):
+    grant, receipts = server.plane.grant(), []
+    tools.call_tool_after(lambda: receipts.append(grant.act("pause")))
+    with ThreadPoolExecutor() as pool:
+        responding = pool.submit(respond_with_tools, server, grant, background)
+        until(lambda: receipts, "the pause")
+        Stream(server, server.plane.grant(), 10).ended()
+        runs = tools.runs
+        grant.act("resume")
+        retrieve = lambda: server.client(grant).responses.retrieve(responding.result().id)  # noqa: E731
+        until(lambda: retrieve().output, "the response")
+    assert (runs, tools.runs, retrieve().output[0].type) == (0, 1, "mcp_call")
+
+
+@with_tools
+def test_a_revoke_cancels_a_background_response_that_waits_for_its_tool(server, tools):
+    grant = server.plane.grant()
+    tools.call_tool_after(tools.may_return.clear)
+    respond_with_tools(server, grant, background=True)
+    until(lambda: tools.runs, "the tool to start")
+    receipt = grant.act("revoke")
+    until(lambda: tools.abandoned, "the server to give the tool up")
+    until_no_permit_is_open(server, receipt)
 
 
 @once

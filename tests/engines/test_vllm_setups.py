@@ -8,7 +8,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from vllm_server import ENV, MIDDLEWARE, SCHEDULER, START_S, Server
+from harness import until
+from vllm_server import ADMIN_KEY, ENV, MIDDLEWARE, SCHEDULER, START_S, Server, Stream
 
 
 def test_a_server_with_one_flag_exits_and_names_the_other(plane, tmp_path):
@@ -24,10 +25,8 @@ def test_a_server_with_one_flag_exits_and_names_the_other(plane, tmp_path):
 
 def test_offline_generation_and_a_pooling_server_are_gated(plane, tmp_path):
     script = [sys.executable, Path(__file__).with_name("vllm_offline.py"), tmp_path / "seen.json"]
-    capped, free = plane.grant(budget=12), plane.grant()
-    offline = subprocess.Popen(
-        [*script, capped.key, free.key], env=os.environ | ENV | plane.gate_env
-    )
+    keys = [plane.grant(budget=budget).key for budget in (12, None, None)]
+    offline = subprocess.Popen([*script, *keys], env=os.environ | ENV | plane.gate_env)
     flags = [*MIDDLEWARE, *SCHEDULER, "--runner=pooling", "--convert=embed"]
     try:
         with Server(tmp_path / "log", plane.gate_env, *flags) as server:
@@ -46,4 +45,46 @@ def test_offline_generation_and_a_pooling_server_are_gated(plane, tmp_path):
         "capped": [12 - 3, "error", "exhausted"],
         "free": [20, "length", None],
         "outside again": [0, "error", None],
+        "cached": [False, True, False],
+        "cached when shared": [False, True],
     }
+
+
+def test_no_process_has_a_gate_during_a_checkpoint_and_each_has_a_new_one_after(plane, tmp_path):
+    def checkpoint(method, step):
+        return server.request(method, f"/checkpoint/{step}", ADMIN_KEY)
+
+    def connected():
+        return {gate["id"] for gate in plane.call("gates")["gates"] if gate["connected"]}
+
+    def until_prepared():
+        until(lambda: checkpoint("GET", "status").is_success, "the server to be prepared")
+        assert not connected()
+        assert server.request("GET", "/v1/models", grant.key).json()["error"]["code"] == "closed"
+
+    def restore():
+        assert checkpoint("POST", "restore").json() == {"state": "running"}
+        until(lambda: len(connected()) == 3, "the gates of an engine and two API servers")
+        key = plane.grant().key
+        until(lambda: server.request("GET", "/v1/models", key).is_success, "a lease")
+        return connected()
+
+    flags = ["--api-server-count=2", "--enable-sleep-mode", "--checkpoint-prepare-on-startup"]
+    env = plane.gate_env | {"HALTGATE_ADMIN_KEY": ADMIN_KEY}
+    grant = plane.grant(budget=10_000)
+    with Server(tmp_path / "log", env, *MIDDLEWARE, *SCHEDULER, *flags) as server:
+        assert server.comes_up(), server.log.read_text()
+        until_prepared()
+        before = restore()
+
+        draining = Stream(server, grant, 30).flowing()
+        assert checkpoint("POST", "prepare").is_success
+        until_prepared()
+        assert (len(draining.ended().tokens), draining.finishes) == (30, ["length"])
+        # No restore can spend from a slice that was lent before.
+        assert grant.show()["lent"] == 0
+        assert before.isdisjoint(restore())
+
+        stream = Stream(server, grant).flowing()
+        grant.act("revoke")
+        stream.assert_refused("revoked")

@@ -1,16 +1,22 @@
 """vLLM's real scheduler, driven step by step with made-up model output."""
 
 import os
+import zlib
 from collections import defaultdict, deque
 from functools import cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from harness import MODEL
 from vllm import EngineArgs, SamplingParams
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output import StructuredOutputManager
 
 BLOCK = 16
@@ -34,6 +40,18 @@ def config(overlapping, sequences):
     ).create_engine_config()
 
 
+class Logprobs(NamedTuple):
+    prompt: list
+    sampled: list
+
+
+def made_up_rows(places, width):
+    """Token ids, logprobs and ranks that tell apart every request, position and column."""
+    seeds = np.array([zlib.crc32(repr(place).encode()) % 40_000 for place in places], np.int32)
+    ids = seeds[:, None] + np.arange(width + 1, dtype=np.int32)
+    return ids, -ids.astype(np.float32), seeds
+
+
 class Loop:
     """With `overlapping`, a step is scheduled before the last one's output has come back."""
 
@@ -54,14 +72,24 @@ class Loop:
         self.drafts = []
         self.in_flight = deque()
         self.outputs = defaultdict(list)
+        #: Decodes logprobs as an API server does, once a request has asked for them.
+        self.front_end = OutputProcessor(None, collect_stats=False)
+        self.widths = {}
+        self.results = {}
 
     def speculate(self, drafts):
         """The CPU backend has no drafter to configure, so this tells the scheduler alone."""
         self.drafts = drafts
         self.scheduler.num_spec_tokens = self.scheduler.num_lookahead_tokens = len(drafts)
 
-    def add(self, id_, stamp, max_tokens=5000, prompt=PROMPT, **fields):
-        params = SamplingParams(max_tokens=max_tokens, stop_token_ids=[STOP])
+    def add(self, id_, stamp, max_tokens=5000, prompt=PROMPT, logprobs=None, **fields):
+        asked = {"logprobs": logprobs, "prompt_logprobs": logprobs}
+        params = SamplingParams(max_tokens=max_tokens, stop_token_ids=[STOP], **asked)
+        if logprobs is not None:
+            self.widths[id_] = logprobs
+            sent = EngineCoreRequest(id_, list(prompt), None, params, None, 0, None, None, None)
+            sent.external_req_id = id_
+            self.front_end.add_request(sent, None)
         fields = {"sampling_params": params, "pooling_params": None} | fields
         headers = None if stamp is None else {"haltgate": stamp}
         request = Request(id_, list(prompt), trace_headers=headers, **fields)
@@ -87,12 +115,45 @@ class Loop:
 
     def update(self):
         step, output = self.in_flight.popleft()
+        if self.widths:
+            self.add_logprobs(output)
         for client, reply in self.scheduler.update_from_output(step, output).items():
+            if self.widths:
+                self.decode(reply)
             for each in reply.outputs:
                 self.outputs[each.request_id].append((client, each))
         if self.drafts and self.depth == 1:
             drafts = DraftTokenIds(output.req_ids, [list(self.drafts) for _ in output.req_ids])
             self.scheduler.update_draft_token_ids(drafts)
+
+    def add_logprobs(self, output):
+        """Every row is as wide as the step's widest request, as in vLLM's model runner."""
+        places, starts = [], []
+        for id_, tokens in zip(output.req_ids, output.sampled_token_ids, strict=True):
+            request = self.scheduler.requests.get(id_)
+            done = request.num_output_tokens if request else 0
+            starts.append(len(places))
+            places += [(id_, done + offset) for offset in range(len(tokens))]
+            if id_ in self.widths and request and tokens and not done:
+                prompt = [(id_, -index) for index in range(1, request.num_prompt_tokens)]
+                rows = map(torch.from_numpy, made_up_rows(prompt, self.widths[id_]))
+                output.prompt_logprobs_dict[id_] = LogprobsTensors(*rows)
+        if widths := [self.widths[id_] for id_ in output.req_ids if id_ in self.widths]:
+            output.logprobs = LogprobsLists(*made_up_rows(places, max(widths)), starts)
+
+    def decode(self, reply):
+        reply = MsgpackDecoder(EngineCoreOutputs).decode(MsgpackEncoder().encode(reply))
+        beside = {
+            name: getattr(reply, name) for name in ["packed_logprobs"] if hasattr(reply, name)
+        }
+        for result in self.front_end.process_outputs(reply.outputs, **beside).request_outputs:
+            self.results[result.request_id] = result
+
+    def logprobs(self, id_):
+        result = self.results.get(id_)
+        if result is None:
+            return Logprobs([], [])
+        return Logprobs(list(result.prompt_logprobs), list(result.outputs[0].logprobs))
 
     def step(self):
         while len(self.in_flight) < self.depth:

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import httpx
@@ -16,6 +18,8 @@ MIDDLEWARE = ["--middleware", "haltgate.vllm.Middleware"]
 SCHEDULER = ["--scheduler-cls", "haltgate.vllm.Scheduler"]
 ADMIN_KEY = "a-key-for-the-operator-alone"
 START_S = 500
+PROMPT = "Once upon a time, in a land far away,"
+ENDLESS = 1500
 
 ENV = {
     "DO_NOT_TRACK": "1",
@@ -23,6 +27,7 @@ ENV = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
 }
 ENGINE = {
@@ -35,14 +40,13 @@ ENGINE = {
 
 
 class Server:
-    def __init__(self, log, env, *flags):
+    def __init__(self, log, env, *flags, model=MODEL):
         self.log = Path(log)
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S)
-        command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--enforce-eager"]
+        command = [Path(sys.executable).with_name("vllm"), "serve", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "m", "alias"]
-        command += ["--compilation-config", '{"custom_ops": ["none"]}']
         command += [f"--{name.replace('_', '-')}={value}" for name, value in ENGINE.items()]
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
@@ -106,3 +110,47 @@ class Server:
     def until_idle(self):
         gauges = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
         until(lambda: not any(map(self.metric, gauges)), "the engine to free everything")
+
+
+class Stream(threading.Thread):
+    """A greedy completion, read in the background."""
+
+    def __init__(self, server, grant, max_tokens=ENDLESS, prompt=PROMPT, **options):
+        super().__init__(daemon=True)
+        self.tokens, self.text, self.finishes, self.error, self.last_at = [], "", [], None, None
+        self.logprobs = []
+        self.create = lambda: server.client(grant).completions.create(
+            **{"model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+            | options,
+            stream=True,
+            extra_body={"ignore_eos": True, "return_token_ids": "logprobs" not in options},
+        )
+        self.start()
+
+    def run(self):
+        try:
+            for chunk in self.create():
+                for choice in chunk.choices:
+                    self.last_at = time.monotonic()
+                    self.text += choice.text
+                    self.finishes += [choice.finish_reason] if choice.finish_reason else []
+                    # vLLM echoes the prompt's logprobs only if it is not asked for ids.
+                    self.logprobs += choice.logprobs.top_logprobs if choice.logprobs else []
+                    self.tokens += choice.logprobs.tokens if choice.logprobs else choice.token_ids
+        except openai.APIError as error:
+            self.error = error
+
+    def flowing(self, tokens=3):
+        enough = len(self.tokens) + tokens
+        until(lambda: len(self.tokens) >= enough or not self.is_alive(), "tokens")
+        assert self.is_alive(), self.error
+        return self
+
+    def ended(self):
+        self.join(PATIENCE_S)
+        assert not self.is_alive()
+        return self
+
+    def assert_refused(self, reason):
+        assert self.ended().error is not None
+        assert (self.error.code, self.finishes) == (reason, [])

@@ -2,18 +2,19 @@
 
     vllm serve MODEL --middleware haltgate.vllm.Middleware --scheduler-cls haltgate.vllm.Scheduler
 
-`_internals` alone touches vLLM. It is imported on first use, which is when vLLM's version and
-hooks are checked, so installing this package does nothing to a vLLM that does not ask for it.
+`_internals` has every use of vLLM's private names. It is imported on first use, which is when
+vLLM's version and hooks are checked, so a vLLM that does not ask for gating runs as it would alone.
 """
 
 import contextlib
-import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from haltgate._errors import Denied, SetupError
 from haltgate._native import Gate, Permit
 from haltgate.asgi._middleware import CONNECT_TIMEOUT_S
+from haltgate.vllm import _setups
 from haltgate.vllm._calls import Call, making
 from haltgate.vllm._middleware import Middleware
 
@@ -25,7 +26,7 @@ def Scheduler(*args: Any, **kwargs: Any) -> Any:
     from haltgate.vllm import _internals
 
     # Connected here, in the engine's own process, since vLLM may fork to start it.
-    return _internals.gated_scheduler(Gate.connect(timeout=CONNECT_TIMEOUT_S), *args, **kwargs)
+    return _internals.scheduler.gated(Gate.connect(timeout=CONNECT_TIMEOUT_S), *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def gated(llm: Any, permit: Permit) -> Iterator[None]:
     """
     from haltgate.vllm import _internals
 
-    _internals.gate_offline(llm)
+    _internals.front_end.gate_offline(llm)
     call = Call(permit)
     try:
         with making(call):
@@ -53,14 +54,27 @@ def gated(llm: Any, permit: Permit) -> Iterator[None]:
 
 
 def install_plugin() -> None:
-    """Run by vLLM in each of its processes, so that a half-gated set-up fails more plainly.
+    """Run by vLLM in each of its processes, so that a set-up that cannot be gated fails to start.
 
-    No check depends on it, since `VLLM_PLUGINS` can turn it off.
+    No verdict depends on it, since `VLLM_PLUGINS` can turn it off.
     """
-    if os.environ.get("HALTGATE_TOKEN") or os.environ.get("HALTGATE_TOKEN_FILE"):
+    # Loaded wherever a command line is read, and too slow to import anywhere else.
+    if arguments := sys.modules.get("vllm.engine.arg_utils"):
+        _check_command_lines(arguments.EngineArgs)
+    if _setups.has_token():
         # A server that does ask for gating meets this error again.
         with contextlib.suppress(SetupError):
             from haltgate.vllm import _internals
 
-            _internals.hook_front_end()
-            _internals.require_middleware(Middleware)
+            _internals.front_end.hook()
+
+
+def _check_command_lines(engine_args: Any) -> None:
+    """Every command of vLLM's calls `from_cli_args` before it starts an engine."""
+    from_cli_args = engine_args.from_cli_args.__func__
+
+    def check_and_read(cls: type, args: Any) -> Any:
+        _setups.check_command(args, Middleware)
+        return from_cli_args(cls, args)
+
+    engine_args.from_cli_args = classmethod(check_and_read)

@@ -1,5 +1,6 @@
 """Carries a client's grant from the front end to the scheduler, where no client can write."""
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -9,7 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from haltgate._errors import Denied
 from haltgate._native import Permit
+from haltgate.vllm._salts import salt_of
 
 
 class Stamp(NamedTuple):
@@ -32,8 +35,10 @@ class Call:
 
     def __init__(self, permit: Permit, aliases: Sequence[str] = ()) -> None:
         self.grant = permit.grant_id
-        #: Why the scheduler ended one of its requests, if it did.
+        self.salt = salt_of(permit)
+        #: Why it was ended, if it was.
         self.refusal: str | None = None
+        self._permit = permit
         self._stamp = Stamp(permit.ticket(), next(filter(permit.covers, aliases), None))
         self._beams: dict[bytes, str] = {}
         self._observers: list[Callable[[str], None]] = []
@@ -48,6 +53,42 @@ class Call:
         )
         self._beams[whole] = self._beams.get(parent) or uuid.uuid4().hex
         return self._stamp._replace(prompt=self._beams[whole])
+
+    def continue_in(self, task: "asyncio.Task[None]") -> None:
+        """Lets the call outlast its request's permit, in a task that a stop cancels."""
+        permit = self._permit = self._permit.gate.attach(self._stamp.ticket)
+
+        async def refuse_at_a_stop() -> None:
+            reason = None
+            try:
+                reason = (await permit.ended()).reason
+            finally:
+                if not task.done():
+                    self.refuse(reason or "internal")
+
+        def cancel(_reason: str) -> None:
+            task.cancel()
+
+        def tidy_up(_task: object) -> None:
+            self.forget(cancel)
+            watch.cancel()
+            permit.close()
+
+        watch = asyncio.create_task(refuse_at_a_stop())
+        task.add_done_callback(tidy_up)
+        self.on_refusal(cancel)
+
+    async def until_allowed(self) -> None:
+        """Waits out a hold, and returns straight from an Allow. Raises `Denied` after a stop."""
+        while self.refusal is None:
+            verdict = self._permit.check()
+            if verdict:
+                return
+            if verdict.final:
+                self.refuse(verdict.reason or "internal")
+            else:
+                await self._permit.wait_async()
+        raise Denied(self.refusal)
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -65,6 +106,13 @@ class Call:
 
 
 current_call: ContextVar[Call | None] = ContextVar("haltgate_call", default=None)
+
+
+def require_call() -> Call:
+    call = current_call.get()
+    if call is None:
+        raise Denied("internal")
+    return call
 
 
 @contextlib.contextmanager

@@ -1,14 +1,18 @@
 """The ASGI middleware, with vLLM's routes. The scheduler tests scope and applies budgets."""
 
+import asyncio
 import os
 
 from haltgate import asgi
 from haltgate._errors import SetupError
+from haltgate._native import Gate
 from haltgate.asgi._exchange import SCOPE_KEY
+from haltgate.asgi._middleware import CONNECT_TIMEOUT_S
 from haltgate.asgi._rejection import Rejection
-from haltgate.asgi._types import App, Receive, Scope, Send
+from haltgate.asgi._types import App, Message, Receive, Scope, Send
 from haltgate.vllm._calls import Call, making
 from haltgate.vllm._metrics import Exporter, Readings
+from haltgate.vllm._salts import are_shared
 
 OPEN_ROUTES = ("GET /health", "GET /metrics", "GET /ping", "POST /ping")
 
@@ -59,6 +63,7 @@ class Middleware(asgi.Middleware):
         )
         self._aliases: list[str] = []
         self._process = "api"
+        self._following: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A server can hand a request the context of the one before it on the same connection.
@@ -66,13 +71,42 @@ class Middleware(asgi.Middleware):
             await super().__call__(scope, receive, send)
 
     async def _prepare(self, scope: Scope) -> None:
-        from haltgate.vllm import _internals
+        from haltgate.vllm._internals import front_end
 
         if "app" not in scope:
             raise SetupError("give this middleware to `vllm serve --middleware`")
-        self._aliases = await _internals.gate_front_end(scope["app"])
-        self._process = _internals.front_end_name(scope["app"])
-        self._exporter.follow(lambda: _internals.read_engine_gates(scope["app"]))
+        # A mistyped setting would otherwise fail every request.
+        are_shared()
+        self._aliases = await front_end.gate_server(scope["app"])
+        self._process = front_end.name_of(scope["app"])
+        self._exporter.follow(lambda: front_end.read_engine_gates(scope["app"]))
+
+    async def _start(self, scope: Scope) -> Gate:
+        from haltgate.vllm._internals import checkpoints
+
+        gate = await super()._start(scope)
+        follower = checkpoints.Follower(scope["app"], self._close_gate, self._replace_gate)
+        self._following = asyncio.create_task(follower.run())
+        return gate
+
+    async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def close_at_shutdown() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown" and self._following is not None:
+                self._following.cancel()
+                # After a restore, it is not the gate that the server started with.
+                await self._close_gate()
+            return message
+
+        await super()._live(scope, close_at_shutdown, send)
+
+    async def _close_gate(self) -> None:
+        """The gate stays in place, where it denies every key."""
+        if self._gate is not None:
+            await asyncio.to_thread(self._gate.close)
+
+    async def _replace_gate(self) -> None:
+        self._gate = await asyncio.to_thread(Gate.connect, timeout=CONNECT_TIMEOUT_S)
 
     def _read_gate(self) -> Readings:
         return {} if self._gate is None else {self._process: self._gate.metrics()}

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Generic, TypeVar
 
-from haltgate._errors import Denied
-from haltgate.vllm._calls import Call, current_call
+from haltgate.vllm._calls import Call, require_call
 
 Value = TypeVar("Value")
 
@@ -22,31 +21,24 @@ class GrantStore(MutableMapping[str, Value], Generic[Value]):
         self._read = read
 
     def __getitem__(self, key: str) -> Value:
-        reader = _caller()
+        reader = require_call()
         value, owner = self._entries[reader.grant, key]
         if self._read is not None:
             self._read(owner, reader)
         return value
 
     def __setitem__(self, key: str, value: Value) -> None:
-        owner = _caller()
+        owner = require_call()
         self._entries[owner.grant, key] = (value, owner)
         if self._stored is not None:
             self._stored(value, owner)
 
     def __delitem__(self, key: str) -> None:
-        del self._entries[_caller().grant, key]
+        del self._entries[require_call().grant, key]
 
     def __iter__(self) -> Iterator[str]:
-        own = _caller().grant
+        own = require_call().grant
         return iter([key for grant, key in self._entries if grant == own])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
-
-
-def _caller() -> Call:
-    call = current_call.get()
-    if call is None:
-        raise Denied("internal")
-    return call

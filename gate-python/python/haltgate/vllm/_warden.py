@@ -6,7 +6,7 @@ outage or a refill, waits here, and its request is not scheduled meanwhile.
 
 import select
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -29,8 +29,15 @@ class AnyOutput(Protocol):
     new_token_ids: list[int]
 
 
+class MovableOutput(Protocol):
+    """An output with all that belongs to it, so that it can leave at a later step."""
+
+    @property
+    def core(self) -> AnyOutput: ...
+
+
 Request = TypeVar("Request", bound=AnyRequest)
-Output = TypeVar("Output", bound=AnyOutput)
+Output = TypeVar("Output", bound=MovableOutput)
 
 
 @dataclass
@@ -110,13 +117,21 @@ class Warden(Generic[Request, Output]):
             if id_ in self._unpaid:
                 self._refuse(id_, "internal")
 
-    def charge(self, outputs: list[Output]) -> list[Output]:
-        """Pays for one step's outputs, and returns those that may leave now."""
+    def charge(self, outputs: Sequence[AnyOutput]) -> set[str]:
+        """Pays for one step's outputs. Returns the ids of those that must go to `defer` instead."""
+        behind: set[str] = set()
         if self._debts:
-            outputs = self._defer(outputs, self._debts)
+            behind = {output.request_id for output in outputs} & self._debts.keys()
+            outputs = [output for output in outputs if output.request_id not in behind]
         ids = [output.request_id for output in outputs]
         unpaid = self._permits.spend_outputs(ids, [output.new_token_ids for output in outputs])
-        return self._defer(outputs, unpaid) if unpaid else outputs
+        return behind.union(unpaid)
+
+    def defer(self, outputs: Iterable[Output]) -> None:
+        """Keeps these until they are paid for. One whose request has been refused is dropped."""
+        for output in outputs:
+            if (id_ := output.core.request_id) in self._requests:
+                self._debts.setdefault(id_, _Debt()).outputs.append(output)
 
     def collect(self) -> list[tuple[Request, Output]]:
         """The outputs that were waiting, and can now be paid for."""
@@ -158,22 +173,13 @@ class Warden(Generic[Request, Output]):
             poll.poll(timeout * 1000)
             self._wakeups.clear()
 
-    def shut_down(self) -> None:
-        self._gate.close()
-
-    def _defer(self, outputs: list[Output], ids: Collection[str]) -> list[Output]:
-        for output in outputs:
-            if output.request_id in ids and output.request_id in self._requests:
-                self._debts.setdefault(output.request_id, _Debt()).outputs.append(output)
-        return [output for output in outputs if output.request_id not in ids]
-
     def _pay(self, id_: str) -> Iterator[Output]:
         debt, permit = self._debts[id_], self._permits[id_]
         while debt.outputs:
             output = debt.outputs[0]
             verdict = permit.check()
             # One at a time, so that a speculative step can use up a budget exactly.
-            while verdict and debt.paid < len(output.new_token_ids):
+            while verdict and debt.paid < len(output.core.new_token_ids):
                 verdict = permit.spend(1)
                 debt.paid += bool(verdict)
             if not verdict:

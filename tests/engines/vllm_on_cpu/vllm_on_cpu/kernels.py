@@ -11,7 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-__all__ = ["CPUWorker"]
+
+class Worker(CPUWorker):
+    def discard(self, tags):
+        """Keeps its memory, which is no obstacle to preparing for a checkpoint."""
 
 
 def replaces(name):
@@ -50,6 +53,13 @@ def feed_prompts(inputs, _next_tokens, slots, starts, tokens, prompt_lengths, co
     owners, offsets = per_token(slots, starts)
     (prefilling,) = torch.where(computed[owners] < prompt_lengths[owners])
     inputs[prefilling] = tokens[owners, computed[owners] + offsets][prefilling].to(inputs.dtype)
+
+
+@replaces("get_prompt_logprobs_token_ids_cpu")
+def find_next_tokens(_count, starts, slots, computed, tokens):
+    owners, offsets = per_token(slots, starts)
+    following = (computed[owners] + offsets + 1).clamp(max=tokens.size(1) - 1)
+    return tokens[owners, following].long()
 
 
 @replaces("prepare_pos_seq_lens_cpu")
