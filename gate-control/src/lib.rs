@@ -12,6 +12,7 @@ mod console;
 mod driver;
 #[doc(hidden)]
 pub mod import;
+mod json;
 mod ledger;
 #[doc(hidden)]
 pub mod limits;

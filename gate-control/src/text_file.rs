@@ -28,15 +28,20 @@ pub(crate) fn read_bytes(path: &Path, limit: Limit) -> Result<Vec<u8>> {
 /// Text with no byte order mark, whose lines all end in LF.
 pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     if malformed {
         let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
-        let (line, encoding) = (before.matches('\n').count() + 1, encoding.name());
+        let breaks = before.matches(['\n', '\r']).count() - before.matches("\r\n").count();
+        let (line, encoding) = (breaks + 1, encoding.name());
         refuse!(
             Invalid,
             "line {line} is not {encoding} text; save the file as UTF-8 \
              (in a spreadsheet, as \"CSV UTF-8\")"
         );
     }
-    Ok(text)
+    if !text.contains('\r') {
+        return Ok(text.into_owned());
+    }
+    // It may be very large, so each copy is dropped as the next is made.
+    let text = { text }.replace("\r\n", "\n");
+    Ok(text.replace('\r', "\n"))
 }

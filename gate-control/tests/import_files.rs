@@ -141,6 +141,103 @@ fn doubtful_dates_are_refused() {
     }
 }
 
+fn with_list(column: &str, cell: &str) -> [String; 2] {
+    let line = serde_json::json!({"name": "a", "owner": "ana", column: cell});
+    [with_cell(column, &cell.replace('"', "\"\"")), format!("\n{line}")]
+}
+
+#[test]
+fn lists_as_exports_write_them_are_read_as_meant() {
+    for cell in [
+        "{small,large}",
+        r#"{"small","large"}"#,
+        r#"["small", "large"]"#,
+        "[\n  'small',\n  'large'\n]",
+        "[small; large]",
+        "('small', 'large',)",
+        "ARRAY['small','large']",
+        r#""small", "large""#,
+    ] {
+        for file in with_list("models", cell) {
+            assert_eq!(grants(&file)[0].models, ["small", "large"], "{file}");
+        }
+    }
+    for file in ["*", "{*}", r#"["*"]"#].into_iter().flat_map(|cell| with_list("models", cell)) {
+        assert_eq!(grants(&file)[0].models, [""; 0], "{file}");
+    }
+    assert_eq!(grants(r#"{"name":"a/b","models":["*"]}"#)[0].models, [""; 0]);
+    let [odd_names, _] = with_list("models", r#"org/m:8b@2|large[1m]|"My Model (8B)""#);
+    assert_eq!(grants(odd_names)[0].models, ["org/m:8b@2", "large[1m]", "My Model (8B)"]);
+
+    for cell in [
+        "{team=web,env=prod}",
+        r#"{"team": "web", "env": "prod"}"#,
+        "{'team': 'web', 'env': 'prod'}",
+        r#"["team=web", "env=prod"]"#,
+        r#""team"=>"web", "env"=>"prod""#,
+        r#"team="web"; env='prod'"#,
+    ] {
+        for file in with_list("labels", cell) {
+            assert_eq!(grants(&file)[0].labels, grants(CLEAN)[0].labels, "{file}");
+        }
+    }
+    let labels = grants(with_cell("labels", "lead=O'Brien (acting)|token=YQ==")).remove(0).labels;
+    assert_eq!(Vec::from_iter(labels.values()), ["O'Brien (acting)", "YQ=="]);
+}
+
+#[test]
+fn doubtful_lists_and_patterns_are_refused_by_row() {
+    #[rustfmt::skip]
+    let models = [
+        "{small,large", "small,large]", "{{small},{large}}", "(small),(large)", "['small' 'large']",
+        "small large", "small，large", r#"c("small","large")"#, "'small", "{}", "[]", "|", "gpt-*",
+        "*|small", ".*", "%", "ALL", "all-proxy-models", "N/A", "NULL", "-",
+    ];
+    #[rustfmt::skip]
+    let labels = [
+        "{a=1,b=2", "a=1,b=2}", "a=[1,2]", "a={1}", r#"{"a": {"b": "c"}}"#, r#"{"a": null}"#,
+        "a=1&b=2", "a==1", "{a: 1}", "a=*", "*", r#"{"a": "1", "a": "2"}"#,
+    ];
+    for (column, cells) in [("models", &models[..]), ("labels", &labels)] {
+        for file in cells.iter().flat_map(|cell| with_list(column, cell)) {
+            let outcome = import::parse(file.as_bytes());
+            assert!(outcome.is_err_and(|it| it.message.starts_with("row 2: ")), "{file}");
+        }
+    }
+    for field in [
+        r#""models":["small,large"]"#,
+        r#""models":["small","*"]"#,
+        r#""labels":{"a":"1","a":"2"}"#,
+        r#""labels":{"a":"1"," a":"2"}"#,
+    ] {
+        assert_refused(format!(r#"{{"name":"a/b",{field}}}"#), &["row 1: "]);
+    }
+}
+
+#[test]
+fn limits_apply_to_each_row_as_it_is_read() {
+    let list = |count: u64, item: fn(u64) -> String| Vec::from_iter((0..count).map(item)).join("|");
+    let models = list(limits::MODELS.max + 1, |n| format!("m{n}"));
+    let labels = list(limits::LABELS.max + 1, |n| format!("k{n}=v"));
+    let long = "é".repeat(limits::IMPORT_ROW_BYTES.count());
+    for (column, cell, limit) in [
+        ("models", &models, "limit models"),
+        ("labels", &labels, "limit labels"),
+        ("purpose", &long, "import_row_bytes"),
+    ] {
+        with_list(column, cell).iter().for_each(|file| assert_refused(file, &["row 2", limit]));
+    }
+    assert_refused(format!("name{}", ",".repeat(long.len())), &["row 1", "import_row_bytes"]);
+    let trace = format!("seconds,prompt_tokens,output_tokens\n1,2,3,{long}");
+    assert!(
+        import::trace::parse(trace.as_bytes()).unwrap_err().message.contains("import_row_bytes")
+    );
+
+    // Empty lines belong to no row, so no number of them hides what follows.
+    let gap = "\n".repeat(long.len());
+    assert_eq!(grants(format!("name,owner\na,ana{gap}b,bo{gap}")).len(), 2);
+}
+
 #[test]
 fn nothing_is_dropped_in_silence() {
     assert_refused("name,owner,budgte\na,ana,5", &["row 1", "\"budgte\"", "budget"]);

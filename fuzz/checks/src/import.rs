@@ -31,6 +31,9 @@ fn check_rows(rows: &[ImportRow]) {
     assert_eq!(BTreeSet::from_iter(&paths).len(), rows.len(), "a grant twice");
     assert!(paths.is_sorted_by_key(|path| path.matches('/').count()), "a child before its parent");
 
+    let mut models = rows.iter().flat_map(|row| &row.grant.models);
+    assert!(!models.any(|it| it.contains(['*', ',', '{', '"'])), "a list or a pattern as a model");
+
     // What a limit was read as must be read as itself.
     for ImportRow { grant: NewGrant { budget, expires, review, .. }, .. } in rows {
         assert!(*budget <= Some(limits::BUDGET_TOKENS.max), "a budget past the limit");

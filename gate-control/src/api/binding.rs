@@ -1,13 +1,10 @@
 //! Checks what an agent sends, and reduces an action to what is bound, compared and stored.
 
-use std::collections::BTreeMap;
-
-use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::Value;
 
 use super::caller::Caller;
-use super::http;
+pub(super) use super::http::parse;
 use super::types::{Code, ToolCall};
 use crate::ledger::Digest;
 use crate::limits::{FIELD_BYTES, JSON_DEPTH, TEXT_BYTES};
@@ -16,38 +13,6 @@ use crate::problem::{Result, refuse};
 
 /// RFC 8785 writes every number as a double, so two beyond this could share a digest.
 const LARGEST_EXACT: f64 = ((1_u64 << f64::MANTISSA_DIGITS) - 1) as f64;
-
-/// serde_json takes a key that starts so for an instruction, and reads something else, or fails.
-const RESERVED: &str = "$serde_json::private::";
-
-/// JSON as it was written, with nothing but its keys.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Outline {
-    Object(BTreeMap<String, Outline>),
-    Array(Vec<Outline>),
-    Scalar(IgnoredAny),
-}
-
-impl Outline {
-    fn has_reserved_key(&self) -> bool {
-        match self {
-            Self::Object(fields) => {
-                fields.iter().any(|(key, it)| key.starts_with(RESERVED) || it.has_reserved_key())
-            }
-            Self::Array(items) => items.iter().any(Self::has_reserved_key),
-            Self::Scalar(_) => false,
-        }
-    }
-}
-
-/// For a body that holds free-form JSON.
-pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
-    if http::parse::<Outline>(body)?.has_reserved_key() {
-        refuse!(Invalid, "no key may start with `{RESERVED}`");
-    }
-    http::parse(body)
-}
 
 /// Covers redacted fields too. It is keyed, so the log confirms no guess at them.
 pub(super) fn digest(caller: &Caller, action: &ToolCall) -> Result<Digest> {
@@ -87,6 +52,9 @@ pub(super) fn redacted(mut action: ToolCall, fields: &[String]) -> ToolCall {
     redact(&mut action.arguments, fields);
     redact(&mut environment, fields);
     action.environment = serde_json::from_value(environment).unwrap_or_default();
+    let mut effect = Value::from(action.effect);
+    redact(&mut effect, fields);
+    action.effect = effect.as_str().map(str::to_owned);
     action
 }
 

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::types::{Code, ErrorBody, Problem};
 use crate::limits::{self, Limit};
 use crate::problem::Result;
-use crate::secret;
+use crate::{json, secret};
 
 /// The longest that a read waits for news.
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(30);
@@ -72,7 +72,7 @@ pub(super) async fn read_body(body: Body, limit: Limit) -> Result<Bytes> {
 /// No body is the same as `{}`, whatever the content type says.
 pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = if body.trim_ascii().is_empty() { b"{}" } else { body };
-    serde_json::from_slice(body).map_err(|error| {
+    json::parse(body).map_err(|error| {
         Code::Invalid.because(format!("the body is not what this route takes: {error}"))
     })
 }

@@ -16,13 +16,13 @@ use tokio::time::timeout;
 use super::Api;
 use super::caller::{Attempt, Caller};
 use super::http::{self, Query, written};
-use super::types::{Code, Import, ImportRow, Imported, ImportedGrant, Problem, Wait};
+use super::types::{Code, ImportRow, Imported, ImportedGrant, Problem, Wait};
 use crate::driver::{Done, Handle};
 use crate::ledger::{Command, Digest, Permission};
-use crate::limits;
 use crate::plane::IMPORT_STEP;
-use crate::problem::{Result, refuse};
+use crate::problem::Result;
 use crate::secret::KEY_PREFIX;
+use crate::{import, limits};
 
 const RECHECK: Duration = Duration::from_secs(1);
 
@@ -40,12 +40,9 @@ pub(super) async fn import(
     let runtime = tokio::runtime::Handle::current();
     let job = in_background(move || {
         let _only_one = only_one;
-        let Import { rows } = http::parse(&body)?;
-        limits::IMPORT_ROWS.check("the number of rows", rows.len())?;
-        if rows.is_empty() {
-            refuse!(Invalid, "the import has no rows");
-        }
+        let rows = import::request::parse(&body)?;
         let attempt = caller.attempt_with(&body)?.repeatable();
+        drop(body);
         let done = runtime.block_on(run(&attempt, &rows, wait))?;
         let grants =
             rows.iter().enumerate().map(|(number, ImportRow { grant, .. })| ImportedGrant {

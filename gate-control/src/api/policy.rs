@@ -15,7 +15,7 @@ use super::types::{
 use super::{Api, binding};
 use crate::driver::View;
 use crate::ledger::{Command, Permission, PolicyVersion, RulesChange};
-use crate::policy::Policy;
+use crate::policy::{Language, Policy};
 use crate::problem::{Result, refuse};
 use crate::{limits, secret, text_file};
 
@@ -27,6 +27,7 @@ pub(super) struct Policies(Arc<Mutex<Arc<InForce>>>);
 pub(super) struct InForce {
     pub(super) version: u64,
     text: String,
+    language: Language,
     compiled: OnceLock<Result<Policy>>,
 }
 
@@ -35,11 +36,12 @@ impl Policies {
     pub(super) fn in_force(&self, view: &View<'_>) -> Arc<InForce> {
         let rules = view.ledger().rules();
         let (version, text) = (rules.version(), rules.current().map_or("", |it| &it.text));
+        let language = rules.current().map_or(Language::CURRENT, |it| it.language);
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // After a restore, a version's number can come round again.
-        if cached.version != version || cached.text != text {
-            *cached =
-                Arc::new(InForce { version, text: text.to_owned(), compiled: OnceLock::new() });
+        if cached.version != version || cached.text != text || cached.language != language {
+            let (text, compiled) = (text.to_owned(), OnceLock::new());
+            *cached = Arc::new(InForce { version, text, language, compiled });
         }
         Arc::clone(&cached)
     }
@@ -47,9 +49,21 @@ impl Policies {
 
 impl InForce {
     pub(super) fn compiled(&self) -> Result<&Policy> {
-        self.compiled.get_or_init(|| Policy::parse(&self.text)).as_ref().map_err(|problem| {
+        let compile = || Policy::parse_stored(&self.text, self.language).inspect(warn_if_suspended);
+        self.compiled.get_or_init(compile).as_ref().map_err(|problem| {
             Code::Unavailable.because(format!("the stored policy cannot be used: {problem}"))
         })
+    }
+}
+
+fn warn_if_suspended(policy: &Policy) {
+    let tools = policy.suspended_tools();
+    if !tools.is_empty() {
+        tracing::warn!(
+            ?tools,
+            "these tools' conditions may mean something else in this release, so they ask; review \
+             the policy and apply it again"
+        );
     }
 }
 
@@ -69,7 +83,12 @@ pub(super) async fn apply(
     let (attempt, NewPolicy { text, cases: add, if_version, reason }) = begin(caller, body).await?;
     check_cases(&add)?;
     let text = text_file::decode(text.as_bytes())?;
-    let policy = Arc::new(Policy::parse(&text)?);
+    let compile = move || {
+        let policy = Arc::new(Policy::parse(&text)?);
+        let suspended = Policy::parse_stored(&text, Language::FIRST)?.suspended_tools();
+        Ok((text, policy, !suspended.is_empty()))
+    };
+    let (text, policy, has_changed_meaning) = api.workers.run(compile).await?;
     let named = Arc::clone(&policy);
     let look = move |view: &View<'_>, _| {
         named.check_people(|name| view.ledger().check_approver(name))?;
@@ -79,8 +98,15 @@ pub(super) async fn apply(
     cases.extend(add.iter().cloned());
     api.workers.run(move || check_passes(&policy, &cases)).await?;
 
-    let (policy, checked_at) = (Some(text), Some(head));
-    let change = RulesChange { policy, add, remove: Vec::new(), if_version, reason, checked_at };
+    let change = RulesChange {
+        policy: Some(text),
+        has_changed_meaning,
+        add,
+        remove: Vec::new(),
+        if_version,
+        reason,
+        checked_at: Some(head),
+    };
     attempt.write(Command::Rules(change), wait).await?;
     let applied = attempt.caller.driver.read(|view| text_at(view, None)).await;
     applied.map(Json).map_err(|_| unreadable())
@@ -112,10 +138,16 @@ async fn begin<T: serde::de::DeserializeOwned>(caller: Caller, body: Body) -> Re
 fn text_at(view: &View<'_>, version: Option<u64>) -> Result<PolicyText> {
     let rules = view.ledger().rules();
     match version.unwrap_or(rules.version()) {
-        0 => Ok(PolicyText::default()),
-        version if let Some(PolicyVersion { text, at, by, .. }) = rules.at(version) => {
+        0 => Ok(PolicyText { language: Language::CURRENT.0, ..PolicyText::default() }),
+        version if let Some(PolicyVersion { text, language, at, by, .. }) = rules.at(version) => {
             let (applied_at, applied_by) = (Some(*at), Some(view.actor(by)));
-            Ok(PolicyText { version, text: text.clone(), applied_at, applied_by })
+            Ok(PolicyText {
+                version,
+                text: text.clone(),
+                language: language.0,
+                applied_at,
+                applied_by,
+            })
         }
         version => refuse!(
             NotFound,

@@ -14,13 +14,13 @@ use super::outcome::{Failure, Report, Status};
 use super::render;
 use crate::api::types::{
     Approval, ApprovalQuery, ApprovalState, Case, CaseChanges, Cases, Code, Facts, Grant,
-    GrantFacts, NewPolicy, Problem,
+    GrantFacts, NewPolicy, PolicyText, Problem, VoidCause,
 };
 use crate::client::Client;
 use crate::limits::{CASE_BYTES, POLICY_BYTES};
-use crate::policy::Policy;
 use crate::policy::suggest::{Past, Suggestions, suggest};
-use crate::text_file;
+use crate::policy::{Language, Policy};
+use crate::{json, text_file};
 
 #[derive(Subcommand)]
 pub(super) enum PolicyCommand {
@@ -99,7 +99,7 @@ pub(super) fn run(global: &Global, command: PolicyCommand) -> Result<Report, Fai
         }
         PolicyCommand::Suggest { out } => {
             let client = global.client()?;
-            let (policy, accepted) = (client.policy(None)?.text, client.cases()?.cases);
+            let (policy, accepted) = (text_in_force(&client)?, client.cases()?.cases);
             let found = suggest(&policy, &history(&client)?, &accepted, Timestamp::now())?;
             out.as_deref().map(|folder| write_out(folder, &found)).transpose()?;
             global.report(&found, |found| render::suggestions(found, out.as_deref()))
@@ -128,7 +128,7 @@ fn test(
 ) -> Result<Report, Failure> {
     let policy = match file {
         Some(file) => read_policy(file)?.1,
-        None => Policy::parse(&global.client()?.policy(None)?.text)?,
+        None => Policy::parse(&text_in_force(&global.client()?)?)?,
     };
     let mut cases = read_cases(more)?;
     if !offline {
@@ -143,11 +143,28 @@ fn test(
     })
 }
 
+/// It is refused while it has suspended tools, since its text then says more than is in force.
+fn text_in_force(client: &Client) -> Result<String, Failure> {
+    let PolicyText { text, language, .. } = client.policy(None)?;
+    let suspended = Policy::parse_stored(&text, Language(language))?.suspended_tools();
+    if !suspended.is_empty() {
+        let message = format!(
+            "the conditions of {} may mean something else in this release, so those tools ask; \
+             save the policy from `haltgate policy show`, review it, and apply it again",
+            suspended.join(", ")
+        );
+        return Err(Code::Conflict.because(message).into());
+    }
+    Ok(text)
+}
+
 /// Every request that is kept, less those that repeat a rejected one.
 fn history(client: &Client) -> Result<Vec<Past>, Failure> {
     let (mut history, mut grants) = (Vec::new(), HashMap::new());
     for approval in client.all_approvals(&ApprovalQuery::default())? {
-        let Approval { id, state, grant, action, decided_at, repeat_of: None, .. } = approval
+        let Approval {
+            id, state, grant, action, decided_at, void_because, repeat_of: None, ..
+        } = approval
         else {
             continue;
         };
@@ -155,7 +172,10 @@ fn history(client: &Client) -> Result<Vec<Past>, Failure> {
             grants.insert(grant.clone(), facts_of(client, &grant)?);
         }
         let facts = Facts { action: action.into(), grant: grants[&grant].clone() };
-        let decision = decided_at.map(|at| (state != ApprovalState::Rejected, at));
+        let is_taken_back =
+            matches!(void_because, Some(VoidCause::Withdrawn | VoidCause::ApproverRevoked));
+        let decision =
+            decided_at.filter(|_| !is_taken_back).map(|at| (state != ApprovalState::Rejected, at));
         history.push(Past { id, facts, decision });
     }
     Ok(history)
@@ -201,7 +221,7 @@ fn read_policy(path: &Path) -> Result<(String, Policy), Problem> {
 
 fn read_cases(path: Option<&Path>) -> Result<Vec<Case>, Problem> {
     let Some(path) = path else { return Ok(Vec::new()) };
-    let cases = serde_json::from_str::<Cases>(&text_file::read(path, CASE_BYTES)?);
+    let cases = json::parse::<Cases>(text_file::read(path, CASE_BYTES)?.as_bytes());
     let invalid = |error| Code::Invalid.because(format!("{}: {error}", path.display()));
     Ok(cases.map_err(invalid)?.cases)
 }

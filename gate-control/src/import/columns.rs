@@ -1,8 +1,8 @@
 //! The columns of an import, and what the text of each means.
 
 use super::numbers::{self, Comma};
-use super::{quote, times};
-use crate::api::types::{Labels, NewGrant};
+use super::{lists, quote, times};
+use crate::api::types::NewGrant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Column {
@@ -66,8 +66,8 @@ impl Column {
             Self::Owner => grant.owner = Some(cell.to_owned()),
             // A cell can wrap, but a purpose is one line.
             Self::Purpose => grant.purpose = Some(cell.replace(['\n', '\t'], " ")),
-            Self::Models => grant.models = items(cell).map(str::to_owned).collect(),
-            Self::Labels => grant.labels = labels(items(cell))?,
+            Self::Models => grant.models = lists::models(cell)?,
+            Self::Labels => grant.labels = lists::labels(cell)?,
             Self::Budget => grant.budget = numbers::budget(cell, comma).map_err(about("budget"))?,
             Self::Expires => grant.expires = times::time(cell).map_err(about("expires"))?,
             Self::Review => grant.review = times::time(cell).map_err(about("review"))?,
@@ -85,27 +85,6 @@ pub(super) fn trim(cell: &str) -> &str {
 /// What is left of a heading without its letter case, spacing and punctuation.
 pub(super) fn letters(text: &str) -> impl Iterator<Item = char> {
     text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
-}
-
-pub(super) fn labels<'a>(items: impl Iterator<Item = &'a str>) -> Result<Labels, String> {
-    let mut labels = Labels::new();
-    for item in items {
-        let (key, value) = (item.split_once('='))
-            .map(|(key, value)| (trim(key), trim(value)))
-            // `a=1 b=2` must not become one label that no selector finds.
-            .filter(|(_, value)| !(value.contains('=') && value.contains(char::is_whitespace)))
-            .ok_or_else(|| {
-                format!("the label {} is not KEY=VALUE; write team=search; env=prod", quote(item))
-            })?;
-        if labels.insert(key.to_owned(), value.to_owned()).is_some() {
-            return Err(format!("the label {} appears twice; keep one value", quote(key)));
-        }
-    }
-    Ok(labels)
-}
-
-fn items(cell: &str) -> impl Iterator<Item = &str> {
-    cell.split([',', ';', '|', '\n']).map(trim).filter(|item| !item.is_empty())
 }
 
 fn digest(cell: &str) -> Result<String, &'static str> {

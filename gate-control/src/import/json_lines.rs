@@ -1,17 +1,21 @@
 //! JSON Lines: one object for each grant, with the columns as its keys. A row is a line.
 
-use std::fmt;
+use serde_json::{Map, Value};
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
-use serde_json::Value;
-
-use super::columns::{self, Column, trim};
+use super::columns::{Column, trim};
 use super::numbers::Comma;
-use super::{Rows, in_row, quote};
+use super::{Rows, about_row, in_row, lists, quote};
 use crate::api::types::{NewGrant, Problem};
+use crate::json;
+use crate::limits::IMPORT_ROW_BYTES;
 
 pub(super) fn parse(text: &str, rows: &mut Rows) -> Result<(), Problem> {
     for (row, line) in (1..).zip(text.lines().map(trim)).filter(|(_, line)| !line.is_empty()) {
+        // However long it is, an array gets the message that says how to convert it.
+        if line.starts_with('[') {
+            return Err(in_row(row, not_an_object(1)));
+        }
+        IMPORT_ROW_BYTES.check("its length", line.len()).map_err(|it| about_row(row, it))?;
         rows.push(row, grant(line).map_err(|fault| in_row(row, fault))?)?;
     }
     Ok(())
@@ -19,13 +23,9 @@ pub(super) fn parse(text: &str, rows: &mut Rows) -> Result<(), Problem> {
 
 fn grant(line: &str) -> Result<NewGrant, String> {
     // The parser's own message can quote the line, which can hold a key.
-    let Entries(entries) = serde_json::from_str(line).map_err(|error| {
-        format!(
-            "it is not a JSON object, from column {} on; write one whole object on each line \
-             (`jq -c '.[]'` converts an array)",
-            error.column().max(1)
-        )
-    })?;
+    let entries: Map<String, Value> =
+        serde_json::from_str(line).map_err(|error| not_an_object(error.column().max(1)))?;
+    json::check(line.as_bytes()).map_err(|error| error.to_string().replace("line 1 ", ""))?;
     let (mut grant, mut seen) = (NewGrant::default(), Vec::new());
     for (key, value) in entries {
         let column = Column::next(&key, &seen)?;
@@ -33,26 +33,23 @@ fn grant(line: &str) -> Result<NewGrant, String> {
         match (column, value) {
             (_, Value::Null) => {}
             (Column::Models, Value::Array(models)) => {
-                grant.models = scalars(&key, &models)?;
+                let models = models.iter().map(|model| scalar(&key, model));
+                grant.models = lists::without_wildcard(models.collect::<Result<_, _>>()?);
             }
-            (Column::Labels, Value::Array(labels)) => {
-                grant.labels = columns::labels(scalars(&key, &labels)?.iter().map(String::as_str))?;
+            (Column::Labels, Value::Array(pairs)) => {
+                for pair in pairs {
+                    lists::add_pair(&mut grant.labels, &scalar(&key, &pair)?)?;
+                }
             }
             (Column::Labels, Value::Object(labels)) => {
-                let values = scalars(&key, labels.values())?;
-                grant.labels = labels.keys().map(|key| trim(key).to_owned()).zip(values).collect();
+                for (label, value) in labels {
+                    lists::add_label(&mut grant.labels, &label, &scalar(&key, &value)?)?;
+                }
             }
             (_, value) => column.fill(&mut grant, &scalar(&key, &value)?, Comma::Thousands)?,
         }
     }
     Ok(grant)
-}
-
-fn scalars<'a>(
-    key: &str,
-    values: impl IntoIterator<Item = &'a Value>,
-) -> Result<Vec<String>, String> {
-    values.into_iter().map(|value| scalar(key, value)).collect()
 }
 
 fn scalar(key: &str, value: &Value) -> Result<String, String> {
@@ -63,26 +60,9 @@ fn scalar(key: &str, value: &Value) -> Result<String, String> {
     }
 }
 
-/// An object's entries, repeats included, where a map would keep only the last.
-struct Entries(Vec<(String, Value)>);
-
-impl<'de> Deserialize<'de> for Entries {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Entries {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(entry) = map.next_entry()? {
-            self.0.push(entry);
-        }
-        Ok(self)
-    }
+fn not_an_object(column: usize) -> String {
+    format!(
+        "it is not a JSON object, from column {column} on; write one whole object on each line \
+         (`jq -c '.[]'` converts an array)"
+    )
 }

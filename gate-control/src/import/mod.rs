@@ -5,7 +5,9 @@
 
 mod columns;
 mod json_lines;
+mod lists;
 mod numbers;
+pub(crate) mod request;
 mod table;
 mod times;
 pub mod trace;
@@ -15,7 +17,8 @@ use std::fmt::Display;
 use std::path::Path;
 
 use crate::api::types::{Code, ImportRow, NewGrant, Problem};
-use crate::limits::{IMPORT_BYTES, IMPORT_ROWS};
+use crate::ledger::text;
+use crate::limits::{IMPORT_BYTES, IMPORT_ITEMS, IMPORT_ROWS};
 use crate::text_file::{decode, read_bytes};
 
 /// The rows of the file at `path`, parents first.
@@ -41,11 +44,36 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<ImportRow>, Problem> {
 struct Rows {
     rows: Vec<ImportRow>,
     by_path: HashMap<String, u64>,
+    size: Size,
+}
+
+/// What the rows so far count against the limits, in a file or in a request.
+#[derive(Default)]
+struct Size {
+    rows: usize,
+    items: usize,
+    json_bytes: usize,
+}
+
+impl Size {
+    fn add(
+        &mut self,
+        ImportRow { row, grant }: &ImportRow,
+        json_bytes: usize,
+    ) -> Result<(), Problem> {
+        self.rows += 1;
+        self.items += grant.models.len() + grant.labels.len();
+        self.json_bytes += json_bytes;
+        IMPORT_ROWS.check("the number of rows", self.rows)?;
+        (text::models(&grant.models).and(text::labels(&grant.labels)))
+            .map_err(|problem| about_row(*row, problem))?;
+        IMPORT_ITEMS.check("the number of models and labels in all rows", self.items)?;
+        IMPORT_BYTES.check("the import, as a request,", self.json_bytes)
+    }
 }
 
 impl Rows {
     fn push(&mut self, row: u64, grant: NewGrant) -> Result<(), Problem> {
-        IMPORT_ROWS.check("the number of rows", self.rows.len() + 1)?;
         if grant.name.is_empty() {
             return Err(in_row(row, "the name is missing; fill it in, or delete the row"));
         }
@@ -58,7 +86,9 @@ impl Rows {
             let cure = "rename or delete one of them";
             return Err(in_row(row, format!("{} is also in row {first}; {cure}", quote(&path))));
         }
-        self.rows.push(ImportRow { row, grant });
+        let row = ImportRow { row, grant };
+        self.size.add(&row, serde_json::to_vec(&row).map_or(0, |json| json.len()))?;
+        self.rows.push(row);
         Ok(())
     }
 
@@ -85,6 +115,10 @@ fn invalid(message: impl Into<String>) -> Problem {
 
 fn in_row(row: u64, message: impl Display) -> Problem {
     invalid(format!("row {row}: {message}"))
+}
+
+fn about_row(row: u64, problem: Problem) -> Problem {
+    problem.code.because(format!("row {row}: {problem}"))
 }
 
 /// The start of `value`: enough to find it, and less than a whole key in the wrong column.

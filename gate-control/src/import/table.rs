@@ -1,16 +1,19 @@
 //! CSV. Rows are numbered as a spreadsheet shows them: empty ones count, and a wrapped one is one.
 
-use csv::{ReaderBuilder, StringRecord};
+use std::io::Read;
+
+use csv::{ByteRecord, ReaderBuilder, StringRecord};
 
 use super::columns::{Column, trim};
 use super::numbers::Comma;
-use super::{Rows, in_row, invalid, quote};
+use super::{Rows, about_row, in_row, invalid, quote};
 use crate::api::types::{NewGrant, Problem};
+use crate::limits::IMPORT_ROW_BYTES;
 
 /// Of those that fit equally well, the last is taken.
 pub(super) const DELIMITERS: [u8; 4] = [b'|', b'\t', b';', b','];
 /// How many rows with text may come before the header.
-pub(super) const TITLE_ROWS: usize = 20;
+const TITLE_ROWS: usize = 20;
 
 pub(super) struct Record<'a> {
     pub row: u64,
@@ -28,6 +31,7 @@ pub(super) fn parse(text: &str, rows: &mut Rows) -> Result<(), Problem> {
     let (delimiter, header) = find_header(text)?;
     let comma = if delimiter == b',' { Comma::Thousands } else { Comma::Unknown };
     for record in records(text, delimiter) {
+        let record = record?;
         if record.row < header.row && !header.is_title(&record) {
             let message =
                 format!("it is above the header, in row {}; move or delete it", header.row);
@@ -45,14 +49,15 @@ pub(super) fn parse(text: &str, rows: &mut Rows) -> Result<(), Problem> {
 /// The delimiter and the early row that, together, name the most columns.
 fn find_header(text: &str) -> Result<(u8, Header), Problem> {
     let candidates = DELIMITERS.into_iter().flat_map(|delimiter| {
-        records(text, delimiter).take(TITLE_ROWS + 1).map(move |record| (delimiter, record))
+        early_records(text, delimiter).map(move |record| (delimiter, record))
     });
     let known = |record: &Record| record.cells.iter().filter_map(Column::named).count();
     let (delimiter, record) = candidates
         .filter(|(_, record)| known(record) > 0)
         .max_by_key(|(_, record)| (known(record), std::cmp::Reverse(record.row)))
         .ok_or_else(|| {
-            invalid(
+            no_header(
+                text,
                 "the file has no header; save it as CSV in UTF-8, with a first row that names \
                  its columns (name,owner,budget), or as JSON Lines with nothing but objects",
             )
@@ -68,23 +73,43 @@ fn find_header(text: &str) -> Result<(u8, Header), Problem> {
     Ok((delimiter, Header { row: record.row, columns }))
 }
 
-/// The records that have any text.
-pub(super) fn records(text: &str, delimiter: u8) -> impl Iterator<Item = Record<'_>> {
+/// Those that could be the header.
+pub(super) fn early_records(text: &str, delimiter: u8) -> impl Iterator<Item = Record<'_>> {
+    records(text, delimiter).take(TITLE_ROWS + 1).map_while(Result::ok)
+}
+
+/// The refusal of a file that has none, unless an early row was too long to be read.
+pub(super) fn no_header(text: &str, message: &str) -> Problem {
+    let too_long = records(text, b',').take(TITLE_ROWS + 1).find_map(Result::err);
+    too_long.unwrap_or_else(|| invalid(message))
+}
+
+/// The records that have any text. Nothing after an error may be used.
+pub(super) fn records(
+    text: &str,
+    delimiter: u8,
+) -> impl Iterator<Item = Result<Record<'_>, Problem>> {
     let mut reader = (ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true))
-        .from_reader(text.as_bytes());
+        .from_reader(text.as_bytes().take(0));
     let (mut row, mut start) = (0, 0);
     let records = std::iter::from_fn(move || {
-        let mut cells = StringRecord::new();
-        // A flexible reader of valid text in memory has no way to fail.
-        reader.read_record(&mut cells).ok().filter(|&more| more)?;
-        let end = usize::try_from(reader.position().byte()).ok()?;
-        let consumed = &text[std::mem::replace(&mut start, end)..end];
         // The reader passes over empty lines without counting them.
-        let source = consumed.trim_start_matches('\n');
-        row += 1 + (consumed.len() - source.len()) as u64;
-        Some(Record { row, cells, source })
+        let empty_lines = text[start..].bytes().take_while(|&byte| byte == b'\n').count();
+        (row, start) = (row + 1 + empty_lines as u64, start + empty_lines);
+        // It holds a whole record, so it is given little more than the limit.
+        reader.get_mut().set_limit(empty_lines as u64 + IMPORT_ROW_BYTES.max + 1);
+        let mut cells = ByteRecord::new();
+        // A flexible reader of bytes in memory has no way to fail.
+        reader.read_byte_record(&mut cells).ok().filter(|&more| more)?;
+        let end = usize::try_from(reader.position().byte()).ok()?;
+        let what = "its length, up to the next line break outside quotes,";
+        if let Err(problem) = IMPORT_ROW_BYTES.check(what, end - start) {
+            return Some(Err(about_row(row, problem)));
+        }
+        let source = &text[std::mem::replace(&mut start, end)..end];
+        Some(Ok(Record { row, cells: StringRecord::from_byte_record_lossy(cells), source }))
     });
-    records.filter(|record| record.filled() > 0)
+    records.filter(|record| !record.as_ref().is_ok_and(|record| record.filled() == 0))
 }
 
 impl Record<'_> {

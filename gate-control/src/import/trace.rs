@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::columns::{letters, trim};
 use super::numbers::{self, Comma};
-use super::table::{DELIMITERS, Record, TITLE_ROWS, records, unquote};
+use super::table::{DELIMITERS, Record, early_records, no_header, records, unquote};
 use super::{decode, in_row, invalid, quote, read_bytes, times};
 use crate::api::types::Problem;
 use crate::limits::{IMPORT_BYTES, IMPORT_ROWS};
@@ -37,9 +37,10 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Request>, Problem> {
     let text = decode(bytes)?;
     let header = Header::find(&text)?;
     let mut rows = Vec::new();
-    for record in records(&text, header.delimiter).filter(|record| record.row > header.row) {
+    for record in records(&text, header.delimiter) {
+        let record = record?;
         // Files that were joined repeat their header.
-        if Header::of(&record, header.delimiter).is_none() {
+        if record.row > header.row && Header::of(&record, header.delimiter).is_none() {
             IMPORT_ROWS.check("the number of rows", rows.len() + 1)?;
             rows.push(header.read(&record).map_err(|fault| in_row(record.row, fault))?);
         }
@@ -65,11 +66,11 @@ struct Header {
 
 impl Header {
     fn find(text: &str) -> Result<Self, Problem> {
-        let with = |delimiter| {
-            records(text, delimiter).take(TITLE_ROWS + 1).find_map(|it| Self::of(&it, delimiter))
-        };
+        let with =
+            |delimiter| early_records(text, delimiter).find_map(|it| Self::of(&it, delimiter));
         DELIMITERS.into_iter().find_map(with).ok_or_else(|| {
-            invalid(
+            no_header(
+                text,
                 "the trace has no header; save it as CSV in UTF-8, with one column each named \
                  timestamp (or seconds), prompt_tokens and output_tokens",
             )

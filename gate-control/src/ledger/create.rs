@@ -223,10 +223,8 @@ pub(super) fn review(now: Timestamp, text: Option<&str>) -> Result<Option<Review
 }
 
 fn models(asked: &[String], parent: Option<&Grant>) -> Result<Vec<String>> {
-    limits::MODELS.check("the number of models", asked.len())?;
     let inherited = parent.map_or(&[][..], |parent| &parent.details.models);
-    let mut models =
-        asked.iter().map(|model| text::field("a model", model)).collect::<Result<Vec<_>>>()?;
+    let mut models = text::models(asked)?;
     if let Some(wider) =
         models.iter().find(|model| !inherited.is_empty() && !inherited.contains(model))
     {

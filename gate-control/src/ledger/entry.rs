@@ -265,6 +265,8 @@ pub(crate) enum Event {
     PolicyApplied {
         version: u64,
         text: String,
+        #[serde(default, skip_serializing_if = "crate::policy::Language::is_first")]
+        language: crate::policy::Language,
     },
     CaseAdded {
         case: Box<Case>,

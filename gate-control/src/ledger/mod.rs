@@ -18,7 +18,7 @@ mod snapshot;
 mod stops;
 #[cfg(test)]
 pub(crate) mod tests;
-mod text;
+pub(crate) mod text;
 mod tree;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Actor, Change, Event, Header, Ledger, RowKey};
 use crate::api::types::Case;
 use crate::limits;
+use crate::policy::Language;
 use crate::problem::{Result, refuse};
 
 const KEPT_VERSIONS: usize = 20;
@@ -22,6 +23,8 @@ pub(crate) struct Rules {
 pub(crate) struct PolicyVersion {
     pub(crate) version: u64,
     pub(crate) text: String,
+    #[serde(default, skip_serializing_if = "Language::is_first")]
+    pub(crate) language: Language,
     pub(crate) at: Timestamp,
     pub(crate) by: Actor,
 }
@@ -30,6 +33,8 @@ pub(crate) struct PolicyVersion {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RulesChange {
     pub(crate) policy: Option<String>,
+    /// Whether the text would have suspended tools, had it been applied in the first language.
+    pub(crate) has_changed_meaning: bool,
     pub(crate) add: Vec<Case>,
     pub(crate) remove: Vec<String>,
     pub(crate) if_version: Option<u64>,
@@ -57,9 +62,12 @@ impl Rules {
 }
 
 impl Ledger {
-    /// The same text is no new version, so that applying a file again voids nothing.
+    /// The same text is no new version, so that applying a file again voids nothing, unless it now
+    /// means something else.
     pub(super) fn change_rules(&self, change: &RulesChange) -> Result<Vec<Change>> {
-        let RulesChange { policy, add, remove, if_version, checked_at, .. } = change;
+        let RulesChange {
+            policy, has_changed_meaning, add, remove, if_version, checked_at, ..
+        } = change;
         let version = self.rules.version();
         if let Some(expected) = if_version.filter(|expected| *expected != version) {
             refuse!(VersionMismatch, "the policy is at version {version}, not {expected}");
@@ -89,17 +97,28 @@ impl Ledger {
         let bytes = cases.values().map(|case| serde_json::to_vec(case).map_or(0, |it| it.len()));
         limits::CASE_BYTES.check("the regression set", bytes.sum::<usize>())?;
 
-        let is_new = |text: &&String| self.rules.current().is_none_or(|it| it.text != **text);
+        let is_new = |text: &&String| {
+            self.rules.current().is_none_or(|it| {
+                it.text != **text || (*has_changed_meaning && it.language != Language::CURRENT)
+            })
+        };
         if let Some(text) = policy.as_ref().filter(is_new) {
-            events.push(Event::PolicyApplied { version: version + 1, text: text.clone() });
+            let (text, language) = (text.clone(), Language::CURRENT);
+            events.push(Event::PolicyApplied { version: version + 1, text, language });
         }
         Ok(events.into_iter().map(Change::from).collect())
     }
 
-    pub(super) fn apply_policy(&mut self, header: &Header, version: u64, text: &str) {
+    pub(super) fn apply_policy(
+        &mut self,
+        header: &Header,
+        version: u64,
+        text: &str,
+        language: Language,
+    ) {
         let (text, at, by) = (text.to_owned(), header.at, header.actor.clone());
         self.will_change(RowKey::Policy(version));
-        self.rules.versions.insert(version, PolicyVersion { version, text, at, by });
+        self.rules.versions.insert(version, PolicyVersion { version, text, language, at, by });
         if self.rules.versions.len() > KEPT_VERSIONS
             && let Some(&oldest) = self.rules.versions.keys().next()
         {

@@ -31,15 +31,66 @@ pub(super) fn prose(what: &str, text: Option<&str>) -> Result<Option<String>> {
     checked(limits::TEXT_BYTES, what, text.unwrap_or_default())
 }
 
-pub(super) fn labels(labels: &Labels) -> Result<Labels> {
+pub(crate) fn models(models: &[String]) -> Result<Vec<String>> {
+    limits::MODELS.check("the number of models", models.len())?;
+    models.iter().map(|text| model(text)).collect()
+}
+
+/// A gate compares a model's name whole, so a pattern or a list would cover nothing that was meant.
+fn model(text: &str) -> Result<String> {
+    const NO_NAMES: [&str; 12] = [
+        "all",
+        "all-proxy-models",
+        "all-team-models",
+        "any",
+        "false",
+        "n/a",
+        "nan",
+        "no-default-models",
+        "none",
+        "null",
+        "true",
+        "\\n",
+    ];
+    let model = field("a model", text)?;
+    if model.contains(['*', '?'])
+        || model.ends_with('%')
+        || !model.contains(char::is_alphanumeric)
+        || NO_NAMES.iter().any(|word| model.eq_ignore_ascii_case(word))
+    {
+        refuse!(
+            Invalid,
+            "the model {model:?} is a pattern or a placeholder; give each model's whole name, or none for all"
+        );
+    }
+    // Brackets can be part of a name, as in `large[1m]`.
+    let is_unpaired =
+        |(open, close)| model.matches::<char>(open).count() != model.matches::<char>(close).count();
+    if model.contains(|c| ",;|{}\"“”\n\t，；、".contains(c))
+        || model.starts_with(['[', '(', '\'', '‘', '`'])
+        || [('[', ']'), ('(', ')')].into_iter().any(is_unpaired)
+    {
+        refuse!(
+            Invalid,
+            "the model {model:?} is a list or part of one; give each model by itself, without quotes"
+        );
+    }
+    Ok(model)
+}
+
+pub(crate) fn labels(labels: &Labels) -> Result<Labels> {
     limits::LABELS.check("the number of labels", labels.len())?;
-    let label = |(key, value): (&String, &String)| {
+    let mut checked = Labels::new();
+    for (key, value) in labels {
         if key.contains('=') {
             refuse!(Invalid, "a label's key cannot hold `=`");
         }
-        Ok((field("a label's key", key)?, field("a label's value", value)?))
-    };
-    labels.iter().map(label).collect()
+        if checked.insert(field("a label's key", key)?, field("a label's value", value)?).is_some()
+        {
+            refuse!(Invalid, "the label {:?} appears twice; keep one value", key.trim());
+        }
+    }
+    Ok(checked)
 }
 
 /// Whoever has left must be found however their name was typed.

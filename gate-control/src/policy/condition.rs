@@ -1,17 +1,16 @@
 //! Compiles a CEL expression. The interpreter has no bound on its work, so this pass inserts calls
 //! that charge for it (see `evaluation`). It also refuses names that could never resolve.
 
-use std::collections::BTreeMap;
 use std::{mem, panic};
 
 use cel::IdedExpr;
-use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue};
+use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, operators};
 use cel::parser::PrattParser;
-use regex_automata::nfa::thompson::pikevm::PikeVM;
-use regex_automata::nfa::thompson::{self, WhichCaptures};
 
 use super::evaluation::{BYTES_PER_STEP, LOOP, MATCHES, READ};
-use crate::limits::{CONDITION_BYTES, CONDITION_DEPTH, PATTERN_BYTES};
+use super::patterns::{Patterns, reads_alike_in_both_syntaxes};
+use super::strictness::CHECKS;
+use crate::limits::{CONDITION_BYTES, CONDITION_DEPTH};
 use crate::problem::{Result, refuse};
 
 const ACTION_FIELDS: &[&str] = &["tool", "arguments", "plan_version", "effect", "environment"];
@@ -39,13 +38,8 @@ pub(super) struct Condition {
     pub(super) expression: IdedExpr,
     /// The steps of one pass over the expression, apart from what it reads and its loops.
     pub(super) steps: usize,
-}
-
-/// A policy's regular expressions. This engine's time is at most its states times the text's length.
-#[derive(Debug, Default)]
-pub(super) struct Patterns {
-    pub(super) by_source: BTreeMap<String, PikeVM>,
-    bytes: usize,
+    /// Whether it uses anything that meant something else in [`Language::FIRST`](super::Language).
+    pub(super) has_changed_meaning: bool,
 }
 
 impl Condition {
@@ -61,35 +55,9 @@ impl Condition {
             }
             _ => refuse!(Invalid, "the condition is not CEL"),
         };
-        let steps = Pass { patterns, bound: Vec::new() }.visit(&mut expression, 1)?;
-        Ok(Self { line, expression, steps })
-    }
-}
-
-impl Patterns {
-    fn add(&mut self, source: &str) -> Result<()> {
-        if self.by_source.contains_key(source) {
-            return Ok(());
-        }
-        let room = PATTERN_BYTES.count().saturating_sub(self.bytes);
-        let config = thompson::Config::new()
-            .nfa_size_limit(Some(room))
-            .which_captures(WhichCaptures::Implicit);
-        match PikeVM::builder().thompson(config).build(source) {
-            Ok(pattern) => {
-                self.bytes += pattern.get_nfa().memory_usage();
-                self.by_source.insert(source.to_owned(), pattern);
-                Ok(())
-            }
-            Err(error) if error.size_limit().is_some() => {
-                Err(PATTERN_BYTES.exceeded("the compiled size of the policy's patterns"))
-            }
-            Err(error) => {
-                let cause = std::error::Error::source(&error).unwrap_or(&error).to_string();
-                let cause = cause.rsplit("error: ").next().unwrap_or_default();
-                refuse!(Invalid, "{source:?} is not a regular expression: {cause}")
-            }
-        }
+        let mut pass = Pass { patterns, bound: Vec::new(), has_changed_meaning: false };
+        let steps = pass.visit(&mut expression, 1)?;
+        Ok(Self { line, expression, steps, has_changed_meaning: pass.has_changed_meaning })
     }
 }
 
@@ -97,6 +65,7 @@ struct Pass<'a> {
     patterns: &'a mut Patterns,
     /// The variables of the loops around the node being visited.
     bound: Vec<String>,
+    has_changed_meaning: bool,
 }
 
 impl Pass<'_> {
@@ -113,6 +82,7 @@ impl Pass<'_> {
             }
             return Ok(steps);
         }
+        self.has_changed_meaning |= has_changed_meaning(&node.expr);
         let mut own_steps = 1;
         let children: Vec<&mut IdedExpr> = match &mut node.expr {
             Expr::Literal(LiteralValue::String(text)) => return Ok(steps_of(text.inner().len())),
@@ -148,7 +118,10 @@ impl Pass<'_> {
                 refuse!(Invalid, "a condition cannot build a message; use a map")
             }
         };
-        children.into_iter().try_fold(own_steps, |sum, it| Ok(sum + self.visit(it, depth + 1)?))
+        let steps = children.into_iter().map(|child| self.visit(child, depth + 1));
+        let steps = steps.sum::<Result<usize>>()?;
+        add_operand_check(&mut node.expr);
+        Ok(own_steps + steps)
     }
 
     fn check_path(&self, path: &[&str]) -> Result<()> {
@@ -171,18 +144,69 @@ impl Pass<'_> {
         let name = call.func_name.as_str();
         if name == "matches" {
             call.args.splice(..0, call.target.take().map(|target| *target));
-            let [_, IdedExpr { expr: Expr::Literal(LiteralValue::String(pattern)), .. }] =
-                &call.args[..]
+            let Some(pattern) = call.args.get(1).and_then(text_of).filter(|_| call.args.len() == 2)
             else {
                 refuse!(Invalid, "`matches` takes one pattern, written out as a string");
             };
-            self.patterns.add(pattern.inner())?;
+            self.patterns.add(pattern)?;
             call.func_name = MATCHES.into();
         } else if !FUNCTIONS.contains(&name) && !is_operator(name) {
             let known = FUNCTIONS.join(", ");
             refuse!(Invalid, "there is no function `{name}`; there are matches, {known}");
         }
         Ok(())
+    }
+}
+
+fn add_operand_check(expr: &mut Expr) {
+    // A macro's own step is sound, and the interpreter runs it faster if it is left as it is.
+    if let Expr::Call(outer) = expr
+        && !outer.args.first().is_some_and(is_accumulator)
+        && let Some(check) = CHECKS.iter().find(|check| check.function == outer.func_name)
+        && let Some(operand) = outer.args.last_mut()
+    {
+        match &mut operand.expr {
+            // A check charges as a read does, and one call takes less stack than two.
+            Expr::Call(read) if read.func_name == READ => read.func_name = check.name.into(),
+            _ => *operand = call(check.name, vec![mem::take(operand)]),
+        }
+    }
+}
+
+/// In the first language a whole JSON number was an `int`, a pattern had the regex crate's syntax,
+/// and no operand was checked. So this names what is known to be the same, and doubts the rest.
+fn has_changed_meaning(expr: &Expr) -> bool {
+    use operators::*;
+    /// These treat `5` and `5.0` alike, and give nothing that would tell them apart.
+    #[rustfmt::skip]
+    const UNCHANGED: &[&str] = &[
+        CONDITIONAL, LOGICAL_AND, LOGICAL_OR, LOGICAL_NOT, NOT_STRICTLY_FALSE, EQUALS, NOT_EQUALS,
+        LESS, LESS_EQUALS, GREATER, GREATER_EQUALS, IN, INDEX, NEGATE,
+        "bool", "bytes", "contains", "dyn", "endsWith", "int", "size", "startsWith",
+    ];
+    match expr {
+        Expr::Call(CallExpr { func_name, args, .. }) => match func_name.as_str() {
+            "matches" => !args.last().and_then(text_of).is_some_and(reads_alike_in_both_syntaxes),
+            ADD => !args.iter().any(|it| is_accumulator(it) || text_of(it).is_some()),
+            name => !UNCHANGED.contains(&name),
+        },
+        // A double cannot be a key.
+        Expr::Map(map) => map.entries.iter().any(|entry| match &entry.expr {
+            EntryExpr::MapEntry(entry) => !matches!(entry.key.expr, Expr::Literal(_)),
+            EntryExpr::StructField(_) => true,
+        }),
+        _ => false,
+    }
+}
+
+fn is_accumulator(node: &IdedExpr) -> bool {
+    matches!(&node.expr, Expr::Ident(name) if name.starts_with('@'))
+}
+
+fn text_of(node: &IdedExpr) -> Option<&str> {
+    match &node.expr {
+        Expr::Literal(LiteralValue::String(text)) => Some(text.inner()),
+        _ => None,
     }
 }
 

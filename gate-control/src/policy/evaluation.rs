@@ -14,7 +14,9 @@ use cel::common::value::{CowVal, Val};
 use cel::{Context, Env, ExecutionError, FunctionContext, Value};
 use serde_json::Value as Json;
 
-use super::condition::{Condition, Patterns};
+use super::condition::Condition;
+use super::patterns::Patterns;
+use super::strictness::CHECKS;
 use crate::api::types::Facts;
 use crate::limits::RULING_STEPS;
 
@@ -37,6 +39,10 @@ pub(super) enum Failure {
     NotBoolean,
     #[error("takes more than the limit {} ({})", RULING_STEPS.name, RULING_STEPS.max)]
     TooCostly,
+    #[error(
+        "does arithmetic on a double and an integer; JSON numbers are doubles, so write 2.0 for 2"
+    )]
+    MixedNumbers,
     #[error("fails on these values; check their types")]
     Other,
 }
@@ -76,6 +82,10 @@ impl Evaluation {
             Ok(Ok(Value::Bool(holds))) => Ok(holds),
             Ok(Ok(_)) => Err(Failure::NotBoolean),
             Ok(Err(ExecutionError::NoSuchKey(_))) => Err(Failure::Absent),
+            Ok(Err(
+                ExecutionError::UnsupportedBinaryOperator(_, Value::Float(_), Value::Int(_))
+                | ExecutionError::UnsupportedBinaryOperator(_, Value::Int(_), Value::Float(_)),
+            )) => Err(Failure::MixedNumbers),
             Ok(Err(_)) | Err(_) => Err(Failure::Other),
         }
     }
@@ -95,18 +105,25 @@ fn context(facts: &Facts, meter: &Arc<Meter>) -> Option<Context<'static, 'static
         });
         context.add_function(name, function).ok()?;
     }
+    for check in CHECKS {
+        let meter = meter.clone();
+        let function: Function = Box::new(move |call| {
+            meter.charge(1)?;
+            let operand = meter.read(&mut call.args)?;
+            if (check.refuses)(operand.as_ref()) { Err(refusal()) } else { Ok(operand) }
+        });
+        context.add_function(check.name, function).ok()?;
+    }
     Some(context)
 }
 
-/// Whole numbers become `int`, which is what a literal such as `5` is.
+/// Every number is a double, as CEL specifies, so actions that share a digest share a ruling.
 fn to_cel(json: Json) -> Value {
     match json {
         Json::Null => Value::Null,
         Json::Bool(truth) => Value::Bool(truth),
-        Json::Number(number) => (number.as_i64().map(Value::Int))
-            .or(number.as_u64().map(Value::UInt))
-            .or(number.as_f64().map(Value::Float))
-            .unwrap_or(Value::Null),
+        // Adding zero turns -0 into 0, as the digest does.
+        Json::Number(number) => number.as_f64().map_or(Value::Null, |it| Value::Float(it + 0.0)),
         Json::String(text) => text.into(),
         Json::Array(items) => Vec::from_iter(items.into_iter().map(to_cel)).into(),
         Json::Object(entries) => {
@@ -149,7 +166,7 @@ impl Meter {
         let (source, text) = args.pop().zip(args.pop()).ok_or_else(refusal)?;
         let strings = source.downcast_ref::<CelString>().zip(text.downcast_ref::<CelString>());
         let (source, text) = strings.ok_or_else(refusal)?;
-        let pattern = self.patterns.by_source.get(source.inner()).ok_or_else(refusal)?;
+        let pattern = self.patterns.get(source.inner()).ok_or_else(refusal)?;
         let moves = pattern.get_nfa().states().len().saturating_mul(text.inner().len() + 1);
         self.charge(moves / PATTERN_MOVES_PER_STEP)?;
         let found = pattern.is_match(&mut pattern.create_cache(), text.inner());

@@ -8,9 +8,10 @@ use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_spanned::Spanned;
 
-use super::condition::{Condition, Patterns};
+use super::condition::Condition;
+use super::patterns::Patterns;
 use super::source::Source;
-use super::{Ask, Policy, Terms, Tier, Tool};
+use super::{Ask, Language, Policy, Terms, Tier, Tool};
 use crate::limits;
 use crate::problem::Result;
 
@@ -46,6 +47,11 @@ enum OneOrMany {
 
 impl Policy {
     pub(crate) fn parse(text: &str) -> Result<Self> {
+        Self::parse_stored(text, Language::CURRENT)
+    }
+
+    /// For a text that was applied when conditions were in that language.
+    pub(crate) fn parse_stored(text: &str, language: Language) -> Result<Self> {
         limits::POLICY_BYTES.check("the policy", text.len())?;
         let source = Source::new(text);
         source.check_for_keys()?;
@@ -63,7 +69,7 @@ impl Policy {
 
         let mut patterns = Patterns::default();
         let mut compile = |(name, mut section): (Text, Section)| {
-            let tier = section.tier(&source, &name, &mut patterns)?;
+            let tier = section.tier(&source, &name, language, &mut patterns)?;
             let terms = section.terms(&source, &defaults.0, defaults.1)?.0;
             Ok((name.get_ref().clone(), Tool { line: source.line(name.span()), tier, terms }))
         };
@@ -76,7 +82,13 @@ impl Policy {
 }
 
 impl Section {
-    fn tier(&mut self, source: &Source<'_>, name: &Text, patterns: &mut Patterns) -> Result<Tier> {
+    fn tier(
+        &mut self,
+        source: &Source<'_>,
+        name: &Text,
+        language: Language,
+        patterns: &mut Patterns,
+    ) -> Result<Tier> {
         const TIERS: &str = r#""automatic", "conditional" or "ask""#;
         let Some(tier) = &self.tier else {
             return Err(source.invalid(name.span(), format!("this tool needs a `tier`: {TIERS}")));
@@ -89,7 +101,16 @@ impl Section {
             ("automatic", None) => Ok(Tier::Automatic),
             ("ask", None) => Ok(Tier::Ask),
             ("conditional", Some(when)) => {
-                items(when).into_iter().map(compile).collect::<Result<_>>().map(Tier::Conditional)
+                let conditions = items(when).into_iter().map(compile).collect::<Result<Vec<_>>>();
+                let is_unchanged =
+                    |all: &Vec<Condition>| !all.iter().any(|it| it.has_changed_meaning);
+                match language {
+                    Language::CURRENT => conditions.map(Tier::Conditional),
+                    Language::FIRST if conditions.as_ref().is_ok_and(is_unchanged) => {
+                        conditions.map(Tier::Conditional)
+                    }
+                    _ => Ok(Tier::Suspended),
+                }
             }
             ("conditional", None) => {
                 Err(source.invalid(tier.span(), "a conditional tool needs a condition in `when`"))

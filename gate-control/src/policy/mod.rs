@@ -4,8 +4,11 @@
 mod condition;
 mod evaluation;
 mod file;
+mod patterns;
+mod re2;
 mod redaction;
 mod source;
+mod strictness;
 pub(crate) mod suggest;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -16,8 +19,9 @@ use std::sync::Arc;
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
-use self::condition::{Condition, Patterns};
+use self::condition::Condition;
 use self::evaluation::Evaluation;
+use self::patterns::Patterns;
 pub(crate) use self::redaction::{REDACTED, redact};
 use crate::api::types::{Case, Expectation, Facts};
 use crate::problem::Result;
@@ -31,6 +35,20 @@ pub(crate) struct Policy {
     patterns: Arc<Patterns>,
     /// The tokens that it names, with the line of each.
     people: Vec<(usize, String)>,
+}
+
+/// The version of the condition language, which is stored with each policy that is applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Language(pub(crate) u32);
+
+impl Language {
+    /// That of a policy stored without one.
+    pub(crate) const FIRST: Self = Self(0);
+    pub(crate) const CURRENT: Self = Self(1);
+
+    pub(crate) fn is_first(&self) -> bool {
+        *self == Self::FIRST
+    }
 }
 
 /// A case that a policy gets wrong.
@@ -79,6 +97,9 @@ enum Tier {
     Automatic,
     /// Automatic if any of these holds.
     Conditional(Vec<Condition>),
+    /// Conditional, but one of its conditions may have meant something else when it was applied. It
+    /// asks. The others wait too, since they share one allowance of steps with that one.
+    Suspended,
     Ask,
 }
 
@@ -98,6 +119,10 @@ impl Policy {
         match tier {
             Tier::Automatic => terms.allowing(name, *line, "makes this tool automatic"),
             Tier::Ask => terms.asking(format!("line {line} of the policy always asks")),
+            Tier::Suspended => terms.asking(format!(
+                "a condition of the tool on line {line} may mean something else in this release; \
+                 it asks until an admin reviews the policy and applies it again"
+            )),
             Tier::Conditional(conditions) => {
                 let evaluation = Evaluation::new(facts, &self.patterns);
                 let mut first_failure = None;
@@ -125,8 +150,10 @@ impl Policy {
         cases.iter().filter_map(failure).collect()
     }
 
-    pub(crate) fn redacted_fields(&self, tool: &str) -> &[String] {
-        &self.tools.get(tool).map_or(&self.defaults, |tool| &tool.terms).redact
+    /// The tools that ask until the policy is applied again.
+    pub(crate) fn suspended_tools(&self) -> Vec<String> {
+        let suspended = self.tools.iter().filter(|(_, tool)| matches!(tool.tier, Tier::Suspended));
+        suspended.map(|(name, _)| name.clone()).collect()
     }
 
     pub(crate) fn check_people(&self, check: impl Fn(&str) -> Result<()>) -> Result<()> {
@@ -141,7 +168,7 @@ impl Policy {
             let lines = match &tool.tier {
                 Tier::Automatic => vec![tool.line],
                 Tier::Conditional(conditions) => conditions.iter().map(|it| it.line).collect(),
-                Tier::Ask => Vec::new(),
+                Tier::Suspended | Tier::Ask => Vec::new(),
             };
             lines.into_iter().map(|line| rule_name(name, line))
         })

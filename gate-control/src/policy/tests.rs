@@ -125,7 +125,8 @@ fn a_mistake_is_an_error_that_names_its_line() {
         (" <= 50'", ".startswith(\"a\")'", 15, "no function `startswith`"),
         (" <= 50'", ".matches(\"(\")'", 15, "unclosed group"),
         (" <= 50'", ".matches(grant.name)'", 15, "written out"),
-        (" <= 50'", ".matches(\"(a{999}){999}\")'", 15, "pattern_bytes"),
+        (" <= 50'", ".matches(\"(a{999}){999}\")'", 15, "1000 at most"),
+        (" <= 50'", r#".matches(r"\pL{999}")'"#, 15, "pattern_bytes"),
         ("[tools.deploy]", "[tools.search]", 21, "duplicate"),
         ("hold_tokens", "hold_token", 26, "unknown field `hold_token`"),
     ] {
@@ -142,8 +143,8 @@ fn a_mistake_is_an_error_that_names_its_line() {
 fn conditions_have_the_standard_functions_and_macros() {
     let arguments = json!({"n": 3, "to": ["a@x.test", "b@x.test"], "odd key": null});
     for condition in [
-        "action.arguments.n + 1 == 4 && action.arguments.n < 3.5",
-        "type(action.arguments.n) == int && string(action.arguments.n) == '3' && true",
+        "action.arguments.n + 1.0 == 4 && action.arguments.n < 3.5",
+        "type(action.arguments.n) == double && string(action.arguments.n) == '3' && true",
         "action.arguments.to.all(to, to.endsWith('@x.test'))",
         "action.arguments.to.exists_one(to, to.matches('^a@')) && matches(grant.name, '^team/')",
         "action.arguments.to.filter(to, to.contains('b')).map(to, size(to)) == [8]",
@@ -155,6 +156,130 @@ fn conditions_have_the_standard_functions_and_macros() {
         let ruling = rule(condition, arguments.clone());
         assert_eq!(ruling.ask, None, "{condition}: {}", ruling.why);
     }
+}
+
+#[test]
+fn numbers_are_doubles_so_actions_that_share_a_digest_share_a_ruling() {
+    for (condition, spellings, is_automatic) in [
+        ("n / 100 <= 20", &["2099", "2099.0", "2.099e3"][..], false),
+        ("n / 100.0 <= 20", &["2099", "2099.0"], false),
+        ("n / 100.0 <= 20", &["2000", "2000.0", "2e3"], true),
+        ("int(n) % 2 == 1 && n in [5] && [0, 1][n - 4.0] == 1", &["5", "5.0", "5e0"], true),
+        ("type(n) == int", &["5", "5.0", "5e0"], false),
+        ("1.0 / n > 0.0 && string(n) == '0'", &["0", "-0", "-0.0", "0e5"], true),
+    ] {
+        for n in spellings {
+            let condition = format!("action.arguments.all(n, {condition})");
+            let ruling = rule(&condition, serde_json::from_str(&format!("[{n}]")).unwrap());
+            assert_eq!(ruling.ask.is_none(), is_automatic, "{condition} on {n}: {}", ruling.why);
+        }
+    }
+    assert!(rule("action.arguments / 100 <= 20", json!(5)).why.contains("write 2.0"));
+}
+
+#[test]
+fn what_is_an_error_in_cel_asks_whichever_way_it_is_compared() {
+    for operand in [
+        "[] + action.arguments",
+        "string(action.arguments.large)",
+        "double('1e999')",
+        "uint('+5')",
+        "9223372036854775807 + 1",
+        "int(1e19)",
+        "[1][0.5]",
+        "{'a': 1, 'a': 2}",
+        "'a' < 1",
+        "[1, 0].exists_one(n, 1 / n == 1)",
+    ] {
+        for condition in [format!("({operand}) == null"), format!("({operand}) != null")] {
+            assert!(rule(&condition, json!({"large": 1e9})).ask.is_some(), "{condition}");
+        }
+    }
+}
+
+fn matches(pattern: &str, text: &str) -> bool {
+    let condition = format!("action.arguments.matches({})", Value::from(pattern));
+    let ruling = rule(&condition, text.into());
+    assert!(ruling.ask.is_none() || ruling.why.starts_with("none of"), "{}", ruling.why);
+    ruling.ask.is_none()
+}
+
+#[test]
+fn patterns_are_read_as_re2_reads_them() {
+    for (pattern, matched, unmatched) in [
+        ("[;&&|]", "ls; rm x", "ls"),
+        ("^[a~~b]$", "~", "c"),
+        ("^[+--]$", ",", "."),
+        ("^[a[b]]$", "[]", "b"),
+        ("^[]a-]$", "]", "b"),
+        ("^[[:alpha:][:^ascii:]]$", "é", "1"),
+        ("^[:alpha:]$", ":", "b"),
+        (r"^\w+-\d+$", "desk-12", "désk-١٢"),
+        (r"^\w{1,64}$", "a_1", "é"),
+        (r"^[\d-z]$", "-", "a"),
+        (r"\s", "\x0c", "\x0b\u{a0}"),
+        (r"^[^\S]\W\D$", " é١", "\u{a0}é١"),
+        (r"\brm\b", "érm", "arm"),
+        (r"a\B", "ab", "aé"),
+        (r"\<a\>", "<a>", "a"),
+        (r"a\b{end}", "a{end}", "a"),
+        ("^a{ 2}b{,2}c{02}$", "a{ 2}b{,2}c{02}", "aabbcc"),
+        (r"^\Q.*\E+\101\x41\x{41}\0$", ".**AAA\0", "xAAA\0"),
+        (r"^\p{Greek}\p{^L}\PN$", "α1a", "a1a"),
+        (r"\pC", "\x07", "\u{378}"),
+        (r"(?i)^k(?-i:b)$", "\u{212a}b", "kB"),
+        ("^a.$", "ab", "ab\n"),
+        ("(?ms)^a.b$", "x\na\nb\ny", "xa\nb"),
+    ] {
+        assert!(matches(pattern, matched) && !matches(pattern, unmatched), "{pattern}");
+    }
+}
+
+#[test]
+fn a_pattern_that_re2_refuses_is_refused() {
+    #[rustfmt::skip]
+    let patterns = [
+        "(?x)a b", "(?u)a", "(?R)a", "(?=a)", "(?<!a)", "a**", "a++", "a{2}{3}", "a{1001}", "a{2,1}",
+        "(a{40}|b){40}", r"\u0041", r"\1", r"\C", r"\Z", r"\p{Alphabetic}", r"\p{sc=Greek}",
+        "[[:letter:]]", r"[a-\d]", "[z-a]", "[a", "a)", "*a", "\\",
+    ];
+    for pattern in patterns {
+        let condition = format!("action.tool.matches({})", Value::from(pattern));
+        assert!(refusal(&with_condition(&condition)).contains("not an RE2"), "{pattern}");
+    }
+}
+
+#[test]
+fn a_stored_condition_whose_meaning_changed_asks_until_it_is_applied_again() {
+    let arguments = json!({"n": 5, "c": "é"});
+    let stored = |condition: &str| {
+        let text = format!("{}[tools.other]\ntier = 'automatic'", with_condition(condition));
+        let policy = Policy::parse_stored(&text, Language::FIRST).unwrap();
+        assert_eq!(policy.decide(&facts("other", json!({}))).ask, None);
+        policy.decide(&facts("t", arguments.clone()))
+    };
+    // Each of these asked in the first language, and holds in this one.
+    for condition in [
+        r"!action.arguments.c.matches(r'\w')",
+        "action.arguments.c.matches('[a&&é]')",
+        "action.arguments.n / 2.0 > 2.0",
+        "action.arguments.n + 0.5 == 5.5",
+        "type(action.arguments.n) != int",
+        "[action.arguments.n].all(n, n * n / (n + n) > 2)",
+    ] {
+        assert_eq!(rule(condition, arguments.clone()).ask, None, "{condition}");
+        assert!(stored(condition).why.contains("applies it again"), "{condition}");
+    }
+    assert!(stored("!action.arguments.c.matches('(?x) a')").why.contains("applies it again"));
+    for unchanged in [
+        "action.arguments.n > 0 && action.arguments.n <= 20 && -action.arguments.n in [-5]",
+        "!action.arguments.c.matches('(?i)^docs/([a-z0-9_-]+|.{2,3})[.]md$')",
+        "action.arguments.map(key, key + '!').exists_one(key, size(key) == 2 && key < 'd')",
+    ] {
+        assert_eq!(stored(unchanged).ask, None, "{unchanged}");
+    }
+    let later = Policy::parse_stored(&with_condition("true"), Language(2)).unwrap();
+    assert_eq!(later.suspended_tools(), ["t"]);
 }
 
 #[test]
@@ -222,18 +347,4 @@ fn a_deep_condition_is_refused_and_deep_arguments_are_not() {
     let deep = (0..127).fold(json!(1), |inner, _| json!([inner]));
     let deepest = format!("action.arguments{} != action.arguments", " + []".repeat(27));
     assert_eq!(rule(&deepest, deep).why, "none of the policy's conditions for this tool holds");
-}
-
-#[test]
-fn declared_fields_are_redacted_at_any_depth() {
-    let mut arguments = json!({
-        "PassWord": {"a": 1}, "old_password": 1, "token": 2,
-        "steps": [{"password": 3, "env": [{"token": 4}]}],
-    });
-    redact(&mut arguments, &["password".into(), "Env.token".into()]);
-    let expected = json!({
-        "PassWord": REDACTED, "old_password": 1, "token": 2,
-        "steps": [{"password": REDACTED, "env": [{"token": REDACTED}]}],
-    });
-    assert_eq!(arguments, expected);
 }

@@ -1,6 +1,6 @@
 //! An import creates all of its rows or none, and holds up no gate.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -126,6 +126,59 @@ fn too_many_children_are_refused_by_the_limits_name() {
     assert!(problem.message.contains("limit children"), "{problem}");
     agent.act("team/c1", "complete");
     assert!(one_more().is_success());
+}
+
+#[test]
+fn huge_row_is_refused_within_two_gibibytes_of_address_space() {
+    const ITEMS: usize = 30_000_000;
+    let mut plane = Plane::new(LONG_LEASE);
+    plane.launch(&mut within_two_gibibytes(&plane.serve()));
+    let models =
+        || format!(r#"{{"name":"a","owner":"b","models":[{}"m"]}}"#, r#""m","#.repeat(ITEMS));
+    let post = |body: String| {
+        let request = request("POST /v1/imports", &plane.token("admin"), &body);
+        Socket::send(plane.url(), request).answer().expect("an answer").problem().message
+    };
+    let import = |file: String| {
+        fs::write(plane.path("huge"), file).unwrap();
+        let command = plane.command(&["grant", "import", plane.path("huge").to_str().unwrap()]);
+        run(&mut within_two_gibibytes(&command)).fails_saying(&["row", "import_row_bytes"]);
+    };
+
+    let refusal = post(format!(r#"{{"rows":[{{"row":1,"grant":{}}}]}}"#, models()));
+    assert!(refusal.contains("import_row_bytes"), "{refusal}");
+    // An error that quoted this would take six bytes for each.
+    assert!(post(format!(r#"{{"rows":"{}"}}"#, "\x7f".repeat(4 * ITEMS))).len() < 200);
+    import(models());
+    import(format!("name,owner,models\na,b,{}", "m|".repeat(2 * ITEMS)));
+    import(format!("name,owner\na,b{}", ",".repeat(4 * ITEMS)));
+
+    assert_eq!(plane.admin().list(""), [""; 0]);
+}
+
+fn within_two_gibibytes(command: &Command) -> Command {
+    let mut limited = Command::new("/bin/sh");
+    limited.args(["-c", r#"ulimit -v 2097152 && exec "$@""#, "sh"]);
+    limited.arg(command.get_program()).args(command.get_args()).env_clear();
+    // Each thread reserves address space, so a host with many cores would have none left.
+    limited.envs([("MALLOC_ARENA_MAX", "2"), ("TOKIO_WORKER_THREADS", "2")]);
+    limited.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    limited
+}
+
+#[test]
+fn pattern_or_list_is_no_model() {
+    let plane = Plane::start(LONG_LEASE);
+    for model in ["*", "gpt-*", "small,large", "{small", r#"["small"]"#, "all"] {
+        plane
+            .cli(&["grant", "create", "a", "--owner", "ada", "--model", model])
+            .fails_saying(&["model"]);
+        let rows =
+            json!([{ "row": 7, "grant": { "name": "a", "owner": "ada", "models": [model] } }]);
+        let problem = plane.admin().post("/v1/imports", json!({ "rows": rows })).problem();
+        assert!(problem.message.starts_with("row 7: the model"), "{problem}");
+    }
+    assert_eq!(plane.admin().list(""), [""; 0]);
 }
 
 pub fn import(prefix: &str, rows: u64) -> Value {

@@ -1,6 +1,7 @@
 //! `haltgate policy`, from a file as people save it to a rule learned from their decisions.
 
 use std::fs;
+use std::path::Path;
 
 use gate_control::api::types::{Approval, ApprovalState, Code};
 use serde_json::{Value, json};
@@ -55,6 +56,89 @@ fn mistake_names_its_line_and_leaves_the_policy_in_force() {
 }
 
 #[test]
+fn policy_stored_in_the_first_language_allows_no_more_until_it_is_applied_again() {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/first-language");
+    let mut plane = Plane::new(LONG_LEASE);
+    fs::create_dir(plane.data()).unwrap();
+    for file in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), plane.data().join(file.file_name())).unwrap();
+    }
+    plane.restart();
+    let key = plane.admin().create("agent");
+    let automatic = |plane: &Plane, round: &str| {
+        let is_automatic = |tool: &&str| {
+            let action = action(tool, &format!("{tool}-{round}"), json!({ "n": 5, "c": "é" }));
+            plane.caller(&key).ask(&action).state == ApprovalState::Approved
+        };
+        Vec::from_iter(["negated", "halved", "unchanged"].into_iter().filter(is_automatic))
+    };
+
+    assert_eq!(automatic(&plane, "before"), ["unchanged"]);
+    plane.cli(&["policy", "test"]).fails_saying(&["halved, negated", "apply it again"]);
+
+    let text = plane.cli(&["policy", "show"]).succeeds().stdout;
+    assert_eq!([(); 2].map(|()| plane.admin().apply_policy(&text)), [2, 2]);
+    plane.restart();
+    assert_eq!(automatic(&plane, "after"), ["negated", "halved", "unchanged"]);
+    assert!(plane.admin().verify().valid);
+}
+
+#[test]
+fn json_that_another_parser_could_read_differently_is_refused() {
+    let plane = Plane::start(LONG_LEASE);
+    plane.admin().apply_policy(POLICY);
+    let (key, admin) = (plane.admin().create("agent"), plane.token("admin"));
+    let approved = action("refund", "1", json!({ "amount": 5 }));
+    let id = plane.caller(&key).ask(&approved).id;
+    let policy = saved(&plane, "policy.toml", POLICY);
+
+    for (amount, cause) in [(r#"900,"amount":5"#, "twice"), ("5.00000000000000000001", "digits")] {
+        let spelt = |json: Value| {
+            json.to_string().replace(r#""amount":5"#, &format!(r#""amount":{amount}"#))
+        };
+        let case = json!({ "name": "c", "expect": "ask", "action": { "tool": "t", "arguments": [{ "amount": 5 }] } });
+        for (route, token, body) in [
+            ("approvals", &key, json!({ "action": approved })),
+            (&format!("approvals/{id}/claim"), &key, json!({ "action": approved })),
+            ("policy", &admin, json!({ "text": POLICY, "cases": [case] })),
+            ("policy/cases", &admin, json!({ "add": [case] })),
+        ] {
+            let request = request(&format!("POST /v1/{route}"), token, &spelt(body));
+            let problem = Socket::send(plane.url(), request).answer().unwrap().problem();
+            assert!(problem.message.contains(cause), "{route}: {problem}");
+        }
+        let cases = saved(&plane, "cases.json", spelt(json!({ "cases": [case] })));
+        plane
+            .cli(&["policy", "test", &policy, "--cases", &cases, "--offline"])
+            .fails_saying(&[cause]);
+    }
+    assert_eq!(plane.caller(&key).claim(&id, &approved), Ok(()));
+}
+
+#[test]
+fn secret_in_another_spelling_or_in_a_command_is_neither_shown_nor_stored() {
+    let plane = Plane::start(LONG_LEASE);
+    plane.admin().apply_policy("[defaults]\nredact = ['api_key', 'authorization']");
+    let command = "curl -H 'Authorization: Bearer s3cret' x.test; rm x";
+    let mut asked = action(
+        "call",
+        "1",
+        json!({
+            "apiKey": "s3cret",
+            "headers": [{ "name": "Authorization", "value": "s3cret" }],
+            "body": r#"{"api_key": "s3cret"}"#,
+            "command": command,
+        }),
+    );
+    asked["effect"] = format!("Runs {command}").into();
+
+    let shown = plane.caller(&plane.admin().create("agent")).ask(&asked).action;
+
+    assert_eq!(shown.arguments["command"], command.replace("s3cret", "[redacted]"));
+    assert_eq!(files_containing(&plane.data(), "s3cret"), [""; 0]);
+}
+
+#[test]
 fn agent_meets_no_rule_by_how_it_describes_its_child() {
     let plane = Plane::start(LONG_LEASE);
     plane.admin().apply_policy(POLICY);
@@ -87,12 +171,16 @@ fn suggestion_changes_nothing_until_an_admin_applies_it_and_then_guards_the_poli
     ] {
         plane.admin().step(&read(&plane, path).id, verb, Value::Null).ok::<Approval>();
     }
+    let withdrawn = read(&plane, "docs/f.md").id;
+    for verb in ["approve", "withdraw"] {
+        plane.admin().step(&withdrawn, verb, Value::Null).ok::<Approval>();
+    }
     let [out, policy, cases] = ["out", "out/policy.toml", "out/cases.json"]
         .map(|name| plane.path(name).display().to_string());
 
     let report = plane.cli(&["policy", "suggest", "--out", &out]).succeeds().stdout;
 
-    assert!(report.contains("From 7 decisions: 1 rule and 6 test cases"), "{report}");
+    assert!(report.contains("From 7 decisions: 1 rule and 7 test cases"), "{report}");
     assert!(
         report.contains("+[tools.read_file]") && report.contains("always rejected"),
         "{report}"
@@ -105,9 +193,12 @@ fn suggestion_changes_nothing_until_an_admin_applies_it_and_then_guards_the_poli
     plane.cli(&["policy", "apply", &policy, "--cases", &cases]).succeeds();
     plane.restart();
 
-    assert_eq!(read(&plane, "docs/f.md").state, ApprovalState::Approved);
+    let again = action("read_file", "again", json!({ "path": "docs/d.md" }));
+    assert_eq!(plane.caller(&key).ask(&again).state, ApprovalState::Approved);
+    assert_eq!(read(&plane, "docs/f.md").state, ApprovalState::Pending);
+    assert!(report.contains("also admits") && report.contains("any .md file in docs/"), "{report}");
     let wide = saved(&plane, "wide.toml", "[tools.read_file]\ntier = 'automatic'");
-    plane.cli(&["policy", "apply", &wide]).fails_saying(&["fails 3 of the 6"]);
+    plane.cli(&["policy", "apply", &wide]).fails_saying(&["fails 3 of the 7"]);
     let tested = plane.cli(&["policy", "test", &wide, "--json"]);
     let failures = serde_json::from_str::<Value>(&tested.stdout).unwrap()["failures"].take();
     for failure in failures.as_array().unwrap() {

@@ -104,6 +104,9 @@ pub struct PolicyQuery {
 pub struct PolicyText {
     pub version: u64,
     pub text: String,
+    /// The version of the condition language in which it was applied.
+    #[serde(default)]
+    pub language: u32,
     #[schemars(with = "Option<DateTime>")]
     pub applied_at: Option<Timestamp>,
     pub applied_by: Option<String>,

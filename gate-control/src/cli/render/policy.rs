@@ -6,7 +6,7 @@ use super::layout::{count, paragraphs, table};
 use super::text;
 use crate::api::types::{Case, Expectation, PolicyText};
 use crate::policy::FailedCase;
-use crate::policy::suggest::{Obstacle, Suggestions};
+use crate::policy::suggest::{Obstacle, Suggestions, WiderRule};
 
 /// Only the text, so that it can be saved and applied again.
 pub(crate) fn policy(policy: &PolicyText) -> String {
@@ -35,10 +35,9 @@ pub(crate) fn test_run(cases: usize, failures: &[FailedCase]) -> String {
 }
 
 pub(crate) fn suggestions(found: &Suggestions, folder: Option<&Path>) -> String {
-    let Suggestions { decisions, rules, unsettled, unused, diff, cases, .. } = found;
+    let Suggestions { decisions, rules, wider, unsettled, unused, diff, cases, .. } = found;
     let rule_rows = rules.iter().map(|it| {
-        let held_out = format!("{} of {}", it.held_out_allowed, it.held_out);
-        [it.tool.clone(), it.learned_from.to_string(), held_out, it.interruptions_saved.to_string()]
+        [it.tool.clone(), it.learned_from.to_string(), it.interruptions_saved.to_string()]
     });
     let unsettled_rows = unsettled.iter().map(|it| {
         let example = it.rejected.last().or(it.approved.last()).cloned().unwrap_or_default();
@@ -57,10 +56,16 @@ pub(crate) fn suggestions(found: &Suggestions, folder: Option<&Path>) -> String 
     };
     paragraphs([
         Some(format!("From {decisions}: {proposed} and {cases}. Nothing was applied.")),
-        (!rules.is_empty()).then(|| {
-            table(["TOOL", "LEARNED FROM", "HELD OUT, ALLOWED", "INTERRUPTIONS SAVED"], rule_rows)
-        }),
+        (!rules.is_empty())
+            .then(|| table(["TOOL", "LEARNED FROM", "INTERRUPTIONS SAVED"], rule_rows)),
         (!rules.is_empty()).then(|| lines(diff)),
+        (!wider.is_empty()).then(|| {
+            let heading = "Wider rules, which are not in the proposal. To take one, add it to its \
+                           tool's `when`.";
+            paragraphs(
+                [heading.to_owned()].into_iter().chain(wider.iter().map(wider_rule)).map(Some),
+            )
+        }),
         (!unsettled.is_empty()).then(|| {
             let header = ["TOOL", "APPROVED", "REJECTED", "NO RULE BECAUSE", "FOR EXAMPLE"];
             format!("For people to settle:\n{}", table(header, unsettled_rows))
@@ -69,6 +74,16 @@ pub(crate) fn suggestions(found: &Suggestions, folder: Option<&Path>) -> String 
             .then(|| text(&format!("Rules that never fire, as TOOL:LINE: {}", unused.join(", ")))),
         (!found.cases.is_empty()).then(|| text(&next)),
     ])
+}
+
+fn wider_rule(rule: &WiderRule) -> String {
+    let WiderRule { tool, when, also_admits, held_out, held_out_allowed, .. } = rule;
+    let opening = [
+        format!("{tool}: {}", toml_edit::Value::from(when)),
+        format!("  It allows {held_out_allowed} of {held_out} held-out approvals. It also admits:"),
+    ];
+    let all = opening.into_iter().chain(also_admits.iter().map(|it| format!("  - {it}")));
+    Vec::from_iter(all.map(|line| text(&line))).join("\n")
 }
 
 /// Tabs are kept, since TOML has no escape for one outside a string.

@@ -1,11 +1,11 @@
-//! Adds a rule to a policy's text, leaving its comments and layout as they were.
+//! Adds rules to a policy's text, leaving its comments and layout as they were.
 
 use toml_edit::{Array, DocumentMut, Item, Table, Value};
 
 use crate::policy::Policy;
 
 /// The new text and its policy, or `None` if that would be refused.
-pub(super) fn add_rule(text: &str, tool: &str, when: &str) -> Option<(String, Policy)> {
+pub(super) fn add_rules(text: &str, tool: &str, rules: &[String]) -> Option<(String, Policy)> {
     let mut document: DocumentMut = text.parse().ok()?;
     let mut parent = Table::new();
     parent.set_implicit(true);
@@ -22,7 +22,7 @@ pub(super) fn add_rule(text: &str, tool: &str, when: &str) -> Option<(String, Po
         Some(Value::Array(conditions)) => conditions.clone(),
         only => Array::from_iter(only.map(|it| on_its_own_line(it.clone()))),
     };
-    conditions.push_formatted(on_its_own_line(when.into()));
+    rules.iter().for_each(|when| conditions.push_formatted(on_its_own_line(when.into())));
     conditions.set_trailing_comma(true);
     if conditions.trailing().as_str().is_none_or(|trailing| !trailing.contains('\n')) {
         conditions.set_trailing("\n");

@@ -1,20 +1,23 @@
 //! Proposes rules from what people have decided. It changes nothing itself.
 //!
-//! A rule is written from some of a pattern's approvals, and then replayed against the rest and
-//! against every rejection.
+//! A proposed rule allows only what was approved. A wider one is offered apart: it is written from
+//! some of a pattern's approvals, and replayed against the rest. Both are replayed against every
+//! rejection.
 
 mod edit;
+mod exact;
 mod shape;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::slice;
 
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use self::shape::Shape;
-use super::Policy;
+use self::shape::{Generalization, Shape};
+use super::{Policy, REDACTED};
 use crate::api::types::{Case, Expectation, Facts};
 use crate::problem::Result;
 
@@ -38,6 +41,8 @@ pub(crate) struct Suggestions {
     /// How many decisions by people were read.
     pub(crate) decisions: usize,
     pub(crate) rules: Vec<Rule>,
+    /// Rules that would allow more than was approved. They are not in `policy`.
+    pub(crate) wider: Vec<WiderRule>,
     /// Patterns that get no rule.
     pub(crate) unsettled: Vec<Unsettled>,
     /// Rules in force that allow none of the past requests, as `TOOL:LINE`.
@@ -52,13 +57,23 @@ pub(crate) struct Suggestions {
 pub(crate) struct Rule {
     pub(crate) tool: String,
     pub(crate) when: String,
+    /// The pattern's approvals that it lists.
+    pub(crate) learned_from: usize,
+    /// Past approvals that would have needed nobody.
+    pub(crate) interruptions_saved: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct WiderRule {
+    pub(crate) tool: String,
+    pub(crate) when: String,
+    /// What it allows that nobody approved.
+    pub(crate) also_admits: Vec<String>,
     /// Approvals that it was written from.
     pub(crate) learned_from: usize,
     /// Approvals that were kept from it, and how many of those it allows.
     pub(crate) held_out: usize,
     pub(crate) held_out_allowed: usize,
-    /// Past approvals that would have needed nobody.
-    pub(crate) interruptions_saved: usize,
 }
 
 #[derive(Debug, Serialize)]
@@ -152,7 +167,7 @@ impl Study<'_> {
         }
     }
 
-    /// Adds a rule to `found`. If rejections contradict it, they are left in `rejected`.
+    /// Adds rules to `found`. If rejections contradict the pattern, they are left in `rejected`.
     fn propose<'a>(
         &'a self,
         shape: &Shape,
@@ -160,40 +175,77 @@ impl Study<'_> {
         rejected: &mut Vec<&'a Past>,
         found: &mut Suggestions,
     ) -> Result<(), Obstacle> {
-        let (learned, held_out) = split(approved);
-        let facts = Vec::from_iter(learned.iter().map(|it| &it.facts));
-        let for_anyone = shape.condition(&facts).ok_or(Obstacle::Redacted)?;
-        let when = format!("{} && {for_anyone}", shape::askers(&facts));
-        let alone = |when: &str| edit::add_rule("", &shape.tool, when).ok_or(Obstacle::TooLarge);
-        let ((_, wide), (_, rule)) = (alone(&for_anyone)?, alone(&when)?);
+        let facts = Vec::from_iter(approved.iter().map(|it| &it.facts));
+        if facts.iter().any(|it| is_partly_hidden(it)) {
+            return Err(Obstacle::Redacted);
+        }
+        let alone = |rules: &[String]| policy_of(&shape.tool, rules).ok_or(Obstacle::TooLarge);
+        let conditions = exact::conditions(&facts);
+        let (exact, for_anyone) =
+            (alone(&conditions)?, alone(&exact::conditions_for_anyone(&facts))?);
+        let pattern = policy_of(&shape.tool, &[shape.generalize(&facts).condition]);
 
         // Another owner's rejection counts, and so does one whose hidden fields might have matched.
         let contradicts = |it: &&Past| {
-            it.was(false) && (allows(&wide, &it.facts) || shape.could_hide_in(&it.facts))
+            let is_alike = |policy| allows(policy, &it.facts);
+            it.was(false)
+                && (pattern.iter().chain([&for_anyone]).any(is_alike)
+                    || shape.could_hide_in(&it.facts))
         };
         let against = Vec::from_iter(self.decided.iter().copied().filter(contradicts));
         if !against.is_empty() {
             *rejected = against;
             return Err(Obstacle::Mixed);
         }
-        let is_broken = |it: &Case| it.expect == Expectation::Ask && allows(&rule, &it.facts());
-        if self.accepted.iter().any(is_broken) {
+        if self.breaks_a_case(&exact) {
             return Err(Obstacle::Regression);
         }
         (found.policy, _) =
-            edit::add_rule(&found.policy, &shape.tool, &when).ok_or(Obstacle::TooLarge)?;
+            edit::add_rules(&found.policy, &shape.tool, &conditions).ok_or(Obstacle::TooLarge)?;
 
-        let saves = |it: &&&Past| allows(&rule, &it.facts) && !allows(self.in_force, &it.facts);
-        found.cases.extend(cases(&learned, Expectation::Automatic));
-        found.rules.push(Rule {
+        for when in conditions {
+            let rule = alone(slice::from_ref(&when))?;
+            let saves = |it: &&&Past| allows(&rule, &it.facts) && !allows(self.in_force, &it.facts);
+            found.rules.push(Rule {
+                tool: shape.tool.clone(),
+                when,
+                learned_from: approved.iter().filter(saves).count(),
+                interruptions_saved: self.decided.iter().filter(saves).count(),
+            });
+        }
+        found.cases.extend(cases(approved, Expectation::Automatic));
+        found.wider.extend(self.widen(shape, approved));
+        Ok(())
+    }
+
+    /// `None` if the approvals do not vary, or it would allow what must ask.
+    fn widen(&self, shape: &Shape, approved: &[&Past]) -> Option<WiderRule> {
+        let (learned, held_out) = split(approved);
+        let facts = Vec::from_iter(learned.iter().map(|it| &it.facts));
+        let Generalization { condition, admits: mut also_admits } = shape.generalize(&facts);
+        let varies = |of: fn(&Facts, &Facts) -> bool| facts.windows(2).any(|it| of(it[0], it[1]));
+        if also_admits.is_empty() && !varies(|a, b| a.action.environment != b.action.environment) {
+            return None;
+        }
+        also_admits.push(
+            "any of its owners on any of its hosts, whatever else the environment holds".into(),
+        );
+        let when = format!("{} && {condition}", shape::askers(&facts));
+        let rule = policy_of(&shape.tool, slice::from_ref(&when))?;
+        let allows_a_rejection =
+            self.decided.iter().any(|it| it.was(false) && allows(&rule, &it.facts));
+        (!allows_a_rejection && !self.breaks_a_case(&rule)).then(|| WiderRule {
             tool: shape.tool.clone(),
             when,
+            also_admits,
             learned_from: learned.len(),
             held_out: held_out.len(),
-            held_out_allowed: held_out.iter().filter(saves).count(),
-            interruptions_saved: self.decided.iter().filter(saves).count(),
-        });
-        Ok(())
+            held_out_allowed: held_out.iter().filter(|it| allows(&rule, &it.facts)).count(),
+        })
+    }
+
+    fn breaks_a_case(&self, rules: &Policy) -> bool {
+        self.accepted.iter().any(|it| it.expect == Expectation::Ask && allows(rules, &it.facts()))
     }
 }
 
@@ -220,6 +272,16 @@ fn cases(pasts: &[&Past], expect: Expectation) -> impl Iterator<Item = Case> {
         let Facts { action, grant } = past.facts.clone();
         Case { name: format!("approval-{}", past.id), expect, action, grant }
     })
+}
+
+/// Those rules alone, or `None` if they are past a limit.
+fn policy_of(tool: &str, rules: &[String]) -> Option<Policy> {
+    edit::add_rules("", tool, rules).map(|(_, policy)| policy)
+}
+
+fn is_partly_hidden(Facts { action, .. }: &Facts) -> bool {
+    let mut values = action.environment.values().chain([&action.arguments]);
+    values.any(|value| value.to_string().contains(REDACTED))
 }
 
 fn allows(policy: &Policy, facts: &Facts) -> bool {

@@ -1,4 +1,4 @@
-//! What makes two actions alike, and the narrowest condition that covers a group of them.
+//! What makes two actions alike, and the wider condition that a group of them suggests.
 //!
 //! Values are listed unless a group has shown three that differ. Even then, only an amount, a file's
 //! name, a mailbox or the digits of an identifier may vary. Free text never does.
@@ -32,11 +32,24 @@ enum Kind {
     /// With how many fields, so that a rule allows no extra one.
     Object(usize),
     Number,
-    /// A regular expression.
-    Like(String),
+    Like(Pattern),
     /// In CEL.
     Exactly(String),
     Redacted,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Pattern {
+    regex: String,
+    /// What it admits, for people.
+    meaning: String,
+}
+
+pub(super) struct Generalization {
+    /// For any owner and host.
+    pub(super) condition: String,
+    /// The arguments that it allows and nobody approved, for people.
+    pub(super) admits: Vec<String>,
 }
 
 impl Shape {
@@ -52,28 +65,36 @@ impl Shape {
         }
     }
 
-    /// `group` must be of this shape. `None` if a field was redacted.
-    pub(super) fn condition(&self, group: &[&Facts]) -> Option<String> {
+    /// `group` must be of this shape, with nothing redacted.
+    pub(super) fn generalize(&self, group: &[&Facts]) -> Generalization {
         let mut clauses = vec![match &self.workspace {
-            Some(workspace) if workspace.contains(REDACTED) => return None,
             Some(workspace) => format!("action.environment.workspace == {workspace}"),
             None => "!has(action.environment.workspace)".to_owned(),
         }];
+        let (mut admits, mut varying) = (Vec::new(), 0);
         let group = Vec::from_iter(group.iter().map(|facts| fields(facts)));
         for (path, kind) in &self.fields {
             let values = || group.iter().filter_map(|fields| fields.get(path).copied());
             let distinct = BTreeSet::from_iter(values().map(Value::to_string));
+            varying += usize::from(distinct.len() > 1 && !matches!(kind, Kind::Object(_)));
             clauses.push(match kind {
-                Kind::Redacted => return None,
                 Kind::Object(size) => format!("size({path}) == {size}"),
-                Kind::Number if distinct.len() >= ALIKE => range(path, values())?,
-                Kind::Like(pattern) if distinct.len() >= ALIKE => {
-                    format!("{path}.matches({})", Value::from(format!("^{pattern}$")))
+                Kind::Number
+                    if distinct.len() >= ALIKE
+                        && let Some((least, most)) = range(values()) =>
+                {
+                    admits.push(format!("{path}: any number from {least} to {most}"));
+                    format!("{path} >= {least} && {path} <= {most}")
+                }
+                Kind::Like(Pattern { regex, meaning }) if distinct.len() >= ALIKE => {
+                    admits.push(format!("{path}: {meaning}"));
+                    format!("{path}.matches({})", Value::from(format!("^{regex}$")))
                 }
                 _ => one_of(path, distinct),
             });
         }
-        Some(clauses.join(" && "))
+        admits.extend((varying > 1).then(|| "any combination of its fields' values".to_owned()));
+        Generalization { condition: clauses.join(" && "), admits }
     }
 
     /// Whether that action may have had this shape, before some of it was redacted.
@@ -138,13 +159,16 @@ fn fields(facts: &Facts) -> BTreeMap<String, &Value> {
 }
 
 /// What may vary in a text, if anything. No pattern admits a space, a slash or `..` of its own.
-fn pattern(text: &str) -> Option<String> {
+fn pattern(text: &str) -> Option<Pattern> {
     let is_made_of = |text: &str, marks: &str| {
         !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
     };
     if let Some((mailbox, domain)) = text.split_once('@') {
         let is_address = is_made_of(mailbox, "._+-") && is_made_of(domain, ".-");
-        return is_address.then(|| format!("{MAILBOX}@{}", literally(domain)));
+        return is_address.then(|| Pattern {
+            regex: format!("{MAILBOX}@{}", literally(domain)),
+            meaning: format!("any mailbox at {domain}"),
+        });
     }
     if let Some((folder, file)) = text.rsplit_once('/')
         && let Some((stem, extension)) = file.split_once('.')
@@ -152,14 +176,20 @@ fn pattern(text: &str) -> Option<String> {
         && is_made_of(stem, "_-")
         && is_made_of(extension, ".")
     {
-        return Some(format!("{}/{WORD}[.]{}", literally(folder), literally(extension)));
+        return Some(Pattern {
+            regex: format!("{}/{WORD}[.]{}", literally(folder), literally(extension)),
+            meaning: format!("any .{extension} file in {folder}/"),
+        });
     }
     // Without a name before them, digits could be an account, an address or an amount.
     let name = text.trim_end_matches(|c: char| c.is_ascii_digit());
     let digits = text.len() - name.len();
     let is_named =
         name.starts_with(|c: char| c.is_ascii_alphabetic()) && name.ends_with(['-', '_', '#']);
-    (digits > 0 && is_named && is_made_of(name, "-_#")).then(|| format!("{name}[0-9]{{{digits}}}"))
+    (digits > 0 && is_named && is_made_of(name, "-_#")).then(|| Pattern {
+        regex: format!("{name}[0-9]{{{digits}}}"),
+        meaning: format!("{name} followed by any {digits} digits"),
+    })
 }
 
 /// For text in which only the dot means anything to a regular expression.
@@ -167,11 +197,11 @@ fn literally(text: &str) -> String {
     text.replace('.', "[.]")
 }
 
-fn range<'a>(path: &str, values: impl Iterator<Item = &'a Value>) -> Option<String> {
+fn range<'a>(values: impl Iterator<Item = &'a Value>) -> Option<(&'a Number, &'a Number)> {
     let mut numbers = Vec::from_iter(values.filter_map(Value::as_number));
     let size = |number: &Number| number.as_f64().unwrap_or_default();
     numbers.sort_by(|one, other| size(one).total_cmp(&size(other)));
-    Some(format!("{path} >= {} && {path} <= {}", numbers.first()?, numbers.last()?))
+    numbers.first().copied().zip(numbers.last().copied())
 }
 
 /// JSON is CEL too.

@@ -99,7 +99,7 @@ fn it_finds_the_planted_patterns_and_proposes_nothing_for_the_rest() {
         );
         let saved = found.rules.iter().map(|rule| rule.interruptions_saved);
         assert_eq!(saved.sum::<usize>(), newly_allowed.len());
-        let Rule { learned_from, held_out, held_out_allowed, .. } = found.rules[0];
+        let WiderRule { learned_from, held_out, held_out_allowed, .. } = found.wider[0];
         assert_eq!((learned_from, held_out, held_out_allowed), (9, 3, 3));
 
         assert_eq!(proposed.failures(&found.cases), []);
@@ -109,8 +109,59 @@ fn it_finds_the_planted_patterns_and_proposes_nothing_for_the_rest() {
 }
 
 #[test]
-fn a_rule_allows_nothing_wider_than_what_was_approved() {
-    let proposed = Policy::parse(&generated(0).study().policy).unwrap();
+fn a_rule_allows_only_what_was_approved() {
+    let mut history = History::default();
+    history.approve(
+        "run",
+        ["a", "b", "c", "d", "e"].map(|it| json!({"path": format!("scripts/{it}.sh")})),
+    );
+    history.approve("merge", [101, 140, 155, 170, 230].map(|it| json!({"pull_request": it})));
+    history.approve("mail", ["a", "b", "c", "d"].map(|it| json!({"to": format!("{it}@x.test")})));
+    let pay = |to: &str, amount: u32| json!({"to": to, "amount": amount});
+    history.approve("pay", [pay("ACC-1", 5), pay("ACC-2", 900), pay("ACC-2", 900)]);
+    history.add(true, 1, "pay", pay("ACC-3", 5)).grant.owner = "another".into();
+    history
+        .add(true, 1, "pay", pay("ACC-4", 5))
+        .action
+        .environment
+        .insert("cluster".into(), "test".into());
+
+    let found = history.study();
+
+    let proposed = Policy::parse(&found.policy).unwrap();
+    assert!(history.0.iter().all(|it| allows(&proposed, &it.facts)));
+    for unapproved in [
+        facts("run", json!({"path": "scripts/drop_prod_db.sh"})),
+        facts("merge", json!({"pull_request": 141})),
+        facts("mail", json!({"to": "everyone@x.test"})),
+        facts("pay", pay("ACC-1", 900)),
+        facts("pay", pay("ACC-3", 5)),
+        facts("pay", pay("ACC-4", 5)),
+    ] {
+        assert!(!allows(&proposed, &unapproved), "{unapproved:?}");
+    }
+    let admitted =
+        Vec::from_iter(found.wider.iter().flat_map(|it| it.also_admits.clone())).join("\n");
+    for words in ["any .sh file in scripts/", "from 101 to 230", "mailbox at x.test", "combination"]
+    {
+        assert!(admitted.contains(words), "{admitted}");
+    }
+}
+
+#[test]
+fn approvals_that_outgrow_one_condition_get_several() {
+    let mut history = History::default();
+    history.approve("read", (0..400).map(|it| json!({"path": format!("docs/page-{it}.md")})));
+    let found = history.study();
+    let proposed = Policy::parse(&found.policy).unwrap();
+    assert!(found.rules.len() > 1 && history.0.iter().all(|it| allows(&proposed, &it.facts)));
+}
+
+#[test]
+fn a_wider_rule_admits_no_more_than_it_says() {
+    let add = |text: String, it: WiderRule| edit::add_rules(&text, &it.tool, &[it.when]).unwrap().0;
+    let proposed =
+        Policy::parse(&generated(0).study().wider.into_iter().fold(String::new(), add)).unwrap();
     let usual = || facts("read_file", json!({"path": "docs/new.md"}));
     assert!(allows(&proposed, &usual()));
     for path in
@@ -140,7 +191,7 @@ fn an_amount_has_a_range_and_an_identifier_has_none() {
     let has_rule = |key: &str| {
         let mut history = History::default();
         history.approve("wire", [1001, 52_000, 990_000].map(|number| json!({ key: number })));
-        !history.study().rules.is_empty()
+        !history.study().wider.is_empty()
     };
     assert!(["amount", "paid", "maxCount"].into_iter().all(has_rule));
     assert!(!["id", "to_account", "userId", "userID", "PORT"].into_iter().any(has_rule));
