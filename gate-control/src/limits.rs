@@ -30,6 +30,10 @@ limits! {
     TREE_GRANTS "tree_grants" = 250_000;
     BUDGET_TOKENS "budget_tokens" = gate_core::protocol::MAX_TOKENS;
     IDEMPOTENCY_KEY_BYTES "idempotency_key_bytes" = 256;
+    /// Keys within their time: of one token, of one tree's grants, and of all trees.
+    TOKEN_IDEMPOTENCY_KEYS "token_idempotency_keys" = 500_000;
+    TREE_IDEMPOTENCY_KEYS "tree_idempotency_keys" = 250_000;
+    AGENT_IDEMPOTENCY_KEYS "agent_idempotency_keys" = 500_000;
     BODY_BYTES "body_bytes" = 64 << 10;
     /// An import's file, and its request.
     IMPORT_BYTES "import_bytes" = 128 << 20;
@@ -70,6 +74,8 @@ limits! {
     /// audit trail.
     KEPT_APPROVALS "kept_approvals" = 10_000;
     KEPT_APPROVAL_BYTES "kept_approval_bytes" = 32 << 20;
+    /// Call ids, of the grants in one tree that have not ended.
+    TREE_CLAIMS "tree_claims" = 1_000_000;
     /// A policy's deadline, and its other durations.
     WAIT_SECONDS "wait_seconds" = 30 * 24 * 60 * 60;
     POLICY_BYTES "policy_bytes" = 128 << 10;

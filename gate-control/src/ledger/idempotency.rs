@@ -9,13 +9,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Actor, Digest, Header, Idempotency, Ledger, Request, Row, RowKey};
-use crate::limits::Limit;
+use crate::limits::{AGENT_IDEMPOTENCY_KEYS, TOKEN_IDEMPOTENCY_KEYS, TREE_IDEMPOTENCY_KEYS};
 use crate::problem::{Result, refuse};
 
-/// Keys within their time: of one token, of one tree's grants, and of all trees.
-const TOKEN_IDEMPOTENCY_KEYS: Limit = Limit { name: "token_idempotency_keys", max: 500_000 };
-const TREE_IDEMPOTENCY_KEYS: Limit = Limit { name: "tree_idempotency_keys", max: 250_000 };
-const AGENT_IDEMPOTENCY_KEYS: Limit = Limit { name: "agent_idempotency_keys", max: 500_000 };
 /// What a tree may hold even when all trees together are at their limit.
 const ASSURED_TREE_KEYS: u64 = 256;
 /// This many of the newest in each pool are kept past their time.

@@ -132,7 +132,7 @@ fn malformed_requests_are_refused_in_the_same_form_and_create_nothing() {
 #[test]
 fn keys_and_tokens_are_in_no_log_error_or_stored_file() {
     let mut plane = Plane::new(LONG_LEASE);
-    plane.launch(plane.serve().env("RUST_LOG", "gate_control=trace,haltgate=trace"));
+    plane.launch(plane.serve().env("HALTGATE_LOG", "gate_control=trace,haltgate=trace"));
     let admin = plane.admin();
     let key = admin.clone().idempotent("once").create("agent");
     let child = plane.caller(&key).delegate(json!({ "name": "child" }));

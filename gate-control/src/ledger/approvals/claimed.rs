@@ -8,11 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Approval;
 use crate::ledger::{Digest, GrantId, Ledger, RowKey};
-use crate::limits::Limit;
+use crate::limits::TREE_CLAIMS;
 use crate::problem::Result;
 
-/// Of the grants in one tree that have not ended.
-pub(super) const TREE_CLAIMS: Limit = Limit { name: "tree_claims", max: 1_000_000 };
 /// A snapshot rewrites a whole page for a new id, and a grant's end deletes a row for each page.
 const PAGE_CALLS: usize = 256;
 

@@ -442,7 +442,7 @@ fn a_claimed_call_never_runs_again_and_is_forgotten_when_its_grant_ends() {
 fn a_tree_with_too_many_claimed_calls_is_refused_until_one_of_its_grants_ends() {
     let mut world = World::new();
     let [root, grant] = ["a", "a/sub"].map(|name| world.ledger.tree.named(name).unwrap().id);
-    let calls = Vec::from_iter(0..claimed::TREE_CLAIMS.max);
+    let calls = Vec::from_iter(0..limits::TREE_CLAIMS.max);
     world.ledger.claimed.insert(ClaimsPage { root, grant, number: 0 }, calls);
 
     assert_eq!(world.run(&ask("a", "search", "1")).unwrap_err().code, Code::LimitExceeded);
