@@ -9,8 +9,8 @@
 //! let permit = gate.admit(key, "smollm2")?;
 //! while let Some(token) = next_token() {
 //!     let mut verdict = permit.spend(1);
-//!     while verdict.is_held() {
-//!         permit.wait(std::time::Duration::from_secs(1));
+//!     while !verdict.is_allowed() && !permit.must_end(verdict) {
+//!         permit.wait(std::time::Duration::from_millis(100));
 //!         verdict = permit.spend(1);
 //!     }
 //!     verdict.into_result()?;

@@ -73,7 +73,19 @@ impl Permit {
         self.until(|| self.standing(), |verdict| !verdict.is_allowed()).await
     }
 
-    /// While the gate is stale, what is left of its outage grace. At zero, end the request.
+    /// Whether the request must end after `verdict`, which a check, a spend, a wait or a batch gave
+    /// for this permit: it is final, or it is `stale` and the outage grace has run out. After any
+    /// other refusal, keep the request and ask again. Takes no lock, and allocates nothing.
+    #[must_use]
+    pub fn must_end(&self, verdict: Verdict) -> bool {
+        match verdict {
+            Verdict::Deny(Reason::Stale) => self.grace_remaining() == Some(Duration::ZERO),
+            _ => verdict.is_final(),
+        }
+    }
+
+    /// While the gate is stale, what is left of its outage grace. No wake-up marks its end, so wait
+    /// no longer than this before asking [`must_end`](Self::must_end) again.
     pub fn grace_remaining(&self) -> Option<Duration> {
         self.cache.grace_remaining(Instant::now())
     }

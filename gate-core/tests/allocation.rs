@@ -69,6 +69,7 @@ fn assert_free(change: impl FnOnce(&mut Plane), checked: Verdict, spent: Verdict
 
     assert_eq!(counted(|| lone[0].check()), (checked, 0));
     assert_eq!(counted(|| lone[1].spend(1)), (spent, 0));
+    assert_eq!(counted(|| lone[1].must_end(spent)), (spent.is_final(), 0));
     let mut verdicts = [Allow; BATCH];
     let outcome = counted(|| gate.check_batch(&checking, &mut verdicts));
     assert_eq!((outcome, verdicts), ((checked.is_allowed(), 0), [checked; BATCH]));

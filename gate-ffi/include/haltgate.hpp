@@ -74,7 +74,7 @@ class Permit {
 
     // Whether to end the request after this verdict: it is final, or an outage is past its grace.
     bool must_end(Verdict verdict) const noexcept {
-        return verdict.is_final() || (!verdict && grace_remaining_ms() == 0);
+        return haltgate_permit_must_end(get(), verdict.reason());
     }
     uint64_t grace_remaining_ms() const noexcept {
         return haltgate_permit_grace_remaining_ms(get());

@@ -123,6 +123,7 @@ fn panic_in_a_reading_gives_nothing() {
     let (gate, permit) = (Some(&gate), Some(&permit));
     assert_eq!(panicking(|| haltgate_gate_lease_remaining_ms(gate)), 0);
     assert_eq!(panicking(|| haltgate_permit_grace_remaining_ms(permit)), 0);
+    assert!(panicking(|| haltgate_permit_must_end(permit, HALTGATE_REASON_PAUSED)));
     let mut buffer: [c_char; 1] = [1];
     // SAFETY: each buffer has its own capacity, and the name is static text.
     unsafe {

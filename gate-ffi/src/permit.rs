@@ -8,7 +8,7 @@ use std::time::Duration;
 use gate_core::{Permit, Verdict};
 
 use crate::boundary::{HALTGATE_FOREVER, copy_out, guard, whole_ms};
-use crate::reason::{FAILED, answer, haltgate_reason, haltgate_verdict};
+use crate::reason::{FAILED, answer, decode, haltgate_reason, haltgate_verdict};
 
 /// Room for any ticket and its NUL.
 pub const HALTGATE_TICKET_SIZE: usize = 128;
@@ -58,8 +58,23 @@ pub extern "C" fn haltgate_permit_wait(
     answer(ask(permit, |permit| permit.wait(Duration::from_millis(timeout_ms))), reason)
 }
 
-/// How much longer to keep a request through an outage. At 0, end it. `HALTGATE_FOREVER` while the
-/// gate has a lease.
+/// Whether the request must end after `reason`, which a check, a spend, a wait or a batch gave for
+/// this permit: it is final, or it is `stale` and the outage grace has run out. True for NULL.
+///
+/// False is no verdict: after any other refusal, keep the request and spend again. Takes no lock,
+/// allocates nothing and does no I/O.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_must_end(
+    permit: Option<&haltgate_permit>,
+    reason: haltgate_reason,
+) -> bool {
+    let verdict = decode(reason).map_or(Verdict::Allow, Verdict::from);
+    guard(|| permit.is_none_or(|permit| permit.0.must_end(verdict))).unwrap_or(true)
+}
+
+/// What is left of the outage grace, or `HALTGATE_FOREVER` while the gate has a lease. No wake-up
+/// marks its end, so wait no longer than this before asking `haltgate_permit_must_end` again.
 #[unsafe(no_mangle)]
 pub extern "C" fn haltgate_permit_grace_remaining_ms(permit: Option<&haltgate_permit>) -> u64 {
     let remaining = || Some(permit?.0.grace_remaining().map_or(HALTGATE_FOREVER, whole_ms));

@@ -60,7 +60,7 @@ pub extern "C" fn haltgate_reason_is_final(reason: haltgate_reason) -> bool {
 }
 
 /// Whether the request should be kept, and checked again later. `stale` is neither held nor
-/// final: see `haltgate_permit_grace_remaining_ms`.
+/// final: see `haltgate_permit_must_end`.
 #[unsafe(no_mangle)]
 pub extern "C" fn haltgate_reason_is_held(reason: haltgate_reason) -> bool {
     decode(reason).is_some_and(|reason| Verdict::from(reason).is_held())
@@ -90,7 +90,7 @@ pub(crate) fn answer(
     verdict.is_allowed().into()
 }
 
-fn decode(code: haltgate_reason) -> Option<Reason> {
+pub(crate) fn decode(code: haltgate_reason) -> Option<Reason> {
     let known = u8::try_from(code).ok().and_then(Reason::from_code);
     (code != HALTGATE_REASON_NONE).then(|| known.unwrap_or(Reason::Internal))
 }

@@ -64,6 +64,8 @@ fn single_calls_allocate_nothing() {
     let permit = haltgate_permit(plane.admit(1));
     assert_eq!(counted(|| haltgate_permit_check(Some(&permit), None)), (1, 0));
     assert_eq!(counted(|| haltgate_permit_spend(Some(&permit), 1, None)), (1, 0));
+    let must_end = || haltgate_permit_must_end(Some(&permit), HALTGATE_REASON_STALE);
+    assert_eq!(counted(must_end), (false, 0));
     assert_eq!(counted(|| *black_box(Box::new(7))), (7, 1), "the counter is blind");
 }
 

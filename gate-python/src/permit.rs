@@ -66,6 +66,10 @@ impl Permit {
         waiting(slf.py())?.call_method1("ended", (slf,))
     }
 
+    fn must_end(&self, verdict: &Verdict) -> bool {
+        self.core.must_end(verdict.0)
+    }
+
     fn covers(&self, model: &str) -> bool {
         self.core.covers(model)
     }

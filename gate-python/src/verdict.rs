@@ -15,7 +15,7 @@ pub(crate) fn raise(denied: Denied) -> PyErr {
 
 #[pyclass(frozen, module = "haltgate")]
 #[derive(Debug)]
-pub(crate) struct Verdict(gate_core::Verdict);
+pub(crate) struct Verdict(pub(crate) gate_core::Verdict);
 
 #[pymethods]
 impl Verdict {

@@ -15,6 +15,7 @@ static void null_handles_deny(void) {
     EXPECT(!haltgate_gate_check_batch(NULL, NULL, 0, NULL, NULL));
     EXPECT(!haltgate_gate_lease_remaining_ms(NULL) && !haltgate_permit_grace_remaining_ms(NULL));
     EXPECT(!haltgate_permit_tree(NULL));
+    EXPECT(haltgate_permit_must_end(NULL, HALTGATE_REASON_NONE));
 
     char text[] = "unwritten";
     EXPECT(!haltgate_permit_ticket(NULL, text, sizeof text) && text[0] == '\0');
@@ -79,6 +80,7 @@ static void bad_text_and_lengths_deny(void) {
     EXPECT(!haltgate_gate_check_batch(gate, one, HALTGATE_MAX_BATCH + 1, &verdict, &reason));
     EXPECT(!haltgate_gate_spend_batch(gate, one, tokens, SIZE_MAX, &verdict, &reason));
     EXPECT_ALLOWED(haltgate_gate_check_batch(gate, one, 1, NULL, &reason));
+    EXPECT(haltgate_permit_must_end(permit, 256 + HALTGATE_REASON_PAUSED));
 
     haltgate_permit_free(permit);
     haltgate_gate_free(gate);

@@ -27,6 +27,8 @@ static void revoke_stops_one_permit_and_spares_the_other(void) {
     EXPECT(!haltgate_gate_spend_batch(gate, both, (uint64_t[]){3, 5}, 2, verdicts, reasons));
     EXPECT(verdicts[0] == 0 && reasons[0] == HALTGATE_REASON_REVOKED);
     EXPECT(verdicts[1] == 1 && reasons[1] == HALTGATE_REASON_NONE);
+    EXPECT(haltgate_permit_must_end(first, reasons[0]));
+    EXPECT(!haltgate_permit_must_end(second, reasons[1]));
 
     char metrics[8192];
     EXPECT(haltgate_gate_metrics(gate, metrics, sizeof metrics) > 0);
@@ -53,6 +55,7 @@ static void pause_holds_until_a_resume_or_a_close(void) {
     EXPECT_REFUSED(haltgate_permit_spend(resumed, 1, &reason), PAUSED);
     EXPECT_REFUSED(haltgate_permit_wait(resumed, 10, &reason), PAUSED);
     EXPECT(haltgate_reason_is_held(reason) && !haltgate_reason_is_final(reason));
+    EXPECT(!haltgate_permit_must_end(resumed, reason));
 
     pthread_t waiters[2];
     void *outcome;
@@ -147,12 +150,14 @@ static void outage_denies_until_the_control_plane_is_back(void) {
     EXPECT(!haltgate_reason_is_final(reason) && !haltgate_reason_is_held(reason));
     EXPECT_REFUSED(haltgate_gate_admit(gate, TEXT(key.text), TEXT("m"), &reason), STALE);
     EXPECT(haltgate_permit_grace_remaining_ms(permit) == 0);
+    EXPECT(haltgate_permit_must_end(permit, HALTGATE_REASON_STALE));
     char problem[1024];
     EXPECT(haltgate_gate_problem(gate, problem, sizeof problem) > 0);
     EXPECT(strstr(problem, "cannot reach the control plane"));
 
     ask("start", "");
     await_reason(gate, permit, HALTGATE_REASON_NONE);
+    EXPECT(!haltgate_permit_must_end(permit, HALTGATE_REASON_STALE));
     haltgate_permit_free(permit);
     haltgate_gate_free(gate);
 }

@@ -104,6 +104,29 @@ def test_settings_come_from_the_environment(plane, monkeypatch, text, seconds):
         assert (permit.check().held, permit.check().final) == (False, False)
 
 
+def test_a_final_verdict_ends_a_request_and_a_hold_does_not(plane, gate):
+    grants = {name: plane.grant() for name in ("running", "paused", "revoked")}
+    batch = gate.batch()
+    for name, grant in grants.items():
+        batch[name] = gate.admit(grant.key)
+    grants["paused"].act("pause")
+    grants["revoked"].act("revoke")
+    assert [batch[name].must_end(batch[name].check()) for name in grants] == [False, False, True]
+    endings = {name: batch[name].must_end(verdict) for name, verdict in batch.spend().items()}
+    assert endings == {"paused": False, "revoked": True}
+    with pytest.raises(TypeError):
+        batch["running"].must_end("stale")
+
+
+@pytest.mark.parametrize(("grace", "must_end"), [(0, True), (3600, False)])
+def test_an_outage_ends_a_request_only_past_its_grace(plane, grace, must_end):
+    with haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace) as gate:
+        permit = gate.admit(plane.grant().key)
+        plane.kill()
+        until(lambda: permit.check().reason == "stale", "the lease to end")
+        assert permit.must_end(permit.check()) is must_end
+
+
 def test_a_ticket_carries_the_grant_to_another_gate(plane, gate):
     grant = plane.grant(models=["m"])
     ticket = gate.admit_ignoring_scope(grant.key).ticket()

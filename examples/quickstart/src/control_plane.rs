@@ -60,9 +60,10 @@ impl ControlPlane {
         self.operator.create_grant(&grant)?.key.context("the new grant came without a key")
     }
 
-    pub fn connect_gate(&self) -> Result<Gate> {
+    pub fn connect_gate(&self, outage_grace: Duration) -> Result<Gate> {
         let mut config = config(&self.server, &self.folder, "gate.token")?;
         config.name = "quickstart".to_owned();
+        config.outage_grace = outage_grace;
         Ok(Gate::connect(config)?)
     }
 

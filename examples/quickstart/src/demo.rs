@@ -30,7 +30,8 @@ pub fn run(model: &Model) -> Result<()> {
     let revoked_key = control_plane.create_grant(REVOKED, MODEL)?;
     let bystander_key = control_plane.create_grant(BYSTANDER, MODEL)?;
 
-    let gate = control_plane.connect_gate()?;
+    // The control plane is not coming back, so `stale` ends a stream at once.
+    let gate = control_plane.connect_gate(Duration::ZERO)?;
     let revoked = gate.admit(revoked_key, MODEL).context("the gate refused a new grant")?;
     let bystander = gate.admit(bystander_key, MODEL).context("the gate refused a new grant")?;
 

@@ -59,16 +59,15 @@ pub fn generate(
     Ok(End::Length)
 }
 
-/// Charges `tokens`, waiting out any hold, and returns when the allowing check began.
-/// There is no outage grace: `stale` ends the stream at once.
+/// Charges `tokens`, waiting out holds and short outages, and returns when the allowing check began.
 fn pay(permit: &Permit, tokens: u64) -> Result<Instant, Reason> {
     loop {
         let check_began = Instant::now();
         match permit.spend(tokens) {
             Verdict::Allow => return Ok(check_began),
-            Verdict::Deny(reason) => return Err(reason),
+            verdict @ Verdict::Deny(reason) if permit.must_end(verdict) => return Err(reason),
             // Waiting charges nothing, so whatever it returns, the token must still be paid for.
-            Verdict::Hold(_) => _ = permit.wait(Duration::from_millis(100)),
+            _ => _ = permit.wait(Duration::from_millis(100)),
         }
     }
 }

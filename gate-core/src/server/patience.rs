@@ -1,10 +1,8 @@
 //! Waits that ride out holds and short outages, and give up when the outage grace does.
 
-use std::time::Duration;
-
 use tokio::time::timeout;
 
-use crate::{Denied, Permit, Reason, Verdict};
+use crate::{Denied, Permit, Verdict};
 
 impl Permit {
     /// [`spend`](Self::spend), repeated through holds and outages until it is allowed or the
@@ -22,12 +20,13 @@ impl Permit {
         Ok(())
     }
 
-    /// Resolves when the request must end: at a final `Deny`, or when the outage grace runs out.
+    /// Resolves when the request [must end](Self::must_end).
     pub async fn ended(&self) -> Denied {
         loop {
             match (self.stopped().await, self.grace_remaining()) {
-                (Verdict::Deny(reason), _) if reason.is_final() => return reason.into(),
-                (_, Some(Duration::ZERO)) => return Reason::Stale.into(),
+                (verdict @ Verdict::Deny(reason), _) if self.must_end(verdict) => {
+                    return reason.into();
+                }
                 // Whichever comes first, look again.
                 (_, Some(grace)) => _ = timeout(grace, self.ready()).await,
                 (_, None) => {}

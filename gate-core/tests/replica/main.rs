@@ -1,6 +1,7 @@
 //! The gate's side of the protocol, driven with wire messages: no network, and no sleeps.
 
 mod budgets;
+mod ending;
 mod failover;
 mod holds;
 mod impacts;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use gate_core::protocol::wire::{self, down, up};
 use gate_core::protocol::{Instant, KeyDigest, Replica, Restrictions, VERSION};
-use gate_core::{Gate, LinkError, Permit, Reason};
+use gate_core::{Config, Gate, LinkError, Permit, Reason};
 
 pub const ORIGIN: u64 = 7;
 pub const LEASE_MS: u64 = 60_000;
@@ -207,6 +207,11 @@ impl Plane {
     /// Replaces the lease with one that began two seconds ago and lasted one.
     pub fn lapse(&mut self) {
         self.resume_at(seconds_ago(2), 1000);
+    }
+
+    /// Replaces the lease with one that ended a second more than the outage grace ago.
+    pub fn lapse_past_the_grace(&mut self) {
+        self.resume_at(seconds_ago(Config::DEFAULT_OUTAGE_GRACE.as_secs() + 2), 1000);
     }
 
     /// Reconnects, and grants a full lease.

@@ -88,8 +88,15 @@ class Permit:
     def wait_async(self, timeout: float | None = None) -> Coroutine[Any, Any, Verdict]:
         """`wait`, for asyncio."""
 
+    def must_end(self, verdict: Verdict) -> bool:
+        """Whether the request must end after a verdict that this permit got, alone or in a batch.
+
+        It must if the verdict is final, or is "stale" and the outage grace has run out. After any
+        other refusal, keep the request and ask again. Never blocks.
+        """
+
     def ended(self) -> Coroutine[Any, Any, Verdict]:
-        """Resolves when the request must end: at a final Deny, or when stale past the grace."""
+        """Resolves to the first verdict after which the request `must_end`."""
 
     def covers(self, model: str) -> bool:
         """Whether the grant's scope includes `model`."""
@@ -122,7 +129,10 @@ class Permit:
 
     @property
     def grace_remaining(self) -> float | None:
-        """While the gate is stale, the seconds left of its outage grace. At 0, end the request."""
+        """While the gate is stale, the seconds left of its outage grace.
+
+        No wake-up marks its end, so wait no longer than this before asking `must_end` again.
+        """
 
     def __bool__(self) -> NoReturn: ...
     def __enter__(self) -> Self: ...
@@ -149,6 +159,7 @@ class Batch(Generic[_Id]):
     """An engine's open requests by id, for one thread at a time.
 
     Each call checks every permit in it with one clock read, and returns only those not allowed.
+    `batch[id].must_end(verdict)` tells which of those to end, and which to keep.
     """
 
     def check(self) -> Refusals[_Id]: ...

@@ -47,7 +47,7 @@ pub fn run(listen: SocketAddr, name: &str, load: impl FnOnce() -> Result<Model>)
     } else {
         own_plane = ControlPlane::start()?;
         let welcome = welcome::to_own_plane(&own_plane, &url, name)?;
-        (own_plane.connect_gate()?, welcome)
+        (own_plane.connect_gate(Config::DEFAULT_OUTAGE_GRACE)?, welcome)
     };
     let router = routes::router(&gate, model, name);
     tokio::runtime::Runtime::new()?.block_on(serve(listener, router, &gate, &welcome))

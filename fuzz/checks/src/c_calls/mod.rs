@@ -177,6 +177,8 @@ impl Host {
         let (verdict, reason) =
             with_reason(|reason| call(self.permit(slot), reason), |it| *it != 0);
         self.judged(slot, verdict, tokens);
+        let must_end = haltgate_permit_must_end(self.permit(slot), reason);
+        assert!(reason == HALTGATE_REASON_STALE || must_end == haltgate_reason_is_final(reason));
         if let Some(permit) = &mut self.permits[slot.index()] {
             permit.has_ended |= haltgate_reason_is_final(reason);
         }
