@@ -23,7 +23,7 @@
 
 mod admission;
 mod layer;
-mod patience;
+mod payment;
 mod response;
 mod socket;
 mod stream;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_sink::Sink;
-use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, Stream};
+use futures_util::Stream;
 
 use super::Admission;
+use super::payment::Payment;
 use super::response::BoxError;
 use super::stream::Running;
 use crate::{Denied, Reason};
@@ -34,7 +34,7 @@ impl Upgrade {
             socket: Running::new(permit, socket, |_| 0),
             is_read_out: false,
             unsent: None,
-            hold: None,
+            payment: Payment::default(),
             refusal: None,
             upgrade: self,
         }
@@ -55,7 +55,7 @@ pub struct GatedSocket<S: Stream, M> {
     is_read_out: bool,
     /// A message that waits for its `Allow`, and the wait.
     unsent: Option<M>,
-    hold: Option<BoxFuture<'static, Result<(), Denied>>>,
+    payment: Payment,
     /// Why writing has ended.
     refusal: Option<Denied>,
     upgrade: Upgrade,
@@ -141,16 +141,6 @@ where
     }
 
     fn poll_allowed(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Denied>> {
-        let permit = self.upgrade.admission.unclaimed_permit();
-        if self.hold.is_none() && permit.check().is_allowed() {
-            return Poll::Ready(Ok(()));
-        }
-        let hold = self.hold.get_or_insert_with(|| {
-            let permit = Arc::clone(permit);
-            async move { permit.pay(0).await }.boxed()
-        });
-        let outcome = ready!(hold.poll_unpin(context));
-        self.hold = None;
-        Poll::Ready(outcome)
+        self.payment.poll(self.upgrade.admission.unclaimed_permit(), 0, context)
     }
 }

@@ -9,7 +9,8 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{FusedStream, FuturesUnordered};
 use futures_util::{FutureExt, Stream, StreamExt};
 
-use crate::{Denied, Permit, Reason, Verdict};
+use super::payment::Payment;
+use crate::{Denied, Permit, Reason};
 
 /// Yields a producer's items for as long as a permit allows them.
 ///
@@ -68,10 +69,9 @@ pub(super) struct Running<S: Stream> {
     /// What the producer said last, while it waits for an `Allow`. The end waits too, or a
     /// producer that quits at a stop would look as if it had finished.
     next: Option<Option<S::Item>>,
-    /// The wait for that `Allow`.
-    ready: Option<BoxFuture<'static, Verdict>>,
-    /// Only one future. The set polls it only once it was woken, which keeps the lock of the
-    /// gate's waiters away from each token.
+    payment: Payment,
+    /// Ends a request whose producer is idle. The set holds one future, and polls it only once it
+    /// was woken, which keeps the lock of the gate's waiters away from each token.
     ended: FuturesUnordered<BoxFuture<'static, Denied>>,
 }
 
@@ -79,7 +79,8 @@ impl<S: Stream> Running<S> {
     pub(super) fn new(permit: Arc<Permit>, producer: S, cost: fn(&S::Item) -> u64) -> Self {
         let watched = Arc::clone(&permit);
         let ended = [async move { watched.ended().await }.boxed()].into_iter().collect();
-        Self { producer: Box::pin(producer), cost, permit, next: None, ready: None, ended }
+        let payment = Payment::default();
+        Self { producer: Box::pin(producer), cost, permit, next: None, payment, ended }
     }
 
     /// Poll no more after anything but an item.
@@ -87,31 +88,15 @@ impl<S: Stream> Running<S> {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Result<Option<S::Item>, Denied>> {
-        match self.poll_release(context) {
-            Poll::Pending => self.poll_ended(context).map(Err),
-            released => released,
-        }
-    }
-
-    fn poll_release(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<S::Item>, Denied>> {
-        loop {
-            if let Some(wait) = &mut self.ready {
-                _ = ready!(wait.poll_unpin(context));
-                self.ready = None;
-            }
-            let next = match self.next.take() {
-                Some(next) => next,
-                None => ready!(self.producer.poll_next_unpin(context)),
+        if self.next.is_none() {
+            let Poll::Ready(next) = self.producer.poll_next_unpin(context) else {
+                return self.poll_ended(context).map(Err);
             };
-            match self.permit.ask(next.as_ref().map_or(0, self.cost)).into_result() {
-                Err(denied) if denied.is_retryable() => {
-                    let permit = Arc::clone(&self.permit);
-                    self.ready = Some(async move { permit.ready().await }.boxed());
-                    self.next = Some(next);
-                }
-                outcome => return Poll::Ready(outcome.map(|()| next)),
-            }
+            self.next = Some(next);
         }
+        let tokens = self.next.as_ref().and_then(Option::as_ref).map_or(0, self.cost);
+        let outcome = ready!(self.payment.poll(&self.permit, tokens, context));
+        Poll::Ready(outcome.map(|()| self.next.take().flatten()))
     }
 
     fn poll_ended(&mut self, context: &mut Context<'_>) -> Poll<Denied> {
