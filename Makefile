@@ -80,7 +80,7 @@ lint-python: vllm
 # Adds what is new to the baselines of tests/compatibility, unless something in them is broken.
 baselines: engines $(TOOLS)/installed
 	$(PYTEST) tests/compatibility
-	cp gate-core/proto/haltgate.proto gate-ffi/include/haltgate.h tests/compatibility/baseline
+	cp gate-core/protocol/haltgate.proto gate-ffi/include/haltgate.h tests/compatibility/baseline
 	$(BIN)/python tests/compatibility/python_names.py
 
 # Needs protoc, etcd and valkey-server too. A missed target shows in its row, and stops nothing.

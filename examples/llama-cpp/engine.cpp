@@ -37,7 +37,7 @@ void Engine::submit(const Request &request) {
 bool Engine::step() {
     const size_t before = sequences_.size();
     std::vector<llama_seq_id> decoding, prefilling;
-    for (const llama_seq_id slot : settle())
+    for (const llama_seq_id slot : charge_and_release())
         (sequences_.at(slot).next ? decoding : prefilling).push_back(slot);
 
     // An abort stops all that the context is computing, so a prompt shares its batch with nobody.
@@ -46,14 +46,14 @@ bool Engine::step() {
     return !decoding.empty() || !prefilling.empty() || sequences_.size() < before;
 }
 
-uint64_t Engine::patience_ms() const {
+uint64_t Engine::idle_timeout_ms() const {
     // The grace is the gate's, so any permit will do.
     return is_empty() ? HALTGATE_FOREVER : sequences_.begin()->second.permit.grace_remaining_ms();
 }
 
 // Checks and charges every sequence in one call, and releases the tokens that were paid for.
 // Returns the slots that may compute.
-std::vector<llama_seq_id> Engine::settle() {
+std::vector<llama_seq_id> Engine::charge_and_release() {
     std::vector<llama_seq_id> slots, allowed;
     std::vector<const haltgate_permit *> permits;
     std::vector<uint64_t> owed;

@@ -26,7 +26,7 @@ class Engine {
     bool step();
 
     // How long held sequences can be left alone, if no wake-up comes.
-    uint64_t patience_ms() const;
+    uint64_t idle_timeout_ms() const;
 
   private:
     struct Sequence {
@@ -43,7 +43,7 @@ class Engine {
         haltgate_reason held_for = HALTGATE_REASON_NONE;
     };
 
-    std::vector<llama_seq_id> settle();
+    std::vector<llama_seq_id> charge_and_release();
     void hold_or_end(llama_seq_id slot, haltgate::Verdict verdict);
     void release(Sequence &sequence, int64_t checked_ns);
     void decode(const std::vector<llama_seq_id> &slots);

@@ -57,7 +57,7 @@ void serve(const ModelOptions &options) {
 
         const bool listening = engine.has_room() && !requests.finished();
         pollfd watched[] = {{wakeups.fd(), POLLIN, 0}, {listening ? STDIN_FILENO : -1, POLLIN, 0}};
-        poll(watched, 2, std::min<uint64_t>(engine.patience_ms(), INT_MAX));
+        poll(watched, 2, std::min<uint64_t>(engine.idle_timeout_ms(), INT_MAX));
     }
 }
 

@@ -1,32 +1,22 @@
 //! The Haltgate control plane, its client, and the `haltgate` command.
+//!
+//! ```no_run
+//! use gate_control::api::types::{Action, ActionRequest};
+//! use gate_control::client::Client;
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::new(&gate_core::Config::from_env()?)?;
+//! let receipt = client.act("team/agent-7", Action::Revoke, &ActionRequest::default())?;
+//! assert!(receipt.complete);
+//! # Ok(()) }
+//! ```
 
-pub mod api;
-#[doc(hidden)]
-pub mod bench;
-#[doc(hidden)]
-pub mod chaos;
 #[doc(hidden)]
 pub mod cli;
-pub mod client;
-mod console;
-mod driver;
-#[doc(hidden)]
-pub mod import;
-mod json;
-mod ledger;
-#[doc(hidden)]
-pub mod limits;
-mod loopback;
-mod plane;
-mod policy;
-mod problem;
-mod secret;
-pub mod server;
-mod store;
-mod text_file;
-mod webhooks;
-mod when;
 
-#[cfg(feature = "fuzzing")]
-#[doc(hidden)]
-pub use driver::fuzzing;
+pub use client;
+pub use server;
+
+/// The JSON API under `/v1`.
+pub mod api {
+    pub use model::api as types;
+}

@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 /// A swap visits every thread of the process that has ever read an `ArcSwap`, so only a new history
 /// pays for one.
 #[derive(Default)]
-pub(crate) struct Applied(ArcSwap<History>);
+pub(crate) struct AppliedRevision(ArcSwap<History>);
 
 #[derive(Default)]
 struct History {
@@ -17,7 +17,7 @@ struct History {
     revision: AtomicU64,
 }
 
-impl Applied {
+impl AppliedRevision {
     /// The history, and the revision in it.
     #[inline]
     pub(crate) fn get(&self) -> (u64, u64) {
@@ -26,7 +26,7 @@ impl Applied {
         (history.id, history.revision.load(Acquire))
     }
 
-    /// Only the replica calls this.
+    /// Only the link calls this.
     pub(crate) fn set(&self, history: u64, revision: u64) {
         let current = self.0.load();
         if current.id == history {

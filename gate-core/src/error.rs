@@ -44,8 +44,8 @@ pub enum LinkError {
 }
 
 impl LinkError {
-    /// Whether it takes a person to mend it.
-    pub(crate) fn is_lasting(&self) -> bool {
+    /// Whether dialling again cannot help, so that `connect` gives up at once.
+    pub(crate) fn is_fatal(&self) -> bool {
         matches!(self, Self::Unauthorized(_) | Self::Incompatible(_) | Self::Failed)
     }
 }

@@ -6,47 +6,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use event_listener::Listener;
+use gate_protocol::{Instant, KeyDigest, MAX_KEY_BYTES};
 
-use crate::cache::Cache;
-use crate::clock::Instant;
 use crate::config::Config;
 use crate::error::{ConnectError, LinkError};
-use crate::key::{KeyDigest, MAX_KEY_BYTES};
+use crate::gate_state::{GateState, random_secret};
 use crate::link::Link;
 use crate::metrics::Metrics;
 use crate::permit::Permit;
-use crate::replica::{Replica, random_secret};
+use crate::shared::Shared;
+use crate::status::Status;
 use crate::table::SHARDS;
 use crate::ticket::Ticket;
 use crate::verdict::{Denied, Reason, Verdict};
 use crate::wakeups::Wakeups;
 
 /// How many permits of a batch are tested with one branch.
-const RUN: usize = 16;
+const CHUNK: usize = 16;
 
-/// A replica of the grants and a lease on it, kept fresh by a thread of its own.
+/// A copy of the grants and a lease on it, kept fresh by a thread of its own.
 ///
 /// Clones share one gate. Dropping the last one closes it, and its permits then deny.
 #[derive(Clone, Debug)]
 pub struct Gate {
-    cache: Arc<Cache>,
+    shared: Arc<Shared>,
     link: Option<Arc<Link>>,
-}
-
-/// How a gate is doing, for health checks and logs.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Status {
-    /// Zero when the gate is stale or closed.
-    pub lease_remaining: Duration,
-    /// How long ago the lease ran out, if it has.
-    pub stale_for: Option<Duration>,
-    /// While stale, what is left of [`Config::outage_grace`]. At zero, end running requests.
-    pub grace_remaining: Option<Duration>,
-    /// The last revision applied.
-    pub revision: u64,
-    /// Why the stream last ended, until a lease is granted again.
-    pub problem: Option<LinkError>,
 }
 
 impl Gate {
@@ -55,12 +39,12 @@ impl Gate {
         let deadline = Instant::now() + config.timeout;
         let gate = Self::start(config.clone())?;
         loop {
-            let changed = gate.cache.changed.listen();
+            let changed = gate.shared.changed.listen();
             let Status { lease_remaining, problem, .. } = gate.status();
             let left = deadline.since(Instant::now());
             match problem {
                 _ if !lease_remaining.is_zero() => return Ok(gate),
-                Some(problem) if problem.is_lasting() => {
+                Some(problem) if problem.is_fatal() => {
                     return Err(ConnectError::Refused(problem));
                 }
                 _ if left.is_zero() => {
@@ -81,10 +65,10 @@ impl Gate {
     /// [`start`](Self::start) with a given identity, for testing what cloned processes do.
     #[doc(hidden)]
     pub fn start_as(config: Config, secret: [u8; 16]) -> Result<Self, ConnectError> {
-        let cache = Cache::new(config.outage_grace, SHARDS)?;
-        let replica = Replica::around(cache, &config.name, secret, Instant::now());
-        let cache = Arc::clone(replica.cache());
-        Ok(Self { cache, link: Some(Arc::new(Link::spawn(&config, replica)?)) })
+        let shared = Shared::new(config.outage_grace, SHARDS)?;
+        let state = GateState::from_parts(shared, &config.name, secret, Instant::now());
+        let shared = Arc::clone(state.shared());
+        Ok(Self { shared, link: Some(Arc::new(Link::spawn(&config, state)?)) })
     }
 
     /// Admits a request that presents `key` to run `model`. Takes no lock.
@@ -137,12 +121,12 @@ impl Gate {
 
     /// The gate's status and counters, as of now. `to_string` gives Prometheus's text format.
     pub fn metrics(&self) -> Metrics {
-        self.cache.counters.read(self.status())
+        self.shared.counters.read(self.status())
     }
 
     /// A descriptor that wakes one event loop when a verdict may have changed.
     pub fn wakeups(&self) -> io::Result<Wakeups> {
-        Wakeups::new(&self.cache)
+        Wakeups::new(&self.shared)
     }
 
     /// Denies everything, then returns unspent tokens and tells the control plane, so that stops
@@ -150,27 +134,27 @@ impl Gate {
     pub fn close(&self) {
         match &self.link {
             Some(link) => link.close(),
-            None => self.cache.close(),
+            None => self.shared.close(),
         }
     }
 
-    pub(crate) fn unlinked(cache: Arc<Cache>) -> Self {
-        Self { cache, link: None }
+    pub(crate) fn unlinked(shared: Arc<Shared>) -> Self {
+        Self { shared, link: None }
     }
 
     pub(crate) fn issued(&self, permit: &Permit) -> bool {
-        permit.belongs_to(&self.cache)
+        permit.belongs_to(&self.shared)
     }
 
     pub(crate) fn status_at(&self, now: Instant) -> Status {
-        let until = self.cache.authority.lease.until();
+        let until = self.shared.atomics.lease.until();
         let usable = now < until && !self.has_ended();
         Status {
             lease_remaining: if usable { until.since(now) } else { Duration::ZERO },
             stale_for: (now >= until).then(|| now.since(until)),
-            grace_remaining: self.cache.grace_remaining(now),
-            revision: self.cache.applied.get().1,
-            problem: self.cache.problem.load().as_deref().cloned(),
+            grace_remaining: self.shared.grace_remaining(now),
+            revision: self.shared.applied.get().1,
+            problem: self.shared.problem.load().as_deref().cloned(),
         }
     }
 
@@ -201,43 +185,43 @@ impl Gate {
         key: &[u8],
         model: Option<&str>,
     ) -> Result<Permit, Denied> {
-        let count = |denied: &Denied| self.cache.counters.count_refusal(denied.reason());
-        self.judge_key(now, key, model).inspect_err(count)
+        let count = |denied: &Denied| self.shared.counters.count_refusal(denied.reason());
+        self.try_admit(now, key, model).inspect_err(count)
     }
 
     fn has_ended(&self) -> bool {
-        self.cache.is_forked() || self.cache.authority.ending().is_some()
+        self.shared.is_forked() || self.shared.atomics.shutdown_reason().is_some()
     }
 
-    fn judge_key(&self, now: Instant, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
-        let cache = &self.cache;
-        if cache.is_forked() {
+    fn try_admit(&self, now: Instant, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
+        let shared = &self.shared;
+        if shared.is_forked() {
             return Err(Denied(Reason::Forked));
         }
-        if let Some(reason) = cache.authority.view(now, |view| view.outage()) {
+        if let Some(reason) = shared.atomics.view(now, |view| view.gate_refusal()) {
             return Err(Denied(reason));
         }
-        let found = (key.len() <= MAX_KEY_BYTES).then(|| cache.keys.get(&KeyDigest::of(key)));
+        let found = (key.len() <= MAX_KEY_BYTES).then(|| shared.keys.get(&KeyDigest::of(key)));
         let (cell, generation) = found.flatten().ok_or(Denied(Reason::UnknownKey))?;
         let in_scope = model.is_none_or(|model| cell.covers(model));
-        let (history, revision) = cache.applied.get();
+        let (history, revision) = shared.applied.get();
         let ticket = Ticket { grant: cell.id, generation, history, revision };
-        let permit = Permit::new(cache, ticket, Some(Ok(cell)));
+        let permit = Permit::new(shared, ticket, Some(Ok(cell)));
         let verdict = permit.check_at(now);
         if !in_scope && !verdict.is_final() {
             return Err(Denied(Reason::OutOfScope));
         }
         verdict.into_result()?;
-        permit.announce(None);
+        permit.register(None);
         Ok(permit)
     }
 
     fn attach_for(&self, ticket: Ticket, model: Option<&str>) -> Permit {
         if self.has_ended() {
-            return Permit::new(&self.cache, ticket, None);
+            return Permit::new(&self.shared, ticket, None);
         }
-        let permit = Permit::new(&self.cache, ticket, self.cache.resolve(&ticket, model));
-        permit.announce(model);
+        let permit = Permit::new(&self.shared, ticket, self.shared.resolve(&ticket, model));
+        permit.register(model);
         permit
     }
 
@@ -251,16 +235,22 @@ impl Gate {
         if verdicts.len() != permits.len() {
             return deny_all(verdicts);
         }
-        let cache = &self.cache;
-        if cache.is_forked() {
+        let shared = &self.shared;
+        if shared.is_forked() {
             verdicts.fill(Verdict::Deny(Reason::Forked));
             return false;
         }
         let check = |permit: &P, view| match permit.borrow() {
-            permit if permit.belongs_to(cache) => permit.check_in(view),
+            permit if permit.belongs_to(shared) => permit.check_with_view(view),
             _ => Verdict::Deny(Reason::Internal),
         };
-        cache.authority.check_batch::<RUN, P>(now, permits, verdicts, |p| p.borrow().pass(), check)
+        shared.atomics.check_batch::<CHUNK, P>(
+            now,
+            permits,
+            verdicts,
+            |p| p.borrow().atomics(),
+            check,
+        )
     }
 }
 

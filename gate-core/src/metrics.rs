@@ -1,4 +1,4 @@
-//! What a gate counts. Admission and the replica write here; checks never do.
+//! What a gate counts. Admission and the link write here; checks never do.
 //!
 //! The host reads the counts when it is scraped. Were the link to push them, a frozen link would go
 //! on showing a lease, and it would be calling into the host.
@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::gate::Status;
+use crate::status::Status;
 use crate::verdict::Reason;
 
 /// A reading of one gate's counters. It displays in Prometheus's text format.

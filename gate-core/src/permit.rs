@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use event_listener::Listener;
+use gate_protocol::Instant;
 
-use crate::cache::{Arrival, Binding, Cache, Slot};
-use crate::clock::Instant;
+use crate::permit_state::{Binding, NewPermit, PermitState};
+use crate::shared::Shared;
 use crate::ticket::Ticket;
-use crate::token_path::{Cell, Pass, View};
+use crate::token_path::{Cell, GateView, PermitAtomics};
 use crate::verdict::{Reason, Verdict};
 
 /// The right of one request to generate, for as long as its checks allow. Only a gate makes one.
@@ -16,11 +17,11 @@ use crate::verdict::{Reason, Verdict};
 /// Drop it when the request ends: receipts count it as open until then.
 #[derive(Debug)]
 pub struct Permit {
-    /// The slot's binding again, one load nearer. `None` sends every check down the slow path.
+    /// The state's binding again, one load nearer. `None` sends every check down the slow path.
     cell: Option<Arc<Cell>>,
-    pass: Pass,
-    cache: Arc<Cache>,
-    slot: Arc<Slot>,
+    atomics: PermitAtomics,
+    shared: Arc<Shared>,
+    state: Arc<PermitState>,
 }
 
 impl Permit {
@@ -45,14 +46,14 @@ impl Permit {
         let deadline = Instant::now() + timeout;
         let mut listener = None;
         loop {
-            let verdict = self.readiness();
+            let verdict = self.next_spend_verdict();
             let left = deadline.since(Instant::now());
-            if is_settled(verdict) || left.is_zero() {
+            if ends_wait(verdict) || left.is_zero() {
                 return verdict;
             }
             // Listen, look again, and only then sleep, so that no change falls in between.
             match listener.take() {
-                None => listener = Some(self.cache.changed.listen()),
+                None => listener = Some(self.shared.changed.listen()),
                 Some(listener) => _ = listener.wait_timeout(left),
             }
         }
@@ -60,17 +61,18 @@ impl Permit {
 
     /// [`wait`](Self::wait) without a time-out, for any async runtime.
     pub async fn ready(&self) -> Verdict {
-        self.until(|| self.readiness(), is_settled).await
+        self.until(|| self.next_spend_verdict(), ends_wait).await
     }
 
     /// Resolves at the first `Deny`, `stale` included, so that a request idle in a queue ends too.
     pub async fn stopped(&self) -> Verdict {
-        self.until(|| self.standing(), |verdict| matches!(verdict, Verdict::Deny(_))).await
+        self.until(|| self.check_with_exhaustion(), |verdict| matches!(verdict, Verdict::Deny(_)))
+            .await
     }
 
     /// Resolves at the first `Hold` or `Deny`.
     pub async fn interrupted(&self) -> Verdict {
-        self.until(|| self.standing(), |verdict| !verdict.is_allowed()).await
+        self.until(|| self.check_with_exhaustion(), |verdict| !verdict.is_allowed()).await
     }
 
     /// Whether the request must end after `verdict`, which a check, a spend, a wait or a batch gave
@@ -87,7 +89,7 @@ impl Permit {
     /// While the gate is stale, what is left of its outage grace. No wake-up marks its end, so wait
     /// no longer than this before asking [`must_end`](Self::must_end) again.
     pub fn grace_remaining(&self) -> Option<Duration> {
-        self.cache.grace_remaining(Instant::now())
+        self.shared.grace_remaining(Instant::now())
     }
 
     /// Whether the grant's scope includes `model`. False while the gate is behind the ticket.
@@ -101,64 +103,64 @@ impl Permit {
     /// An attached permit gives its grant's own id while it holds as `syncing`, or if its ticket
     /// was refused. No other tree has that id, so it can cost a cache hit but shares nothing.
     pub fn tree(&self) -> u64 {
-        let root = self.bound_cell().and_then(|cell| cell.lineage().last());
+        let root = self.bound_cell().and_then(|cell| cell.ancestors().last());
         root.map_or(self.grant_id(), |root| root.id)
     }
 
     /// The grant's id, which the API shows in hexadecimal.
     pub fn grant_id(&self) -> u64 {
-        self.slot.ticket.grant
+        self.state.ticket.grant
     }
 
     /// Names this grant for another process of the same engine, which is then trusted to charge it.
     pub fn ticket(&self) -> Ticket {
-        self.slot.mark_counted();
-        self.slot.ticket
+        self.state.mark_counted();
+        self.state.ticket
     }
 
     /// Whether a budget binds the grant now, though no token has been charged to this permit and
     /// its [`ticket`](Self::ticket) has not been taken. Output released meanwhile is uncounted.
     pub fn needs_charge(&self) -> bool {
-        !self.slot.is_counted() && self.bound_cell().is_none_or(|cell| cell.balance.is_metered())
+        !self.state.is_counted() && self.bound_cell().is_none_or(|cell| cell.balance.is_metered())
     }
 
     /// Ends the permit, as dropping it does. Later checks deny, as `closed`.
     pub fn close(&self) {
-        self.release();
-        self.cache.wake_waiters();
+        self.end_as_closed();
+        self.shared.wake_waiters();
     }
 
-    pub(crate) fn new(cache: &Arc<Cache>, ticket: Ticket, binding: Option<Binding>) -> Self {
+    pub(crate) fn new(shared: &Arc<Shared>, ticket: Ticket, binding: Option<Binding>) -> Self {
         Self {
             cell: binding.clone().and_then(Result::ok),
-            pass: Pass::new(ticket.generation),
-            cache: Arc::clone(cache),
-            slot: Arc::new(Slot::new(ticket, binding)),
+            atomics: PermitAtomics::new(ticket.generation),
+            shared: Arc::clone(shared),
+            state: Arc::new(PermitState::new(ticket, binding)),
         }
     }
 
-    /// Makes the permit known to the replica, which counts it and keeps its slice filled.
-    pub(crate) fn announce(&self, model: Option<&str>) {
+    /// Makes the permit known to the link, which counts it and keeps its slice filled.
+    pub(crate) fn register(&self, model: Option<&str>) {
         let model = model.filter(|_| self.cell.is_none()).map(str::to_owned);
-        self.cache.arrivals.push(Arrival { slot: Arc::clone(&self.slot), model });
+        self.shared.new_permits.push(NewPermit { permit: Arc::clone(&self.state), model });
         if self.cell.as_ref().is_none_or(|cell| cell.balance.is_metered()) {
-            self.cache.doorbell.ring();
+            self.shared.link_waker.wake();
         }
     }
 
     #[inline]
-    pub(crate) fn belongs_to(&self, cache: &Arc<Cache>) -> bool {
-        Arc::ptr_eq(&self.cache, cache)
+    pub(crate) fn belongs_to(&self, shared: &Arc<Shared>) -> bool {
+        Arc::ptr_eq(&self.shared, shared)
     }
 
     #[inline]
-    pub(crate) fn pass(&self) -> &Pass {
-        &self.pass
+    pub(crate) fn atomics(&self) -> &PermitAtomics {
+        &self.atomics
     }
 
     #[inline]
     pub(crate) fn check_at(&self, now: Instant) -> Verdict {
-        self.cache.authority.view(now, |view| self.check_in(view))
+        self.shared.atomics.view(now, |view| self.check_with_view(view))
     }
 
     #[inline]
@@ -171,32 +173,32 @@ impl Permit {
 
     /// `view` must be of this permit's own gate.
     #[inline]
-    pub(crate) fn check_in(&self, view: View) -> Verdict {
-        let cell = self.cell.as_deref().filter(|_| !self.cache.is_forked());
-        self.pass.check(view, cell, |view| self.judge(view))
+    pub(crate) fn check_with_view(&self, view: GateView) -> Verdict {
+        let cell = self.cell.as_deref().filter(|_| !self.shared.is_forked());
+        self.atomics.check(view, cell, |view| self.check_slow(view))
     }
 
     #[cold]
-    fn judge(&self, view: View) -> Verdict {
-        if self.cache.is_forked() {
-            return self.pass.end(Reason::Forked);
+    fn check_slow(&self, view: GateView) -> Verdict {
+        if self.shared.is_forked() {
+            return self.atomics.end(Reason::Forked);
         }
-        match self.slot.binding.get() {
-            Some(Ok(cell)) => self.pass.judge(view, Some(cell)),
-            Some(Err(reason)) => self.pass.end(*reason),
-            None => self.pass.judge(view, None),
+        match self.state.binding.get() {
+            Some(Ok(cell)) => self.atomics.check_slow(view, Some(cell)),
+            Some(Err(reason)) => self.atomics.end(*reason),
+            None => self.atomics.check_slow(view, None),
         }
     }
 
     /// Call only on `Allow`.
     #[inline]
     pub(crate) fn charge(&self, tokens: u64, now: Instant) -> Verdict {
-        let Some(cell) = self.bound_cell() else { return self.pass.end(Reason::Internal) };
-        if self.slot.is_exhausted() {
-            self.pass.end(Reason::Exhausted)
-        } else if self.slot.claim.spend(&cell.balance, tokens, now.as_nanos()) {
+        let Some(cell) = self.bound_cell() else { return self.atomics.end(Reason::Internal) };
+        if self.state.is_exhausted() {
+            self.atomics.end(Reason::Exhausted)
+        } else if self.state.refill.spend(&cell.balance, tokens, now.as_nanos()) {
             if tokens > 0 {
-                self.slot.mark_counted();
+                self.state.mark_counted();
             }
             Verdict::Allow
         } else {
@@ -207,53 +209,57 @@ impl Permit {
     /// The grant's cell, once the gate has reached the ticket and accepted it.
     #[inline]
     fn bound_cell(&self) -> Option<&Cell> {
-        self.slot.binding.get()?.as_deref().ok()
+        self.state.binding.get()?.as_deref().ok()
     }
 
     /// The verdict that repeating the last spend would get, without charging it.
-    fn readiness(&self) -> Verdict {
-        match self.standing() {
-            Verdict::Allow if self.slot.claim.is_unmet() => {
-                self.cache.doorbell.ring();
+    fn next_spend_verdict(&self) -> Verdict {
+        match self.check_with_exhaustion() {
+            Verdict::Allow if self.state.refill.is_unmet() => {
+                self.shared.link_waker.wake();
                 Verdict::Hold(Reason::Refilling)
             }
             verdict => verdict,
         }
     }
 
-    /// A check that also takes in a refused refill, which no later wake-up would announce.
-    fn standing(&self) -> Verdict {
+    /// A check that also takes in a refused refill, for which no later wake-up would come.
+    fn check_with_exhaustion(&self) -> Verdict {
         match self.check() {
-            Verdict::Allow if self.slot.is_exhausted() => self.pass.end(Reason::Exhausted),
+            Verdict::Allow if self.state.is_exhausted() => self.atomics.end(Reason::Exhausted),
             verdict => verdict,
         }
     }
 
-    async fn until(&self, look: impl Fn() -> Verdict, done: impl Fn(Verdict) -> bool) -> Verdict {
+    async fn until(
+        &self,
+        verdict_now: impl Fn() -> Verdict,
+        done: impl Fn(Verdict) -> bool,
+    ) -> Verdict {
         let mut listener = None;
         loop {
-            let verdict = look();
+            let verdict = verdict_now();
             if done(verdict) {
                 return verdict;
             }
             match listener.take() {
-                None => listener = Some(self.cache.changed.listen()),
+                None => listener = Some(self.shared.changed.listen()),
                 Some(listener) => listener.await,
             }
         }
     }
 
-    fn release(&self) {
-        self.slot.release(self.pass.end(Reason::Closed));
+    fn end_as_closed(&self) {
+        self.state.mark_closed(self.atomics.end(Reason::Closed));
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.release();
+        self.end_as_closed();
     }
 }
 
-fn is_settled(verdict: Verdict) -> bool {
+fn ends_wait(verdict: Verdict) -> bool {
     verdict.is_allowed() || verdict.is_final()
 }

@@ -3,24 +3,23 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-
-use crate::key::KeyDigest;
+use gate_protocol::KeyDigest;
 
 /// At a million entries, an edit copies about 250 of them.
 pub(crate) const SHARDS: usize = 4096;
 
 /// A key whose bits are already evenly spread.
-pub(crate) trait Spread: Copy + Ord {
+pub(crate) trait UniformKey: Copy + Ord {
     fn bits(&self) -> u64;
 }
 
-impl Spread for u64 {
+impl UniformKey for u64 {
     fn bits(&self) -> u64 {
         *self
     }
 }
 
-impl Spread for KeyDigest {
+impl UniformKey for KeyDigest {
     #[inline]
     fn bits(&self) -> u64 {
         self.prefix()
@@ -37,7 +36,7 @@ pub(crate) struct Table<K, V> {
     shards: Box<[Shard<K, V>]>,
 }
 
-impl<K: Spread, V: Clone> Table<K, V> {
+impl<K: UniformKey, V: Clone> Table<K, V> {
     /// `shards` must be a power of two.
     pub(crate) fn new(shards: usize) -> Self {
         let empty = Arc::new(Vec::new());

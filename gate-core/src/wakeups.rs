@@ -10,7 +10,7 @@ use std::task::{Context, Wake, Waker};
 
 use event_listener::EventListener;
 
-use crate::cache::Cache;
+use crate::shared::Shared;
 
 /// Becomes readable when a verdict of its gate may have changed: a stop, a resume, a refill, or a
 /// lease lost or regained.
@@ -19,7 +19,7 @@ use crate::cache::Cache;
 /// prompt: no check depends on it.
 #[derive(Debug)]
 pub struct Wakeups {
-    cache: Arc<Cache>,
+    shared: Arc<Shared>,
     socket: UnixDatagram,
     waker: Waker,
     listener: Mutex<Option<EventListener>>,
@@ -29,26 +29,29 @@ impl Wakeups {
     /// Makes the descriptor unreadable until the next change. Never blocks.
     pub fn clear(&self) {
         // The socket is the parent's too, and its wake-ups are not ours to take.
-        if self.cache.is_forked() {
+        if self.shared.is_forked() {
             return;
         }
-        let mut slot = self.listener.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.listener.lock().unwrap_or_else(PoisonError::into_inner);
         while self.socket.recv(&mut [0]).is_ok() {}
         let mut context = Context::from_waker(&self.waker);
         // A listener that has fired is polled before it is replaced: dropped unpolled, it would
         // hand its notification on to the next.
-        while slot.as_mut().is_none_or(|listener| Pin::new(listener).poll(&mut context).is_ready())
+        while current
+            .as_mut()
+            .is_none_or(|listener| Pin::new(listener).poll(&mut context).is_ready())
         {
-            *slot = Some(self.cache.changed.listen());
+            *current = Some(self.shared.changed.listen());
         }
     }
 
-    pub(crate) fn new(cache: &Arc<Cache>) -> io::Result<Self> {
+    pub(crate) fn new(shared: &Arc<Shared>) -> io::Result<Self> {
         let (sender, socket) = UnixDatagram::pair()?;
         sender.set_nonblocking(true)?;
         socket.set_nonblocking(true)?;
         let waker = Waker::from(Arc::new(Sender(sender)));
-        let wakeups = Self { cache: Arc::clone(cache), socket, waker, listener: Mutex::default() };
+        let wakeups =
+            Self { shared: Arc::clone(shared), socket, waker, listener: Mutex::default() };
         wakeups.clear();
         Ok(wakeups)
     }
@@ -56,7 +59,7 @@ impl Wakeups {
 
 impl Drop for Wakeups {
     fn drop(&mut self) {
-        if self.cache.is_forked() {
+        if self.shared.is_forked() {
             // Dropping it would take a lock that a thread of the parent may have held.
             std::mem::forget(std::mem::take(&mut self.listener));
         }

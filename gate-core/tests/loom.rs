@@ -4,8 +4,6 @@
 
 #![allow(dead_code, unused_imports, reason = "the models use only part of the included source")]
 
-#[path = "../src/clock.rs"]
-mod clock;
 #[path = "../src/token_path/mod.rs"]
 mod token_path;
 #[path = "../src/verdict.rs"]
@@ -20,8 +18,10 @@ use std::fmt::Debug;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 
-use clock::Instant;
-use token_path::{Authority, Balance, Cell, Claim, Pass, Restrictions, View};
+use gate_protocol::Instant;
+use token_path::{
+    Balance, Cell, GateAtomics, GateView, PermitAtomics, RefillRequest, Restrictions,
+};
 use verdict::Reason::{Closed, Internal, Paused, Revoked, Stale};
 use verdict::Verdict::{self, Allow, Deny, Hold};
 
@@ -36,7 +36,7 @@ fn new_lease_is_never_paired_with_a_state_from_before_a_revocation() {
     assert_outcomes([Deny(Stale), Deny(Revoked)], || {
         Tree::stale(NONE, NONE).check_during(|tree| {
             tree.set(&tree.child, REVOKED);
-            tree.authority.lease.set(LATER);
+            tree.atomics.lease.set(LATER);
         })
     });
 }
@@ -46,7 +46,7 @@ fn new_lease_is_never_paired_with_a_state_from_before_an_ancestors_pause() {
     assert_outcomes([Deny(Stale), Hold(Paused)], || {
         Tree::stale(NONE, NONE).check_during(|tree| {
             tree.set(&tree.parent, PAUSED);
-            tree.authority.lease.set(LATER);
+            tree.atomics.lease.set(LATER);
         })
     });
 }
@@ -55,8 +55,8 @@ fn new_lease_is_never_paired_with_a_state_from_before_an_ancestors_pause() {
 fn new_lease_is_never_paired_with_a_state_from_before_a_fleet_pause() {
     assert_outcomes([Deny(Stale), Hold(Paused)], || {
         Tree::stale(NONE, NONE).check_during(|tree| {
-            tree.authority.set_fleet_paused(true);
-            tree.authority.lease.set(LATER);
+            tree.atomics.set_fleet_paused(true);
+            tree.atomics.lease.set(LATER);
         })
     });
 }
@@ -95,7 +95,7 @@ fn walk_never_allows_while_a_pause_moves_up_the_tree() {
 fn walk_never_allows_while_the_fleet_switch_takes_over_a_pause() {
     assert_outcomes([Hold(Paused)], || {
         Tree::leased(NONE, PAUSED).check_during(|tree| {
-            tree.authority.set_fleet_paused(true);
+            tree.atomics.set_fleet_paused(true);
             tree.set(&tree.child, NONE);
         })
     });
@@ -105,10 +105,10 @@ fn walk_never_allows_while_the_fleet_switch_takes_over_a_pause() {
 fn walk_never_allows_across_revoking_a_grant_and_resuming_the_fleet() {
     assert_outcomes([Hold(Paused), Deny(Revoked)], || {
         let tree = Tree::leased(NONE, NONE);
-        tree.authority.set_fleet_paused(true);
+        tree.atomics.set_fleet_paused(true);
         tree.check_during(|tree| {
             tree.set(&tree.child, REVOKED);
-            tree.authority.set_fleet_paused(false);
+            tree.atomics.set_fleet_paused(false);
         })
     });
 }
@@ -117,10 +117,10 @@ fn walk_never_allows_across_revoking_a_grant_and_resuming_the_fleet() {
 fn walk_notices_a_fleet_pause_that_came_and_went() {
     assert_outcomes([Deny(Stale), Hold(Paused)], || {
         Tree::stale(NONE, NONE).check_during(|tree| {
-            tree.authority.set_fleet_paused(true);
-            tree.authority.lease.set(LATER);
+            tree.atomics.set_fleet_paused(true);
+            tree.atomics.lease.set(LATER);
             tree.set(&tree.child, PAUSED);
-            tree.authority.set_fleet_paused(false);
+            tree.atomics.set_fleet_paused(false);
         })
     });
 }
@@ -136,9 +136,9 @@ fn walk_sees_a_resume_or_the_pause_before_it() {
 fn resuming_the_fleet_cannot_undo_a_close() {
     assert_outcomes([Deny(Closed)], || {
         let tree = Tree::leased(NONE, NONE);
-        tree.authority.set_fleet_paused(true);
+        tree.atomics.set_fleet_paused(true);
         let (tree, ..) =
-            race(tree, |tree| tree.authority.close(), |t| t.authority.set_fleet_paused(false));
+            race(tree, |tree| tree.atomics.close(), |t| t.atomics.set_fleet_paused(false));
         tree.check()
     });
 }
@@ -148,12 +148,12 @@ fn new_lease_is_never_paired_with_a_stamp_from_before_a_revocation() {
     assert_outcomes([Deny(Stale), Deny(Revoked)], || {
         let tree = Tree::leased(NONE, NONE);
         assert_eq!(tree.check_batch(), Allow);
-        tree.authority.lease.set(NOW);
-        let replica = |tree: &Tree| {
+        tree.atomics.lease.set(NOW);
+        let link = |tree: &Tree| {
             tree.set(&tree.parent, REVOKED);
-            tree.authority.lease.set(LATER);
+            tree.atomics.lease.set(LATER);
         };
-        race(tree, Tree::check_batch, replica).1
+        race(tree, Tree::check_batch, link).1
     });
 }
 
@@ -169,7 +169,7 @@ fn batch_that_overlaps_a_pause_leaves_no_stamp_that_outlives_it() {
 #[test]
 fn batch_that_overlaps_a_close_cannot_revive_the_permit() {
     assert_outcomes([(Allow, Deny(Closed)), (Deny(Closed), Deny(Closed))], || {
-        let close = |tree: &Tree| tree.pass.end(Closed);
+        let close = |tree: &Tree| tree.permit.end(Closed);
         let (tree, during, _) = race(Tree::leased(NONE, NONE), Tree::check_batch, close);
         (during, tree.check_batch())
     });
@@ -178,11 +178,11 @@ fn batch_that_overlaps_a_close_cannot_revive_the_permit() {
 #[test]
 fn batch_never_allows_across_revoking_the_child_and_resuming_its_parent() {
     assert_outcomes([Hold(Paused), Deny(Revoked)], || {
-        let replica = |tree: &Tree| {
+        let link = |tree: &Tree| {
             tree.set(&tree.child, REVOKED);
             tree.set(&tree.parent, NONE);
         };
-        race(Tree::leased(PAUSED, NONE), Tree::check_batch, replica).1
+        race(Tree::leased(PAUSED, NONE), Tree::check_batch, link).1
     });
 }
 
@@ -190,16 +190,16 @@ fn batch_never_allows_across_revoking_the_child_and_resuming_its_parent() {
 fn resuming_the_fleet_cannot_undo_a_failure() {
     assert_outcomes([Deny(Internal)], || {
         let tree = Tree::leased(NONE, NONE);
-        tree.authority.set_fleet_paused(true);
-        race(tree, |t| t.authority.fail(), |t| t.authority.set_fleet_paused(false)).0.check()
+        tree.atomics.set_fleet_paused(true);
+        race(tree, |t| t.atomics.fail(), |t| t.atomics.set_fleet_paused(false)).0.check()
     });
 }
 
 #[test]
 fn plain_allow_never_takes_the_slow_path() {
     assert_outcomes([Allow], || {
-        let Tree { authority, child, pass, .. } = Tree::leased(NONE, NONE);
-        authority.view(NOW, |view| pass.check(view, Some(&child), |_| panic!("the slow path")))
+        let Tree { atomics, child, permit, .. } = Tree::leased(NONE, NONE);
+        atomics.view(NOW, |view| permit.check(view, Some(&child), |_| panic!("the slow path")))
     });
 }
 
@@ -208,16 +208,19 @@ fn batch_does_not_walk_again_while_nothing_is_restricted() {
     assert_outcomes([(true, [Allow])], || {
         let (trees, mut verdicts) = ([Tree::leased(NONE, NONE)], [Deny(Closed)]);
         assert_eq!(trees[0].check_batch(), Allow);
-        let (authority, walk) = (&trees[0].authority, |_: &Tree, _| panic!("it walked"));
-        (authority.check_batch::<1, _>(NOW, &trees, &mut verdicts, |t| &t.pass, walk), verdicts)
+        let (atomics, walk) = (&trees[0].atomics, |_: &Tree, _| panic!("it walked"));
+        (atomics.check_batch::<1, _>(NOW, &trees, &mut verdicts, |t| &t.permit, walk), verdicts)
     });
 }
 
 #[test]
 fn token_is_spent_or_recalled_but_never_both() {
     assert_outcomes([(true, 2), (false, 5)], || {
-        let (_, spent, (returned, _)) =
-            race(slice_of(5), |slice| Claim::new().spend(slice, 3, 0), |slice| slice.reset(true));
+        let (_, spent, (returned, _)) = race(
+            slice_of(5),
+            |slice| RefillRequest::new().spend(slice, 3, 0),
+            |slice| slice.reset(true),
+        );
         (spent, returned)
     });
 }
@@ -225,7 +228,7 @@ fn token_is_spent_or_recalled_but_never_both() {
 #[test]
 fn two_permits_cannot_both_spend_the_last_tokens() {
     assert_outcomes([(true, false, 2), (false, true, 2)], || {
-        let spend = |slice: &Balance| Claim::new().spend(slice, 3, 0);
+        let spend = |slice: &Balance| RefillRequest::new().spend(slice, 3, 0);
         let (slice, first, second) = race(slice_of(5), spend, spend);
         (first, second, slice.remaining())
     });
@@ -234,13 +237,13 @@ fn two_permits_cannot_both_spend_the_last_tokens() {
 #[test]
 fn reservation_is_spent_or_reclaimed_but_never_both() {
     assert_outcomes([(true, 0), (false, 3)], || {
-        let (slice, claim) = (Balance::empty(), Claim::new());
-        assert!(!claim.spend(&slice, 3, 0));
-        claim.reserve(3);
+        let (slice, refill) = (Balance::empty(), RefillRequest::new());
+        assert!(!refill.spend(&slice, 3, 0));
+        refill.reserve(3);
         let (_, spent, reclaimed) = race(
-            (slice, claim),
-            |(slice, claim)| claim.spend(slice, 3, 0),
-            |(_, claim)| claim.reclaim(),
+            (slice, refill),
+            |(slice, refill)| refill.spend(slice, 3, 0),
+            |(_, refill)| refill.reclaim(),
         );
         (spent, reclaimed)
     });
@@ -252,7 +255,7 @@ fn spend_during_a_change_to_metered_is_counted_or_refused() {
         let balance = Balance::empty();
         balance.reset(false);
         let (balance, spent, collected) =
-            race(balance, |balance| Claim::new().spend(balance, 3, 0), |b| b.reset(true));
+            race(balance, |balance| RefillRequest::new().spend(balance, 3, 0), |b| b.reset(true));
         assert!(balance.is_metered());
         (spent, collected, balance.remaining())
     });
@@ -260,46 +263,46 @@ fn spend_during_a_change_to_metered_is_counted_or_refused() {
 
 /// A parent and its child, with one permit on the child.
 struct Tree {
-    authority: Authority,
+    atomics: GateAtomics,
     parent: Arc<Cell>,
     child: Cell,
-    pass: Pass,
+    permit: PermitAtomics,
 }
 
 impl Tree {
     fn stale(parent: Restrictions, child: Restrictions) -> Self {
         let parent = Arc::new(Cell::new(1, None, 0, parent, Arc::default()));
         let child = Cell::new(2, Some(Arc::clone(&parent)), 0, child, Arc::default());
-        Self { authority: Authority::new(), parent, child, pass: Pass::new(0) }
+        Self { atomics: GateAtomics::new(), parent, child, permit: PermitAtomics::new(0) }
     }
 
     fn leased(parent: Restrictions, child: Restrictions) -> Self {
         let tree = Self::stale(parent, child);
-        tree.authority.lease.set(LATER);
+        tree.atomics.lease.set(LATER);
         tree
     }
 
     fn set(&self, cell: &Cell, restrictions: Restrictions) {
-        self.authority.set(cell, 0, restrictions);
+        self.atomics.set(cell, 0, restrictions);
     }
 
     fn check(&self) -> Verdict {
-        self.authority.view(NOW, |view| self.walk(view))
+        self.atomics.view(NOW, |view| self.walk(view))
     }
 
     fn check_batch(&self) -> Verdict {
         let (permits, mut verdicts) = (std::slice::from_ref(self), [Allow]);
-        self.authority.check_batch::<1, _>(NOW, permits, &mut verdicts, |t| &t.pass, Self::walk);
+        self.atomics.check_batch::<1, _>(NOW, permits, &mut verdicts, |t| &t.permit, Self::walk);
         verdicts[0]
     }
 
-    fn walk(&self, view: View) -> Verdict {
+    fn walk(&self, view: GateView) -> Verdict {
         let cell = Some(&self.child);
-        self.pass.check(view, cell, |view| self.pass.judge(view, cell))
+        self.permit.check(view, cell, |view| self.permit.check_slow(view, cell))
     }
 
-    fn check_during(self, replica: fn(&Self)) -> Verdict {
-        race(self, Self::check, replica).1
+    fn check_during(self, link: fn(&Self)) -> Verdict {
+        race(self, Self::check, link).1
     }
 }
 

@@ -62,7 +62,7 @@
 // Room for any ticket and its NUL.
 #define HALTGATE_TICKET_SIZE 128
 
-// A replica of the grants and a lease on it, kept fresh by a thread of its own.
+// A copy of the grants and a lease on it, kept fresh by a thread of its own.
 typedef struct haltgate_gate haltgate_gate;
 
 // The right of one request to generate, for as long as its checks allow.

@@ -8,14 +8,14 @@ use gate_core::Verdict;
 
 use crate::boundary::guard;
 use crate::gate::haltgate_gate;
-use crate::permit::{condemn, haltgate_permit};
+use crate::permit::{close_after_panic, haltgate_permit};
 use crate::reason::{FAILED, HALTGATE_REASON_INTERNAL, encode, haltgate_reason, haltgate_verdict};
 
 /// A larger count can only be a mistake, so the call returns 0 and touches no array.
 pub const HALTGATE_MAX_BATCH: usize = 16777216;
 
 /// How many permits share a clock read.
-const RUN: usize = 256;
+const CHUNK: usize = 256;
 
 /// Checks `count` permits, and returns 1 if all are allowed. Takes no lock, allocates nothing, does
 /// no I/O, and reads the clock once for each 256 permits.
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn haltgate_gate_spend_batch(
     let (batch, tokens) =
         unsafe { (Batch::denied(permits, count, verdicts, reasons), input(tokens, count)) };
     let (Some(gate), Some(batch), Some(tokens)) = (gate, batch, tokens) else { return 0 };
-    batch.decide(|run, permits, verdicts| gate.0.spend_batch(permits, &tokens[run], verdicts))
+    batch.decide(|chunk, permits, verdicts| gate.0.spend_batch(permits, &tokens[chunk], verdicts))
 }
 
 /// The caller's arrays. An output that was NULL is empty.
@@ -82,36 +82,38 @@ impl Batch<'_> {
         Some(Self { permits: permits?, verdicts, reasons })
     }
 
-    /// Puts each run of permits, with its place in the batch, to `judge`.
+    /// Calls `check` on each chunk of permits, with its place in the batch.
     #[inline]
     fn decide(
         mut self,
-        judge: impl Fn(Range<usize>, &[&haltgate_permit], &mut [Verdict]) -> bool,
+        check: impl Fn(Range<usize>, &[&haltgate_permit], &mut [Verdict]) -> bool,
     ) -> haltgate_verdict {
-        let mut scratch = [FAILED; RUN];
+        let mut buffer = [FAILED; CHUNK];
         let (mut next, mut all_allowed) = (0, true);
         while next < self.permits.len() {
-            let permits = leading_run(&self.permits[next..]);
-            let (run, verdicts) = (next..next + permits.len(), &mut scratch[..permits.len()]);
+            let permits = leading_chunk(&self.permits[next..]);
+            let (chunk, verdicts) = (next..next + permits.len(), &mut buffer[..permits.len()]);
             if permits.is_empty() {
                 (next, all_allowed) = (next + 1, false);
                 continue;
             }
-            let allowed = guard(|| judge(run.clone(), permits, verdicts)).unwrap_or_else(|| {
-                permits.iter().zip(&mut *verdicts).for_each(|(permit, out)| *out = condemn(permit));
+            let allowed = guard(|| check(chunk.clone(), permits, verdicts)).unwrap_or_else(|| {
+                for (permit, out) in permits.iter().zip(&mut *verdicts) {
+                    *out = close_after_panic(permit);
+                }
                 false
             });
             if allowed {
-                self.write(run.start, verdicts.iter().map(|_| Verdict::Allow));
+                self.write(chunk.start, verdicts.iter().map(|_| Verdict::Allow));
             } else {
-                self.write(run.start, verdicts.iter().copied());
+                self.write(chunk.start, verdicts.iter().copied());
             }
-            (next, all_allowed) = (run.end, all_allowed && allowed);
+            (next, all_allowed) = (chunk.end, all_allowed && allowed);
         }
         all_allowed.into()
     }
 
-    /// Generic, so that a run that is all allowed compiles to two fills.
+    /// Generic, so that a chunk that is all allowed compiles to two fills.
     #[inline]
     fn write(&mut self, start: usize, verdicts: impl Iterator<Item = Verdict> + Clone) {
         let outputs = self.verdicts.get_mut(start..).unwrap_or_default();
@@ -125,11 +127,11 @@ impl Batch<'_> {
     }
 }
 
-/// The permits before the first NULL, and no more than a run.
+/// The permits before the first NULL, and no more than a chunk.
 #[inline]
-fn leading_run<'a>(entries: &'a [Option<&'a haltgate_permit>]) -> &'a [&'a haltgate_permit] {
-    let entries = &entries[..entries.len().min(RUN)];
-    // A scan that cannot stop early is vectorised, and most runs have no NULL.
+fn leading_chunk<'a>(entries: &'a [Option<&'a haltgate_permit>]) -> &'a [&'a haltgate_permit] {
+    let entries = &entries[..entries.len().min(CHUNK)];
+    // A scan that cannot stop early is vectorised, and most chunks have no NULL.
     let length = match entries.iter().fold(true, |full, entry| full & entry.is_some()) {
         true => entries.len(),
         false => entries.iter().take_while(|entry| entry.is_some()).count(),

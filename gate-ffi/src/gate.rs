@@ -10,7 +10,7 @@ use crate::error::{create, haltgate_error};
 use crate::options::{config, haltgate_options};
 use crate::signals;
 
-/// A replica of the grants and a lease on it, kept fresh by a thread of its own.
+/// A copy of the grants and a lease on it, kept fresh by a thread of its own.
 #[derive(Debug)]
 pub struct haltgate_gate(pub Gate);
 

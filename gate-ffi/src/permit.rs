@@ -8,7 +8,7 @@ use std::time::Duration;
 use gate_core::{Permit, Verdict};
 
 use crate::boundary::{HALTGATE_FOREVER, copy_out, guard, whole_ms};
-use crate::reason::{FAILED, answer, decode, haltgate_reason, haltgate_verdict};
+use crate::reason::{FAILED, decode, haltgate_reason, haltgate_verdict, split_verdict};
 
 /// Room for any ticket and its NUL.
 pub const HALTGATE_TICKET_SIZE: usize = 128;
@@ -31,7 +31,7 @@ pub extern "C" fn haltgate_permit_check(
     permit: Option<&haltgate_permit>,
     reason: Option<&mut MaybeUninit<haltgate_reason>>,
 ) -> haltgate_verdict {
-    answer(ask(permit, Permit::check), reason)
+    split_verdict(guarded_verdict(permit, Permit::check), reason)
 }
 
 /// Checks, and on 1 charges all of `tokens`; otherwise charges nothing. It is as cheap as a check.
@@ -44,7 +44,7 @@ pub extern "C" fn haltgate_permit_spend(
     tokens: u64,
     reason: Option<&mut MaybeUninit<haltgate_reason>>,
 ) -> haltgate_verdict {
-    answer(ask(permit, |permit| permit.spend(tokens)), reason)
+    split_verdict(guarded_verdict(permit, |permit| permit.spend(tokens)), reason)
 }
 
 /// Blocks until the verdict is 1 or final, or for `timeout_ms`, and returns it. After a held spend
@@ -55,7 +55,8 @@ pub extern "C" fn haltgate_permit_wait(
     timeout_ms: u64,
     reason: Option<&mut MaybeUninit<haltgate_reason>>,
 ) -> haltgate_verdict {
-    answer(ask(permit, |permit| permit.wait(Duration::from_millis(timeout_ms))), reason)
+    let timeout = Duration::from_millis(timeout_ms);
+    split_verdict(guarded_verdict(permit, |permit| permit.wait(timeout)), reason)
 }
 
 /// Whether the request must end after `reason`, which a check, a spend, a wait or a batch gave for
@@ -113,14 +114,17 @@ pub extern "C" fn haltgate_permit_free(permit: Option<Box<haltgate_permit>>) {
 }
 
 #[inline]
-fn ask(permit: Option<&haltgate_permit>, question: impl FnOnce(&Permit) -> Verdict) -> Verdict {
+fn guarded_verdict(
+    permit: Option<&haltgate_permit>,
+    call: impl FnOnce(&Permit) -> Verdict,
+) -> Verdict {
     let Some(permit) = permit else { return FAILED };
-    guard(|| question(&permit.0)).unwrap_or_else(|| condemn(permit))
+    guard(|| call(&permit.0)).unwrap_or_else(|| close_after_panic(permit))
 }
 
 /// Makes a denial after a panic as final as its reason says.
 #[cold]
-pub(crate) fn condemn(permit: &haltgate_permit) -> Verdict {
+pub(crate) fn close_after_panic(permit: &haltgate_permit) -> Verdict {
     guard(|| permit.0.close());
     FAILED
 }

@@ -40,7 +40,7 @@ pub const HALTGATE_REASON_SYNCING: haltgate_reason = 70;
 #[unsafe(no_mangle)]
 pub extern "C" fn haltgate_reason_name(reason: haltgate_reason) -> *const c_char {
     let name = || match decode(reason) {
-        Some(reason) => Some(words(reason)?.name.as_c_str()),
+        Some(reason) => Some(text_of(reason)?.name.as_c_str()),
         None => Some(c"none"),
     };
     guard(name).flatten().unwrap_or(c"internal").as_ptr()
@@ -49,7 +49,7 @@ pub extern "C" fn haltgate_reason_name(reason: haltgate_reason) -> *const c_char
 /// One sentence for the person who was refused. The text is static and ends in a NUL.
 #[unsafe(no_mangle)]
 pub extern "C" fn haltgate_reason_description(reason: haltgate_reason) -> *const c_char {
-    let description = || Some(words(decode(reason)?)?.description.as_c_str());
+    let description = || Some(text_of(decode(reason)?)?.description.as_c_str());
     guard(description).flatten().unwrap_or_default().as_ptr()
 }
 
@@ -82,7 +82,7 @@ pub(crate) fn encode(reason: Option<Reason>) -> haltgate_reason {
 
 /// Splits a verdict into a return value and an out-parameter.
 #[inline]
-pub(crate) fn answer(
+pub(crate) fn split_verdict(
     verdict: Verdict,
     reason: Option<&mut MaybeUninit<haltgate_reason>>,
 ) -> haltgate_verdict {
@@ -96,21 +96,21 @@ pub(crate) fn decode(code: haltgate_reason) -> Option<Reason> {
 }
 
 /// gate-core's text for one reason, with the NULs that C needs.
-struct Words {
+struct ReasonText {
     reason: Reason,
     name: CString,
     description: CString,
 }
 
-fn words(reason: Reason) -> Option<&'static Words> {
+fn text_of(reason: Reason) -> Option<&'static ReasonText> {
     // Not a `OnceLock`, which a forked child could inherit locked.
-    static ALL: OnceBox<Vec<Words>> = OnceBox::new();
+    static ALL: OnceBox<Vec<ReasonText>> = OnceBox::new();
     let terminated = |text: &str| CString::new(text).unwrap_or_default();
-    let of = |&reason: &Reason| Words {
+    let of = |&reason: &Reason| ReasonText {
         reason,
         name: terminated(reason.as_str()),
         description: terminated(reason.description()),
     };
     let all = ALL.get_or_init(|| Box::new(Reason::ALL.iter().map(of).collect()));
-    all.iter().find(|words| words.reason == reason)
+    all.iter().find(|text| text.reason == reason)
 }

@@ -2,9 +2,7 @@
 //!
 //! A check keeps the GIL; whatever can block releases it. The docs are in `_native.pyi`.
 
-mod batch;
 mod gate;
-mod permit;
 mod verdict;
 mod wakeups;
 
@@ -17,9 +15,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
-        batch::Batch,
-        gate::{Gate, Status},
-        permit::Permit,
+        gate::{Batch, Gate, Permit, Status},
         verdict::{Refusal, Verdict},
         wakeups::Wakeups,
     };

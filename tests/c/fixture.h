@@ -18,7 +18,7 @@ static haltgate_reason reason;
     EXPECT((reason = HALTGATE_REASON_INTERNAL, (call) == 1) && reason == HALTGATE_REASON_NONE)
 
 static inline haltgate_gate *connected(void) {
-    const haltgate_options options = patient_options();
+    const haltgate_options options = test_options();
     haltgate_error error = {HALTGATE_ERROR_INTERNAL, "unwritten"};
     haltgate_gate *gate = haltgate_gate_connect(&options, &error);
     fputs(error.message, stderr);
@@ -43,7 +43,7 @@ static inline void await_reason(const haltgate_gate *gate, const haltgate_permit
     haltgate_wakeups *wakeups = haltgate_gate_wakeups(gate, NULL);
     while (haltgate_permit_check(permit, &reason) != (wanted == HALTGATE_REASON_NONE) ||
            reason != wanted) {
-        EXPECT(readable(wakeups, PATIENCE_MS));
+        EXPECT(readable(wakeups, TIMEOUT_MS));
         haltgate_wakeups_clear(wakeups);
     }
     haltgate_wakeups_free(wakeups);

@@ -16,7 +16,7 @@ static_assert(!std::is_constructible_v<bool, haltgate::Permit>, "`if (permit)` w
 static_assert(!std::is_convertible_v<haltgate::Verdict, int>);
 
 static void handles_follow_a_grant_to_its_end() {
-    const haltgate_options options = patient_options();
+    const haltgate_options options = test_options();
     const auto gate = haltgate::Gate::connect(&options);
     const haltgate::Wakeups wakeups(gate);
     EXPECT(gate && wakeups && gate.lease_remaining_ms() > 0 && gate.problem().empty());
@@ -38,7 +38,7 @@ static void handles_follow_a_grant_to_its_end() {
     wakeups.clear();
     ask("revoke", key.text);
     pollfd watched{wakeups.fd(), POLLIN, 0};
-    EXPECT(poll(&watched, 1, PATIENCE_MS) == 1);
+    EXPECT(poll(&watched, 1, TIMEOUT_MS) == 1);
     const haltgate::Verdict revoked = permits[1].check();
     EXPECT(!revoked && revoked.http_status() == 403 && permits[1].must_end(revoked));
 
@@ -49,7 +49,7 @@ static void handles_follow_a_grant_to_its_end() {
 }
 
 static void empty_handles_deny() {
-    haltgate_options options = patient_options();
+    haltgate_options options = test_options();
     auto gate = haltgate::Gate::connect(&options);
     const reply key = ask("grant", "{}");
 

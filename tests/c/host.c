@@ -33,7 +33,7 @@ static void outage_raises_no_sigpipe(void) {
     for (int round = 0; round < 3; round++) {
         ask("kill", "");
         ask("start", "");
-        EXPECT_ALLOWED(haltgate_permit_wait(permit, PATIENCE_MS, &reason));
+        EXPECT_ALLOWED(haltgate_permit_wait(permit, TIMEOUT_MS, &reason));
     }
     ask("kill", "");
     haltgate_permit_free(permit);

@@ -90,15 +90,15 @@ static void bad_text_and_lengths_deny(void) {
     free(ticket);
 }
 
-static bool fails(const haltgate_options *options, haltgate_error_code code, const char *words) {
+static bool fails(const haltgate_options *options, haltgate_error_code code, const char *text) {
     haltgate_error error;
     const bool failed = !haltgate_gate_connect(options, &error);
-    return failed && error.code == code && strstr(error.message, words) &&
+    return failed && error.code == code && strstr(error.message, text) &&
            !strstr(error.message, "secret");
 }
 
 #define OPTIONS(...) (&(haltgate_options){.size = sizeof(haltgate_options), __VA_ARGS__})
-#define EXPECT_INVALID(options, words) EXPECT(fails(options, HALTGATE_ERROR_CONFIG, words))
+#define EXPECT_INVALID(options, text) EXPECT(fails(options, HALTGATE_ERROR_CONFIG, text))
 
 static void bad_options_say_what_is_wrong(void) {
     EXPECT_INVALID(&(haltgate_options){0}, ".size");
@@ -110,7 +110,7 @@ static void bad_options_say_what_is_wrong(void) {
     EXPECT_INVALID(OPTIONS(.token = "secret", SIZE_MAX), ".token is longer");
     EXPECT_INVALID(OPTIONS(.token = TEXT("secret\xff")), ".token is not UTF-8");
     EXPECT_INVALID(OPTIONS(.name = TEXT("\xff")), ".name is not UTF-8");
-    EXPECT(fails(OPTIONS(.token = TEXT("secret"), .timeout_ms = PATIENCE_MS),
+    EXPECT(fails(OPTIONS(.token = TEXT("secret"), .timeout_ms = TIMEOUT_MS),
                  HALTGATE_ERROR_REFUSED, "refused the token"));
 
     char https[64];
@@ -123,7 +123,7 @@ static void bad_options_say_what_is_wrong(void) {
     struct {
         haltgate_options known;
         uint64_t added;
-    } later = {patient_options(), 1};
+    } later = {test_options(), 1};
     later.known.size = sizeof later;
     EXPECT_INVALID(&later.known, "newer libhaltgate");
     later.added = 0;

@@ -15,7 +15,7 @@
     if (argc == 2 && strcmp(argv[1], #function) == 0) return function(), 0
 
 // Only ever reached by a test that is failing.
-enum { PATIENCE_MS = 60000 };
+enum { TIMEOUT_MS = 60000 };
 
 typedef struct {
     char text[256];
@@ -32,10 +32,10 @@ static inline reply ask(const char *verb, const char *argument) {
 }
 
 // Takes the URL and the token from the environment, and allows for Valgrind's pace.
-static inline haltgate_options patient_options(void) {
+static inline haltgate_options test_options(void) {
     haltgate_options options;
     memset(&options, 0, sizeof options);
     options.size = sizeof options;
-    options.timeout_ms = PATIENCE_MS;
+    options.timeout_ms = TIMEOUT_MS;
     return options;
 }

@@ -78,7 +78,7 @@ static void budget_is_spent_exactly(void) {
     haltgate_permit *permit = admitted(gate, key.text);
 
     int allowed = 0;
-    while (allowed <= 25 && haltgate_permit_wait(permit, PATIENCE_MS, &reason))
+    while (allowed <= 25 && haltgate_permit_wait(permit, TIMEOUT_MS, &reason))
         allowed += haltgate_permit_spend(permit, 1, &reason);
 
     EXPECT(allowed == 25 && reason == HALTGATE_REASON_EXHAUSTED);
@@ -99,13 +99,13 @@ static void ticket_carries_a_grant_to_another_gate(void) {
     haltgate_permit *right = haltgate_gate_attach(back, ticket, length, TEXT("m"), NULL);
     haltgate_permit *wrong = haltgate_gate_attach(back, ticket, length, TEXT("x"), NULL);
     haltgate_permit *any = haltgate_gate_attach_ignoring_scope(back, ticket, length, NULL);
-    EXPECT_ALLOWED(haltgate_permit_wait(right, PATIENCE_MS, &reason));
-    EXPECT_ALLOWED(haltgate_permit_wait(any, PATIENCE_MS, &reason));
-    EXPECT_REFUSED(haltgate_permit_wait(wrong, PATIENCE_MS, &reason), OUT_OF_SCOPE);
-    haltgate_permit *stranger = admitted(front, ask("grant", "{}").text);
+    EXPECT_ALLOWED(haltgate_permit_wait(right, TIMEOUT_MS, &reason));
+    EXPECT_ALLOWED(haltgate_permit_wait(any, TIMEOUT_MS, &reason));
+    EXPECT_REFUSED(haltgate_permit_wait(wrong, TIMEOUT_MS, &reason), OUT_OF_SCOPE);
+    haltgate_permit *unrelated = admitted(front, ask("grant", "{}").text);
     EXPECT(haltgate_permit_tree(right) == haltgate_permit_tree(permit));
-    EXPECT(haltgate_permit_tree(right) != haltgate_permit_tree(stranger));
-    haltgate_permit_free(stranger);
+    EXPECT(haltgate_permit_tree(right) != haltgate_permit_tree(unrelated));
+    haltgate_permit_free(unrelated);
     ask("revoke", key.text);
     EXPECT_REFUSED(haltgate_permit_check(right, &reason), REVOKED);
 
@@ -125,7 +125,7 @@ static void stop_wakes_an_event_loop(void) {
 
     ask("revoke", key.text);
 
-    EXPECT(readable(wakeups, PATIENCE_MS));
+    EXPECT(readable(wakeups, TIMEOUT_MS));
     EXPECT_REFUSED(haltgate_permit_check(permit, &reason), REVOKED);
     haltgate_gate_close(gate);
     EXPECT(haltgate_gate_lease_remaining_ms(gate) == 0);
@@ -136,7 +136,7 @@ static void stop_wakes_an_event_loop(void) {
 }
 
 static void outage_denies_until_the_control_plane_is_back(void) {
-    haltgate_options options = patient_options();
+    haltgate_options options = test_options();
     options.outage_grace_ms = &(uint64_t){0};
     haltgate_gate *gate = haltgate_gate_connect(&options, NULL);
     const reply key = ask("grant", "{}");

@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT
 
 BASELINE = Path(__file__).with_name("baseline")
-CURRENT = (ROOT / "gate-core/proto/haltgate.proto").read_text()
+CURRENT = (ROOT / "gate-core/protocol/haltgate.proto").read_text()
 RULES = '{"version": "v2", "breaking": {"use": ["FILE"]}}'
 FOUND_BREAKS = 100
 

@@ -6,7 +6,7 @@ import pytest
 from harness import ROOT
 from playwright.sync_api import Error
 
-ASSETS = ROOT / "gate-control/src/console/assets"
+ASSETS = ROOT / "gate-control/server/src/console/assets"
 
 
 def test_every_asset_is_in_the_binary_and_needs_no_token(plane):

@@ -23,7 +23,7 @@ const REVOKED_PROMPT: &str = "Write a long story about a lighthouse keeper.";
 const BYSTANDER_PROMPT: &str = "Explain in detail how rain forms.";
 
 /// How many tokens to show before each stop.
-const SCENE_TOKENS: usize = 45;
+const TOKENS_BEFORE_STOP: usize = 45;
 
 pub fn run(model: &Model) -> Result<()> {
     let control_plane = ControlPlane::start()?;
@@ -37,7 +37,7 @@ pub fn run(model: &Model) -> Result<()> {
 
     thread::scope(|scope| {
         let mut streams = Streams::new(scope);
-        streams.say(format!(
+        streams.print_line(format!(
             "Control plane at {}, with a lease of {LEASE:?}.\n\n\
              1. Two grants stream from one model. The gate checks every token.\n",
             control_plane.url()
@@ -69,7 +69,7 @@ fn operate(
         fence: with_drift(LEASE),
     };
     evidence.verify()?;
-    streams.say(format!(
+    streams.print_line(format!(
         "\nNo token followed either stop: {REVOKED} got {} tokens, and {BYSTANDER} {}.",
         evidence.revoked.checks.len(),
         evidence.bystander.checks.len()
@@ -89,12 +89,12 @@ fn revoke(
     let checked = Instant::now();
 
     let record = streams.finish(REVOKED)?;
-    streams.say(format!("\n2. The operator revokes {REVOKED}. The receipt:\n"))?;
-    streams.say(indented(&render::receipt(&receipt)))?;
+    streams.print_line(format!("\n2. The operator revokes {REVOKED}. The receipt:\n"))?;
+    streams.print_line(indented(&render::receipt(&receipt)))?;
     // On a busy machine, this thread's check can come before the watching thread has woken.
     let denied = denial(REVOKED, &record, Reason::Revoked)?.min(checked);
     ensure!(denied > sent, stalled(REVOKED));
-    streams.say(format!(
+    streams.print_line(format!(
         "\n   {REVOKED} is denied as `revoked`, and {BYSTANDER} goes on.\n   \
          revoke sent -> first refusing check  {}\n   \
          revoke sent -> receipt               {}\n",
@@ -106,7 +106,7 @@ fn revoke(
 
 /// Returns the remaining stream's record, and when the control plane had stopped.
 fn stop(control_plane: ControlPlane, streams: &mut Streams<'_, '_>) -> Result<(Record, Instant)> {
-    streams.say("\n3. The control plane stops. Nothing renews the gate's lease.\n")?;
+    streams.print_line("\n3. The control plane stops. Nothing renews the gate's lease.\n")?;
     let stopping = Instant::now();
     let _folder = control_plane.stop();
     let stopped = Instant::now();
@@ -114,7 +114,7 @@ fn stop(control_plane: ControlPlane, streams: &mut Streams<'_, '_>) -> Result<(R
     let record = streams.finish(BYSTANDER)?;
     let denied = denial(BYSTANDER, &record, Reason::Stale)?;
     ensure!(denied > stopping, stalled(BYSTANDER));
-    streams.say(format!(
+    streams.print_line(format!(
         "\n   {BYSTANDER} is denied as `stale`.\n   \
          control plane stopped -> first refusing check  {} (lease: {LEASE:?})",
         millis(denied - stopped)
@@ -125,7 +125,7 @@ fn stop(control_plane: ControlPlane, streams: &mut Streams<'_, '_>) -> Result<(R
 /// Whether to interrupt now. A model that writes no words is interrupted regardless, later.
 fn is_mid_sentence(record: &Record, tokens: usize) -> bool {
     let in_word = record.text.ends_with(char::is_alphabetic);
-    tokens >= if in_word { SCENE_TOKENS } else { 2 * SCENE_TOKENS }
+    tokens >= if in_word { TOKENS_BEFORE_STOP } else { 2 * TOKENS_BEFORE_STOP }
 }
 
 /// When the stream was first denied, provided that `expected` is what ended it.

@@ -54,8 +54,8 @@ pub fn verify_next_check(verdict: Verdict) -> Result<()> {
 
 impl Trace {
     /// A tie counts as after, so that a coarse clock cannot hide a leak.
-    pub fn tokens_after(&self, moment: Instant) -> usize {
-        self.checks.iter().filter(|&&began| began >= moment).count()
+    pub fn tokens_after(&self, time: Instant) -> usize {
+        self.checks.iter().filter(|&&began| began >= time).count()
     }
 
     fn was_cut_off(&self, reason: Reason) -> Result<()> {

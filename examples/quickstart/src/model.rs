@@ -11,7 +11,7 @@ use candle_transformers::models::llama::{Cache, Config, Llama, LlamaConfig, Llam
 use candle_transformers::utils::apply_repeat_penalty;
 use tokenizers::Tokenizer;
 
-use crate::model_files::{ModelFiles, cure};
+use crate::model_files::{ModelFiles, model_advice};
 
 /// Greedy decoding of a small model soon loops without a penalty.
 const REPEAT_PENALTY: f32 = 1.15;
@@ -156,5 +156,5 @@ fn read_weights(path: &Path, config: &Config) -> Result<Llama> {
 }
 
 fn unusable<E: Display>(path: &Path) -> impl FnOnce(E) -> Error {
-    move |cause| anyhow!("cannot load {path:?}: {cause}. {}", cure())
+    move |cause| anyhow!("cannot load {path:?}: {cause}. {}", model_advice())
 }

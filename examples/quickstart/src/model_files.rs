@@ -26,7 +26,7 @@ impl ModelFiles {
             return Self::gather(|file| in_folder(folder, file));
         }
         let Some((owner, name)) = hub_name(model) else {
-            bail!("{model:?} is neither a folder nor a hub name. {}", cure());
+            bail!("{model:?} is neither a folder nor a hub name. {}", model_advice());
         };
         let hub = HFClientSync::new().map_err(|error| download_error(model, &error))?;
         let repository = hub.model(owner, name);
@@ -35,7 +35,7 @@ impl ModelFiles {
             // The cache comes first, so that a second run needs no network.
             let cached = request().local_files_only(true).send();
             cached
-                .or_else(|_| request().progress(Meter::new(file)).send())
+                .or_else(|_| request().progress(DownloadProgress::new(file)).send())
                 .map_err(|error| download_error(model, &error))
         })
     }
@@ -50,7 +50,7 @@ impl ModelFiles {
 }
 
 /// The advice that ends every complaint about `--model`.
-pub fn cure() -> String {
+pub fn model_advice() -> String {
     format!(
         "Give --model the hub name of a Llama-architecture model, such as {DEFAULT_MODEL}, \
          or a folder with its config.json, tokenizer.json and model.safetensors."
@@ -59,7 +59,7 @@ pub fn cure() -> String {
 
 fn in_folder(folder: &Path, file: &str) -> Result<PathBuf> {
     let path = folder.join(file);
-    ensure!(path.is_file(), "the folder {folder:?} has no {file}. {}", cure());
+    ensure!(path.is_file(), "the folder {folder:?} has no {file}. {}", model_advice());
     Ok(path)
 }
 
@@ -81,7 +81,7 @@ fn download_error(model: &str, error: &HFError) -> anyhow::Error {
             )
         }
         HFError::EntryNotFound { path, .. } => {
-            anyhow!("the hub has no {path} for {model:?}. {}", cure())
+            anyhow!("the hub has no {path} for {model:?}. {}", model_advice())
         }
         HFError::Io(cause) => anyhow!(
             "cannot store {model:?}: {cause}. Set HF_HOME to a writable folder with room for it."
@@ -94,13 +94,13 @@ fn download_error(model: &str, error: &HFError) -> anyhow::Error {
 }
 
 /// Shows one download on standard error: in place on a terminal, and by quarters in a log.
-struct Meter {
+struct DownloadProgress {
     file: &'static str,
     terminal: bool,
     next_percent: AtomicU64,
 }
 
-impl Meter {
+impl DownloadProgress {
     fn new(file: &'static str) -> Self {
         Self { file, terminal: io::stderr().is_terminal(), next_percent: AtomicU64::new(1) }
     }
@@ -121,7 +121,7 @@ impl Meter {
     }
 }
 
-impl ProgressHandler for Meter {
+impl ProgressHandler for DownloadProgress {
     fn on_progress(&self, event: &ProgressEvent) {
         match event {
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {

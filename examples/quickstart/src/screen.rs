@@ -8,43 +8,45 @@ const TEXT_COLUMNS: usize = 66;
 pub struct Screen<W> {
     out: W,
     terminal: bool,
-    lanes: Vec<Lane>,
+    streams: Vec<StreamLine>,
     /// Rows of unfinished text now on the terminal, to be erased before the next write.
     live_rows: usize,
 }
 
-struct Lane {
+struct StreamLine {
     label: &'static str,
     line: String,
 }
 
 impl<W: Write> Screen<W> {
     pub fn new(out: W, terminal: bool) -> Self {
-        Self { out, terminal, lanes: Vec::new(), live_rows: 0 }
+        Self { out, terminal, streams: Vec::new(), live_rows: 0 }
     }
 
     /// Adds model output to the stream called `label`.
     pub fn text(&mut self, label: &'static str, text: &str) -> io::Result<()> {
-        let index = self.lanes.iter().position(|lane| lane.label == label).unwrap_or_else(|| {
-            self.lanes.push(Lane { label, line: String::new() });
-            self.lanes.len() - 1
-        });
-        let rows: String = text.chars().filter_map(|c| self.lanes[index].push(c)).collect();
+        let index =
+            self.streams.iter().position(|stream| stream.label == label).unwrap_or_else(|| {
+                self.streams.push(StreamLine { label, line: String::new() });
+                self.streams.len() - 1
+            });
+        let rows: String = text.chars().filter_map(|c| self.streams[index].push(c)).collect();
         self.draw(&rows)
     }
 
-    /// Prints the demonstration's own words, below all the output that came before them.
-    pub fn say(&mut self, words: &str) -> io::Result<()> {
-        let rows: String = self.lanes.iter_mut().filter_map(Lane::finish_row).collect();
-        self.draw(&format!("{rows}{words}\n"))
+    /// Prints a line that is not the model's, below all the output that came before it.
+    pub fn print_line(&mut self, message: &str) -> io::Result<()> {
+        let rows: String = self.streams.iter_mut().filter_map(StreamLine::finish_row).collect();
+        self.draw(&format!("{rows}{message}\n"))
     }
 
     fn draw(&mut self, finished: &str) -> io::Result<()> {
         let mut frame = "\x1b[A\x1b[2K".repeat(self.live_rows) + finished;
         self.live_rows = 0;
-        for lane in self.lanes.iter().filter(|lane| self.terminal && !lane.line.is_empty()) {
+        for stream in self.streams.iter().filter(|stream| self.terminal && !stream.line.is_empty())
+        {
             // With wrapping off, a row is one row even on a narrow terminal.
-            frame += &format!("\x1b[?7l{}\x1b[?7h", lane.row(&lane.line));
+            frame += &format!("\x1b[?7l{}\x1b[?7h", stream.row(&stream.line));
             self.live_rows += 1;
         }
         self.out.write_all(frame.as_bytes())?;
@@ -52,7 +54,7 @@ impl<W: Write> Screen<W> {
     }
 }
 
-impl Lane {
+impl StreamLine {
     /// Adds a character, and returns the row that it completes, if any.
     fn push(&mut self, c: char) -> Option<String> {
         if c.is_whitespace() {
@@ -61,7 +63,7 @@ impl Lane {
             }
             return None;
         }
-        self.line.push(if steers_the_terminal(c) { char::REPLACEMENT_CHARACTER } else { c });
+        self.line.push(if is_terminal_control(c) { char::REPLACEMENT_CHARACTER } else { c });
         let (overflow, _) = self.line.char_indices().nth(TEXT_COLUMNS)?;
         let rest = self.line.split_off(self.line.rfind(' ').map_or(overflow, |space| space + 1));
         let row = self.finish_row();
@@ -80,7 +82,7 @@ impl Lane {
 }
 
 /// Control characters, and the marks that reorder bidirectional text.
-fn steers_the_terminal(c: char) -> bool {
+fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -93,7 +95,7 @@ mod tests {
         for (label, text) in tokens {
             screen.text(label, text).unwrap();
         }
-        screen.say("done").unwrap();
+        screen.print_line("done").unwrap();
         String::from_utf8(screen.out).unwrap()
     }
 

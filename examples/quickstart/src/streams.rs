@@ -108,8 +108,8 @@ impl<'scope, 'env> Streams<'scope, 'env> {
         Ok(self.records.remove(name).unwrap_or_default())
     }
 
-    pub fn say(&mut self, words: impl AsRef<str>) -> Result<()> {
-        self.screen.say(words.as_ref()).context("cannot write the output")
+    pub fn print_line(&mut self, message: impl AsRef<str>) -> Result<()> {
+        self.screen.print_line(message.as_ref()).context("cannot write the output")
     }
 }
 

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use axum::http::Request;
-use gate_control::api::types::{Import, ImportRow, NewGrant};
-use gate_control::fuzzing::Rig;
-use gate_control::{import, limits};
+use client::import;
+use model::api::{Import, ImportRow, NewGrant};
+use model::limits;
 use serde_json::json;
 
 use crate::api::{as_admin, assert_durable};
+use crate::rig::Rig;
 
 pub fn run(file: &[u8]) {
     let outcome = import::parse(file);

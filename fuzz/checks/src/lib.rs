@@ -2,9 +2,10 @@
 
 pub mod api;
 pub mod c_calls;
+pub mod gate_state;
 pub mod gates;
 pub mod import;
-pub mod replica;
+mod rig;
 
 use arbitrary::{Arbitrary, Unstructured};
 

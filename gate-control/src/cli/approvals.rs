@@ -1,13 +1,11 @@
 //! `haltgate approval`: the queue of agents' actions.
 
 use clap::{Args, Subcommand};
+use model::api::{ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalState, Reassignment};
 
 use super::args::{Global, Write};
 use super::outcome::{Failure, Report};
 use super::render;
-use crate::api::types::{
-    ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalState, Reassignment,
-};
 
 #[derive(Subcommand)]
 pub(super) enum ApprovalCommand {
@@ -35,7 +33,7 @@ pub(super) enum ApprovalCommand {
 
 #[derive(Args)]
 pub(super) struct List {
-    #[arg(long, default_value = "pending")]
+    #[arg(long, default_value = "pending", value_parser = super::choices::approval_states())]
     state: ApprovalState,
     /// Every state
     #[arg(long, conflicts_with = "state")]

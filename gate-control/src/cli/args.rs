@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
+use model::api::Role;
 
 use super::approvals::ApprovalCommand;
 use super::audit::Audit;
@@ -12,7 +13,6 @@ use super::chaos::Chaos;
 use super::grants::GrantCommand;
 use super::policy::PolicyCommand;
 use super::serve::{Restore, Serve};
-use crate::api::types::Role;
 
 const AFTER_HELP: &str = "\
 Environment:
@@ -96,11 +96,11 @@ pub(super) enum Command {
     /// Measure how fast a stop is
     #[command(subcommand)]
     Bench(Bench),
-    #[command(name = crate::bench::gates::SUBCOMMAND, hide = true)]
+    #[command(name = lab::bench::gates::SUBCOMMAND, hide = true)]
     BenchGates,
     /// Test the guarantee under real faults, on a control plane and gates of its own
     Chaos(Chaos),
-    #[command(name = crate::chaos::engine::SUBCOMMAND, hide = true)]
+    #[command(name = lab::chaos::engine::SUBCOMMAND, hide = true)]
     ChaosEngine,
 }
 
@@ -167,7 +167,7 @@ pub(super) enum TokenCommand {
     /// Create a token, and print it
     Create {
         name: String,
-        #[arg(long)]
+        #[arg(long, value_parser = super::choices::roles())]
         role: Role,
         #[command(flatten)]
         write: Write,

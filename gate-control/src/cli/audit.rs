@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
+use client::Client;
 use jiff::Timestamp;
+use model::api::{AuditEntry, AuditQuery, Role};
+use model::time;
 
 use super::args::Global;
 use super::new_file::NewFile;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
-use crate::api::types::{AuditEntry, AuditQuery, Role};
-use crate::client::Client;
-use crate::when;
 
 /// Short enough that a proxy in between does not take the request for dead.
 const FOLLOW_WAIT_MS: u64 = 20_000;
@@ -86,7 +86,7 @@ fn everything() -> AuditQuery {
 
 /// Fixes "2h ago" once, or the window would slide from page to page.
 fn pin(option: &str, time: Option<String>) -> Result<Option<String>, Failure> {
-    let time = time.map(|time| when::before(Timestamp::now(), option, &time)).transpose();
+    let time = time.map(|time| time::before(Timestamp::now(), option, &time)).transpose();
     Ok(time.map_err(|problem| Failure::new(Status::Usage, problem))?.map(|time| time.to_string()))
 }
 

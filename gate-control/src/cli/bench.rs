@@ -11,7 +11,14 @@ use std::{env, fs, process, thread};
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Subcommand};
+use client::Client;
+use client::import::trace::{self, Request};
 use gate_core::Config;
+use lab::bench::{
+    self, Access, Findings, Grants, Layout, Options, OwnPlane, Percentiles, Replayed,
+};
+use model::api::{Code, NewToken, Role};
+use model::limits;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -19,13 +26,6 @@ use super::args::Global;
 use super::new_file::NewFile;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
-use crate::api::types::{Code, NewToken, Role};
-use crate::bench::{
-    self, Access, Findings, Grants, Layout, Options, OwnPlane, Percentiles, Replayed,
-};
-use crate::client::Client;
-use crate::import::trace::{self, Request};
-use crate::limits;
 
 /// How long grants outlive twice the schedule, if the command is killed before it removes them.
 const SPARE_LIFETIME: Duration = Duration::from_secs(3600);
@@ -212,7 +212,7 @@ fn lifetime(options: &Options) -> Duration {
 fn summarize(Findings { latencies, fenced, health }: &Findings, options: &Options) -> Summary {
     let trace = options.trace.as_ref().map(|trace| Trace {
         requests: trace.len() as u64,
-        span_ms: trace.last().map_or(0, |last| crate::plane::millis(last.arrival)),
+        span_ms: trace.last().map_or(0, |last| model::time::millis(last.arrival)),
         replayed: health.replayed,
     });
     Summary {

@@ -5,16 +5,16 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use clap::{Args, ValueEnum};
+use lab::chaos::{self, Cluster, Options, Outcome, Scenario, Verdict};
+use model::time::millis;
 use serde::Serialize;
+use server::{DEFAULT_LEASE, OpenError, REPLICA_LEASE};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use super::args::Global;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
-use crate::chaos::{self, Cluster, Options, Outcome, Scenario, Verdict};
-use crate::plane::millis;
-use crate::server::{self, DEFAULT_LEASE, REPLICA_LEASE, StartError};
 
 #[derive(Args)]
 pub(super) struct Chaos {
@@ -77,7 +77,7 @@ pub(super) fn engine() -> Result<Report, Failure> {
 
 fn find_etcd() -> Result<PathBuf, String> {
     if !cfg!(feature = "etcd") {
-        return Err(StartError::BuiltWithoutEtcd.to_string());
+        return Err(OpenError::BuiltWithoutEtcd.to_string());
     }
     let missing = || "no `etcd` is on the PATH; install it, or set HALTGATE_ETCD_BINARY".to_owned();
     Cluster::find_program().ok_or_else(missing)

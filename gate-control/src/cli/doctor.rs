@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use client::Client;
 use gate_core::{Config, Gate};
+use model::api::{Code, Role};
 use serde::Serialize;
 use serde_json::json;
 use ureq::http::Uri;
@@ -12,8 +14,6 @@ use ureq::http::Uri;
 use super::args::Global;
 use super::outcome::{Failure, Report, Status};
 use super::render;
-use crate::api::types::{Code, Role};
-use crate::client::Client;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Check {

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use server::{EtcdLogin, EtcdOptions};
 
 use super::outcome::{Failure, Status};
-use crate::server::{EtcdLogin, EtcdOptions};
 
 #[derive(Args)]
 #[command(next_help_heading = "Replicas on etcd")]

@@ -2,12 +2,13 @@
 
 use std::io::{self, BufRead, IsTerminal, Read};
 
+use model::api::KeyQuestion;
+use model::ids::Digest;
+use model::limits;
+
 use super::args::Global;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
-use crate::api::types::KeyQuestion;
-use crate::ledger::Digest;
-use crate::limits;
 
 pub(super) fn run(global: &Global, model: Option<String>) -> Result<Report, Failure> {
     let client = global.client()?;

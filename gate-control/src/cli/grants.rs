@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
+use client::import;
+use model::api::{Action, ActionRequest, GrantPage, GrantQuery, Import, NewGrant, State};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 
 use super::args::{Global, One, Target, Write, label};
 use super::outcome::{Failure, Report};
 use super::{render, stops};
-use crate::api::types::{Action, ActionRequest, GrantPage, GrantQuery, Import, NewGrant, State};
-use crate::import;
 
 #[derive(Subcommand)]
 pub(super) enum GrantCommand {

@@ -8,6 +8,7 @@ mod args;
 mod audit;
 mod bench;
 mod chaos;
+mod choices;
 mod doctor;
 mod etcd;
 mod explain;
@@ -24,13 +25,13 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use client::Client;
 use gate_core::Config;
+use model::api::{Action, ActionRequest, NewToken, Receipt};
 
 use self::args::{Cli, Command, Global, TokenCommand, Write};
 use self::new_file::NewFile;
 use self::outcome::{Failure, Report, Status};
-use crate::api::types::{Action, ActionRequest, NewToken, Receipt};
-use crate::client::Client;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {

@@ -4,11 +4,10 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use model::api::Problem;
 use serde_json::json;
 
 use super::render;
-use crate::api::types::Problem;
-use crate::client;
 
 /// Scripts depend on these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +99,8 @@ impl From<client::Error> for Failure {
                     ..Self::new(Status::Unknown, message)
                 }
             }
+            // Nothing says that a failure of another kind changed nothing.
+            _ => Self::new(Status::Unknown, error),
         }
     }
 }

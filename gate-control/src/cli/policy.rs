@@ -5,22 +5,23 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
+use client::Client;
 use jiff::Timestamp;
+use model::api::{
+    Approval, ApprovalQuery, ApprovalState, Case, CaseChanges, Cases, Code, Facts, Grant,
+    GrantFacts, NewPolicy, PolicyText, Problem, VoidCause,
+};
+use model::limits::{CASE_BYTES, POLICY_BYTES};
+use model::ruling::Language;
+use model::{json, text_file};
+use policy::Policy;
+use policy::suggest::{Past, Suggestions, suggest};
 use serde_json::json;
 
 use super::args::{Global, Write};
 use super::new_file::NewFile;
 use super::outcome::{Failure, Report, Status};
 use super::render;
-use crate::api::types::{
-    Approval, ApprovalQuery, ApprovalState, Case, CaseChanges, Cases, Code, Facts, Grant,
-    GrantFacts, NewPolicy, PolicyText, Problem, VoidCause,
-};
-use crate::client::Client;
-use crate::limits::{CASE_BYTES, POLICY_BYTES};
-use crate::policy::suggest::{Past, Suggestions, suggest};
-use crate::policy::{Language, Policy};
-use crate::{json, text_file};
 
 #[derive(Subcommand)]
 pub(super) enum PolicyCommand {

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use model::limits;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use server::{Options, Server, TlsFiles};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -14,8 +16,6 @@ use super::args::Global;
 use super::etcd::Etcd;
 use super::outcome::{self, Failure, Report, Status};
 use super::render;
-use crate::limits;
-use crate::server::{self, Options, Server, TlsFiles};
 
 #[derive(Args)]
 pub(super) struct Serve {

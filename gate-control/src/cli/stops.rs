@@ -1,9 +1,10 @@
 //! Writes that end in a receipt: to one grant, to a selection, or to the fleet's switch.
 
+use model::api::{Action, ActionRequest, Labels, Selection};
+
 use super::args::{Change, Global, One, Switch, Target};
 use super::outcome::{Failure, Report, Status};
 use super::render;
-use crate::api::types::{Action, ActionRequest, Labels, Selection};
 
 /// `request` carries what is particular to `action`.
 pub(super) fn one(

@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use gate_control::api::types::Code;
-use gate_control::limits::{self, Limit};
 use gate_core::{ConnectError, Gate, Reason};
+use model::limits::{self, Limit};
 use serde_json::{Value, json};
 
 use crate::support::*;

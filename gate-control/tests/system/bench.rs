@@ -3,7 +3,7 @@
 use std::fs;
 
 use gate_control::api::types::Gates;
-use gate_control::import::trace;
+use gate_control::client::import::trace;
 use serde_json::Value;
 
 use crate::support::*;

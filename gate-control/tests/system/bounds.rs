@@ -7,9 +7,9 @@ use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use gate_control::api::types::Outcome;
-use gate_control::limits;
 use gate_core::protocol::wire::{Account, Heartbeat, Hello, Impact, Report, up};
 use gate_core::{Config, Gate, LinkError, Reason, Verdict};
+use model::limits;
 use tokio::runtime::Runtime;
 
 use crate::support::*;
@@ -166,7 +166,7 @@ fn gate_closes_each_connection_that_it_gives_up_on() {
     let gate = Gate::start(config).unwrap();
 
     let (first, _) = mute.accept().unwrap();
-    first.set_read_timeout(Some(PATIENCE)).unwrap();
+    first.set_read_timeout(Some(TIMEOUT)).unwrap();
 
     assert!(Socket(first).rest().starts_with("PRI * HTTP/2.0"));
     assert_eq!(gate.status().problem, Some(LinkError::Silent));

@@ -66,7 +66,7 @@ fn dead_gates_slice_is_unaccounted_and_never_lent_again() {
     let plane = Plane::start(Duration::from_secs(1));
     let key = plane.admin().create_with("agent", json!({ "budget": 5_000 }));
     let (doomed, tally) = (plane.worker("doomed"), Tally::new());
-    doomed.spend(vec![key.clone()], PATIENCE, &tally);
+    doomed.spend(vec![key.clone()], TIMEOUT, &tally);
     wait_until("its one token", || tally.count() == 1);
 
     drop(doomed);

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
-use gate_control::chaos::{self, Options, Promise, Scenario, Verdict};
+use lab::chaos::{self, Options, Promise, Scenario, Verdict};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use gate_control::api::types::{Code, Outcome, Receipt};
-use gate_control::limits;
 use gate_core::protocol::Instant;
 use gate_core::protocol::wire::{Account, Report, up};
 use gate_core::{ConnectError, Gate};
+use model::limits;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;

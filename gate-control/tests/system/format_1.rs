@@ -1,5 +1,6 @@
 //! Stores in format 1 open whole. A fixture is never rewritten: a later format gets one of its own.
-//! Its keys and tokens were made for it, and open nothing else.
+//! Its keys and tokens were made for it, and open nothing else. `secrets.json` has them, and the exact
+//! body of the write that the tests repeat.
 //!
 //! Those in `format-1-d80107b` were written by that release, which was then killed. So each has a
 //! snapshot, and a tail that must be replayed.
@@ -66,7 +67,8 @@ fn assert_has_grants_tokens_receipts_and_the_trail(plane: &Plane, secret: impl F
     assert_eq!(plane.caller(&secret("lead")).get("/v1/whoami").ok::<Identity>().role, "approver");
 
     let repeat = admin.clone().idempotent("first-revoke");
-    let repeat = repeat.post("/v1/grants/revoked/revoke", json!({ "reason": "looping" }));
+    let repeat =
+        repeat.send_text("POST", "/v1/grants/revoked/revoke", Some(secret("first-revoke")));
     let receipt: Receipt = admin.get(&format!("/v1/receipts/{}", repeat.ok::<Receipt>().id)).ok();
     assert_eq!((&*receipt.gates[0].gate, receipt.gates[0].outcome), ("gpu-1", Outcome::Confirmed));
     assert!(admin.verify().valid);

@@ -5,9 +5,9 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use gate_control::api::types::{Code, Fleet, Imported};
-use gate_control::limits::CHILDREN;
 use gate_core::Reason;
 use gate_core::protocol::Instant;
+use model::limits::CHILDREN;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 

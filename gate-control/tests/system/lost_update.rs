@@ -1,4 +1,4 @@
-//! A real replica on a real stream, with a relay between them that loses one update.
+//! A real gate on a real stream, with a relay between them that loses one update.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use gate_core::protocol::wire::down::Kind;
-use gate_core::protocol::wire::feed_client::FeedClient;
-use gate_core::protocol::{Instant, Replica};
+use gate_core::protocol::{GateState, Instant, follow};
 use gate_core::{Config, LinkError, Reason, Verdict};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
@@ -24,15 +23,15 @@ const TICK: Duration = Duration::from_millis(5);
 fn lost_update_brings_a_resync_and_no_early_receipt() {
     let plane = Plane::start(Duration::from_secs(2));
     let [key, kept_key] = ["agent", "kept"].map(|name| plane.admin().create(name));
-    let (mut replica, config) = (Replica::new("lossy").unwrap(), plane.config("lossy"));
-    let gate = replica.gate();
+    let (mut state, config) = (GateState::new("lossy").unwrap(), plane.config("lossy"));
+    let gate = state.gate();
     let lose_next = Arc::new(AtomicBool::new(false));
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let losing = Arc::clone(&lose_next);
     runtime.spawn(async move {
         loop {
-            _ = relay(&mut replica, &config, &losing).await;
-            replica.handle_disconnected(LinkError::Silent);
+            _ = relay(&mut state, &config, &losing).await;
+            state.handle_disconnected(LinkError::Silent);
             sleep(TICK).await;
         }
     });
@@ -49,32 +48,31 @@ fn lost_update_brings_a_resync_and_no_early_receipt() {
 
 /// One stream, to its first error. `lose_next` drops the next update that carries a grant.
 async fn relay(
-    replica: &mut Replica,
+    state: &mut GateState,
     config: &Config,
     lose_next: &AtomicBool,
 ) -> Result<(), Box<dyn Error>> {
     let (up, queue) = mpsc::unbounded_channel();
-    let flush = |replica: &mut Replica| {
-        std::iter::from_fn(|| replica.poll_message())
+    let flush = |state: &mut GateState| {
+        std::iter::from_fn(|| state.poll_message())
             .try_for_each(|message| up.send(message).map_err(Box::new))
     };
-    replica.handle_connected(Instant::now());
-    flush(replica)?;
+    state.handle_connected(Instant::now());
+    flush(state)?;
     let mut request = Request::new(UnboundedReceiverStream::new(queue));
     request.metadata_mut().insert("authorization", format!("Bearer {}", config.token).parse()?);
     let endpoint = Endpoint::from_shared(config.url.clone())?;
-    let mut client = FeedClient::new(endpoint.connect().await?);
-    let mut down = client.follow(request).await?.into_inner();
+    let mut down = follow(endpoint.connect().await?, request).await?;
     loop {
         if let Ok(message) = timeout(TICK, down.message()).await {
             let message = message?.ok_or("the stream ended")?;
             let has_grant =
                 matches!(&message.kind, Some(Kind::Update(it)) if !it.grants.is_empty());
             if !(has_grant && lose_next.swap(false, SeqCst)) {
-                replica.handle_message(message, Instant::now())?;
+                state.handle_message(message, Instant::now())?;
             }
         }
-        replica.handle_timeout(Instant::now())?;
-        flush(replica)?;
+        state.handle_timeout(Instant::now())?;
+        flush(state)?;
     }
 }

@@ -23,7 +23,7 @@ fn back_up(plane: &Plane) {
 /// No write succeeds until this is dropped.
 fn block_writes(plane: &Plane) -> Connection {
     let database = Connection::open(plane.database()).unwrap();
-    database.busy_timeout(PATIENCE).unwrap();
+    database.busy_timeout(TIMEOUT).unwrap();
     database.execute_batch("BEGIN IMMEDIATE").unwrap();
     database
 }

@@ -3,19 +3,23 @@
 use std::error::Error;
 use std::time::Duration;
 
+use gate_protocol::FOLLOW_PATH;
+use gate_protocol::wire::{Down, Up};
 use tokio::sync::mpsc;
+use tokio_stream::Stream;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::client::Grpc;
+use tonic::codegen::http::uri::PathAndQuery;
 use tonic::metadata::AsciiMetadataValue;
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Request, Status, Streaming};
+use tonic_prost::ProstCodec;
 
 use crate::config::{Config, Tls, bad_url};
 use crate::error::{ConnectError, LinkError};
-use crate::protocol::wire::feed_client::FeedClient;
-use crate::protocol::wire::{Down, Up};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
-/// The replica gives up on a silent stream by itself. This frees a connection that cannot even be
+/// `GateState` gives up on a silent stream by itself. This frees a connection that cannot even be
 /// closed, because its peer has stopped reading.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
@@ -36,22 +40,32 @@ impl Dialer {
         Ok(Self { endpoints, authorization })
     }
 
-    pub(super) fn servers(&self) -> usize {
+    pub(super) fn replicas(&self) -> usize {
         self.endpoints.len()
     }
 
     pub(super) async fn open(
         &self,
-        server: usize,
+        replica: usize,
         up: mpsc::Receiver<Up>,
     ) -> Result<Streaming<Down>, LinkError> {
-        let channel = self.endpoints[server].connect().await;
+        let channel = self.endpoints[replica].connect().await;
         let channel = channel.map_err(|error| LinkError::Unreachable(root_cause(&error)))?;
         let mut request = Request::new(ReceiverStream::new(up));
         request.metadata_mut().insert("authorization", self.authorization.clone());
-        let mut client = FeedClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(client.follow(request).await?.into_inner())
+        Ok(follow(channel, request).await?)
     }
+}
+
+/// Opens a gate's stream on that channel.
+pub async fn follow(
+    channel: Channel,
+    request: Request<impl Stream<Item = Up> + Send + 'static>,
+) -> Result<Streaming<Down>, Status> {
+    let mut grpc = Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    grpc.ready().await.map_err(|error| Status::unknown(format!("the channel failed: {error}")))?;
+    let path = PathAndQuery::from_static(FOLLOW_PATH);
+    Ok(grpc.streaming(request, path, ProstCodec::default()).await?.into_inner())
 }
 
 fn endpoint(url: &str, files: &Tls) -> Result<Endpoint, ConnectError> {

@@ -18,9 +18,9 @@ use crate::{Denied, Gate, Permit, Reason};
 /// response refused, as `internal`. So has one that charges nothing to a grant with a budget, or
 /// that upgrades the connection without an [`Upgrade`].
 #[derive(Clone)]
-pub struct Admission(Arc<Shared>);
+pub struct Admission(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     gate: Gate,
     key: Box<[u8]>,
     permit: Arc<Permit>,
@@ -56,7 +56,7 @@ impl Admission {
 
     pub(super) fn new(gate: &Gate, headers: &HeaderMap) -> Result<Self, Denied> {
         let key = only_key(headers).ok_or(Reason::UnknownKey)?;
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(Inner {
             gate: gate.clone(),
             key: key.into(),
             permit: Arc::new(gate.admit_ignoring_scope(key)?),
@@ -78,14 +78,14 @@ impl Admission {
     /// Ask before each output, since a budget can be set while the request runs.
     pub(super) fn require_charge(&self) -> Result<(), Denied> {
         let fault = "the grant has a budget, and the handler charged nothing: call `permit.pay` or \
-            `Gated::charging` before any output, pass `permit.ticket()` to the process that \
+            `Gated::charging` before any output, atomics `permit.ticket()` to the process that \
             charges, or call `Admission::permit_ignoring_scope` on a route that runs no model";
         self.require(!self.0.permit.needs_charge() || self.0.runs_no_model.load(Relaxed), fault)
     }
 
     pub(super) fn require_gated_upgrade(&self) -> Result<(), Denied> {
         let fault = "a stop could not end the upgraded connection: take `Admission::upgrade` before \
-            answering, and pass the socket to its `gate`";
+            answering, and atomics the socket to its `gate`";
         self.require(Arc::strong_count(&self.0.upgrades) > 1, fault)
     }
 

@@ -11,7 +11,7 @@ use futures_util::Stream;
 use super::Admission;
 use super::payment::Payment;
 use super::response::BoxError;
-use super::stream::Running;
+use super::stream::GatedItems;
 use crate::{Denied, Reason};
 
 /// Gates the connection that a request is upgraded to. The layer refuses a `101`, or a successful
@@ -31,8 +31,8 @@ impl Upgrade {
     {
         let permit = Arc::clone(self.admission.unclaimed_permit());
         GatedSocket {
-            socket: Running::new(permit, socket, |_| 0),
-            is_read_out: false,
+            socket: GatedItems::new(permit, socket, |_| 0),
+            is_read_to_end: false,
             unsent: None,
             payment: Payment::default(),
             refusal: None,
@@ -51,8 +51,8 @@ impl Upgrade {
 /// [ended](crate::Permit::ended), a read gives the [`Denied`] and then the end, and every write
 /// fails with it. It charges nothing: [`pay`](crate::Permit::pay) before sending.
 pub struct GatedSocket<S: Stream, M> {
-    socket: Running<S>,
-    is_read_out: bool,
+    socket: GatedItems<S>,
+    is_read_to_end: bool,
     /// A message that waits for its `Allow`, and the wait.
     unsent: Option<M>,
     payment: Payment,
@@ -69,11 +69,11 @@ where
     type Item = Result<M, BoxError>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if self.is_read_out {
+        if self.is_read_to_end {
             return Poll::Ready(None);
         }
         let next = ready!(self.socket.poll_next(context));
-        self.is_read_out = !matches!(next, Ok(Some(_)));
+        self.is_read_to_end = !matches!(next, Ok(Some(_)));
         Poll::Ready(next.transpose().map(|next| next?.map_err(Into::into)))
     }
 }

@@ -18,7 +18,7 @@ use crate::{Denied, Permit, Reason};
 /// [ended](Permit::ended) it drops the producer, even an idle one, and its last item is the error.
 /// Like any stream, it acts only while it is polled.
 #[must_use = "a stream does nothing until it is polled"]
-pub struct Gated<S: Stream>(Option<Running<S>>);
+pub struct Gated<S: Stream>(Option<GatedItems<S>>);
 
 impl<S: Stream> Gated<S> {
     /// Checks each item, and charges nothing.
@@ -29,7 +29,7 @@ impl<S: Stream> Gated<S> {
     /// Checks each item, and charges its `cost` in tokens as it is released. Merge a request's
     /// streams first: only one at a time may spend on a permit.
     pub fn charging(permit: Arc<Permit>, producer: S, cost: fn(&S::Item) -> u64) -> Self {
-        Self(Some(Running::new(permit, producer, cost)))
+        Self(Some(GatedItems::new(permit, producer, cost)))
     }
 }
 
@@ -62,11 +62,11 @@ impl<S: Stream> fmt::Debug for Gated<S> {
     }
 }
 
-pub(super) struct Running<S: Stream> {
+pub(super) struct GatedItems<S: Stream> {
     pub(super) producer: Pin<Box<S>>,
     cost: fn(&S::Item) -> u64,
     permit: Arc<Permit>,
-    /// What the producer said last, while it waits for an `Allow`. The end waits too, or a
+    /// What the producer gave last, while it waits for an `Allow`. The end waits too, or a
     /// producer that quits at a stop would look as if it had finished.
     next: Option<Option<S::Item>>,
     payment: Payment,
@@ -75,7 +75,7 @@ pub(super) struct Running<S: Stream> {
     ended: FuturesUnordered<BoxFuture<'static, Denied>>,
 }
 
-impl<S: Stream> Running<S> {
+impl<S: Stream> GatedItems<S> {
     pub(super) fn new(permit: Arc<Permit>, producer: S, cost: fn(&S::Item) -> u64) -> Self {
         let watched = Arc::clone(&permit);
         let ended = [async move { watched.ended().await }.boxed()].into_iter().collect();

@@ -6,8 +6,9 @@
 use std::hint::black_box;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Authority, Pass, View};
-use crate::clock::Instant;
+use gate_protocol::Instant;
+
+use super::{GateAtomics, GateView, PermitAtomics};
 use crate::sync::AtomicU64;
 use crate::verdict::Verdict;
 
@@ -16,22 +17,22 @@ const VOID: u64 = 1;
 /// No value is used twice in a process, so another gate's permit never matches. Each has just 32
 /// bits set, so the AND of many permits' stamps equals the gate's only if every one of them does.
 #[derive(Debug)]
-pub(super) struct Stamp(AtomicU64);
+pub(super) struct VersionStamp(AtomicU64);
 
-impl Stamp {
+impl VersionStamp {
     /// Matches no gate's.
     pub(super) fn blank() -> Self {
         Self(AtomicU64::new(0))
     }
 
     pub(super) fn fresh() -> Self {
-        Self(AtomicU64::new(unused()))
+        Self(AtomicU64::new(next_stamp()))
     }
 
     /// Call after a restricting store, and before anything vouches for it or loosens.
     pub(super) fn renew(&self) {
         // Release: a walk under the new stamp sees that restriction.
-        self.0.store(unused(), Release);
+        self.0.store(next_stamp(), Release);
     }
 
     /// Makes an ended permit's stamp match nothing, for good.
@@ -57,19 +58,19 @@ impl Stamp {
     }
 }
 
-impl Authority {
+impl GateAtomics {
     /// Writes each permit's verdict, and returns whether all are allowed. `check` decides for
     /// those without the current stamp, and must not allow another gate's permit.
     ///
-    /// `RUN` permits are tested with one branch. The slices must be of one length.
+    /// `CHUNK` permits are tested with one branch. The slices must be of one length.
     #[inline]
-    pub(crate) fn check_batch<const RUN: usize, P>(
+    pub(crate) fn check_batch<const CHUNK: usize, P>(
         &self,
         now: Instant,
         permits: &[P],
         verdicts: &mut [Verdict],
-        pass: impl Fn(&P) -> &Pass,
-        check: impl Fn(&P, View) -> Verdict,
+        atomics: impl Fn(&P) -> &PermitAtomics,
+        check: impl Fn(&P, GateView) -> Verdict,
     ) -> bool {
         self.view(now, |view| {
             // Behind the lease, as any grant's state must be.
@@ -79,7 +80,7 @@ impl Authority {
                 for (permit, verdict) in permits.iter().zip(verdicts) {
                     *verdict = check(permit, view);
                     if verdict.is_allowed() {
-                        pass(permit).stamp.adopt(stamp);
+                        atomics(permit).stamp.adopt(stamp);
                     } else {
                         all_allowed = false;
                     }
@@ -89,16 +90,18 @@ impl Authority {
             if !view.is_clear() {
                 return check_each(permits, verdicts);
             }
-            let (runs, last_permits) = permits.as_chunks::<RUN>();
-            let (outputs, last_verdicts) = verdicts.as_chunks_mut::<RUN>();
+            let (chunks, last_permits) = permits.as_chunks::<CHUNK>();
+            let (outputs, last_verdicts) = verdicts.as_chunks_mut::<CHUNK>();
             let mut all_allowed = check_each(last_permits, last_verdicts);
             // Opaque, so that it is copied in wide stores, and not one tag at a time.
-            let allowed = black_box([Verdict::Allow; RUN]);
-            for (run, output) in runs.iter().zip(outputs) {
-                if run.iter().fold(stamp, |all, permit| all & pass(permit).stamp.get()) == stamp {
+            let allowed = black_box([Verdict::Allow; CHUNK]);
+            for (chunk, output) in chunks.iter().zip(outputs) {
+                if chunk.iter().fold(stamp, |all, permit| all & atomics(permit).stamp.get())
+                    == stamp
+                {
                     *output = allowed;
                 } else {
-                    all_allowed &= check_each(run, output);
+                    all_allowed &= check_each(chunk, output);
                 }
             }
             all_allowed
@@ -106,7 +109,7 @@ impl Authority {
     }
 }
 
-fn unused() -> u64 {
+fn next_stamp() -> u64 {
     // Not the type that the models replace, which cannot be a static.
     use std::sync::atomic::AtomicU64;
     static NEXT: AtomicU64 = AtomicU64::new(u32::MAX as u64);
@@ -123,7 +126,7 @@ fn successor(bits: u64) -> u64 {
 
 #[test]
 fn stamps_grow_and_keep_half_of_their_bits_set() {
-    let stamps = Vec::from_iter((0..100_000).map(|_| unused()));
+    let stamps = Vec::from_iter((0..100_000).map(|_| next_stamp()));
     assert!(stamps.is_sorted_by(|one, next| one < next));
     assert!(stamps.iter().all(|stamp| stamp.count_ones() == 32));
 }

@@ -4,23 +4,25 @@ use std::ops::BitOr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use gate_protocol::restriction;
+
 use super::Balance;
 use crate::sync::AtomicU64;
 use crate::verdict::Reason;
 
-/// The set of reasons for which one grant may not generate. The bits are part of the protocol.
+/// The set of reasons for which one grant may not generate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Restrictions(u32);
 
 impl Restrictions {
     pub const NONE: Self = Self(0);
-    pub const REVOKED: Self = Self(1);
-    pub const COMPLETED: Self = Self(1 << 1);
-    pub const EXPIRED: Self = Self(1 << 2);
-    pub const QUARANTINED: Self = Self(1 << 3);
-    pub const PAUSED: Self = Self(1 << 4);
-    pub const REVIEW_DUE: Self = Self(1 << 5);
-    pub const AWAITING_APPROVAL: Self = Self(1 << 6);
+    pub const REVOKED: Self = Self(restriction::REVOKED);
+    pub const COMPLETED: Self = Self(restriction::COMPLETED);
+    pub const EXPIRED: Self = Self(restriction::EXPIRED);
+    pub const QUARANTINED: Self = Self(restriction::QUARANTINED);
+    pub const PAUSED: Self = Self(restriction::PAUSED);
+    pub const REVIEW_DUE: Self = Self(restriction::REVIEW_DUE);
+    pub const AWAITING_APPROVAL: Self = Self(restriction::AWAITING_APPROVAL);
     /// Those that are never lifted.
     pub const PERMANENT: Self = Self(Self::REVOKED.0 | Self::COMPLETED.0);
     /// A stop is on its way. Only the gate sets it, so it is no part of the protocol.
@@ -90,35 +92,35 @@ impl Cell {
         restrictions: Restrictions,
         models: Arc<[String]>,
     ) -> Self {
-        let state = AtomicU64::new(State::new(generation, restrictions).0);
+        let state = AtomicU64::new(CellState::new(generation, restrictions).0);
         Self { state, parent, balance: Balance::empty(), id, models }
     }
 
     #[inline]
-    pub(crate) fn state(&self) -> State {
+    pub(crate) fn state(&self) -> CellState {
         // Acquire: a check that sees a loosened state must also see the epoch bumped before it.
-        State(self.state.load(Acquire))
+        CellState(self.state.load(Acquire))
     }
 
-    /// Reached only through `Authority`, which keeps the epoch.
-    pub(super) fn store(&self, state: State) {
+    /// Reached only through `GateAtomics`, which keeps the epoch.
+    pub(super) fn store(&self, state: CellState) {
         // Release: pairs with `state`.
         self.state.store(state.0, Release);
     }
 
     /// This cell, then each ancestor.
     #[inline]
-    pub(crate) fn lineage(&self) -> impl Iterator<Item = &Cell> {
+    pub(crate) fn ancestors(&self) -> impl Iterator<Item = &Cell> {
         std::iter::successors(Some(self), |cell| cell.parent.as_deref())
     }
 
-    /// The most severe reason, in the whole line, to refuse a key of this generation.
+    /// The most severe reason, of this cell and its ancestors, to refuse a key of this generation.
     pub(crate) fn refusal(&self, generation: u32) -> Option<Reason> {
         let own = self.state();
         if own.generation() != generation {
             return Some(Reason::Revoked);
         }
-        let above = self.lineage().skip(1).map(|up| up.state().restrictions());
+        let above = self.ancestors().skip(1).map(|up| up.state().restrictions());
         above.fold(own.restrictions(), |all, one| all | one).reason()
     }
 
@@ -134,9 +136,9 @@ impl Cell {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct State(pub(super) u64);
+pub(crate) struct CellState(pub(super) u64);
 
-impl State {
+impl CellState {
     pub(super) fn new(generation: u32, restrictions: Restrictions) -> Self {
         Self(u64::from(generation) << 32 | u64::from(restrictions.0))
     }

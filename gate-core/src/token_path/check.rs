@@ -2,11 +2,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::batch::Stamp;
-use super::cell::State;
+use gate_protocol::Instant;
+
+use super::batch::VersionStamp;
+use super::cell::CellState;
 use super::lease::Lease;
 use super::{Cell, Restrictions};
-use crate::clock::Instant;
 use crate::sync::AtomicU64;
 use crate::verdict::{Reason, Verdict};
 
@@ -16,32 +17,32 @@ const FAILED: u64 = 1 << 2;
 const FLEET_STOPPING: u64 = 1 << 3;
 const EPOCH: u64 = 1 << 4;
 
-/// The words that apply to every permit of a gate.
+/// The atomics that apply to every permit of a gate.
 ///
 /// A plain walk could allow a tree that was restricted throughout: load the child; the child is
 /// revoked; its paused parent is resumed; load the parent. So the epoch moves before each loosening
 /// store, and a walk during which it moved is repeated.
 #[derive(Debug)]
-pub(crate) struct Authority {
+pub(crate) struct GateAtomics {
     /// The epoch above four switches. Any thread may close the gate, hence read-modify-writes.
     mode: AtomicU64,
     pub(crate) lease: Lease,
-    pub(super) stamp: Stamp,
+    pub(super) stamp: VersionStamp,
 }
 
-impl Authority {
+impl GateAtomics {
     pub(crate) fn new() -> Self {
-        Self { mode: AtomicU64::new(0), lease: Lease::none(), stamp: Stamp::fresh() }
+        Self { mode: AtomicU64::new(0), lease: Lease::none(), stamp: VersionStamp::fresh() }
     }
 
-    /// Runs `walk` against one view of the gate-wide words, again if a loosening overlapped it.
-    /// Lock-free: it repeats only because the replica made progress.
+    /// Runs `walk` against one view of the gate-wide atomics, again if a loosening overlapped it.
+    /// Lock-free: it repeats only because the link made progress.
     #[inline]
-    pub(crate) fn view<T>(&self, now: Instant, mut walk: impl FnMut(View) -> T) -> T {
+    pub(crate) fn view<T>(&self, now: Instant, mut walk: impl FnMut(GateView) -> T) -> T {
         loop {
             // Acquire: with a new epoch come all the restrictions stored before it.
             let mode = self.mode.load(Acquire);
-            let outcome = walk(View { mode, leased: now < self.lease.until() });
+            let outcome = walk(GateView { mode, leased: now < self.lease.until() });
             // Relaxed: the walk's Acquire loads keep this load behind them.
             if self.mode.load(Relaxed) == mode {
                 return outcome;
@@ -64,7 +65,7 @@ impl Authority {
     }
 
     fn store(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
-        let (before, after) = (cell.state(), State::new(generation, restrictions));
+        let (before, after) = (cell.state(), CellState::new(generation, restrictions));
         if before.restrictions().without(restrictions) != Restrictions::NONE {
             // Release: pairs with the first load in `view`.
             self.mode.fetch_add(EPOCH, Release);
@@ -85,19 +86,19 @@ impl Authority {
     }
 
     pub(crate) fn set_fleet_paused(&self, paused: bool) {
-        self.turn(FLEET_PAUSED, paused);
+        self.set_switch(FLEET_PAUSED, paused);
     }
 
     pub(crate) fn set_fleet_stopping(&self, stopping: bool) {
-        self.turn(FLEET_STOPPING, stopping);
+        self.set_switch(FLEET_STOPPING, stopping);
     }
 
     fn is_on(&self, switch: u64) -> bool {
-        // Relaxed: only the replica asks, and only it writes the fleet's switches.
+        // Relaxed: only the link asks, and only it writes the fleet's switches.
         self.mode.load(Relaxed) & switch != 0
     }
 
-    fn turn(&self, switch: u64, on: bool) {
+    fn set_switch(&self, switch: u64, on: bool) {
         // Release, as in `store`. To loosen, one addition clears the switch and moves the epoch.
         match (self.is_on(switch), on) {
             (false, true) => self.mode.fetch_or(switch, Release),
@@ -118,32 +119,32 @@ impl Authority {
         self.mode.fetch_or(FAILED, Release);
     }
 
-    pub(crate) fn ending(&self) -> Option<Reason> {
+    pub(crate) fn shutdown_reason(&self) -> Option<Reason> {
         // Relaxed: the bits are the whole message.
-        View { mode: self.mode.load(Relaxed), leased: false }.ending()
+        GateView { mode: self.mode.load(Relaxed), leased: false }.shutdown_reason()
     }
 }
 
-/// The gate-wide words at the start of one walk.
+/// The gate-wide atomics at the start of one walk.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct View {
+pub(crate) struct GateView {
     mode: u64,
     leased: bool,
 }
 
-impl View {
+impl GateView {
     /// Whether nothing gate-wide stands in the way.
     #[inline]
     pub(crate) fn is_clear(self) -> bool {
         self.leased && self.mode.is_multiple_of(EPOCH)
     }
 
-    /// Why no key can be judged at all.
-    pub(crate) fn outage(self) -> Option<Reason> {
-        self.ending().or((!self.leased).then_some(Reason::Stale))
+    /// Why the gate refuses every key, whatever its grant.
+    pub(crate) fn gate_refusal(self) -> Option<Reason> {
+        self.shutdown_reason().or((!self.leased).then_some(Reason::Stale))
     }
 
-    fn fleet(self) -> Option<Reason> {
+    fn fleet_hold(self) -> Option<Reason> {
         if self.mode & FLEET_PAUSED != 0 {
             Some(Reason::Paused)
         } else {
@@ -151,7 +152,7 @@ impl View {
         }
     }
 
-    fn ending(self) -> Option<Reason> {
+    fn shutdown_reason(self) -> Option<Reason> {
         if self.mode & FAILED != 0 {
             Some(Reason::Internal)
         } else {
@@ -160,36 +161,36 @@ impl View {
     }
 }
 
-/// One permit's own words.
+/// One permit's own atomics.
 #[derive(Debug)]
-pub(crate) struct Pass {
+pub(crate) struct PermitAtomics {
     /// The state that its cell must have, or the reason why it ended. Every access is Relaxed,
     /// since the word publishes nothing but itself.
     word: AtomicU64,
-    pub(super) stamp: Stamp,
+    pub(super) stamp: VersionStamp,
 }
 
-/// No cell's state has this bit, so an ended pass never matches one.
+/// No cell's state has this bit, so an ended permit never matches one.
 const ENDED: u64 = 1 << 31;
 
-impl Pass {
+impl PermitAtomics {
     pub(crate) fn new(generation: u32) -> Self {
-        let word = AtomicU64::new(State::new(generation, Restrictions::NONE).0);
-        Self { word, stamp: Stamp::blank() }
+        let word = AtomicU64::new(CellState::new(generation, Restrictions::NONE).0);
+        Self { word, stamp: VersionStamp::blank() }
     }
 
-    /// One walk. `judge` is the slow path, for anything but a plain `Allow`.
+    /// One walk. `check_slow` is the slow path, for anything but a plain `Allow`.
     #[inline]
     pub(crate) fn check(
         &self,
-        view: View,
+        view: GateView,
         cell: Option<&Cell>,
-        judge: impl Fn(View) -> Verdict,
+        check_slow: impl Fn(GateView) -> Verdict,
     ) -> Verdict {
         if view.is_clear() && cell.is_some_and(|cell| self.is_unrestricted(cell)) {
             Verdict::Allow
         } else {
-            judge(view)
+            check_slow(view)
         }
     }
 
@@ -197,21 +198,23 @@ impl Pass {
     #[inline]
     fn is_unrestricted(&self, cell: &Cell) -> bool {
         cell.state().0 == self.word.load(Relaxed)
-            && cell.lineage().skip(1).all(|up| up.state().restrictions() == Restrictions::NONE)
+            && cell.ancestors().skip(1).all(|up| up.state().restrictions() == Restrictions::NONE)
     }
 
     /// The full verdict. `cell` is absent while the gate is behind the permit's ticket.
     ///
     /// A final reason comes before `stale`: an outage must not make an ended request look alive.
-    pub(crate) fn judge(&self, view: View, cell: Option<&Cell>) -> Verdict {
+    pub(crate) fn check_slow(&self, view: GateView, cell: Option<&Cell>) -> Verdict {
         let own = match cell {
             Some(cell) => cell.refusal(self.generation()),
             None => Some(Reason::Syncing),
         };
-        if let Some(reason) = self.ended().or(own.filter(|own| own.is_final())).or(view.ending()) {
+        if let Some(reason) =
+            self.ended().or(own.filter(|own| own.is_final())).or(view.shutdown_reason())
+        {
             return self.end(reason);
         }
-        view.outage().or(own).or(view.fleet()).map_or(Verdict::Allow, Verdict::from)
+        view.gate_refusal().or(own).or(view.fleet_hold()).map_or(Verdict::Allow, Verdict::from)
     }
 
     /// Ends the permit for good. The first reason sticks.
@@ -232,6 +235,6 @@ impl Pass {
     }
 
     fn generation(&self) -> u32 {
-        State(self.word.load(Relaxed)).generation()
+        CellState(self.word.load(Relaxed)).generation()
     }
 }

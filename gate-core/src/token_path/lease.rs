@@ -1,8 +1,9 @@
-//! The time until which the gate may trust its replica.
+//! The time until which the gate may trust its copy of the grants.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::clock::Instant;
+use gate_protocol::Instant;
+
 use crate::sync::AtomicU64;
 
 #[derive(Debug)]

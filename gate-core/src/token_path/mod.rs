@@ -1,14 +1,14 @@
 //! Everything that runs once per token. Nothing here takes a lock, allocates or does I/O.
 //!
-//! Each word has one writer, the replica, except where its own comment says otherwise.
+//! Each atomic has one writer, the link's thread, except where its own comment says otherwise.
 
-mod allowance;
+mod balance;
 mod batch;
 mod cell;
 mod check;
 mod lease;
 
-pub(crate) use allowance::{Balance, Claim};
+pub(crate) use balance::{Balance, RefillRequest};
 pub(crate) use cell::Cell;
 pub use cell::Restrictions;
-pub(crate) use check::{Authority, Pass, View};
+pub(crate) use check::{GateAtomics, GateView, PermitAtomics};

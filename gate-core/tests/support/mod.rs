@@ -1,6 +1,6 @@
-//! A scripted control plane, which drives one replica with wire messages and no I/O.
+//! A scripted control plane, which drives one gate with wire messages and no I/O.
 //!
-//! The replica's time is `Plane::now`, but checks read the real clock. So leases here are the
+//! The state's time is `Plane::now`, but checks read the real clock. So leases here are the
 //! longest allowed, and one is made to lapse by granting it in the past.
 
 #![allow(dead_code, reason = "each test binary uses its own part")]
@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use gate_core::protocol::wire::{self, down, up};
-use gate_core::protocol::{Instant, KeyDigest, Replica, Restrictions, VERSION};
+use gate_core::protocol::{GateState, Instant, KeyDigest, Restrictions, VERSION};
 use gate_core::{Config, Gate, LinkError, Permit, Reason};
 
 pub const ORIGIN: u64 = 7;
@@ -48,7 +48,7 @@ pub fn seconds_ago(seconds: u64) -> Instant {
 }
 
 pub struct Plane {
-    pub replica: Replica,
+    pub state: GateState,
     pub gate: Gate,
     pub now: Instant,
     pub lease_ms: u64,
@@ -61,15 +61,15 @@ pub struct Plane {
 impl Plane {
     /// A gate that has yet to connect.
     pub fn new() -> Self {
-        Self::among(1)
+        Self::with_replicas(1)
     }
 
-    /// The same, where the control plane has that many servers.
-    pub fn among(servers: usize) -> Self {
-        let replica = Replica::new("test").expect("a replica").among(servers);
+    /// The same, where the control plane has that many replicas.
+    pub fn with_replicas(replicas: usize) -> Self {
+        let state = GateState::new("test").expect("a gate").with_replicas(replicas);
         Self {
-            gate: replica.gate(),
-            replica,
+            gate: state.gate(),
+            state,
             now: Instant::now(),
             lease_ms: LEASE_MS,
             history: 1,
@@ -97,7 +97,7 @@ impl Plane {
     }
 
     pub fn send(&mut self, kind: down::Kind) -> Result<(), LinkError> {
-        self.replica.handle_message(wire::Down { kind: Some(kind) }, self.now)
+        self.state.handle_message(wire::Down { kind: Some(kind) }, self.now)
     }
 
     pub fn welcome(&self) -> wire::Welcome {
@@ -114,7 +114,7 @@ impl Plane {
 
     /// Opens a new stream, and answers its Hello.
     pub fn connect_with(&mut self, welcome: wire::Welcome) -> Result<(), LinkError> {
-        self.replica.handle_connected(self.now);
+        self.state.handle_connected(self.now);
         self.sequence = 0;
         self.send(down::Kind::Welcome(welcome))
     }
@@ -169,9 +169,9 @@ impl Plane {
         self.push([]);
     }
 
-    /// Lets the replica do what is due.
+    /// Lets the gate do what is due.
     pub fn tick(&mut self) {
-        self.replica.handle_timeout(self.now).expect("a live stream");
+        self.state.handle_timeout(self.now).expect("a live stream");
     }
 
     pub fn advance(&mut self, by: Duration) {
@@ -181,7 +181,7 @@ impl Plane {
 
     /// Takes what the gate has sent.
     pub fn sent(&mut self) -> Vec<up::Kind> {
-        std::iter::from_fn(|| self.replica.poll_message()?.kind).collect()
+        std::iter::from_fn(|| self.state.poll_message()?.kind).collect()
     }
 
     /// Takes what the gate has sent, and returns the nonce of the heartbeat that is due.

@@ -13,7 +13,7 @@ _Output = TypeVar("_Output", bound=Sized)
 
 @final
 class Gate:
-    """A replica of the grants and a lease on it, kept fresh by a thread that never needs the GIL.
+    """A copy of the grants and a lease on it, kept fresh by a thread that never needs the GIL.
 
     Any thread may use it. In a forked child it denies, as "forked"; connect a new one there.
     """

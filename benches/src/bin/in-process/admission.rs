@@ -39,7 +39,7 @@ pub fn run(report: &mut Report) {
     report.add(alongside(other, || two.beside(lookup(&map, &hot))));
 }
 
-/// The replica's share runs on the link's thread, so it is left out.
+/// The rest of an admission runs on the link's thread, so it is left out.
 fn admission<'a>(name: &str, plane: &'a mut Plane, keys: &'a [String]) -> Case<'a> {
     let (mut keys, mut uncollected) = (keys.iter().cycle(), 0);
     Case::timed(name, move |calls| {

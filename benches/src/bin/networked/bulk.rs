@@ -3,11 +3,11 @@
 use std::{io, slice, thread};
 
 use gate_control::api::types::{Action, ActionRequest, Import, ImportRow, NewGrant};
-use gate_control::bench::{Latencies, ROUND, Target};
 use gate_control::client::Client;
 use gate_core::protocol::Instant;
 use haltgate_benches::Target::AtMostTimes;
 use haltgate_benches::{Report, Row};
+use lab::bench::{Latencies, ROUND, Target};
 
 use crate::stop::{RECEIPT, REFUSAL, compare};
 use crate::{ALONE, Haltgate, Options, PERIOD};

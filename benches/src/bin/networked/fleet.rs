@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use gate_control::bench::{Latencies, Layout, Schedule};
 use haltgate_benches::Figure::{Count, Percent};
 use haltgate_benches::Target::{AtMost, AtMostTimes};
 use haltgate_benches::{Report, Row};
+use lab::bench::{Latencies, Layout, Schedule};
 
 use crate::footprint::share_of_a_core;
 use crate::peers::Valkey;
@@ -17,7 +17,7 @@ use crate::{Haltgate, Options};
 const PAUSE: Duration = Duration::from_millis(73);
 /// Long enough for every gate to be struck off.
 const FREEZE: Duration = Duration::from_secs(4);
-const RETURN_PATIENCE: Duration = Duration::from_secs(30);
+const RETURN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     let (gates, stops) = (1000, options.size(200, 40));
@@ -104,7 +104,7 @@ fn await_return(
             // The gates' own word for it: each must admit a new grant, and then refuse it.
             haltgate.rig.revoke(&haltgate.grants.create(1)?, PAUSE)?;
         }
-        if missing == 0 || took > RETURN_PATIENCE {
+        if missing == 0 || took > RETURN_TIMEOUT {
             return Ok((missing, took));
         }
         thread::sleep(PAUSE);

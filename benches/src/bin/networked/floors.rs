@@ -4,8 +4,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use gate_control::bench::Distribution;
 use haltgate_benches::{Report, Row};
+use lab::bench::Distribution;
 
 use crate::Options;
 use crate::peers::Valkey;

@@ -4,10 +4,10 @@
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
-use gate_control::bench::{Gates, OwnPlane};
 use haltgate_benches::Figure::{Bytes, Percent};
 use haltgate_benches::Target::{AtMost, AtMostTimes};
 use haltgate_benches::{Report, Row};
+use lab::bench::{Gates, OwnPlane};
 
 use crate::bulk::import_tree;
 use crate::{ALONE, Haltgate, Options};

@@ -17,9 +17,9 @@ use std::time::Duration;
 use std::{env, io};
 
 use clap::Parser;
-use gate_control::bench::{Grants, Layout, OwnPlane, Rig, gates};
 use gate_control::client::Client;
 use haltgate_benches::Report;
+use lab::bench::{Grants, Layout, OwnPlane, Rig, gates};
 
 type Benchmark = fn(&Options, &mut Report) -> io::Result<()>;
 

@@ -2,8 +2,8 @@
 
 use std::{env, io};
 
-use gate_control::bench::{Latencies, OwnPlane, ROUND, Rig, Schedule};
 use haltgate_benches::Report;
+use lab::bench::{Latencies, OwnPlane, ROUND, Rig, Schedule};
 
 use crate::peers::Etcd;
 use crate::stop::{RECEIPT, REFUSAL, WATCH, compare};

@@ -2,9 +2,9 @@
 
 use std::{fs, io};
 
-use gate_control::bench::{Distribution, Latencies, ROUND, Schedule, plot};
 use haltgate_benches::Target::AtMostTimes;
 use haltgate_benches::{Report, Row};
+use lab::bench::{Distribution, Latencies, ROUND, Schedule, plot};
 
 use crate::peers::{Etcd, Relay, Valkey};
 use crate::{ALONE, Haltgate, Options, PERIOD};

@@ -28,7 +28,7 @@ use crate::model::Model;
 const SETTINGS: [&str; 3] = ["HALTGATE_URL", "HALTGATE_TOKEN", "HALTGATE_TOKEN_FILE"];
 
 /// How long the last error events get to reach their clients.
-const FAREWELL: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Serves until SIGINT or SIGTERM. Clients and grants know the model as `name`.
 pub fn run(listen: SocketAddr, name: &str, load: impl FnOnce() -> Result<Model>) -> Result<()> {
@@ -37,12 +37,12 @@ pub fn run(listen: SocketAddr, name: &str, load: impl FnOnce() -> Result<Model>)
         .with_context(|| format!("cannot listen on {listen}; choose another with --listen"))?;
     let url = format!("http://{}", listener.local_addr()?);
     let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
-    let operators = SETTINGS.iter().any(is_set).then(connect).transpose()?;
+    let external_gate = SETTINGS.iter().any(is_set).then(connect).transpose()?;
     // Steps run on other threads, and the model is needed until the process ends.
     let model = Box::leak(Box::new(load()?));
 
     let own_plane;
-    let (gate, welcome) = if let Some(gate) = operators {
+    let (gate, welcome) = if let Some(gate) = external_gate {
         (gate, welcome::to_operators_plane(&url, name)?)
     } else {
         own_plane = ControlPlane::start()?;
@@ -79,6 +79,6 @@ async fn serve(listener: TcpListener, router: Router, gate: &Gate, welcome: &str
     // Ends every stream with an error, and hands unspent tokens back.
     gate.close();
     drop(stop);
-    _ = timeout(FAREWELL, server).await;
+    _ = timeout(SHUTDOWN_TIMEOUT, server).await;
     Ok(())
 }

@@ -43,7 +43,7 @@ pub fn to_own_plane(plane: &ControlPlane, url: &str, model: &str) -> Result<Stri
          In another terminal, get the `haltgate` command, its settings and the grant's key:\n\n  \
          . {}\n\n{}",
         quote(&script)?,
-        tour(url, model)?
+        example_commands(url, model)?
     ))
 }
 
@@ -53,11 +53,11 @@ pub fn to_operators_plane(url: &str, model: &str) -> Result<String> {
          In another terminal, with an admin token in HALTGATE_TOKEN_FILE, create a grant:\n\n  \
          haltgate grant create {GRANT} --owner me\n  \
          export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY=the_key_that_it_printed\n\n{}",
-        tour(url, model)?
+        example_commands(url, model)?
     ))
 }
 
-fn tour(url: &str, model: &str) -> Result<String> {
+fn example_commands(url: &str, model: &str) -> Result<String> {
     let body = format!(
         r#"{{"model": {}, "stream": true, "ignore_eos": true,
          "messages": [{{"role": "user", "content": "Tell me a long story."}}]}}"#,

@@ -7,11 +7,11 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use axum::body::Body;
 use axum::http;
-use gate_control::api::types::{ErrorBody, Grant, NewGrant, State, Verification};
-use gate_control::fuzzing::Rig;
+use model::api::{ErrorBody, Grant, NewGrant, State, Verification};
 
 use self::request::{AGENT, AGENT_KEY, Caller, Request};
 use crate::Script;
+use crate::rig::Rig;
 
 #[derive(Arbitrary, Debug)]
 pub enum Step {

@@ -3,7 +3,7 @@
 use arbitrary::Arbitrary;
 use axum::body::Body;
 use axum::http::{self, Method};
-use gate_control::api::types::{Action, IDEMPOTENCY_KEY};
+use model::api::{Action, IDEMPOTENCY_KEY};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use gate_core::protocol::wire::{self, down, up};
-use gate_core::protocol::{Instant, KeyDigest, MAX_LEASE, Replica, Restrictions, VERSION};
+use gate_core::protocol::{GateState, Instant, KeyDigest, MAX_LEASE, Restrictions, VERSION};
 use gate_ffi::haltgate_gate;
 
 use crate::Below;
@@ -24,7 +24,7 @@ pub enum Event {
 }
 
 pub struct Plane {
-    replica: Replica,
+    state: GateState,
     revision: u64,
     restrictions: [Restrictions; KEYS.len()],
     leased: bool,
@@ -34,16 +34,15 @@ pub struct Plane {
 
 impl Plane {
     pub fn new() -> Self {
-        let replica = Replica::simulated("fuzz", [0; 16], Instant::now()).expect("a replica");
+        let state = GateState::simulated("fuzz", [0; 16], Instant::now()).expect("a gate");
         let restrictions = Default::default();
-        let mut plane =
-            Self { replica, revision: 0, restrictions, leased: true, lent: 0, spent: 0 };
+        let mut plane = Self { state, revision: 0, restrictions, leased: true, lent: 0, spent: 0 };
         plane.sync();
         plane
     }
 
     pub fn gate(&self) -> Box<haltgate_gate> {
-        Box::new(haltgate_gate(self.replica.gate()))
+        Box::new(haltgate_gate(self.state.gate()))
     }
 
     pub fn allows(&self, grant: u64) -> bool {
@@ -109,11 +108,11 @@ impl Plane {
             starts_over: false,
         };
 
-        self.replica.handle_connected(now);
+        self.state.handle_connected(now);
         self.send(down::Kind::Welcome(welcome), now);
         self.send(down::Kind::Update(update), now);
-        self.replica.handle_timeout(now).expect("a live stream");
-        while let Some(message) = self.replica.poll_message() {
+        self.state.handle_timeout(now).expect("a live stream");
+        while let Some(message) = self.state.poll_message() {
             if let Some(up::Kind::Heartbeat(wire::Heartbeat { nonce })) = message.kind {
                 self.send(down::Kind::Lease(wire::Lease { nonce, revision, lease_ms }), now);
             }
@@ -121,6 +120,6 @@ impl Plane {
     }
 
     fn send(&mut self, kind: down::Kind, now: Instant) {
-        self.replica.handle_message(wire::Down { kind: Some(kind) }, now).expect("a sound message");
+        self.state.handle_message(wire::Down { kind: Some(kind) }, now).expect("a sound message");
     }
 }

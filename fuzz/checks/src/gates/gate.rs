@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use gate_control::fuzzing::{Rig, Stream};
 use gate_core::protocol::VERSION;
 use gate_core::protocol::wire::{self, Recall, down, up};
 use prost::Message as _;
 
+use crate::rig::{Rig, Stream};
 use crate::{Below, Number, Rarely};
 
 /// Each is true of the gate's books, but for what is `Rarely` there.

@@ -7,11 +7,11 @@ mod gate;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use gate_control::api::types::{Action, ActionRequest, Grant, NewGrant, Outcome, Receipt};
-use gate_control::fuzzing::{Pending, Rig};
 use gate_core::protocol::wire;
+use model::api::{Action, ActionRequest, Grant, NewGrant, Outcome, Receipt};
 
 use self::gate::{Gate, HelloFlaw, Message};
+use crate::rig::{Pending, Rig};
 use crate::{Below, Number, Rarely, Script};
 
 const GATES: u8 = 3;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use model::api::{Approval, ApprovalState, ApprovalStats, StoppedActions};
 use serde_json::Value;
 
 use super::layout::{fields, number, or_dash, paragraphs, table, time};
 use super::text;
-use crate::api::types::{Approval, ApprovalState, ApprovalStats, StoppedActions};
 
 /// How much of an action's arguments a list shows.
 const GLIMPSE_CHARACTERS: usize = 48;

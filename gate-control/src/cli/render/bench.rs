@@ -1,7 +1,8 @@
 //! What `haltgate bench stop` measured.
 
+use lab::bench::{Percentiles, Replayed};
+
 use super::layout::{count, micros, number, paragraphs, table};
-use crate::bench::{Percentiles, Replayed};
 use crate::cli::bench::{Summary, Trace};
 
 /// With fewer stops than this, p99.9 is only the maximum again.

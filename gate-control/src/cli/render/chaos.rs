@@ -1,8 +1,9 @@
 //! What `haltgate chaos` found.
 
+use lab::chaos::{Attempt, Continuity, Doubt, Outcome, Promise, Trial, Verdict};
+
 use super::layout::{micros, number, or_dash, paragraphs, table};
 use super::{count, text};
-use crate::chaos::{Attempt, Continuity, Doubt, Outcome, Promise, Trial, Verdict};
 
 pub(in crate::cli) fn chaos(outcomes: &[Outcome], verdict: Verdict) -> String {
     let header = [
@@ -90,8 +91,9 @@ fn rows(name: String, attempt: &Attempt) -> [[String; 8]; 2] {
 
 #[cfg(test)]
 mod tests {
+    use lab::chaos::Scenario;
+
     use super::*;
-    use crate::chaos::Scenario;
 
     fn attempt(verdict: Verdict, doubt: Option<Doubt>) -> Attempt {
         let trial = Trial {

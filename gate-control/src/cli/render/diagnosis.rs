@@ -1,7 +1,8 @@
 //! Why a gate cannot connect, and why a key is refused.
 
+use model::api::Explanation;
+
 use super::layout::{fields, or_dash, table};
-use crate::api::types::Explanation;
 use crate::cli::doctor::Check;
 
 pub(in crate::cli) fn checks(checks: &[Check]) -> String {

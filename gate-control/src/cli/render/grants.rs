@@ -1,8 +1,9 @@
 //! Grants, alone and in lists.
 
+use model::api::{CreatedGrant, Grant, ImportRow, Imported, Labels};
+
 use super::layout::{count, fields, number, or_dash, paragraphs, table, time};
 use super::{incomplete, secret};
-use crate::api::types::{CreatedGrant, Grant, ImportRow, Imported, Labels};
 
 pub(crate) fn grant(grant: &Grant) -> String {
     let models = if grant.models.is_empty() { "all".to_owned() } else { grant.models.join(", ") };

@@ -9,6 +9,7 @@ mod grants;
 mod layout;
 mod policy;
 
+use model::api::{AuditEntry, Fleet, Gate, Outcome, Preview, Receipt, Token, Verification};
 use serde_json::Value;
 
 pub(super) use self::approvals::{approval, approval_stats, approvals};
@@ -21,7 +22,6 @@ pub(super) use self::grants::{created, grant, grants, import_rows, imported};
 pub(super) use self::layout::count;
 use self::layout::{fields, micros, number, or_dash, paragraphs, table, time};
 pub(super) use self::policy::{cases, policy, suggestions, test_run};
-use crate::api::types::{AuditEntry, Fleet, Gate, Outcome, Preview, Receipt, Token, Verification};
 
 /// How many grants a receipt names to a person.
 const NAMES_SHOWN: usize = 10;
@@ -41,14 +41,9 @@ pub fn receipt(receipt: &Receipt) -> String {
         ("Gates", receipt.gates.is_empty().then(|| "none enrolled".to_owned())),
     ]);
     let gates = receipt.gates.iter().map(|gate| {
-        let outcome = match gate.outcome {
-            Outcome::Confirmed => "confirmed",
-            Outcome::Fenced => "fenced",
-            Outcome::Pending => "pending",
-        };
         [
             gate.gate.clone(),
-            outcome.to_owned(),
+            gate.outcome.as_str().to_owned(),
             or_dash(gate.latency_us.map(micros)),
             or_dash(gate.cut.map(number)),
             or_dash(gate.open.map(number)),

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use model::api::{Case, Expectation, PolicyText};
+use policy::FailedCase;
+use policy::suggest::{Obstacle, Suggestions, WiderRule};
+
 use super::layout::{count, paragraphs, table};
 use super::text;
-use crate::api::types::{Case, Expectation, PolicyText};
-use crate::policy::FailedCase;
-use crate::policy::suggest::{Obstacle, Suggestions, WiderRule};
 
 /// Only the text, so that it can be saved and applied again.
 pub(crate) fn policy(policy: &PolicyText) -> String {

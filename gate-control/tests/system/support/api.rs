@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use ureq::Agent;
 use ureq::http::Request;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 /// One caller of the API.
 #[derive(Clone, Debug)]
@@ -67,6 +67,10 @@ impl Api {
     }
 
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Answer {
+        self.send_text(method, path, (!body.is_null()).then(|| body.to_string()))
+    }
+
+    pub fn send_text(&self, method: &str, path: &str, body: Option<String>) -> Answer {
         let mut request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -75,12 +79,12 @@ impl Api {
             request = request.header(IDEMPOTENCY_KEY, key);
         }
         let config = Agent::config_builder().proxy(None).http_status_as_error(false);
-        let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
-        let response = if body.is_null() {
-            agent.run(request.body(()).unwrap())
-        } else {
-            let request = request.header("content-type", "application/json");
-            agent.run(request.body(body.to_string()).unwrap())
+        let agent = config.timeout_global(Some(TIMEOUT)).build().new_agent();
+        let response = match body {
+            Some(body) => {
+                agent.run(request.header("content-type", "application/json").body(body).unwrap())
+            }
+            None => agent.run(request.body(()).unwrap()),
         };
         let mut response = response.unwrap_or_else(|error| panic!("{method} {path}: {error}"));
         let bytes = response.body_mut().with_config().limit(1 << 30).read_to_vec().unwrap();

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use etcd_client::{Client, GetOptions, Txn, TxnOp};
-use gate_control::chaos::Cluster;
+use lab::chaos::Cluster;
 use tempfile::TempDir;
 
 use super::Plane;

@@ -14,8 +14,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-pub use gate_control::chaos::Proxy;
 use gate_core::{Gate, Permit, Reason, Verdict};
+pub use lab::chaos::Proxy;
 
 pub use self::api::{Answer, Api, action, grant_path};
 #[cfg(feature = "etcd")]
@@ -27,7 +27,7 @@ pub use self::wire::{Socket, Stream, allow_many_sockets, request};
 pub use self::worker::{Tally, Worker};
 
 /// How long anything may take before a test gives up on it.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const TIMEOUT: Duration = Duration::from_secs(40);
 /// For tests that wait for a lease to run out.
 pub const SHORT_LEASE: Duration = Duration::from_millis(500);
 /// For tests that a spurious `stale` would break.
@@ -42,7 +42,7 @@ pub fn wait_for<T: Debug>(
     mut look: impl FnMut() -> T,
     accept: impl Fn(&T) -> bool,
 ) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let seen = look();
         if accept(&seen) {
@@ -77,7 +77,7 @@ pub fn refusal(gate: &Gate, key: &str) -> Option<Reason> {
 
 /// Spends as an engine does, sitting out refills and outages. Returns `Allow` or a final `Deny`.
 pub fn spend(permit: &Permit, tokens: u64) -> Verdict {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let verdict = permit.spend(tokens);
         if verdict.is_allowed() || verdict.is_final() {

@@ -10,7 +10,7 @@ use gate_core::{Config, Gate};
 use tempfile::TempDir;
 
 use super::{
-    Api, Finished, PATIENCE, Preload, Process, Proxy, Socket, Worker, haltgate, request, run,
+    Api, Finished, Preload, Process, Proxy, Socket, TIMEOUT, Worker, haltgate, request, run,
     wait_until,
 };
 
@@ -159,7 +159,7 @@ impl Plane {
     pub fn config(&self, name: &str) -> Config {
         let mut config = Config::new(self.front.url(), self.token("gate"));
         config.name = name.to_owned();
-        config.timeout = PATIENCE;
+        config.timeout = TIMEOUT;
         config
     }
 

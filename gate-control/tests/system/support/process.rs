@@ -4,11 +4,11 @@ use std::fs;
 use std::process::{Command, ExitStatus};
 use std::sync::{Mutex, MutexGuard};
 
-use gate_control::chaos;
+use lab::chaos;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{PATIENCE, wait_for};
+use super::{TIMEOUT, wait_for};
 
 /// A running child, killed on drop. Whatever goes wrong with it fails the test.
 #[derive(Debug)]
@@ -60,7 +60,7 @@ impl Process {
     }
 
     fn lines(&self) -> impl Iterator<Item = String> {
-        std::iter::from_fn(|| self.child().read_line(PATIENCE).expect("the process is silent"))
+        std::iter::from_fn(|| self.child().read_line(TIMEOUT).expect("the process is silent"))
     }
 
     fn child(&self) -> MutexGuard<'_, chaos::Process> {

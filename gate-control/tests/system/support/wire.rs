@@ -4,16 +4,15 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
 use gate_core::Config;
-use gate_core::protocol::VERSION;
-use gate_core::protocol::wire::feed_client::FeedClient;
 use gate_core::protocol::wire::{Confirm, Down, Heartbeat, Hello, Up, down, up};
+use gate_core::protocol::{VERSION, follow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 
-use super::{Answer, PATIENCE};
+use super::{Answer, TIMEOUT};
 
 /// A bare connection.
 #[derive(Debug)]
@@ -27,7 +26,7 @@ impl Socket {
 
     pub fn try_send(url: &str, bytes: impl AsRef<[u8]>) -> io::Result<Self> {
         let mut stream = TcpStream::connect(url.split_once("://").unwrap().1)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(bytes.as_ref())?;
         Ok(Self(stream))
     }
@@ -98,7 +97,7 @@ impl Stream {
         let mut request = Request::new(ReceiverStream::new(queue));
         let authorization = format!("Bearer {}", config.token).parse().unwrap();
         request.metadata_mut().insert("authorization", authorization);
-        Ok(Self { up, down: FeedClient::new(channel).follow(request).await?.into_inner() })
+        Ok(Self { up, down: follow(channel, request).await? })
     }
 
     /// Behaves until it has its first lease.
@@ -131,6 +130,6 @@ impl Stream {
                 }
             }
         };
-        tokio::time::timeout(PATIENCE, ended).await.unwrap()
+        tokio::time::timeout(TIMEOUT, ended).await.unwrap()
     }
 }

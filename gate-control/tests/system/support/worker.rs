@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use super::{PATIENCE, Process, admit, spend, wait_for};
+use super::{Process, TIMEOUT, admit, spend, wait_for};
 
 const IS_WORKER: &str = "SYSTEM_TEST_WORKER";
 const REPLY: &str = "reply: ";
@@ -141,7 +141,7 @@ fn gate_process() {
         return;
     }
     let mut config = Config::from_env().unwrap();
-    config.timeout = PATIENCE;
+    config.timeout = TIMEOUT;
     let gate = Gate::connect(config).unwrap();
     let mut engine = Engine { gate, runs: HashMap::new(), streams: Vec::new() };
     println!("{REPLY}ready");

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::io;
 
-use gate_control::bench::{Slot, Timing};
-use gate_control::chaos::Cluster;
+use lab::bench::{Slot, Timing};
+use lab::chaos::Cluster;
 use prost::Message;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, io, thread};
 
-use gate_control::bench::{Layout, Span};
-use gate_control::chaos::Process;
-use gate_control::chaos::engine::{Engine, answer};
 use gate_core::protocol::Instant;
+use lab::bench::{Layout, Span};
+use lab::chaos::Process;
+use lab::chaos::engine::{Engine, answer};
 use serde::{Deserialize, Serialize};
 
 use super::{Listener, etcd, relay, valkey};

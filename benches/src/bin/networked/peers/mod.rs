@@ -10,7 +10,7 @@ use std::any::Any;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 
-use gate_control::bench::{LANES, Sample, Schedule, Slot, Timing};
+use lab::bench::{LANES, Sample, Schedule, Slot, Timing};
 
 pub use self::etcd::Etcd;
 use self::listeners::Listeners;

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
-use gate_control::bench::{Slot, Timing};
+use lab::bench::{Slot, Timing};
 
 use super::listeners::{self, Listeners, Order, Source};
 use super::{Listener, MESSAGE_BYTES, Peer, Sender, connect};

@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
-use gate_control::bench::{Layout, Slot, Timing};
-use gate_control::chaos::Process;
+use lab::bench::{Layout, Slot, Timing};
+use lab::chaos::Process;
 
 use super::listeners::{Listeners, Source};
 use super::{Listener, Peer, Sender, connect, needs};

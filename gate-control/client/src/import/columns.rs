@@ -1,0 +1,97 @@
+//! The columns of an import, and what the text of each means.
+
+use model::api::NewGrant;
+
+use super::numbers::{self, Comma};
+use super::{lists, quote, times};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Column {
+    Name,
+    Parent,
+    Owner,
+    Purpose,
+    Models,
+    Labels,
+    Budget,
+    Expires,
+    Review,
+    KeySha256,
+}
+
+const HEADINGS: [(&str, Column); 10] = [
+    ("name", Column::Name),
+    ("parent", Column::Parent),
+    ("owner", Column::Owner),
+    ("purpose", Column::Purpose),
+    ("models", Column::Models),
+    ("labels", Column::Labels),
+    ("budget", Column::Budget),
+    ("expires", Column::Expires),
+    ("review", Column::Review),
+    ("key_sha256", Column::KeySha256),
+];
+
+impl Column {
+    /// Ignores letter case, spacing and punctuation.
+    pub(super) fn named(heading: &str) -> Option<Self> {
+        let found = HEADINGS.iter().find(|(known, _)| letters(known).eq(letters(heading)));
+        found.map(|&(_, column)| column)
+    }
+
+    /// Refuses a heading that is unknown or repeated, since a limit under it would be lost.
+    pub(super) fn next(heading: &str, seen: &[Option<Self>]) -> Result<Self, String> {
+        let Some(column) = Self::named(heading) else {
+            return Err(format!(
+                "{} is not a column; rename or delete it. The columns are {}",
+                quote(trim(heading)),
+                HEADINGS.map(|(heading, _)| heading).join(", ")
+            ));
+        };
+        if seen.contains(&Some(column)) {
+            return Err(format!("the column {} appears twice; delete one", quote(trim(heading))));
+        }
+        Ok(column)
+    }
+
+    /// Sets this column of `grant` from a cell. An empty cell leaves it unset.
+    pub(super) fn fill(self, grant: &mut NewGrant, cell: &str, comma: Comma) -> Result<(), String> {
+        let cell = trim(cell);
+        if cell.is_empty() {
+            return Ok(());
+        }
+        let about = |column| move |fault| format!("{column} {} {fault}", quote(cell));
+        match self {
+            Self::Name => grant.name = cell.to_owned(),
+            Self::Parent => grant.parent = Some(cell.to_owned()),
+            Self::Owner => grant.owner = Some(cell.to_owned()),
+            // A cell can wrap, but a purpose is one line.
+            Self::Purpose => grant.purpose = Some(cell.replace(['\n', '\t'], " ")),
+            Self::Models => grant.models = lists::models(cell)?,
+            Self::Labels => grant.labels = lists::labels(cell)?,
+            Self::Budget => grant.budget = numbers::budget(cell, comma).map_err(about("budget"))?,
+            Self::Expires => grant.expires = times::time(cell).map_err(about("expires"))?,
+            Self::Review => grant.review = times::time(cell).map_err(about("review"))?,
+            Self::KeySha256 => grant.key_sha256 = Some(digest(cell)?),
+        }
+        Ok(())
+    }
+}
+
+/// Also drops the invisible characters that come with pasted text.
+pub(super) fn trim(cell: &str) -> &str {
+    cell.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}'))
+}
+
+/// What is left of a heading without its letter case, spacing and punctuation.
+pub(super) fn letters(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
+}
+
+fn digest(cell: &str) -> Result<String, &'static str> {
+    if cell.len() == 64 && cell.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Ok(cell.to_ascii_lowercase());
+    }
+    // The cell is not repeated, since it may be the key itself.
+    Err("key_sha256 is not 64 hexadecimal digits; give the key's SHA-256, never the key")
+}

@@ -1,0 +1,241 @@
+//! How the network's tasks reach the driver's thread.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gate_protocol::Instant;
+use model::api::{ImportRow, Role};
+use model::limits;
+use model::problem::{Result, refuse};
+use state::ledger::{Digest, Permission, Request};
+use state::plane::{Now, Plane, SessionId};
+use tokio::runtime;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::time::timeout;
+
+use super::directory::{Directory, Share};
+use super::early_holds::EarlyHolds;
+use super::host::Progress;
+use super::jobs::{Committed, Job, PendingWrite, outcome_unknown, unavailable};
+use super::queues::Senders;
+use super::traffic::{GATE_WINDOW, Traffic};
+use super::view::View;
+
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Twice the longest lease, so that only a stalled store reaches it.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug)]
+pub struct Handle {
+    senders: Senders,
+    directory: Arc<Directory>,
+    early_holds: Arc<EarlyHolds>,
+    head: watch::Receiver<Progress>,
+    runtime: runtime::Handle,
+    /// These two are the caller's, in a handle that acts for one.
+    role: Option<Role>,
+    share: Arc<Share>,
+}
+
+/// One gate's way to the driver.
+#[derive(Debug)]
+pub struct Relay {
+    senders: Senders,
+    session: SessionId,
+    window: Arc<Semaphore>,
+}
+
+impl Handle {
+    pub(super) fn new(
+        senders: Senders,
+        directory: Arc<Directory>,
+        early_holds: Arc<EarlyHolds>,
+        head: watch::Receiver<Progress>,
+        runtime: runtime::Handle,
+    ) -> Self {
+        Self { senders, directory, early_holds, head, runtime, role: None, share: Arc::default() }
+    }
+
+    /// As [`Self::acting_for`], but it knows a secret that another replica issued a moment ago.
+    /// Strangers share the read that this takes.
+    pub async fn identify(&self, credential: &Digest) -> Result<Self> {
+        if let Some(refreshed_at) = &self.directory.refreshed_at
+            && self.directory.find(credential).is_none()
+        {
+            let arrived = Instant::now();
+            let mut refreshed_at =
+                timeout(READ_TIMEOUT, refreshed_at.lock()).await.map_err(|_| unavailable())?;
+            if *refreshed_at <= arrived {
+                let began = Instant::now();
+                self.read(|_| Ok(())).await?;
+                *refreshed_at = began;
+            }
+        }
+        self.acting_for(credential)
+    }
+
+    /// A handle whose jobs wait their turn as that caller's. A stranger costs the driver nothing.
+    pub fn acting_for(&self, credential: &Digest) -> Result<Self> {
+        let Some((role, share)) = self.directory.find(credential) else {
+            refuse!(
+                Unauthenticated,
+                "unknown token; use one that this control plane issued, such as admin.token in its \
+                 data folder or, for a gate, gate.token"
+            );
+        };
+        Ok(Self { role, share, ..self.clone() })
+    }
+
+    pub fn is_operator(&self) -> bool {
+        self.has_role_for(Permission::Operate)
+    }
+
+    /// The same for every secret of one caller.
+    pub fn party(&self) -> usize {
+        Arc::as_ptr(&self.share).addr()
+    }
+
+    /// Counts one of this caller's requests as open, for as long as the result is kept.
+    pub fn open_request(&self, is_write: bool) -> Result<OwnedSemaphorePermit> {
+        let open = Arc::clone(if is_write { &self.share.writes } else { &self.share.reads });
+        open.try_acquire_owned().map_err(|_| limits::OPEN_REQUESTS.reached("this caller"))
+    }
+
+    /// Refuses a caller before it costs any more. What it then asks for is authorized again.
+    pub async fn recognize(&self, credential: Digest, permission: Permission) -> Result<()> {
+        if !self.has_role_for(permission) {
+            self.read(move |view| view.ledger.recognize(&credential, permission)).await?;
+        }
+        Ok(())
+    }
+
+    /// Commits a write, and waits for the gates: to the end, or for `wait`.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        request: Request,
+        wait: Option<Duration>,
+        present: fn(Committed<'_>) -> T,
+    ) -> Result<T> {
+        let arrived = Instant::now();
+        let give_up_at = wait.map(|wait| arrived + wait);
+        let (mut write, answer) = PendingWrite::new(request, arrived, give_up_at, present);
+        let done = async {
+            if self.is_operator() {
+                // The place comes first, so that no gate holds for a stop that is not on its way.
+                let place = self.senders.urgent.reserve().await.map_err(|_| unavailable())?;
+                write.early_hold = self.early_holds.push(&self.directory, &write.request);
+                place.send(Job::Write(write));
+            } else {
+                self.submit(Job::Write(write)).await?;
+            }
+            answer.await.map_err(|_| outcome_unknown("the control plane stopped"))?
+        };
+        timeout(WRITE_TIMEOUT, done).await.map_err(|_| outcome_unknown("the store is stalled"))?
+    }
+
+    /// Stages the next rows of an import, which has staged `earlier` rows so far.
+    pub async fn stage_rows(
+        &self,
+        credential: Digest,
+        earlier: usize,
+        rows: Vec<(ImportRow, Digest)>,
+    ) -> Result<()> {
+        self.change(move |plane, now| plane.handle_rows(&credential, earlier, &rows, now)).await
+    }
+
+    /// Has the staged rows published if `accept` succeeds, and otherwise discarded.
+    pub async fn end_rows(&self, accept: Result<Request>) -> Result<()> {
+        self.change(move |plane, now| {
+            plane.handle_rows_ended(accept.as_ref().map_err(Clone::clone), now).map(drop)
+        })
+        .await
+    }
+
+    /// Puts all the usage that gates have reported into the log.
+    pub async fn log_usage(&self) -> Result<()> {
+        self.change(|plane, now| {
+            plane.log_usage(now);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Runs `read` between steps, where it sees only what is committed. It must be quick.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&View<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let done = async {
+            self.submit(Job::Read(Box::new(|view| _ = reply.send(read(view))))).await?;
+            answer.await.map_err(|_| unavailable())?
+        };
+        timeout(READ_TIMEOUT, done).await.map_err(|_| unavailable())?
+    }
+
+    pub fn relay(&self, session: SessionId) -> Relay {
+        let window = Arc::new(Semaphore::new(GATE_WINDOW as usize));
+        Relay { senders: self.senders.clone(), session, window }
+    }
+
+    /// The runtime that serves only the driver and the gates.
+    pub fn runtime(&self) -> &runtime::Handle {
+        &self.runtime
+    }
+
+    /// Returns when the log has passed that revision, or the driver has ended.
+    pub async fn passed(&self, revision: u64) {
+        _ = self.head.clone().wait_for(|head| head.revision > revision).await;
+    }
+
+    /// The same, for the end of any approval's wait.
+    pub async fn decided_after(&self, revision: u64) {
+        _ = self.head.clone().wait_for(|head| head.decided_at > revision).await;
+    }
+
+    /// Returns when the driver has ended.
+    pub async fn ended(&self) {
+        self.senders.urgent.closed().await;
+    }
+
+    pub async fn stop(&self) {
+        _ = self.senders.urgent.send(Job::Stop).await;
+        self.ended().await;
+    }
+
+    fn has_role_for(&self, permission: Permission) -> bool {
+        self.role.is_some_and(|role| permission.roles().contains(&role))
+    }
+
+    /// Runs `change` inside a step, and returns once that step is committed. It has no time-out,
+    /// since an import that skipped a step would leave its rows staged. It may run more than once.
+    async fn change<T: Send + 'static>(
+        &self,
+        change: impl Fn(&mut Plane, Now) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, mut answer) = mpsc::channel(1);
+        self.submit(Job::Change(Box::new(move |plane, now| {
+            let (outcome, reply) = (change(plane, now), reply.clone());
+            Box::new(move |committed| _ = reply.try_send(committed.and(outcome)))
+        })))
+        .await?;
+        answer.recv().await.ok_or_else(unavailable)?
+    }
+
+    async fn submit(&self, job: Job) -> Result<()> {
+        let turn = Arc::clone(&self.share.turn).acquire_owned().await.map_err(|_| unavailable())?;
+        self.senders.shared.send((job, turn)).await.map_err(|_| unavailable())
+    }
+}
+
+impl Relay {
+    /// Waits while the driver has yet to take this gate's earlier messages.
+    pub async fn send(&self, traffic: Traffic) {
+        for piece in traffic.into_pieces() {
+            let room = Arc::clone(&self.window).acquire_many_owned(piece.weight()).await;
+            let Ok(room) = room else { return };
+            // If the driver has ended, it has dropped the downlink, which ends the stream.
+            _ = self.senders.traffic.send(((self.session, piece), room)).await;
+        }
+    }
+}

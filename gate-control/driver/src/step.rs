@@ -1,0 +1,113 @@
+//! What one step takes in. All of it is taken before the step reads or writes the store, so one
+//! read of the head is fresh for every heartbeat and caller in it.
+
+use std::time::Duration;
+
+use model::problem::Result;
+use state::plane::{Notice, Now, Plane, SessionId, Written};
+use store::PeerEvent;
+
+use super::jobs::{Change, Job, PendingWrite, Read, Reply};
+use super::{Host, Input, Traffic};
+
+/// Writes that share one sync of the log.
+const WRITES_PER_STEP: usize = 32;
+const PEER_EVENTS_PER_STEP: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Step {
+    pub(super) traffic: Vec<(SessionId, Traffic)>,
+    pub(super) notices: Vec<Notice>,
+    /// The furthest that another replica is known to have taken the log.
+    pub(super) grown_to: u64,
+    pub(super) writes: Vec<PendingWrite>,
+    pub(super) change: Option<Change>,
+    pub(super) read: Option<Read>,
+    pub(super) must_stop: bool,
+}
+
+/// What the latest attempt made of a step's jobs. It counts only once it is committed.
+#[derive(Default)]
+pub(super) struct Outcomes {
+    pub(super) writes: Vec<Result<Written>>,
+    pub(super) change: Option<Reply>,
+}
+
+impl Step {
+    /// Waits for one input, then takes what else is queued, up to the first change or read.
+    pub(super) fn gather(host: &mut dyn Host, timeout: Duration, linger: Duration) -> Self {
+        let mut step = Self::default();
+        step.take(host.next(timeout));
+        if !step.traffic.is_empty() && !linger.is_zero() {
+            step.take(host.linger(linger.min(timeout)));
+        }
+        step.traffic.extend((0..host.queued_traffic()).map_while(|_| host.try_traffic()));
+        (0..PEER_EVENTS_PER_STEP)
+            .map_while(|_| host.try_peer_event())
+            .for_each(|event| step.take_peer_event(event));
+        while step.read.is_none()
+            && step.change.is_none()
+            && step.writes.len() < WRITES_PER_STEP
+            && let Some(job) = host.try_job()
+        {
+            step.take_job(job);
+        }
+        step
+    }
+
+    pub(super) fn has_callers(&self) -> bool {
+        !self.writes.is_empty() || self.change.is_some() || self.read.is_some()
+    }
+
+    pub(super) fn has_hello(&self) -> bool {
+        self.traffic.iter().any(|(_, traffic)| matches!(traffic, Traffic::Hello { .. }))
+    }
+
+    pub(super) fn attempt(&mut self, plane: &mut Plane, now: Now) -> Outcomes {
+        Outcomes {
+            writes: self.writes.iter().map(|write| write.apply(plane, now)).collect(),
+            change: self.change.as_mut().map(|change| change(plane, now)),
+        }
+    }
+
+    /// Answers the writes that `admit` refuses, and forgets them.
+    pub(super) fn screen_writes(&mut self, admit: impl Fn(&PendingWrite) -> Result<()>) {
+        for write in std::mem::take(&mut self.writes) {
+            match admit(&write) {
+                Ok(()) => self.writes.push(write),
+                Err(problem) => write.refuse(problem),
+            }
+        }
+    }
+
+    fn take(&mut self, input: Option<Input>) {
+        match input {
+            Some(Input::Traffic(id, traffic)) => self.traffic.push((id, traffic)),
+            Some(Input::PeerEvent(event)) => self.take_peer_event(event),
+            Some(Input::Job(job)) => self.take_job(job),
+            None => {}
+        }
+    }
+
+    fn take_job(&mut self, job: Job) {
+        match job {
+            Job::Write(write) => self.writes.push(*write),
+            Job::Change(change) => self.change = Some(change),
+            Job::Read(read) => self.read = Some(read),
+            Job::Stop => self.must_stop = true,
+        }
+    }
+
+    fn take_peer_event(&mut self, event: PeerEvent) {
+        match event {
+            PeerEvent::Grew(revision) => self.grown_to = self.grown_to.max(revision),
+            PeerEvent::Notice(bytes) => match serde_json::from_slice::<Notice>(&bytes) {
+                Ok(notice) => {
+                    self.grown_to = self.grown_to.max(notice.revision);
+                    self.notices.push(notice);
+                }
+                Err(error) => tracing::debug!(%error, "ignored another replica's notice"),
+            },
+        }
+    }
+}

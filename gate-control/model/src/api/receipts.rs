@@ -1,0 +1,76 @@
+//! What a write achieved, gate by gate.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{DateTime, StoppedActions};
+
+/// What a write achieved. `GET /v1/receipts/{id}` returns it again, brought up to date.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Receipt {
+    /// The write's revision in the audit trail.
+    pub id: u64,
+    /// An [`Action`](super::Action), or another write's name, such as `create` or `pause-all`.
+    pub action: String,
+    #[schemars(with = "DateTime")]
+    pub at: Timestamp,
+    /// `token:NAME` or `grant:NAME`.
+    pub actor: String,
+    pub reason: Option<String>,
+    /// Whether every gate has confirmed or is fenced.
+    pub complete: bool,
+    /// The first 1,000 of the grants affected, those below the named ones included.
+    pub grants: Vec<String>,
+    pub grants_affected: u64,
+    /// The version that the write gave its grant, its selection or the fleet's switch.
+    pub version: Option<u64>,
+    /// What those grants had spent, as far as gates had reported.
+    pub tokens_spent: u64,
+    pub gates: Vec<GateOutcome>,
+    /// On a stop's receipt: what had become of those grants' actions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub actions: Option<StoppedActions>,
+    /// What a stop does not do.
+    pub notice: Option<String>,
+    /// The new key or token, from `create`, `rotate` and `create-token`. Never shown again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct GateOutcome {
+    /// The gate's name.
+    pub gate: String,
+    pub id: String,
+    pub outcome: Outcome,
+    /// From the command's arrival to this outcome.
+    pub latency_us: Option<u64>,
+    /// Requests that were open when the stop reached this gate. Unknown until the gate says.
+    pub cut: Option<u64>,
+    /// Of those, how many the engine has yet to end. They release nothing. Unknown if an earlier
+    /// stop had cut them all: that one's receipt keeps the count.
+    pub open: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The gate has applied the write, and none of its other streams has a lease from before it.
+    Confirmed,
+    /// Its leases from before the write have run out, so it has applied it or denies everything.
+    Fenced,
+    /// Neither was seen.
+    Pending,
+}
+
+impl Outcome {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Confirmed => "confirmed",
+            Self::Fenced => "fenced",
+            Self::Pending => "pending",
+        }
+    }
+}

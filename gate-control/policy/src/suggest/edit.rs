@@ -1,0 +1,38 @@
+//! Adds rules to a policy's text, leaving its comments and layout as they were.
+
+use toml_edit::{Array, DocumentMut, Item, Table, Value};
+
+use crate::Policy;
+
+/// The new text and its policy, or `None` if that would be refused.
+pub(super) fn add_rules(text: &str, tool: &str, rules: &[String]) -> Option<(String, Policy)> {
+    let mut document: DocumentMut = text.parse().ok()?;
+    let mut parent = Table::new();
+    parent.set_implicit(true);
+    let tools = document.entry("tools").or_insert(Item::Table(parent)).as_table_like_mut()?;
+    if !tools.contains_key(tool) {
+        tools.insert(tool, toml_edit::table());
+    }
+    let section = tools.get_mut(tool)?;
+    if section.get("tier").and_then(Item::as_str) != Some("conditional") {
+        section["tier"] = toml_edit::value("conditional");
+    }
+
+    let mut conditions = match section.get("when").and_then(Item::as_value) {
+        Some(Value::Array(conditions)) => conditions.clone(),
+        only => Array::from_iter(only.map(|it| on_its_own_line(it.clone()))),
+    };
+    rules.iter().for_each(|when| conditions.push_formatted(on_its_own_line(when.into())));
+    conditions.set_trailing_comma(true);
+    if conditions.trailing().as_str().is_none_or(|trailing| !trailing.contains('\n')) {
+        conditions.set_trailing("\n");
+    }
+    section["when"] = toml_edit::value(conditions);
+
+    let text = document.to_string();
+    Policy::parse(&text).ok().map(|policy| (text, policy))
+}
+
+fn on_its_own_line(value: Value) -> Value {
+    value.decorated("\n  ", "")
+}

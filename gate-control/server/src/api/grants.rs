@@ -1,0 +1,115 @@
+//! Creating, reading and changing grants.
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use driver::View;
+use jiff::Timestamp;
+use model::api::{self as types, Action, ActionRequest, CreatedGrant, Preview, Selection, Wait};
+use model::problem::{Code, Result};
+use state::ledger::{Command, Ledger, Permission, Principal, Selector};
+use state::plane::ReceiptRecord;
+
+use super::backup::Backups;
+use super::caller::{Attempt, Caller};
+use super::http::{Answer, Path, Query, no_such_route, written};
+use crate::present;
+
+pub(super) const SELECTABLE: [Action; 4] =
+    [Action::Pause, Action::Resume, Action::Revoke, Action::Release];
+
+pub(super) async fn create(
+    caller: Caller,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Answer<Response> {
+    let (attempt, new) = caller.attempt(Permission::CreateAndEnd, body).await?;
+    let done = attempt.write(Command::Create(new), wait).await?;
+    let (receipt, id) = (done.receipt, done.grant);
+    let show = move |&View { ledger, .. }: &View<'_>| {
+        Ok(id.and_then(|id| ledger.tree().get(id)).map(|grant| present::grant(ledger, grant)))
+    };
+    let Ok(Some(grant)) = attempt.caller.driver.read(show).await else {
+        let message = "the grant was created, but cannot be read back; repeat the request under the same idempotency key";
+        return Err(Code::OutcomeUnknown.because(message).into());
+    };
+    let created =
+        CreatedGrant { key: receipt.key, grant, complete: receipt.complete, receipt: receipt.id };
+    Ok(written(StatusCode::CREATED, receipt.complete, created))
+}
+
+pub(super) async fn show(caller: Caller, Path(name): Path<String>) -> Answer<Json<types::Grant>> {
+    let show = move |ledger: &Ledger, principal| {
+        Ok(present::grant(ledger, ledger.find(&principal, &name)?))
+    };
+    Ok(Json(caller.read(Permission::ReadGrants, show).await?))
+}
+
+pub(super) async fn act(
+    State(backups): State<Backups>,
+    caller: Caller,
+    Path(path): Path<String>,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Answer<Response> {
+    let (name, action) = path.rsplit_once('/').ok_or_else(no_such_route)?;
+    let action = find_action(&Action::ALL, action)?;
+    let caller = if action == Action::Rotate { caller.with_idempotency_key()? } else { caller };
+    let (attempt, mut request) =
+        caller.attempt::<ActionRequest>(Permission::to(action), body).await?;
+    let _no_backup = if action == Action::Erase { Some(backups.lock().await) } else { None };
+    let has_preview =
+        matches!(action, Action::Pause | Action::Resume | Action::Revoke | Action::Complete);
+    let dry_run = has_preview && std::mem::take(&mut request.dry_run);
+    let command = Command::Act { name: name.to_owned(), action, request };
+    write_or_preview(attempt, command, wait, dry_run).await
+}
+
+pub(super) async fn select(
+    caller: Caller,
+    Path(action): Path<String>,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Answer<Response> {
+    let action = find_action(&SELECTABLE, &action)?;
+    let (attempt, Selection { owner, labels, reason, if_version, dry_run }) =
+        caller.attempt(Permission::Operate, body).await?;
+    let selector = Selector::new(owner.as_deref(), &labels)?;
+    let command = Command::Select { action, selector, reason, if_version };
+    write_or_preview(attempt, command, wait, dry_run).await
+}
+
+pub(super) fn find_action(among: &[Action], spelling: &str) -> Result<Action> {
+    among.iter().copied().find(|action| action.as_str() == spelling).ok_or_else(no_such_route)
+}
+
+pub(super) async fn write_or_preview(
+    attempt: Attempt,
+    command: Command,
+    wait: Wait,
+    dry_run: bool,
+) -> Answer<Response> {
+    if dry_run {
+        let permission = command.permission();
+        let look =
+            move |view: &View<'_>, principal| preview(view.ledger, &principal, &command, view.now);
+        return Ok(Json(attempt.caller.read_view(permission, look).await?).into_response());
+    }
+    let receipt = attempt.write(command, wait).await?.receipt;
+    Ok(written(StatusCode::OK, receipt.complete, receipt))
+}
+
+fn preview(
+    ledger: &Ledger,
+    principal: &Principal,
+    command: &Command,
+    now: Timestamp,
+) -> Result<Preview> {
+    let (events, version) = ledger.preview(principal, command, now)?;
+    let ReceiptRecord { grants, grants_affected, .. } =
+        ReceiptRecord::draft(ledger, 0, &Vec::from_iter(&events));
+    let (action, grants) = (command.action().to_owned(), ledger.names_of(&grants));
+    Ok(Preview { dry_run: true, action, version, grants, grants_affected })
+}

@@ -1,0 +1,130 @@
+//! Creates many grants, all or none, in steps small enough to delay no heartbeat or stop.
+//!
+//! Rows are first staged, which reserves their names and keys and shows nothing. One entry then
+//! accepts them all. The plane publishes what was accepted and discards what was not, after a crash
+//! too.
+
+mod body;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use driver::Handle;
+use model::api::{Code, ImportRow, Imported, ImportedGrant, Problem, Wait};
+use model::limits;
+use model::problem::Result;
+use model::secret::KEY_PREFIX;
+use state::ledger::{Command, Digest, Permission};
+use state::plane::IMPORT_STEP;
+use tokio::sync::{Mutex, oneshot};
+use tokio::time::timeout;
+
+use super::caller::{Attempt, Caller};
+use super::http::{self, Answer, Query, written};
+use crate::present::Done;
+
+const RECHECK: Duration = Duration::from_secs(1);
+
+/// One import runs at a time.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ImportLock(Arc<Mutex<()>>);
+
+pub(super) async fn import(
+    State(ImportLock(lock)): State<ImportLock>,
+    caller: Caller,
+    Query(wait): Query<Wait>,
+    body: Body,
+) -> Answer<Response> {
+    caller.may(Permission::Operate).await?;
+    // Taken before the body is, so that only one is in memory.
+    let only_one = lock.lock_owned().await;
+    let body = http::read_body(body, limits::IMPORT_BYTES).await?;
+    // Its own thread, since it must run to its end if the client leaves, and parsing is slow.
+    let runtime = tokio::runtime::Handle::current();
+    let job = in_background(move || {
+        let _only_one = only_one;
+        let rows = body::parse(&body)?;
+        let attempt = caller.attempt_with(&body)?.repeatable();
+        drop(body);
+        let done = runtime.block_on(run(&attempt, &rows, wait))?;
+        let grants =
+            rows.iter().enumerate().map(|(number, ImportRow { grant, .. })| ImportedGrant {
+                name: match &grant.parent {
+                    Some(parent) if !grant.name.contains('/') => format!("{parent}/{}", grant.name),
+                    _ => grant.name.clone(),
+                },
+                key: grant
+                    .key_sha256
+                    .is_none()
+                    .then(|| attempt.secret(KEY_PREFIX, done.nonce, number)),
+            });
+        let imported = Imported {
+            complete: done.receipt.complete,
+            receipt: done.receipt.id,
+            grants: grants.collect(),
+        };
+        Ok::<_, Problem>(written(StatusCode::CREATED, imported.complete, imported))
+    });
+    let failed = |error| Code::Unavailable.because(format!("cannot start the import: {error}"));
+    Ok(job.map_err(failed)?.await.map_err(interrupted)??)
+}
+
+/// Runs `work` on a new thread, which yields its core to any that a stop wakes.
+fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<oneshot::Receiver<T>> {
+    let (reply, outcome) = oneshot::channel();
+    std::thread::Builder::new().name("haltgate-import".to_owned()).spawn(move || {
+        // Elsewhere, this would lower the whole process.
+        if cfg!(target_os = "linux") {
+            _ = rustix::process::nice(10);
+        }
+        _ = reply.send(work());
+    })?;
+    Ok(outcome)
+}
+
+async fn run(attempt: &Attempt, rows: &[ImportRow], wait: Wait) -> Result<Done> {
+    let (driver, idempotency) = (&attempt.caller.driver, attempt.idempotency);
+    let accept = Command::AcceptImport { grants: rows.len() };
+    until_nothing_is_staged(driver).await?;
+    if driver.read(move |view| view.ledger.earlier_write(idempotency)).await?.is_none() {
+        let staged = stage(attempt, rows).await;
+        let accepted = driver.end_rows(staged.map(|()| attempt.request(accept.clone()))).await;
+        let finished = until_nothing_is_staged(driver).await;
+        accepted?;
+        finished.map_err(interrupted)?;
+    }
+    // As a repeat, this waits until the gates have everything that was published.
+    attempt.write(accept, wait).await.map_err(interrupted)
+}
+
+async fn stage(attempt: &Attempt, rows: &[ImportRow]) -> Result<()> {
+    let credential = attempt.caller.credential;
+    let digest = |number| Digest::of(attempt.secret(KEY_PREFIX, attempt.nonce, number));
+    for (first, rows) in (0..).step_by(IMPORT_STEP).zip(rows.chunks(IMPORT_STEP)) {
+        let rows = Vec::from_iter(rows.iter().cloned().zip((first..).map(digest)));
+        attempt.caller.driver.stage_rows(credential, first, rows).await?;
+    }
+    Ok(())
+}
+
+async fn until_nothing_is_staged(driver: &Handle) -> Result<()> {
+    while let (1.., revision) =
+        driver.read(|view| Ok((view.ledger.tree().staged().len(), view.ledger.revision()))).await?
+    {
+        // If the store fails the log stands still, and only another read says so.
+        _ = timeout(RECHECK, driver.passed(revision)).await;
+    }
+    Ok(())
+}
+
+fn interrupted(cause: impl std::fmt::Display) -> Problem {
+    Code::OutcomeUnknown.because(format!(
+        "the import was interrupted ({cause}); repeat it under the same idempotency key"
+    ))
+}

@@ -1,0 +1,246 @@
+//! `haltgate serve` as a library: one port for gates and the API, on threads of its own.
+//!
+//! It alone knows HTTP, gRPC and how an answer looks. It decides nothing that the ledger decides.
+
+mod api;
+mod codec;
+mod connections;
+mod console;
+mod error;
+mod grpc;
+mod listen;
+mod metrics;
+#[doc(hidden)]
+pub mod present;
+mod socket;
+mod tls;
+mod webhooks;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{io, thread};
+
+use driver::{Driver, Handle, Settings, read_clocks};
+use gate_protocol::MAX_LEASE;
+pub use state::plane::with_drift;
+pub use store::{EtcdLogin, EtcdOptions, OpenError, Restored, restore, restore_to_etcd};
+use store::{Folder, KnownHead, Location, OpenStore, Storage};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+#[doc(hidden)]
+pub use self::api::router;
+pub use self::error::StartError;
+use self::listen::Port;
+#[doc(hidden)]
+pub use self::metrics::Metrics;
+pub use self::tls::TlsFiles;
+use self::webhooks::{Endpoint, WebhookSender};
+
+pub const DEFAULT_LEASE: Duration = Duration::from_millis(500);
+/// Outlasts an election at etcd's default timing. docs/replicas.md has the arithmetic.
+pub const REPLICA_LEASE: Duration = Duration::from_secs(5);
+const MIN_LEASE: Duration = Duration::from_millis(50);
+
+/// How to serve.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Created if need be, and locked while serving.
+    pub data: PathBuf,
+    pub listen: SocketAddr,
+    /// The longest that a gate goes on allowing without the control plane. Whole milliseconds.
+    pub lease: Duration,
+    pub tls: Option<TlsFiles>,
+    /// Permits listening beyond loopback without TLS, where anyone on the path can forge a lease.
+    pub insecure_allow_plaintext: bool,
+    /// Keeps the store on etcd, with any other replicas, and not in the folder.
+    pub etcd: Option<EtcdOptions>,
+    /// A URL that is told of pending approvals and of stops.
+    pub webhook: Option<String>,
+}
+
+impl Options {
+    /// Loopback, port 7411, and a lease of 500 ms.
+    pub fn new(data: impl Into<PathBuf>) -> Self {
+        Self {
+            data: data.into(),
+            listen: (Ipv4Addr::LOCALHOST, 7411).into(),
+            lease: DEFAULT_LEASE,
+            tls: None,
+            insecure_allow_plaintext: false,
+            etcd: None,
+            webhook: None,
+        }
+    }
+
+    /// The same for a replica on etcd, with a lease of five seconds.
+    pub fn on_etcd(data: impl Into<PathBuf>, etcd: EtcdOptions) -> Self {
+        Self { lease: REPLICA_LEASE, etcd: Some(etcd), ..Self::new(data) }
+    }
+}
+
+/// A running control plane. Dropping it stops it.
+#[derive(Debug)]
+pub struct Server {
+    url: String,
+    runtime: tokio::runtime::Handle,
+    stop: CancellationToken,
+    thread: Option<thread::JoinHandle<thread::Result<()>>>,
+}
+
+impl Server {
+    /// Returns once the port is open and the store is loaded.
+    pub fn start(options: Options) -> Result<Self, StartError> {
+        let Options { data, listen, lease, tls, insecure_allow_plaintext, etcd, webhook } = options;
+        check_lease(lease)?;
+        etcd.as_ref().map_or(Ok(()), Location::check)?;
+        if tls.is_none() && !insecure_allow_plaintext && !listen.ip().is_loopback() {
+            return Err(StartError::Plaintext(listen));
+        }
+        let tls = tls.as_ref().map(TlsFiles::acceptor).transpose()?;
+        let folder = store::lock(&data)?;
+        let metrics = Metrics::default();
+        let sender = webhook.map(|url| {
+            let endpoint = Endpoint::new(&url, insecure_allow_plaintext, &folder)
+                .map_err(StartError::Webhook)?;
+            WebhookSender::new(endpoint, &folder, metrics.clone()).map_err(|error| {
+                StartError::Webhook(format!(
+                    "cannot read webhook.cursor ({error}); delete it to go on from now"
+                ))
+            })
+        });
+        let sender = sender.transpose()?;
+        let (runtime, api_runtime) = (runtime("haltgate-gates")?, runtime("haltgate-api")?);
+        let listener = {
+            let _context = api_runtime.enter();
+            listen::bind(listen).map_err(|source| StartError::listen(listen, source))?
+        };
+        let url = format!(
+            "{}://{}",
+            if tls.is_some() { "https" } else { "http" },
+            listener.local_addr()?
+        );
+
+        let location = Location::new(&folder, etcd)?;
+        let start = DriverStart {
+            lease,
+            folder: &folder,
+            location: &location,
+            runtime: runtime.handle(),
+            metrics: &metrics,
+        };
+        let (handle, driver) = match location.open(&folder)? {
+            (OpenStore::Sqlite(store), known) => start.spawn(store, known)?,
+            #[cfg(feature = "etcd")]
+            (OpenStore::Etcd(store), known) => start.spawn(store, known)?,
+        };
+        let port = Port { listener, tls, api_runtime: api_runtime.handle().clone() };
+        if let Some(sender) = sender {
+            api_runtime.spawn(sender.run(handle.clone()));
+        }
+        let router = router(handle.clone(), metrics, location, folder.backup())
+            .merge(grpc::router(handle.clone()));
+
+        let (stop, runtime_handle) = (CancellationToken::new(), runtime.handle().clone());
+        let stopping = stop.clone();
+        let thread =
+            thread::Builder::new().name("haltgate-server".to_owned()).spawn(move || {
+                // The port stays open until the driver ends, so that gates can confirm the last writes.
+                let ended = async {
+                    tokio::select! {
+                        () = stopping.cancelled() => handle.stop().await,
+                        () = handle.ended() => {}
+                    }
+                };
+                runtime.block_on(port.serve(router, handle.clone(), ended));
+                let outcome = driver.join();
+                api_runtime.shutdown_background();
+                runtime.shutdown_background();
+                // Only now can no lease be granted, which the next holder of the lock relies on.
+                drop(folder);
+                outcome
+            })?;
+        Ok(Self { url, runtime: runtime_handle, stop, thread: Some(thread) })
+    }
+
+    /// What `HALTGATE_URL` should be.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Lets waiting writes finish, for five seconds at most, then stops. Gates go stale.
+    pub fn stop(self) {
+        drop(self);
+    }
+
+    /// Calls `ready` once SIGTERM and SIGINT are handled, then serves until one arrives.
+    pub fn run_until_signal(mut self, ready: impl FnOnce(&str)) -> Result<(), StartError> {
+        let (mut terminate, mut interrupt) = {
+            let _context = self.runtime.enter();
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+        };
+        let stop = self.stop.clone();
+        self.runtime.spawn(async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            tracing::info!("stopping");
+            stop.cancel();
+        });
+        ready(&self.url);
+        match self.thread.take().map(thread::JoinHandle::join) {
+            Some(Ok(Ok(()))) => Ok(()),
+            _ => Err(io::Error::other(
+                "a thread panicked; nothing acknowledged is lost, so start it again",
+            )
+            .into()),
+        }
+    }
+}
+
+/// What starting the driver takes, whichever engine keeps its store.
+struct DriverStart<'a> {
+    lease: Duration,
+    folder: &'a Folder,
+    location: &'a Location,
+    runtime: &'a tokio::runtime::Handle,
+    metrics: &'a Metrics,
+}
+
+impl DriverStart<'_> {
+    fn spawn(
+        self,
+        store: impl Storage + Send + 'static,
+        known: KnownHead,
+    ) -> Result<(Handle, thread::JoinHandle<()>), StartError> {
+        let driver = Driver::new(store, known, Settings::new(self.lease), read_clocks);
+        let mut driver = driver.map_err(|error| self.location.unusable(error))?;
+        let noted = self.folder.note_lease(driver.longest_lease());
+        noted.map_err(|error| OpenError::at(self.folder.path(), error))?;
+        let metrics = self.metrics.clone();
+        let (handle, inbox) = driver.connect(self.runtime.clone(), move |it| metrics.note_stop(it));
+        let thread = thread::Builder::new().name("haltgate-driver".to_owned());
+        Ok((handle, thread.spawn(|| driver.serve(inbox))?))
+    }
+}
+
+pub fn check_lease(lease: Duration) -> Result<(), StartError> {
+    let is_allowed = (MIN_LEASE..=MAX_LEASE).contains(&lease);
+    is_allowed.then_some(()).ok_or(StartError::Lease { min: MIN_LEASE, max: MAX_LEASE })
+}
+
+fn runtime(name: &str) -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread().thread_name(name).enable_all().build()
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop.cancel();
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
+    }
+}

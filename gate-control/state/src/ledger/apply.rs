@@ -1,0 +1,235 @@
+//! Events become state. Nothing here can fail or refuse, so a replay always reaches the same state.
+
+use super::grant::{Ending, Grant, Stage, Usage};
+use super::{Change, Entry, Event, GrantId, Header, Ledger, RowKey, Standing, Token};
+
+const RECENT_STOPS: usize = 100;
+
+impl Ledger {
+    pub fn apply(&mut self, entry: &Entry) {
+        for change in &entry.changes {
+            self.apply_change(&entry.header, change);
+        }
+        self.settle_approvals(entry);
+        if entry.is_stop() {
+            self.meta.recent_stops.push_back(entry.header.revision);
+            self.meta
+                .recent_stops
+                .drain(..self.meta.recent_stops.len().saturating_sub(RECENT_STOPS));
+        }
+        self.conclude(&entry.header);
+    }
+
+    pub(super) fn conclude(&mut self, header: &Header) {
+        self.meta.revision = header.revision;
+        self.update_kept_writes(header);
+    }
+
+    pub(super) fn apply_change(&mut self, header: &Header, change: &Change) {
+        let revision = header.revision;
+        match change.event {
+            Event::Founded { origin, history } => {
+                (self.meta.origin, self.meta.history) = (origin, history)
+            }
+            Event::Restored { history } => self.restore(revision, history),
+            Event::Started { lease_ms } => {
+                (self.meta.lease_ms, self.meta.started_at) = (lease_ms, revision);
+                self.meta.longest_lease_ms = self.meta.longest_lease_ms.max(lease_ms);
+            }
+            Event::LeaseSettled => self.meta.longest_lease_ms = self.meta.lease_ms,
+            Event::TokenCreated { ref token, role, digest } => {
+                let new = Token {
+                    name: token.clone(),
+                    role,
+                    digest,
+                    created_at: header.at,
+                    revoked: false,
+                };
+                self.will_change(RowKey::Token(token.clone()));
+                self.tokens.insert(token.clone(), new);
+            }
+            Event::TokenRevoked { ref token } => {
+                self.will_change(RowKey::Token(token.clone()));
+                self.tokens.entry(token.clone()).and_modify(|token| token.revoked = true);
+            }
+            Event::FleetPaused => {
+                (self.meta.fleet_paused, self.meta.fleet_stopped_at) = (true, revision);
+                self.meta.fleet_version += 1;
+            }
+            Event::FleetResumed => {
+                self.meta.fleet_paused = false;
+                self.meta.fleet_version += 1;
+            }
+
+            Event::Created {
+                grant,
+                parent,
+                digest,
+                delegated,
+                budget,
+                expires_at,
+                review,
+                staged,
+            } => {
+                self.meta.grants_created += 1;
+                self.will_change(RowKey::Grant(grant));
+                self.tree.insert(Grant {
+                    id: grant,
+                    parent,
+                    root: parent
+                        .and_then(|id| self.tree.get(id))
+                        .map_or(grant, |parent| parent.root),
+                    details: change.details().cloned().unwrap_or_default(),
+                    digest,
+                    generation: 1,
+                    delegated,
+                    created_at: header.at,
+                    version: 1,
+                    stage: if staged {
+                        Stage::Staged(self.meta.grants_created)
+                    } else {
+                        Stage::Current
+                    },
+                    ending: None,
+                    paused: false,
+                    quarantined: false,
+                    expires_at,
+                    expired: false,
+                    review,
+                    review_due: false,
+                    approval_holds: 0,
+                    budget,
+                    usage: Usage::default(),
+                    metered_at: 0,
+                    changed_at: revision,
+                    stopped_at: 0,
+                });
+            }
+            Event::Paused { grant } => self.stop(revision, grant, |it| it.paused = true),
+            Event::Resumed { grant } => self.amend(revision, grant, |it| it.paused = false),
+            Event::Revoked { grant } => self.end(revision, grant, Ending::Revoked),
+            Event::Completed { grant } => self.end(revision, grant, Ending::Completed),
+            Event::Rotated { grant, digest, keep_permits } => self.stop(revision, grant, |it| {
+                it.digest = digest;
+                it.generation = it.generation.saturating_add((!keep_permits).into());
+            }),
+            Event::Expired { grant } => self.stop(revision, grant, |it| it.expired = true),
+            Event::Extended { grant, expires_at } => {
+                self.amend(revision, grant, |it| (it.expires_at, it.expired) = (expires_at, false));
+            }
+            Event::ReviewDue { grant } => self.stop(revision, grant, |it| it.review_due = true),
+            Event::Renewed { grant, review } => {
+                self.amend(revision, grant, |it| (it.review, it.review_due) = (review, false));
+            }
+            Event::BudgetSet { grant, budget } => self.set_budget(revision, grant, budget),
+            Event::Transferred { grant } => {
+                let details = change.details().cloned().unwrap_or_default();
+                self.amend(revision, grant, |it| it.details.merge(details));
+            }
+            Event::Released { grant } => self.amend(revision, grant, |it| it.quarantined = false),
+            Event::Archived { grant } => self.retire(revision, grant, Stage::Archived),
+            Event::Erased { grant } => self.retire(revision, grant, Stage::Erased),
+
+            Event::ImportAccepted { .. } => self.meta.import_accepted = true,
+            Event::ImportPublished { grants } => {
+                for id in self.tree.staged().take(grants).collect::<Vec<_>>() {
+                    self.touch(revision, id, |it| it.stage = Stage::Current);
+                }
+                self.meta.import_accepted = self.tree.staged().len() > 0;
+            }
+            Event::ImportDiscarded { grant } => {
+                self.will_change(RowKey::Grant(grant));
+                self.tree.remove(grant);
+            }
+
+            Event::GateEnrolled { gate, ref name, .. } => self.enrol(gate, name, header.at),
+            Event::GateStruckOff { gate } => {
+                self.set_standing(gate, Standing::StruckOff, header.at)
+            }
+            Event::GateLost { gate } => self.set_standing(gate, Standing::Lost, header.at),
+            Event::GateClosed { gate } => self.remove_gate(gate, true),
+            Event::GateForgotten { gate } => self.remove_gate(gate, false),
+            Event::HoldAbandoned { .. } => {}
+            Event::Accounted { gate, grant, account } => self.account_for(gate, grant, account),
+
+            Event::Approval { grant, approval, ref step } => {
+                self.apply_step(header, (grant, approval), step, change.approval_text());
+            }
+            Event::PolicyApplied { version, ref text, language } => {
+                self.apply_policy(header, version, text, language)
+            }
+            Event::CaseAdded { ref case } => self.set_case(revision, &case.name, Some(case)),
+            Event::CaseRemoved { ref case } => self.set_case(revision, case, None),
+        }
+    }
+
+    /// Edits a grant, and queues it for the gates and the snapshot.
+    pub(super) fn touch(&mut self, revision: u64, id: GrantId, edit: impl FnOnce(&mut Grant)) {
+        self.will_change(RowKey::Grant(id));
+        self.tree.edit(id, |grant| {
+            grant.changed_at = revision;
+            edit(grant);
+        });
+    }
+
+    /// The version moves even if nothing else does, so that a second pause outdates a late resume.
+    fn amend(&mut self, revision: u64, id: GrantId, edit: impl FnOnce(&mut Grant)) {
+        self.touch(revision, id, |grant| {
+            grant.version += 1;
+            edit(grant);
+        });
+    }
+
+    fn stop(&mut self, revision: u64, id: GrantId, edit: impl FnOnce(&mut Grant)) {
+        self.amend(revision, id, |grant| {
+            let before = (grant.restrictions(), grant.generation);
+            edit(grant);
+            // What gates cut belongs on the receipt of the stop that did it, not on a repeat's.
+            if before != (grant.restrictions(), grant.generation) {
+                grant.stopped_at = revision;
+            }
+        });
+    }
+
+    fn end(&mut self, revision: u64, id: GrantId, ending: Ending) {
+        self.stop(revision, id, |grant| _ = grant.ending.get_or_insert(ending));
+    }
+
+    fn set_budget(&mut self, revision: u64, id: GrantId, budget: Option<u64>) {
+        let was_metered = self.tree.is_metered(id);
+        self.amend(revision, id, |grant| {
+            if grant.budget.is_none() {
+                grant.metered_at = revision;
+            }
+            grant.budget = budget;
+        });
+        if was_metered != self.tree.is_metered(id) {
+            let below = self.tree.subtree(id).filter(|grant| grant.is_current());
+            for id in below.map(|grant| grant.id).collect::<Vec<_>>() {
+                self.touch(revision, id, |_| {});
+            }
+        }
+    }
+
+    fn retire(&mut self, revision: u64, id: GrantId, stage: Stage) {
+        self.close_accounts_of(id);
+        self.amend(revision, id, |grant| {
+            grant.stage = stage;
+            if stage == Stage::Erased {
+                grant.details = Default::default();
+            }
+        });
+    }
+
+    fn restore(&mut self, revision: u64, history: u64) {
+        self.meta.history = history;
+        for gate in self.gates.keys().copied().collect::<Vec<_>>() {
+            self.remove_gate(gate, false);
+        }
+        let exposed = self.tree.iter().filter(|grant| grant.ending.is_none());
+        let exposed = exposed.filter(|grant| grant.is_current() || grant.is_staged());
+        for id in exposed.map(|grant| grant.id).collect::<Vec<_>>() {
+            self.stop(revision, id, |grant| grant.quarantined = true);
+        }
+    }
+}

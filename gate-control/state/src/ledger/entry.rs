@@ -1,0 +1,303 @@
+//! What the log holds. An event that has been released keeps its meaning for good.
+//!
+//! Events hold no text about a grant. That travels beside them, in [`Text`] and [`Note`], so that
+//! it can be erased without breaking the hash chain.
+
+use jiff::{SignedDuration, Timestamp};
+use model::api::{Case, Labels, Role};
+use model::ruling::Language;
+
+use super::{Account, ApprovalId, ApprovalStep, ApprovalText, Digest, GateId, GrantId};
+
+/// One atomic step of the log.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub header: Header,
+    pub changes: Vec<Change>,
+    pub note: Option<Note>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Header {
+    pub revision: u64,
+    pub at: Timestamp,
+    pub actor: Actor,
+    /// Present on a write that has a receipt.
+    pub write: Option<Write>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Actor {
+    System,
+    Token(String),
+    Grant(GrantId),
+}
+
+#[derive(Clone, Debug)]
+pub struct Write {
+    pub action: String,
+    /// With the caller's own secret, this gives the new key again when the write is repeated.
+    pub nonce: Digest,
+    pub idempotency: Option<Idempotency>,
+}
+
+/// Both are keyed with the caller's secret, so neither can be guessed back into text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Idempotency {
+    pub key: Digest,
+    pub request: Digest,
+}
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub event: Event,
+    pub text: Option<Text>,
+}
+
+/// Its event says which kind it is.
+#[derive(Clone, Debug)]
+pub enum Text {
+    Grant(Details),
+    Approval(Box<ApprovalText>),
+}
+
+impl Change {
+    pub fn details(&self) -> Option<&Details> {
+        if let Some(Text::Grant(details)) = &self.text { Some(details) } else { None }
+    }
+
+    pub fn approval_text(&self) -> Option<&ApprovalText> {
+        if let Some(Text::Approval(text)) = &self.text { Some(text) } else { None }
+    }
+}
+
+impl From<Event> for Change {
+    fn from(event: Event) -> Self {
+        Self { event, text: None }
+    }
+}
+
+/// A grant's text. `Created` sets all of it; `Transferred` sets the owner.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Details {
+    /// The whole path.
+    pub name: String,
+    pub owner: String,
+    pub purpose: Option<String>,
+    pub models: Vec<String>,
+    pub labels: Labels,
+}
+
+impl Details {
+    /// Takes in later details of the same grant.
+    pub fn merge(&mut self, later: Self) {
+        if later.name.is_empty() {
+            self.owner = later.owner;
+        } else {
+            *self = later;
+        }
+    }
+}
+
+/// Why a write was made. It is erased with any grant that the write named.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Note {
+    pub reason: Option<String>,
+    /// How its grants were selected.
+    pub selector: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Review {
+    pub at: Timestamp,
+    /// What a plain renewal adds.
+    pub every: SignedDuration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Founded {
+        origin: u64,
+        history: u64,
+    },
+    /// Quarantines every grant, and forgets every gate.
+    Restored {
+        history: u64,
+    },
+    Started {
+        lease_ms: u64,
+    },
+    /// Every longer lease from before the last start has run out.
+    LeaseSettled,
+    TokenCreated {
+        token: String,
+        role: Role,
+        digest: Digest,
+    },
+    TokenRevoked {
+        token: String,
+    },
+    FleetPaused,
+    FleetResumed,
+
+    Created {
+        grant: GrantId,
+        parent: Option<GrantId>,
+        digest: Digest,
+        delegated: bool,
+        budget: Option<u64>,
+        expires_at: Option<Timestamp>,
+        review: Option<Review>,
+        /// Part of an import, and invisible until that is accepted and published.
+        staged: bool,
+    },
+    Paused {
+        grant: GrantId,
+    },
+    Resumed {
+        grant: GrantId,
+    },
+    Revoked {
+        grant: GrantId,
+    },
+    Completed {
+        grant: GrantId,
+    },
+    Rotated {
+        grant: GrantId,
+        digest: Digest,
+        keep_permits: bool,
+    },
+    Expired {
+        grant: GrantId,
+    },
+    Extended {
+        grant: GrantId,
+        expires_at: Option<Timestamp>,
+    },
+    ReviewDue {
+        grant: GrantId,
+    },
+    Renewed {
+        grant: GrantId,
+        review: Option<Review>,
+    },
+    BudgetSet {
+        grant: GrantId,
+        budget: Option<u64>,
+    },
+    Transferred {
+        grant: GrantId,
+    },
+    Released {
+        grant: GrantId,
+    },
+    Archived {
+        grant: GrantId,
+    },
+    Erased {
+        grant: GrantId,
+    },
+
+    /// The point of no return: every staged grant will be published.
+    ImportAccepted {
+        grants: u64,
+    },
+    /// The next that many staged grants become real.
+    ImportPublished {
+        grants: usize,
+    },
+    /// A staged grant of an import that failed.
+    ImportDiscarded {
+        grant: GrantId,
+    },
+
+    /// Among replicas each stream is enrolled, and the gate's earlier ones get no further lease.
+    GateEnrolled {
+        gate: GateId,
+        name: String,
+        /// The gate's own count of its streams, or 0 if it keeps none.
+        stream: u64,
+    },
+    GateStruckOff {
+        gate: GateId,
+    },
+    /// It can hold no lease any more, and what it borrowed is unaccounted.
+    GateLost {
+        gate: GateId,
+    },
+    /// It said goodbye, so all that it did not report as spent is free again.
+    GateClosed {
+        gate: GateId,
+    },
+    GateForgotten {
+        gate: GateId,
+    },
+    /// A stop that was pushed to a gate ahead of its commit is in the log by now, or never will be.
+    HoldAbandoned {
+        operation: u64,
+    },
+    /// A loan or a report, as cumulative counts.
+    Accounted {
+        gate: GateId,
+        grant: GrantId,
+        account: Account,
+    },
+
+    Approval {
+        grant: GrantId,
+        approval: ApprovalId,
+        step: ApprovalStep,
+    },
+    /// Voids every open approval.
+    PolicyApplied {
+        version: u64,
+        text: String,
+        language: Language,
+    },
+    CaseAdded {
+        case: Box<Case>,
+    },
+    CaseRemoved {
+        case: String,
+    },
+}
+
+impl Event {
+    pub fn approval(&self) -> Option<ApprovalId> {
+        if let Self::Approval { approval, .. } = *self { Some(approval) } else { None }
+    }
+
+    /// The grant that the event is about.
+    pub fn grant(&self) -> Option<GrantId> {
+        match *self {
+            Self::Created { grant, .. }
+            | Self::Paused { grant }
+            | Self::Resumed { grant }
+            | Self::Revoked { grant }
+            | Self::Completed { grant }
+            | Self::Rotated { grant, .. }
+            | Self::Expired { grant }
+            | Self::Extended { grant, .. }
+            | Self::ReviewDue { grant }
+            | Self::Renewed { grant, .. }
+            | Self::BudgetSet { grant, .. }
+            | Self::Transferred { grant }
+            | Self::Released { grant }
+            | Self::Archived { grant }
+            | Self::Erased { grant }
+            | Self::ImportDiscarded { grant }
+            | Self::Approval { grant, .. }
+            | Self::Accounted { grant, .. } => Some(grant),
+            _ => None,
+        }
+    }
+
+    /// The grant whose text a store must now overwrite.
+    pub fn erases(&self) -> Option<GrantId> {
+        match *self {
+            Self::Erased { grant } | Self::ImportDiscarded { grant } => Some(grant),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! The control plane's half of the protocol: commands, gates' messages and time in; entries,
+//! messages and receipts out. It does no I/O.
+//!
+//! A driver repeats one step: the gates' messages, [`Plane::begin_attempt`], the writes,
+//! [`Plane::prepare`], a durable append of those entries, [`Plane::committed`], and then the `poll_*`
+//! calls. The ledger runs ahead of the store only inside a step, and nothing leaves the plane until
+//! the store has caught up. If the append fails, the plane is thrown away and rebuilt from the store.
+
+mod feed;
+mod frame;
+mod holds;
+mod import;
+mod leases;
+mod lending;
+mod peers;
+mod receipts;
+mod roster;
+mod session;
+mod sharing;
+mod status;
+mod usage;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use gate_protocol::{Instant, wire};
+use jiff::Timestamp;
+use model::problem::{Result, refuse};
+use model::time::millis;
+
+pub use self::feed::FeedLimits;
+pub use self::frame::Frame;
+pub use self::import::IMPORT_STEP;
+use self::import::Importer;
+use self::lending::Lending;
+pub use self::peers::Notice;
+use self::peers::Peers;
+use self::receipts::Wait;
+pub use self::receipts::{ReceiptRecord, WaitId};
+use self::roster::TrackedGate;
+use self::session::Session;
+pub use self::session::{Dismissal, ResumeCheck, SessionId};
+use self::sharing::BeforeAttempt;
+pub use self::status::{GateHealth, GateStatus};
+use self::usage::UnloggedUsage;
+use crate::ledger::{Change, Decision, Digest, Entry, Event, GateId, Ledger, Request};
+
+/// Housekeeping runs at least this often.
+const TICK: Duration = Duration::from_millis(100);
+
+/// Leases and fences use `clock`. Only expiries, reviews and the audit trail use `wall`.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub clock: Instant,
+    pub wall: Timestamp,
+}
+
+/// A write that has been applied, in this step or an earlier one.
+#[derive(Clone, Copy, Debug)]
+pub struct Written {
+    pub revision: u64,
+    /// The revision that gates must confirm, if any. For a repeat, that is the head.
+    through: Option<u64>,
+    /// Read at once, so that a caller cannot mistake a later write's version for its own.
+    version: Option<u64>,
+    pub is_repeat: bool,
+}
+
+#[derive(Debug)]
+pub enum Output {
+    Send(SessionId, Frame),
+    /// The stream has had a whole update, so stops may now be pushed on it ahead of their commit.
+    Synced(SessionId),
+    Dismiss(SessionId, Dismissal),
+    /// Every gate has confirmed the write, or is fenced.
+    Complete(WaitId, ReceiptRecord),
+    /// Later counts for a receipt that is already complete.
+    Impact(GateId, wire::Impact),
+}
+
+#[derive(Debug)]
+pub struct Plane {
+    ledger: Ledger,
+    /// The chain's hash at the last commit.
+    hash: Digest,
+    /// Applied to the ledger, and not yet handed to the store.
+    journal: Vec<Entry>,
+    /// The length that the latest start has logged, on whichever replica.
+    lease: Duration,
+    /// This replica's own, until its start is logged.
+    starting: Option<Duration>,
+    feed_limits: FeedLimits,
+    /// Without it, the log takes only operators' stops, deadlines and starts. Leases go on, but no
+    /// gate is enrolled and no token is lent.
+    pub has_room: bool,
+    /// When every lease from before the latest start has run out.
+    inherited_fence: Instant,
+    /// Gates are sent at least this revision at once, because a write waits for them.
+    awaited: u64,
+    sessions: BTreeMap<SessionId, Session>,
+    /// A gate has one session at most.
+    session_ids: BTreeMap<GateId, SessionId>,
+    roster: BTreeMap<GateId, TrackedGate>,
+    lending: Lending,
+    usage: UnloggedUsage,
+    waits: BTreeMap<WaitId, Wait>,
+    next_wait: u64,
+    /// Operations that gates hold for, and that the log has yet to abandon.
+    orphans: BTreeSet<u64>,
+    importer: Importer,
+    /// The revision at which an import last published grants.
+    published_at: u64,
+    /// Absent if no other replica can use the store.
+    peers: Option<Peers>,
+    before_attempt: Option<BeforeAttempt>,
+    outputs: VecDeque<Output>,
+}
+
+impl Plane {
+    /// Takes over from whatever ran before. Its first step logs this start.
+    pub fn new(
+        ledger: Ledger,
+        hash: Digest,
+        lease: Duration,
+        feed_limits: FeedLimits,
+        now: Now,
+    ) -> Self {
+        let inherited = Duration::from_millis(ledger.meta().longest_lease_ms);
+        let inherited_fence = now.clock + with_drift(inherited);
+        let tracked = |gate| TrackedGate::inherited(gate, now.clock, inherited_fence);
+        Self {
+            roster: ledger.gates().map(|gate| (gate.id, tracked(gate))).collect(),
+            ledger,
+            hash,
+            journal: Vec::new(),
+            lease,
+            starting: Some(lease),
+            feed_limits,
+            has_room: true,
+            inherited_fence,
+            awaited: 0,
+            sessions: BTreeMap::new(),
+            session_ids: BTreeMap::new(),
+            lending: Lending::default(),
+            usage: UnloggedUsage::new(now.clock),
+            waits: BTreeMap::new(),
+            next_wait: 0,
+            orphans: BTreeSet::new(),
+            importer: Importer::Nobody,
+            published_at: 0,
+            peers: None,
+            before_attempt: None,
+            outputs: VecDeque::new(),
+        }
+    }
+
+    /// Makes it one of several replicas, which may be granting leases already.
+    pub fn among_peers(mut self, now: Instant) -> Self {
+        let enrolled = self.roster.iter_mut().filter(|(gate, _)| self.ledger.is_enrolled(**gate));
+        enrolled.for_each(|(_, tracked)| tracked.leases.grant_unseen());
+        let importer = Importer::Peer { until: now + self.silence_limit() };
+        Self { peers: Some(Peers::new(now)), importer, ..self }
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub fn ledger_mut(&mut self) -> &mut Ledger {
+        &mut self.ledger
+    }
+
+    pub fn handle_write(&mut self, request: &Request, now: Now) -> Result<Written> {
+        let is_agent = self.ledger.tree().with_digest(&request.credential).is_some();
+        if is_agent || !request.command.is_stop() {
+            self.check_room()?;
+        }
+        self.record_due(now);
+        self.log_usage_before(&request.command, now);
+        let decision = self.ledger.execute(request, now.wall)?;
+        let head = self.ledger.meta().revision;
+        let is_repeat = matches!(decision, Decision::Repeat(_));
+        let (revision, version, through) = match decision {
+            Decision::Repeat(revision) => (revision, None, Some(head)),
+            Decision::Applied(entry) => {
+                let version = self.ledger.version_after(&entry, &request.command);
+                let through = self.ledger.concerns_gates(&entry).then_some(head);
+                self.log(entry);
+                (head, version, through)
+            }
+        };
+        self.awaited = through.unwrap_or(self.awaited);
+        Ok(Written { revision, through, version, is_repeat })
+    }
+
+    /// Does what has fallen due, and returns the entries to append.
+    pub fn prepare(&mut self, now: Now) -> Vec<Entry> {
+        self.record_due(now);
+        if self.starting.is_none()
+            && self.ledger.meta().longest_lease_ms > millis(self.lease)
+            && now.clock >= self.inherited_fence
+        {
+            self.record(now, [Event::LeaseSettled]);
+        }
+        if self.has_room {
+            self.review_roster(now);
+            self.record_orphans(now);
+            self.advance_import(now);
+            self.lend(now.clock);
+            self.log_usage_due(now);
+        }
+        std::mem::take(&mut self.journal)
+    }
+
+    /// Whether a heartbeat is waiting. It may be answered only if this step reads the store's head.
+    pub fn needs_head(&self) -> bool {
+        self.sessions.values().any(|session| session.heartbeat.is_some())
+    }
+
+    /// The store holds these entries, and this is its hash. `now` must have been read since.
+    pub fn committed(&mut self, entries: &[Entry], hash: Digest, now: Instant) {
+        (self.hash, self.starting, self.before_attempt) = (hash, None, None);
+        self.ledger.end_attempt();
+        self.usage.committed();
+        entries.iter().for_each(|entry| self.observe(entry, now));
+        entries.iter().for_each(|entry| self.accept_enrolled_streams(entry, now));
+        self.dismiss_unfit(now);
+        self.hand_out_slices();
+    }
+
+    /// Everything that may now leave the plane, in order.
+    pub fn poll_outputs(&mut self, now: Instant) -> VecDeque<Output> {
+        self.feed(now);
+        self.finish_waits(now);
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// How long the driver may sleep if nothing arrives.
+    pub fn poll_timeout(&self, now: Now) -> Duration {
+        if self.import_can_advance(now.clock)
+            || self.sessions.values().any(|session| session.can_continue(self.feed_limits))
+        {
+            return Duration::ZERO;
+        }
+        let timer = self
+            .ledger
+            .next_due()
+            .map(|due| due.duration_since(now.wall).try_into().unwrap_or_default());
+        let fences = self.waits.values().map(|wait| wait.review_at.since(now.clock));
+        fences.chain(timer).fold(TICK, Duration::min)
+    }
+
+    fn check_room(&self) -> Result<()> {
+        if !self.has_room {
+            refuse!(
+                Unavailable,
+                "the control plane's disk is full, and the room that is left is kept for \
+                 operators' stops; make room, and try again"
+            );
+        }
+        Ok(())
+    }
+
+    /// When a gate can no longer hold a lease that was granted before `now`.
+    fn fence(&self, now: Instant) -> Instant {
+        (now + with_drift(self.lease)).max(self.inherited_fence)
+    }
+
+    /// Notes a committed entry, whichever replica made it. `now` is no earlier than its commit.
+    fn observe(&mut self, entry: &Entry, now: Instant) {
+        let mut moves_usage = false;
+        for change in &entry.changes {
+            match change.event {
+                Event::Started { lease_ms } => {
+                    let longest = Duration::from_millis(self.ledger.meta().longest_lease_ms);
+                    self.inherited_fence = self.inherited_fence.max(now + with_drift(longest));
+                    self.lease = Duration::from_millis(lease_ms);
+                }
+                Event::HoldAbandoned { operation } => self.settle_abandoned(operation),
+                Event::ImportPublished { .. } => self.published_at = entry.header.revision,
+                Event::BudgetSet { .. }
+                | Event::Paused { .. }
+                | Event::Revoked { .. }
+                | Event::Completed { .. }
+                | Event::FleetPaused => moves_usage = true,
+                ref event => self.observe_standing(event, entry.header.revision, now),
+            }
+        }
+        if moves_usage && self.is_shared() {
+            self.mark_readings_urgent();
+        }
+    }
+
+    fn record_due(&mut self, now: Now) {
+        let due = self.ledger.due(now.wall);
+        self.record(now, due);
+    }
+
+    fn record(&mut self, now: Now, changes: impl IntoIterator<Item = impl Into<Change>>) {
+        let changes = Vec::from_iter(changes.into_iter().map(Into::into));
+        if !changes.is_empty() {
+            let entry = self.ledger.record(now.wall, changes);
+            self.log(entry);
+        }
+    }
+
+    fn log(&mut self, entry: Entry) {
+        self.recall_for(&entry);
+        self.journal.push(entry);
+    }
+}
+
+/// How long a lease can last on a gate whose clock counts only 99% of the time, and 2 ms more.
+pub fn with_drift(lease: Duration) -> Duration {
+    lease + lease / 99 + Duration::from_millis(2)
+}

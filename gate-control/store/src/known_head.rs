@@ -1,0 +1,114 @@
+//! The furthest that this control plane has seen the log go. It never serves a store that lacks it.
+//!
+//! It is kept in a file beside the store, so that a restart forgets nothing. The file is written
+//! after each append and is not synced: after a power loss it may be behind, but is never ahead.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+use state::ledger::{Digest, Ledger};
+
+use super::{Head, Result, Storage, StoreError, StoreIdentity};
+
+/// Padded to this, so that each write replaces the last within one sector, and needs no new room.
+const NOTE_BYTES: usize = 256;
+
+/// Clones share it. The default has no file.
+#[derive(Clone, Debug, Default)]
+pub struct KnownHead(Arc<Mutex<State>>);
+
+#[derive(Debug, Default)]
+struct State {
+    note: Option<Note>,
+    path: Option<PathBuf>,
+    has_warned: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Note {
+    identity: StoreIdentity,
+    revision: u64,
+    hash: Digest,
+    /// The files may then be a mix of two stores, which can have this head and still lack a stop.
+    was_replaced: bool,
+}
+
+impl KnownHead {
+    /// Call before the store is opened, since that could damage a file that has replaced it.
+    pub fn read(path: PathBuf) -> Result<Self> {
+        let note: Option<Note> = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            bytes => match bytes?.as_slice() {
+                [] => None,
+                bytes => serde_json::from_slice(bytes).map_err(|_| {
+                    StoreError::Damaged(format!("{} cannot be read", path.display()))
+                })?,
+            },
+        };
+        if note.is_some_and(|note| note.was_replaced) {
+            return Err(StoreError::Replaced);
+        }
+        Ok(Self(Arc::new(Mutex::new(State { note, path: Some(path), has_warned: false }))))
+    }
+
+    /// Refuses the ledger that was just loaded from `store`, unless it has all that was known.
+    pub fn check(&self, store: &dyn Storage, ledger: &Ledger) -> Result<()> {
+        let (Some(known), loaded) = (self.lock().note, StoreIdentity::of(ledger)) else {
+            return Ok(());
+        };
+        let goes_on = match store.hash_at(known.revision)? {
+            _ if known.was_replaced => return Err(StoreError::Replaced),
+            _ if loaded != known.identity => loaded.succeeds(known.identity),
+            Some(hash) => hash == known.hash,
+            None => known.revision < store.start()?.0,
+        };
+        goes_on.then_some(()).ok_or(StoreError::WentBack(known.revision))
+    }
+
+    /// `head` must be durable, in a store that has passed [`Self::check`].
+    pub fn advance(&self, identity: StoreIdentity, (revision, hash): Head) {
+        let note = Some(Note { identity, revision, hash, was_replaced: false });
+        let state = &mut *self.lock();
+        if std::mem::replace(&mut state.note, note) != note {
+            state.save();
+        }
+    }
+
+    /// Saves the note again, since whatever put an old store back may have put an old note back too.
+    pub fn note_failure(&self, error: &StoreError) {
+        let state = &mut *self.lock();
+        if let Some(note) = &mut state.note {
+            note.was_replaced |= matches!(error, StoreError::Replaced);
+        }
+        state.save();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    /// A failure costs no gate its lease, since this process still knows the head.
+    fn save(&mut self) {
+        if let Some((note, path)) = self.note.zip(self.path.as_deref())
+            && let Err(error) = note.write(path)
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::warn!(%error, ?path, "cannot note the log's head; a restart may miss a rollback");
+        }
+    }
+}
+
+impl Note {
+    fn write(self, path: &Path) -> io::Result<()> {
+        let line = format!("{:NOTE_BYTES$}\n", serde_json::to_string(&self)?);
+        let file =
+            File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        file.write_all_at(line.as_bytes(), 0)
+    }
+}

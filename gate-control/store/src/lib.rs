@@ -1,0 +1,44 @@
+//! The durable log, its snapshot and the receipts: on SQLite, or on etcd for several replicas.
+//!
+//! It keeps what the ledger has decided, and decides nothing. It knows nothing of gates' streams or
+//! of HTTP.
+
+#[cfg(test)]
+mod conformance;
+#[cfg(feature = "etcd")]
+mod erasure;
+mod error;
+#[cfg(feature = "etcd")]
+mod etcd;
+mod etcd_options;
+mod folder;
+mod identity;
+mod known_head;
+mod life_cycle;
+pub mod records;
+mod seal;
+mod sqlite;
+mod storage;
+
+use state::ledger::Digest;
+
+use self::error::Result;
+pub use self::error::StoreError;
+pub use self::etcd_options::{EtcdLogin, EtcdOptions};
+pub use self::folder::Folder;
+pub use self::identity::StoreIdentity;
+pub use self::known_head::KnownHead;
+pub use self::life_cycle::{
+    Location, OpenError, OpenStore, Restored, lock, restore, restore_to_etcd,
+};
+pub use self::seal::Sealed;
+pub use self::sqlite::Sqlite;
+pub use self::storage::{Appended, PeerEvent, Storage};
+
+const FORMAT: i64 = 1;
+/// One read of the log stops at whichever comes first, so that it cannot delay a heartbeat.
+const PAGE_ENTRIES: u64 = 256;
+const PAGE_BYTES: usize = 128 << 10;
+
+/// The log's last revision, and the chain's hash there.
+pub type Head = (u64, Digest);

@@ -1,0 +1,45 @@
+//! The record of the part of a receipt that is not in the log.
+
+use model::api;
+use model::ids::GrantId;
+use serde::{Deserialize, Serialize};
+use state::plane;
+
+use super::{Stored, records_of};
+
+records_of!(plane: ReceiptRecord);
+records_of!(api: GateOutcome, Outcome);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "plane::ReceiptRecord")]
+struct ReceiptRecord {
+    revision: u64,
+    complete: bool,
+    grants: Vec<GrantId>,
+    grants_affected: u64,
+    version: Option<u64>,
+    tokens_spent: u64,
+    #[serde(with = "Stored")]
+    gates: Vec<api::GateOutcome>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "api::GateOutcome")]
+struct GateOutcome {
+    gate: String,
+    id: String,
+    #[serde(with = "Stored")]
+    outcome: api::Outcome,
+    latency_us: Option<u64>,
+    cut: Option<u64>,
+    open: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "api::Outcome", rename_all = "snake_case")]
+#[non_exhaustive]
+enum Outcome {
+    Confirmed,
+    Fenced,
+    Pending,
+}

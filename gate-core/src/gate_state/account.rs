@@ -1,0 +1,271 @@
+//! One grant's tokens at this gate: what was lent, who waits for more, and what goes back.
+//!
+//! A token leaves the balance before it is counted as returned, and whatever is neither returned
+//! nor still held has been spent. So a report can understate what is free, but never overstate it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gate_protocol::wire::{self, Recall};
+use gate_protocol::{Instant, MAX_TOKENS};
+
+use super::decode::Slice;
+use crate::error::LinkError;
+use crate::permit_state::PermitState;
+use crate::token_path::Cell;
+use crate::verdict::Reason;
+
+/// A slice is sized to last about this long, which bounds both refills and what a crash strands.
+const SLICE_LIFE: Duration = Duration::from_secs(1);
+const FIRST_SLICE: u64 = 1024;
+const MIN_SLICE: u64 = 64;
+/// How long a slice outlives the grant's last permit here.
+const IDLE_RETURN: Duration = Duration::from_secs(1);
+/// How long a waiter has to spend its reservation. It doubles each time that one lapses, so that
+/// two slow engines cannot pass the last tokens back and forth for ever.
+const FIRST_RESERVATION_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// A permit, as its account sees it.
+#[derive(Debug)]
+pub(super) struct OpenPermit {
+    pub(super) permit: Arc<PermitState>,
+    /// Whether a final stop has already counted it.
+    pub(super) ended: bool,
+    reserved_at: Instant,
+    reservation_timeout: Duration,
+}
+
+#[derive(Debug)]
+pub(super) struct Account {
+    pub(super) cell: Arc<Cell>,
+    pub(super) open_permits: Vec<OpenPermit>,
+    lent: u64,
+    returned: u64,
+    unmetered: u64,
+    /// The control plane wants the whole slice back, and has yet to get it.
+    recalled: bool,
+    used_at: Instant,
+    slice_size: u64,
+    /// When the last loan came, and what had been spent by then.
+    last_loan: Option<(Instant, u64)>,
+    need: u64,
+    want: u64,
+    reported: Option<wire::Account>,
+}
+
+impl Account {
+    pub(super) fn new(cell: Arc<Cell>, now: Instant) -> Self {
+        Self {
+            cell,
+            open_permits: Vec::new(),
+            lent: 0,
+            returned: 0,
+            unmetered: 0,
+            recalled: false,
+            used_at: now,
+            slice_size: FIRST_SLICE,
+            last_loan: None,
+            need: 0,
+            want: 0,
+            reported: None,
+        }
+    }
+
+    pub(super) fn add_permit(&mut self, permit: Arc<PermitState>, now: Instant) {
+        self.open_permits.push(OpenPermit {
+            permit,
+            ended: false,
+            reserved_at: now,
+            reservation_timeout: FIRST_RESERVATION_TIMEOUT,
+        });
+    }
+
+    /// A revived grant has a new cell, and the permits on its old one have ended.
+    pub(super) fn move_to(&mut self, cell: &Arc<Cell>) {
+        if !Arc::ptr_eq(&self.cell, cell) {
+            self.return_all(true);
+            self.open_permits.clear();
+            self.cell = Arc::clone(cell);
+        }
+    }
+
+    /// Whether there is nothing left to watch or to report.
+    pub(super) fn is_dormant(&self) -> bool {
+        self.open_permits.is_empty()
+            && self.cell.balance.is_empty()
+            && self.reported == Some(self.totals())
+    }
+
+    /// Gives back everything, reservations too, and sets whether a budget applies.
+    pub(super) fn return_all(&mut self, metered: bool) {
+        let (left, unmetered) = self.cell.balance.reset(metered);
+        let reserved: u64 = self.open_permits.iter().map(|open| open.permit.refill.reclaim()).sum();
+        self.returned += left + reserved;
+        self.unmetered = self.unmetered.saturating_add(unmetered);
+        (self.need, self.want) = (0, 0);
+    }
+
+    /// Drops the slice and the counts, for a control plane that has no record of them.
+    pub(super) fn count_from_zero(&mut self) {
+        self.return_all(self.cell.balance.is_metered());
+        (self.lent, self.returned, self.unmetered) = (0, 0, 0);
+        (self.last_loan, self.reported) = (None, None);
+    }
+
+    pub(super) fn report_again(&mut self) {
+        self.reported = None;
+    }
+
+    /// Returns whether any waiter got its answer.
+    pub(super) fn apply(&mut self, slice: &Slice, now: Instant) -> Result<bool, LinkError> {
+        let loan = slice.lent.checked_sub(self.lent);
+        let loan = loan.filter(|loan| loan.saturating_add(self.unspent()) <= MAX_TOKENS);
+        let mut loan = loan.ok_or(LinkError::Protocol("an impossible loan"))?;
+        if loan > 0 {
+            self.resize(now);
+            (self.recalled, self.used_at) = (false, now);
+        }
+        self.lent = slice.lent;
+        let metered = self.cell.balance.is_metered();
+        if slice.recall == Recall::All || !metered {
+            self.returned += std::mem::take(&mut loan);
+            self.return_all(metered);
+        }
+        self.recalled |= slice.recall == Recall::Idle;
+
+        let mut answered = self.serve(loan, now);
+        if let Some(available) = slice.available {
+            for OpenPermit { permit, .. } in &self.open_permits {
+                if permit.refill.is_unmet() && permit.refill.wanted() > available {
+                    permit.exhaust();
+                    answered = true;
+                }
+            }
+        }
+        // Whatever came, the control plane has forgotten the request for more.
+        self.report_again();
+        Ok(answered)
+    }
+
+    /// Serves waiters in order from `pool` and the balance, and decides what to return and what to
+    /// ask for. Returns whether any waiter got its answer.
+    pub(super) fn serve(&mut self, mut pool: u64, now: Instant) -> bool {
+        pool += self.collect_reservations(now);
+        if !self.cell.balance.is_metered() {
+            self.return_all(false);
+            // Left over from a budget that has since been lifted.
+            let waiters = self.open_permits.iter().filter(|open| open.permit.refill.is_unmet());
+            return waiters.map(|open| open.permit.refill.withdraw()).count() > 0;
+        }
+        let mut queue: Vec<&mut OpenPermit> = (self.open_permits.iter_mut())
+            .filter(|open| open.permit.refill.is_unmet() && !open.permit.is_exhausted())
+            .collect();
+        // Cached, since a permit may change its own time while this sorts.
+        queue.sort_by_cached_key(|open| open.permit.refill.since_ns());
+        let idle = now.since(self.used_at) >= IDLE_RETURN;
+        if !queue.is_empty() || self.recalled || idle {
+            pool += self.cell.balance.reset(true).0;
+        }
+
+        let (mut answered, mut need, mut queued) = (false, 0, 0_u64);
+        for open in queue {
+            let refill = &open.permit.refill;
+            pool += refill.reclaim();
+            let wanted = refill.wanted();
+            if need == 0 && wanted <= pool {
+                pool -= wanted;
+                refill.reserve(wanted);
+                (open.reserved_at, answered) = (now, true);
+            } else {
+                need = if need == 0 { wanted } else { need };
+                queued = queued.saturating_add(wanted);
+            }
+        }
+        // Keeping part of what a waiter needs could deadlock with another gate doing the same.
+        if need > 0 || self.recalled || idle {
+            self.returned += pool;
+        } else if pool > 0 {
+            self.cell.balance.deposit(pool);
+        }
+
+        let running_low = self.open_permits.iter().any(|open| !open.ended)
+            && !self.recalled
+            && self.cell.balance.remaining() <= self.slice_size / 2;
+        self.need = need;
+        self.want =
+            if need > 0 || running_low { queued.saturating_add(self.slice_size) } else { 0 };
+        answered
+    }
+
+    /// The totals, if a report of them is due. Mere spending waits for `with_usage`.
+    pub(super) fn report(&mut self, with_usage: bool) -> Option<wire::Account> {
+        let totals = self.totals();
+        let without_usage = |s: &wire::Account| (s.lent, s.returned, s.need, s.want > 0);
+        let due = match &self.reported {
+            Some(last) if with_usage || self.recalled => *last != totals,
+            Some(last) => without_usage(last) != without_usage(&totals),
+            None => true,
+        };
+        self.recalled &= totals.lent > totals.returned + totals.spent;
+        due.then(|| *self.reported.insert(totals))
+    }
+
+    /// Forgets closed permits, and takes back reservations that nobody is going to spend.
+    fn collect_reservations(&mut self, now: Instant) -> u64 {
+        if !self.open_permits.is_empty() {
+            self.used_at = now;
+        }
+        let mut collected = 0;
+        self.open_permits.retain_mut(|open| {
+            let (refill, closed) = (&open.permit.refill, open.permit.is_closed());
+            // A permit that made no check before its expiry was extended lives on.
+            open.ended = open.ended
+                && self.cell.refusal(open.permit.ticket.generation).is_some_and(Reason::is_final);
+            if refill.reserved() > 0 {
+                if self.recalled && now.since(open.reserved_at) >= open.reservation_timeout {
+                    open.reservation_timeout = open.reservation_timeout.saturating_mul(2);
+                    refill.withdraw();
+                }
+                if closed || open.ended || refill.wanted() == 0 {
+                    collected += refill.reclaim();
+                }
+            }
+            if open.ended {
+                refill.withdraw();
+            }
+            !closed
+        });
+        collected
+    }
+
+    /// Fits the next slice to the rate at which the last was spent.
+    fn resize(&mut self, now: Instant) {
+        let spent = self.totals().spent;
+        if let Some((then, spent_then)) = self.last_loan.replace((now, spent)) {
+            let elapsed_ns = now.since(then).as_nanos().max(1);
+            let fit =
+                u128::from(spent.saturating_sub(spent_then)) * SLICE_LIFE.as_nanos() / elapsed_ns;
+            // One burst says little about the rate, so growth is limited.
+            let most = self.slice_size.saturating_mul(8).min(MAX_TOKENS);
+            self.slice_size = u64::try_from(fit).unwrap_or(most).clamp(MIN_SLICE, most);
+        }
+    }
+
+    fn unspent(&self) -> u64 {
+        let reserved: u64 =
+            self.open_permits.iter().map(|open| open.permit.refill.reserved()).sum();
+        reserved + self.cell.balance.remaining()
+    }
+
+    fn totals(&self) -> wire::Account {
+        wire::Account {
+            grant: self.cell.id,
+            lent: self.lent,
+            returned: self.returned,
+            spent: self.lent - self.returned - self.unspent(),
+            unmetered: self.unmetered,
+            need: self.need,
+            want: self.want,
+        }
+    }
+}

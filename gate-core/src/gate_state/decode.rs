@@ -1,0 +1,108 @@
+//! Turns an update's protobuf into types that cannot hold what the gate does not understand.
+
+use gate_protocol::KeyDigest;
+use gate_protocol::wire::{self, Recall};
+
+use crate::error::LinkError;
+use crate::token_path::Restrictions;
+
+pub(super) struct UpdatePart {
+    pub(super) from: u64,
+    pub(super) sequence: u64,
+    pub(super) records: Vec<GrantRecord>,
+    /// Present on an update's last part.
+    pub(super) end: Option<UpdateEnd>,
+}
+
+pub(super) struct UpdateEnd {
+    pub(super) position: wire::Position,
+    pub(super) fleet_paused: bool,
+    pub(super) fleet_stopped_at: u64,
+    pub(super) slices: Vec<Slice>,
+    pub(super) settled: Vec<u64>,
+}
+
+/// A grant's latest state.
+#[derive(Debug)]
+pub(super) struct GrantRecord {
+    pub(super) id: u64,
+    pub(super) parent: Option<u64>,
+    /// `None` once archived.
+    pub(super) key: Option<KeyDigest>,
+    pub(super) generation: u32,
+    pub(super) restrictions: Restrictions,
+    pub(super) models: Box<[String]>,
+    pub(super) metered: bool,
+    pub(super) stopped_at: u64,
+}
+
+pub(super) struct Slice {
+    pub(super) grant: u64,
+    pub(super) lent: u64,
+    pub(super) recall: Recall,
+    pub(super) available: Option<u64>,
+}
+
+impl TryFrom<wire::Update> for UpdatePart {
+    type Error = LinkError;
+
+    fn try_from(update: wire::Update) -> Result<Self, LinkError> {
+        let wire::Update {
+            from,
+            sequence,
+            grants,
+            to,
+            fleet_paused,
+            fleet_stopped_at,
+            slices,
+            settled,
+        } = update;
+        let records = grants.into_iter().map(GrantRecord::try_from).collect::<Result<_, _>>()?;
+        let slices = slices.into_iter().map(Slice::try_from).collect::<Result<_, _>>()?;
+        let end = to.map(|position| UpdateEnd {
+            position,
+            fleet_paused,
+            fleet_stopped_at,
+            slices,
+            settled,
+        });
+        Ok(Self { from, sequence, records, end })
+    }
+}
+
+impl TryFrom<wire::Grant> for GrantRecord {
+    type Error = LinkError;
+
+    fn try_from(grant: wire::Grant) -> Result<Self, LinkError> {
+        let key = match grant.key_digest.as_slice() {
+            [] => None,
+            bytes => Some(bytes.try_into().map_err(|_| LinkError::Protocol("a malformed digest"))?),
+        };
+        let mut restrictions = Restrictions::from_bits(grant.restrictions)
+            .ok_or(LinkError::Protocol("an unknown restriction"))?;
+        // Archiving ends permits, so it must come before any loosening in the same update.
+        if key.is_none() && !restrictions.intersects(Restrictions::PERMANENT) {
+            restrictions = restrictions | Restrictions::REVOKED;
+        }
+        Ok(Self {
+            id: grant.id,
+            parent: grant.parent,
+            key: key.map(KeyDigest),
+            generation: grant.generation,
+            restrictions,
+            models: grant.models.into(),
+            metered: grant.metered,
+            stopped_at: grant.stopped_at,
+        })
+    }
+}
+
+impl TryFrom<wire::Slice> for Slice {
+    type Error = LinkError;
+
+    fn try_from(slice: wire::Slice) -> Result<Self, LinkError> {
+        let wire::Slice { grant, lent, recall, available } = slice;
+        let recall = recall.try_into().map_err(|_| LinkError::Protocol("an unknown recall"))?;
+        Ok(Self { grant, lent, recall, available })
+    }
+}

@@ -1,0 +1,173 @@
+//! Writes grants' records into their cells and the tables.
+//!
+//! An update holds only each grant's latest state, so the order of the original changes is lost.
+//! Applying every restriction before any loosening never shows a state laxer than both ends.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use gate_protocol::{KeyDigest, MAX_DEPTH, wire};
+
+use super::decode::GrantRecord;
+use crate::error::LinkError;
+use crate::shared::Shared;
+use crate::table::Edits;
+use crate::token_path::{Cell, Restrictions};
+
+/// What one part of an update newly restricted.
+#[derive(Default)]
+pub(super) struct Stops {
+    pub(super) grants: BTreeMap<u64, Stop>,
+    pub(super) fleet: bool,
+}
+
+pub(super) struct Stop {
+    pub(super) revision: u64,
+    /// Only the key changed, which ends the grant's own permits and none below it.
+    pub(super) key_only: bool,
+    pub(super) is_final: bool,
+}
+
+impl Stops {
+    pub(super) fn is_empty(&self) -> bool {
+        self.grants.is_empty() && !self.fleet
+    }
+}
+
+/// Applies the restricting half of each record, at once.
+pub(super) fn restrict(shared: &Shared, records: &[GrantRecord]) -> Stops {
+    let mut stops = Stops::default();
+    for record in records {
+        let Some((cell, _)) = shared.grants.get(&record.id) else { continue };
+        let before = cell.state();
+        let added = record.restrictions.without(before.restrictions()).reason();
+        let rotated = record.generation != before.generation();
+        if added.is_some() || rotated {
+            shared.atomics.restrict(&cell, record.generation, record.restrictions);
+            let is_final = rotated || added.is_some_and(|reason| reason.is_final());
+            let stop = Stop { revision: record.stopped_at, key_only: added.is_none(), is_final };
+            stops.grants.insert(record.id, stop);
+        }
+    }
+    stops
+}
+
+/// Applies the rest of a whole update to the cells. With `from_scratch`, a grant that it does not
+/// mention no longer exists.
+pub(super) fn apply(
+    shared: &Shared,
+    mut records: Vec<GrantRecord>,
+    from_scratch: bool,
+) -> Result<TableEdits, LinkError> {
+    // A grant that changed while the update was being sent appears twice; the later one counts.
+    records.reverse();
+    records.sort_by_key(|record| record.id);
+    records.dedup_by_key(|record| record.id);
+    // Only large, flat allocations are made for the work, since only those go back to the system.
+    let ids = Vec::from_iter(records.iter().map(|record| record.id));
+    let mut records = Vec::from_iter(records.into_iter().map(Some));
+    let mut take = |id: u64| records[ids.binary_search(&id).ok()?].take();
+    let (keys, grants) = (Edits::with_capacity(ids.len()), HashMap::with_capacity(ids.len()));
+    let mut edits = TableEdits { scopes: HashSet::new(), keys, grants };
+    if from_scratch {
+        for id in shared.grants.keys().into_iter().filter(|id| ids.binary_search(id).is_err()) {
+            edits.forget(shared, id);
+        }
+    }
+    for &id in &ids {
+        // Parents first, since a cell points to its parent's.
+        let mut chain = Vec::from_iter(take(id));
+        while let Some(parent) = chain.last().and_then(|last| take(last.parent?)) {
+            chain.push(parent);
+        }
+        chain.into_iter().rev().try_for_each(|record| edits.store(shared, record, from_scratch))?;
+    }
+    Ok(edits)
+}
+
+pub(super) struct TableEdits {
+    /// Grants with the same models share one list.
+    scopes: HashSet<Arc<[String]>>,
+    keys: Edits<KeyDigest, (Arc<Cell>, u32)>,
+    grants: HashMap<u64, Option<(Arc<Cell>, KeyDigest)>>,
+}
+
+impl TableEdits {
+    /// The revision goes between the tables. Whoever sees it finds its grants by id, and whoever
+    /// finds a new key writes a ticket no older than that key.
+    pub(super) fn publish(self, shared: &Shared, position: &wire::Position) {
+        shared.grants.apply(self.grants.into_iter().collect());
+        shared.applied.set(position.history, position.revision);
+        shared.keys.apply(self.keys);
+    }
+
+    fn find(&self, shared: &Shared, id: u64) -> Option<(Arc<Cell>, KeyDigest)> {
+        self.grants.get(&id).cloned().unwrap_or_else(|| shared.grants.get(&id))
+    }
+
+    fn scope(&mut self, models: Box<[String]>) -> Arc<[String]> {
+        self.scopes.get(&*models).cloned().unwrap_or_else(|| {
+            let scope = Arc::from(models);
+            self.scopes.insert(Arc::clone(&scope));
+            scope
+        })
+    }
+
+    fn forget(&mut self, shared: &Shared, id: u64) {
+        let Some((cell, key)) = self.find(shared, id) else { return };
+        if !cell.is_ended() {
+            shared.atomics.restrict(&cell, cell.state().generation(), Restrictions::REVOKED);
+        }
+        self.grants.insert(id, None);
+        self.keys.push((key, None));
+    }
+
+    fn store(
+        &mut self,
+        shared: &Shared,
+        record: GrantRecord,
+        from_scratch: bool,
+    ) -> Result<(), LinkError> {
+        let Some(key) = record.key else {
+            self.forget(shared, record.id);
+            return Ok(());
+        };
+        let parent = record.parent.map(|id| {
+            let parent = self.find(shared, id).map(|(cell, _)| cell);
+            let parent = parent.filter(|parent| parent.ancestors().count() < MAX_DEPTH);
+            parent.ok_or(LinkError::Protocol("a grant whose parent is missing, or too deep"))
+        });
+        let parent = parent.transpose()?;
+
+        // A restored history can revive a grant, or give another key a generation that was used
+        // before. The grant gets a new cell: permits on the old one, and below it, end for good.
+        let existing = self.find(shared, record.id).filter(|(cell, old_key)| {
+            let lifted = cell.state().restrictions().without(record.restrictions);
+            !lifted.intersects(Restrictions::PERMANENT)
+                && (!from_scratch || *old_key == key)
+                && *cell.models == *record.models // A scope is fixed with its cell.
+                && cell.parent.as_ref().map(Arc::as_ptr) == parent.as_ref().map(Arc::as_ptr)
+        });
+        let cell = match existing {
+            Some((cell, old_key)) => {
+                shared.atomics.set(&cell, record.generation, record.restrictions);
+                let listed = shared.keys.get(&key).map(|(_, generation)| generation);
+                if old_key == key && listed == Some(record.generation) {
+                    return Ok(());
+                }
+                self.keys.push((old_key, None));
+                cell
+            }
+            None => {
+                self.forget(shared, record.id);
+                let GrantRecord { id, generation, restrictions, models, metered, .. } = record;
+                let cell = Cell::new(id, parent, generation, restrictions, self.scope(models));
+                cell.balance.reset(metered);
+                Arc::new(cell)
+            }
+        };
+        self.keys.push((key, Some((Arc::clone(&cell), record.generation))));
+        self.grants.insert(record.id, Some((cell, key)));
+        Ok(())
+    }
+}

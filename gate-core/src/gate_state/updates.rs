@@ -1,0 +1,84 @@
+//! Applies an update: each part's restrictions as it arrives, and all else after the last part.
+//!
+//! A revision is confirmed only once all of it has been applied.
+
+use gate_protocol::Instant;
+use gate_protocol::wire::{self, up};
+
+use super::decode::{GrantRecord, UpdateEnd, UpdatePart};
+use super::stream::Stream;
+use super::{GateState, grants};
+use crate::error::LinkError;
+
+impl GateState {
+    pub(super) fn apply_update(
+        &mut self,
+        stream: &mut Stream,
+        welcome: &wire::Welcome,
+        part: UpdatePart,
+        now: Instant,
+    ) -> Result<(), LinkError> {
+        // In a restored history this gate's revisions mean nothing, so it starts again from none.
+        let own = self.position.as_ref().filter(|own| own.history == welcome.history);
+        let revision = own.map_or(0, |own| own.revision);
+        let from_scratch = own.is_none() || (welcome.starts_over && !stream.synced);
+        if part.sequence != stream.updates || part.from != if from_scratch { 0 } else { revision } {
+            return Err(LinkError::Protocol("a gap in the updates"));
+        }
+        stream.updates += 1;
+
+        let mut stops = grants::restrict(&self.shared, &part.records);
+        if part.end.as_ref().is_some_and(|end| end.fleet_paused) {
+            stops.fleet = !self.shared.atomics.fleet_paused();
+            self.shared.atomics.set_fleet_paused(true);
+        }
+        if !stops.is_empty() {
+            stream.has_stops = true;
+            self.shared.wake_waiters();
+            let fleet_stopped_at = part.end.as_ref().map_or(0, |end| end.fleet_stopped_at);
+            self.permits.count_cuts(&stops, fleet_stopped_at, now);
+        }
+        stream.records.extend(part.records);
+
+        let mut confirmed = revision;
+        if let Some(end) = part.end {
+            let to = &end.position;
+            if (to.origin, to.history) != (welcome.origin, welcome.history)
+                || to.revision < revision
+            {
+                return Err(LinkError::Protocol("an update that leads backwards"));
+            }
+            confirmed = to.revision;
+            self.finish_update(std::mem::take(&mut stream.records), end, from_scratch, now)?;
+            // Ahead of the confirmation, since the control plane takes silence to mean no cuts.
+            self.report(std::mem::take(&mut stream.has_stops) || !stream.synced);
+            stream.synced = true;
+        }
+        self.outbox.push_back(up::Kind::Confirm(wire::Confirm { revision: confirmed }));
+        Ok(())
+    }
+
+    /// Applies all of an update that is not a restriction.
+    fn finish_update(
+        &mut self,
+        records: Vec<GrantRecord>,
+        end: UpdateEnd,
+        from_scratch: bool,
+        now: Instant,
+    ) -> Result<(), LinkError> {
+        let changed = !records.is_empty() || self.shared.atomics.fleet_paused() != end.fleet_paused;
+        // Budgets restrict too, so they tighten before anything loosens.
+        self.permits.set_metering(&records, now);
+        self.permits.apply_slices(&end.slices, now)?;
+        let edits = grants::apply(&self.shared, records, from_scratch)?;
+        self.shared.atomics.set_fleet_paused(end.fleet_paused);
+        edits.publish(&self.shared, &end.position);
+        self.position = Some(end.position);
+        let hold_ended = self.holds.settle(&self.shared, &end.settled);
+        self.permits.maintain(now, changed || hold_ended);
+        if changed || hold_ended {
+            self.shared.wake_waiters();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! The part of a permit that the link's thread can see, and which outlives the engine's handle.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+
+use crate::ticket::Ticket;
+use crate::token_path::{Cell, RefillRequest};
+use crate::verdict::Reason::{self, Completed, Expired, Revoked};
+use crate::verdict::Verdict;
+
+/// The cell that a ticket names, or why the ticket was refused.
+pub(crate) type Binding = Result<Arc<Cell>, Reason>;
+
+/// A new permit, on its way to the link.
+pub(crate) struct NewPermit {
+    pub(crate) permit: Arc<PermitState>,
+    /// For a ticket from ahead of this gate: the model to test once the grant is known.
+    pub(crate) model: Option<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct PermitState {
+    pub(crate) ticket: Ticket,
+    /// Set at admission, or by the link once it reaches the ticket's revision.
+    pub(crate) binding: OnceLock<Binding>,
+    pub(crate) refill: RefillRequest,
+    /// Whether it has been charged, or its ticket taken for another process to charge.
+    counted: AtomicBool,
+    exhausted: AtomicBool,
+    closed: AtomicBool,
+    saw_stop: AtomicBool,
+}
+
+impl PermitState {
+    pub(crate) fn new(ticket: Ticket, binding: Option<Binding>) -> Self {
+        Self {
+            ticket,
+            binding: binding.map_or_else(OnceLock::new, OnceLock::from),
+            refill: RefillRequest::new(),
+            counted: AtomicBool::new(false),
+            exhausted: AtomicBool::new(false),
+            closed: AtomicBool::new(false),
+            saw_stop: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn mark_counted(&self) {
+        // Relaxed, here and below: whatever carries the output to its reader orders the two, and
+        // a stale reading refuses. Only the first charge writes.
+        if !self.is_counted() {
+            self.counted.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_counted(&self) -> bool {
+        self.counted.load(Relaxed)
+    }
+
+    pub(crate) fn exhaust(&self) {
+        // Relaxed, here and below: the flag is the whole message.
+        self.exhausted.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn is_exhausted(&self) -> bool {
+        self.exhausted.load(Relaxed)
+    }
+
+    pub(crate) fn mark_closed(&self, last_verdict: Verdict) {
+        let saw_stop = matches!(last_verdict, Verdict::Deny(Revoked | Completed | Expired));
+        // Relaxed: published by the store below, and read only behind it.
+        self.saw_stop.store(saw_stop, Relaxed);
+        // Release: the link's last reading of the balance must include this permit's spends.
+        self.closed.store(true, Release);
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        // Acquire: pairs with `mark_closed`.
+        self.closed.load(Acquire)
+    }
+
+    /// Whether no stop can have cut it. A quick engine closes a permit before the link has
+    /// counted the stop that ended it.
+    pub(crate) fn ended_without_stop(&self) -> bool {
+        // Relaxed: see `mark_closed`.
+        self.is_closed() && !self.saw_stop.load(Relaxed)
+    }
+}

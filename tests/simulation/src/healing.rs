@@ -1,0 +1,166 @@
+//! Once the faults end, everything must recover unaided, and then work exactly.
+
+use driver::{Job, View};
+use gate_core::{Reason, Verdict};
+use model::api::{Grant, Outcome};
+use server::present;
+
+use super::Simulation;
+use super::oracle::{GRANTS, GrantChange, Order, SPARE};
+use super::trace::Seen;
+use super::world::{SECOND, World};
+
+impl Simulation {
+    pub(super) fn heal(&mut self) {
+        self.world().end_faults();
+        self.settle();
+        self.world().admit_every_key();
+        if self.world().oracle.now().is_fleet_paused {
+            self.order(Order::Fleet { paused: false });
+        }
+        let grant = self.spend_a_whole_budget();
+        self.check_accounts();
+
+        let receipt = self.order(Order::On(grant, GrantChange::Revoke));
+        let outcomes = Vec::from_iter(receipt.gates.iter().map(|gate| gate.outcome));
+        let everyone = vec![Outcome::Confirmed; self.world().gates.len()];
+        assert_eq!(outcomes, everyone, "a stop was not confirmed by just the running gates");
+        self.shut_down();
+    }
+
+    /// Waits until every order is answered, every running gate is up to date and has a lease, and
+    /// every other is lost.
+    pub(super) fn settle(&mut self) {
+        let in_flight = self.world().last_arrival();
+        let in_flight = in_flight - self.world().now;
+        self.run_for(in_flight);
+        self.wait_for("recovery", |sim| {
+            if !sim.world().is_settled() {
+                return None;
+            }
+            for number in 0..sim.machines.len() {
+                let gates = |view: &View<'_>| {
+                    Vec::from_iter(view.fleet.gates().into_iter().map(present::gate))
+                };
+                let gates =
+                    sim.read_on(number, move |it| (!it.is_stopping).then(|| gates(it)))??;
+                let counted = Vec::from_iter(gates.iter().filter(|gate| gate.state != "lost"));
+                let all_live = counted.iter().all(|gate| gate.state == "live");
+                (all_live && counted.len() == sim.world().gates.len()).then_some(())?;
+            }
+            sim.world().is_settled().then_some(())
+        });
+    }
+
+    pub(super) fn show(&mut self, grant: usize) -> Grant {
+        let name = GRANTS[grant].0;
+        self.read(move |view| present::grant(view.ledger, view.ledger.tree().named(name).unwrap()))
+            .unwrap()
+    }
+
+    /// Repeats a spend for as long as it is held for a refill.
+    pub(super) fn spend_after_refill(
+        &mut self,
+        gate: usize,
+        request: usize,
+        tokens: u64,
+    ) -> Verdict {
+        self.wait_for("a refill", |sim| {
+            let mut world = sim.world();
+            let (verdict, now) = (world.spend(gate, request, tokens), world.now);
+            world.wake_link(gate, now);
+            Some(verdict).filter(|verdict| *verdict != Verdict::Hold(Reason::Refilling))
+        })
+    }
+
+    /// Takes what remains of some budget in two spends, which must recall whatever others hold.
+    fn spend_a_whole_budget(&mut self) -> usize {
+        let survivor = self.world().oracle.now().lasting_metered_grant();
+        let grant = survivor.unwrap_or(SPARE);
+        if survivor.is_none() {
+            let create = GrantChange::Create { budget: Some(100), expires: None, review: None };
+            self.order(Order::On(SPARE, create));
+        }
+        self.await_usage();
+        let remaining = self.show(grant).remaining.unwrap();
+        let key = self.world().oracle.now().grants[grant].unwrap().key;
+        let spends = [remaining / 3, remaining - remaining / 3].map(|it| (it, Verdict::Allow));
+        for (tokens, expected) in spends.into_iter().chain([(1, Reason::Exhausted.into())]) {
+            let gate = self.world().any_gate();
+            let request = self.world().admit(gate, key).expect("a healthy gate refused a key");
+            let verdict = self.spend_after_refill(gate, request, tokens);
+            assert_eq!(verdict, expected, "for {tokens} of the {remaining} that remained");
+        }
+        self.world()
+            .trace
+            .count_if(survivor.is_some() && remaining > 0, Seen::OldBudgetSpentExactly);
+        grant
+    }
+
+    /// Gates report what they have spent with their next heartbeat.
+    fn await_usage(&mut self) {
+        let lease = self.world().oracle.lease();
+        self.run_for(lease / 4 + super::faults::LEASES[0] / 3);
+    }
+
+    fn check_accounts(&mut self) {
+        self.await_usage();
+        if self.world().is_shared() {
+            // Other replicas hear of unmetered spending only through the log, which takes long.
+            if !self.world().one_in(5) {
+                return;
+            }
+            self.run_for(6 * SECOND);
+        }
+        let shown = self.read(|view| {
+            GRANTS.map(|(name, _)| {
+                view.ledger.tree().named(name).map(|it| present::grant(view.ledger, it))
+            })
+        });
+        let world = &mut *self.world();
+        let running = Vec::from_iter(world.gates.keys().copied());
+        for (grant, shown) in shown.unwrap().into_iter().enumerate() {
+            assert_eq!(shown.is_some(), world.oracle.now().grants[grant].is_some());
+            let is_exact =
+                shown.is_some_and(|it| world.oracle.check_accounts(grant, &it, &running));
+            world.trace.count_if(is_exact, Seen::AccountsExact);
+        }
+    }
+
+    fn shut_down(&mut self) {
+        for number in 0..self.machines.len() {
+            let before = self.world().servers[number].orderly_stops;
+            self.world().servers[number].submit(Job::Stop);
+            self.wait_for("an orderly stop", |sim| {
+                (sim.world().servers[number].orderly_stops > before).then_some(())
+            });
+        }
+    }
+}
+
+impl World {
+    fn is_settled(&self) -> bool {
+        self.operator.is_done()
+            && self.deployment.swap.is_none()
+            && self.servers.iter().all(|server| server.is_running && server.injections.is_empty())
+            && self.gates.iter().all(|(&number, gate)| {
+                gate.knows == self.oracle.latest()
+                    && !self.oracle.is_holding(number)
+                    && gate.stream.is_some_and(|stream| self.is_sound(stream))
+                    && gate.lease_end(self.now) > Some(self.now + self.oracle.lease() / 2)
+            })
+    }
+
+    /// A gate that is up to date admits just the keys that it should.
+    fn admit_every_key(&mut self) {
+        for number in Vec::from_iter(self.gates.keys().copied()) {
+            for key in self.oracle.keys() {
+                let admitted = self.admit(number, key);
+                assert_eq!(admitted.is_ok(), self.oracle.admits(key), "{key:?}: {admitted:?}");
+                if let Ok(request) = admitted {
+                    self.gate(number).requests.remove(request);
+                }
+            }
+        }
+    }
+}

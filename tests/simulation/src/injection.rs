@@ -1,0 +1,54 @@
+//! The places where a driver can crash, stall or be refused.
+
+use super::world::Micros;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Site {
+    Idle,
+    /// Between reading the clock and using the reading.
+    Clock,
+    Load,
+    Lookup,
+    ReadHead,
+    BeforeAppend,
+    AfterAppend,
+    BeforeReceipts,
+    AfterReceipts,
+    BeforeSnapshot,
+    AfterSnapshot,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Injection {
+    Crash,
+    Stall(Micros),
+    Error,
+}
+
+/// A mishap that lies in wait at a site, and lets `skips` calls pass first.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct PlannedInjection {
+    pub(super) site: Site,
+    pub(super) skips: u32,
+    pub(super) injection: Injection,
+}
+
+impl Site {
+    pub(super) const ALL: [Self; 11] = [
+        Self::Idle,
+        Self::Clock,
+        Self::Load,
+        Self::Lookup,
+        Self::ReadHead,
+        Self::BeforeAppend,
+        Self::AfterAppend,
+        Self::BeforeReceipts,
+        Self::AfterReceipts,
+        Self::BeforeSnapshot,
+        Self::AfterSnapshot,
+    ];
+
+    pub(super) fn is_in_store(self) -> bool {
+        !matches!(self, Self::Idle | Self::Clock)
+    }
+}

@@ -1,0 +1,353 @@
+//! The driver's host and store. Each call is a place where it can crash, stall or be refused.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Duration;
+use std::{fmt, io};
+
+use corosensei::Yielder;
+use driver::{Driver, Host, Input, Job, Progress, Settings, Traffic};
+use state::ledger::fixtures::assert_same;
+use state::ledger::{Digest, Entry, Ledger, Row, RowKey};
+use state::plane::{Now, ReceiptRecord, SessionId};
+use store::{Appended, Head, PeerEvent, Sealed, Storage, StoreError};
+
+use super::injection::{Injection, Site};
+use super::process::Server;
+use super::trace::Seen;
+use super::world::{Micros, World};
+
+const STEP_TIME: Micros = 10;
+const SYNC_TIME: Micros = 200;
+
+/// Where one server runs.
+#[derive(Clone, Copy)]
+pub(super) struct Machine<'a> {
+    pub(super) world: &'a RefCell<World>,
+    pub(super) yielder: &'a Yielder<(), ()>,
+    pub(super) number: usize,
+}
+
+/// What a killed driver unwinds with, and how long it stays down.
+struct Crash(Micros);
+
+impl Machine<'_> {
+    /// Starts the process again whenever it ends.
+    pub(super) fn run(self) {
+        loop {
+            let started = self.world().start_process(self.number);
+            let serve = |settings| match catch_unwind(AssertUnwindSafe(|| self.serve(settings))) {
+                Ok(downtime) => downtime,
+                Err(cause) => cause.downcast::<Crash>().unwrap_or_else(|it| resume_unwind(it)).0,
+            };
+            self.sleep(started.map_or_else(|wait| wait, serve));
+        }
+    }
+
+    fn serve(mut self, settings: Settings) -> Micros {
+        let known = self.server().known.clone();
+        let mut driver = match Driver::new(self, known, settings, move || self.now()) {
+            Ok(driver) => driver,
+            Err(error) => {
+                let world = &mut *self.world();
+                let is_rollback = matches!(error, StoreError::WentBack(_));
+                assert!(!is_rollback || world.is_rolled_back(), "a sound store was refused");
+                world.trace.count_if(is_rollback, Seen::RollbackRefusedAtStart);
+                return world.end_process(self.number);
+            }
+        };
+        self.server().early_holds = driver.early_holds();
+        while driver.turn(&mut self).is_continue() {}
+        let now = {
+            let world = self.world();
+            world.clocks(self.number, world.now)
+        };
+        if let Some(view) = driver.view(now)
+            && !self.world().is_rolled_back()
+        {
+            // What the next start would load must be what this one knew.
+            let world = &mut *self.world();
+            assert_same(view.ledger, &world.disk.load_until(view.trail.head().0));
+            world.servers[self.number].orderly_stops += 1;
+        }
+        self.world().end_process(self.number)
+    }
+
+    fn world(&self) -> RefMut<'_, World> {
+        self.world.borrow_mut()
+    }
+
+    fn server(&self) -> RefMut<'_, Server> {
+        RefMut::map(self.world(), |world| &mut world.servers[self.number])
+    }
+
+    fn sleep(&self, time: Micros) {
+        self.wait(time, false);
+    }
+
+    fn wait(&self, time: Micros, wakes_for_input: bool) {
+        let wakes_at = self.world().now + time;
+        let mut server = self.server();
+        (server.wakes_at, server.wakes_for_input) = (wakes_at, wakes_for_input);
+        drop(server);
+        self.yielder.suspend(());
+    }
+
+    fn pass(&self, site: Site) -> Result<(), StoreError> {
+        self.inject(site, self.take_injection(site))
+    }
+
+    fn take_injection(&self, site: Site) -> Option<Injection> {
+        let injections = &mut self.server().injections;
+        let index = injections.iter().position(|planned| planned.site == site)?;
+        if injections[index].skips > 0 {
+            injections[index].skips -= 1;
+            return None;
+        }
+        Some(injections.remove(index).injection)
+    }
+
+    fn inject(&self, site: Site, injection: Option<Injection>) -> Result<(), StoreError> {
+        let Some(injection) = injection else { return Ok(()) };
+        let mut guard = self.world();
+        let world = &mut *guard;
+        trace!(world, "server-{}: {injection:?} at {site:?}", self.number);
+        match injection {
+            Injection::Crash => {
+                world.trace.count(Seen::CrashAt(site));
+                resume_unwind(Box::new(Crash(world.end_process(self.number))))
+            }
+            Injection::Stall(time) => {
+                world.trace.count(Seen::StallAt(site));
+                drop(guard);
+                self.sleep(time);
+                Ok(())
+            }
+            Injection::Error => {
+                world.trace.count(Seen::ErrorAt(site));
+                Err(io::Error::other("the store failed").into())
+            }
+        }
+    }
+
+    /// One way between a replica and the store. If it is cut off, it waits a lease and gives up.
+    fn travel(&self) -> Result<(), StoreError> {
+        if !self.is_shared() {
+            return Ok(());
+        }
+        let mut world = self.world();
+        let outage = world.servers[self.number].cut_off_until.saturating_sub(world.now);
+        let (timeout, way) = (world.deployment.lease(), world.rng.u64(20..400));
+        drop(world);
+        self.sleep(outage.min(timeout) + way);
+        if outage > timeout { Err(io::Error::other("no quorum").into()) } else { Ok(()) }
+    }
+
+    fn check_room(&self) -> Result<(), StoreError> {
+        let world = &mut *self.world();
+        if world.now < world.deployment.full_until {
+            trace!(world, "store: the disk is full");
+            world.trace.count(Seen::DiskWasFull);
+            return Err(io::Error::from(io::ErrorKind::StorageFull).into());
+        }
+        Ok(())
+    }
+
+    fn write(&self, sites: [Site; 2], write: impl FnOnce(&mut World)) -> Result<(), StoreError> {
+        self.sleep(SYNC_TIME);
+        self.pass(sites[0])?;
+        self.check_room()?;
+        if self.world().is_rolled_back() {
+            return Err(StoreError::Damaged("its files have changed".to_owned()));
+        }
+        write(&mut self.world());
+        self.pass(sites[1])
+    }
+
+    /// Finds nothing beyond what the store has shown this server.
+    fn look_up<T>(
+        &self,
+        revision: u64,
+        find: impl FnOnce(&(Entry, Sealed)) -> T,
+    ) -> Result<Option<T>, StoreError> {
+        self.pass(Site::Lookup)?;
+        let is_shown = revision <= self.server().head;
+        Ok(self.world().disk.get(revision).filter(|_| is_shown).map(find))
+    }
+
+    /// The instant at which an append takes effect, or finds that it cannot.
+    fn compare_and_append(&self, head: Head, entries: &[Entry]) -> Result<Appended, StoreError> {
+        let world = &mut *self.world();
+        let end = world.disk.head();
+        if world.disk.get(head.0).is_none_or(|(_, sealed)| sealed.hash != head.1) {
+            assert!(world.is_rolled_back(), "the driver has lost track of the head");
+            world.trace.count(Seen::RollbackNoticed);
+            return Err(StoreError::Damaged("another program has changed the log".to_owned()));
+        }
+        let appended = if head == end {
+            if !entries.is_empty() {
+                world.check_append(self.number, entries);
+                world.append(Some(self.number), entries);
+            }
+            Appended::At(world.disk.head())
+        } else {
+            assert!(world.is_shared(), "the driver has lost track of the head");
+            world.trace.count_if(!entries.is_empty(), Seen::AppendOvertaken);
+            let newer = (head.0 + 1..=end.0).map(|at| world.disk.get(at).unwrap().0.clone());
+            Appended::Overtaken { entries: newer.collect(), head: end }
+        };
+        world.servers[self.number].head = world.disk.head().0;
+        Ok(appended)
+    }
+}
+
+impl Host for Machine<'_> {
+    fn now(&self) -> Now {
+        let world = self.world.borrow();
+        let now = world.clocks(self.number, world.now);
+        drop(world);
+        self.pass(Site::Clock).unwrap();
+        now
+    }
+
+    fn next(&mut self, timeout: Duration) -> Option<Input> {
+        let timeout = Micros::try_from(timeout.as_nanos().div_ceil(1000)).unwrap();
+        self.wait(timeout.max(STEP_TIME), timeout > 0);
+        self.pass(Site::Idle).unwrap();
+        if timeout == 0 {
+            return None;
+        }
+        (self.try_traffic().map(|(id, traffic)| Input::Traffic(id, traffic)))
+            .or_else(|| self.try_peer_event().map(Input::PeerEvent))
+            .or_else(|| self.try_job().map(Input::Job))
+    }
+
+    fn linger(&mut self, time: Duration) -> Option<Input> {
+        self.sleep(time.as_micros().try_into().unwrap());
+        self.try_job().map(Input::Job)
+    }
+
+    fn queued_traffic(&self) -> usize {
+        self.server().traffic.len()
+    }
+
+    fn try_traffic(&mut self) -> Option<(SessionId, Traffic)> {
+        self.server().traffic.pop_front()
+    }
+
+    fn try_job(&mut self) -> Option<Job> {
+        self.server().jobs.pop_front()
+    }
+
+    fn try_peer_event(&mut self) -> Option<PeerEvent> {
+        self.server().peer_events.pop_front()
+    }
+
+    fn publish_head(&mut self, Progress { revision, .. }: Progress) {
+        assert_eq!(revision, self.server().head, "the published head is not the log's");
+        self.server().published = revision;
+    }
+
+    fn publish_secrets(&mut self, ledger: &Ledger) {
+        self.server().directory.follow(ledger);
+    }
+}
+
+impl Storage for Machine<'_> {
+    fn load(&self) -> Result<(Ledger, Head, u64), StoreError> {
+        self.travel()?;
+        self.pass(Site::Load)?;
+        let world = &mut *self.world();
+        world.trace.count_if(world.disk.snapshot_at() > 1, Seen::StartFromSnapshot);
+        world.servers[self.number].head = world.disk.head().0;
+        Ok((
+            world.disk.load_until(world.disk.head().0),
+            world.disk.head(),
+            world.disk.snapshot_at(),
+        ))
+    }
+
+    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended, StoreError> {
+        self.travel()?;
+        let last_site = if entries.is_empty() {
+            Site::ReadHead
+        } else {
+            self.sleep(SYNC_TIME);
+            let injection = self.take_injection(Site::BeforeAppend);
+            if self.is_shared() && matches!(injection, Some(Injection::Crash | Injection::Error)) {
+                self.world().send_straggler(head, entries);
+            }
+            self.inject(Site::BeforeAppend, injection)?;
+            self.check_room()?;
+            Site::AfterAppend
+        };
+        let appended = self.compare_and_append(head, entries)?;
+        self.pass(last_site)?;
+        self.travel().map(|()| appended)
+    }
+
+    fn entry(&self, revision: u64) -> Result<Option<Entry>, StoreError> {
+        self.look_up(revision, |(entry, _)| entry.clone())
+    }
+
+    fn hash_at(&self, revision: u64) -> Result<Option<Digest>, StoreError> {
+        self.look_up(revision, |(_, sealed)| sealed.hash)
+    }
+
+    fn read(&self, after: u64) -> Result<Vec<Sealed>, StoreError> {
+        self.look_up(after + 1, |(_, sealed)| sealed.clone()).map(Vec::from_iter)
+    }
+
+    /// As on etcd, a replica's own rows make no snapshot.
+    fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<(), StoreError> {
+        if self.is_shared() {
+            return Ok(());
+        }
+        assert!(!self.server().is_short_of_room, "a snapshot took the room of stops");
+        self.write([Site::BeforeSnapshot, Site::AfterSnapshot], |world| {
+            world.disk.snapshot(rows);
+            trace!(world, "store: snapshot at {}", world.disk.snapshot_at());
+        })
+    }
+
+    fn receipt(&self, revision: u64) -> Result<Option<ReceiptRecord>, StoreError> {
+        self.pass(Site::Lookup)?;
+        Ok(self.world().disk.receipts.get(&revision).cloned())
+    }
+
+    fn save_receipts(&mut self, receipts: &BTreeMap<u64, ReceiptRecord>) -> Result<(), StoreError> {
+        self.write([Site::BeforeReceipts, Site::AfterReceipts], |world| {
+            world.disk.receipts.extend(receipts.clone());
+        })
+    }
+
+    /// Nothing is erased here.
+    fn scrub(&mut self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    fn has_room(&mut self) -> bool {
+        let world = &mut *self.world();
+        let is_short = !world.is_shared() && world.now < world.deployment.short_of_room_until;
+        world.servers[self.number].is_short_of_room = is_short;
+        !is_short
+    }
+
+    fn is_shared(&self) -> bool {
+        self.world().is_shared()
+    }
+
+    fn post(&mut self, notice: Vec<u8>) {
+        let mut world = self.world();
+        if world.now >= world.servers[self.number].cut_off_until {
+            world.tell_others(Some(self.number), || PeerEvent::Notice(notice.clone()));
+        }
+    }
+}
+
+impl fmt::Debug for Machine<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Machine").field("number", &self.number).finish_non_exhaustive()
+    }
+}

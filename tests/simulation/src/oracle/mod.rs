@@ -1,0 +1,340 @@
+//! The judge. It keeps its own history of what has been ordered, in true time, and panics at
+//! anything that the history does not excuse.
+//!
+//! A state *binds* once a complete receipt has been returned for it, or a lease after its commit.
+//! From then on no gate may act on an earlier one. The oracle takes from the log only which attempt
+//! was committed when, which deadlines were found due, and which gates were given up.
+
+mod holds;
+mod model;
+mod receipts;
+mod spending;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use gate_core::Reason;
+use jiff::Timestamp;
+use state::ledger::{Entry, Event, GateId, GrantId};
+
+use self::holds::Holds;
+use self::model::State;
+pub(super) use self::model::{GRANTS, GrantChange, Key, Order, SPARE, Version, owner};
+pub(super) use self::receipts::GateKnowledge;
+use self::spending::Tally;
+use super::world::Micros;
+
+#[derive(Default)]
+pub(super) struct Oracle {
+    /// Every state that there has been, in order. A restore adds one, and removes none.
+    history: Vec<HistoryEntry>,
+    /// The latest state that has a complete receipt.
+    promised: usize,
+    memory: Memory,
+    holds: Holds,
+    /// The grant and the era of every key that has been issued.
+    keys: BTreeMap<Key, (usize, Key)>,
+    grant_ids: BTreeMap<GrantId, usize>,
+    gate_ids: BTreeMap<GateId, usize>,
+    lost_gates: BTreeSet<usize>,
+    /// Gates that share an identity, or did. They share their accounts too, so no count is judged.
+    clones: BTreeSet<usize>,
+    /// By gate and grant.
+    permits_issued: BTreeMap<(usize, usize), u64>,
+    /// By grant, whatever a restore has forgotten.
+    ever_spent: [u64; GRANTS.len()],
+    /// The last state that a restore made, or 0.
+    restored_at: usize,
+    /// While an old copy is being served: the states that it lacks.
+    abandoned: Option<Range<usize>>,
+    lease: Micros,
+    longest_lease: Micros,
+    old_leases_end: Micros,
+    wall_steady_since: Micros,
+}
+
+struct HistoryEntry {
+    state: State,
+    binds_at: Micros,
+    /// The grant that the order named.
+    target: Option<usize>,
+}
+
+/// The part of the oracle that goes back in time with a backup.
+#[derive(Clone, Default)]
+pub(super) struct Memory {
+    /// The latest state.
+    state: usize,
+    /// By the order's id.
+    commits: BTreeMap<usize, Commit>,
+    /// By gate and grant.
+    spent: BTreeMap<(usize, usize), Tally>,
+}
+
+#[derive(Clone, Copy)]
+struct Commit {
+    attempt: usize,
+    revision: u64,
+    state: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Attempt {
+    pub(super) number: usize,
+    /// The same for every attempt at one order.
+    pub(super) id: usize,
+    pub(super) order: Order,
+}
+
+/// Where a permit came from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Holder {
+    pub(super) key: Key,
+    pub(super) grant: usize,
+    pub(super) era: Key,
+    /// The state that the admitting gate knew.
+    pub(super) admitted_in: usize,
+    pub(super) has_ticket: bool,
+}
+
+impl Oracle {
+    pub(super) fn new() -> Self {
+        let first = HistoryEntry { state: State::default(), binds_at: 0, target: None };
+        Self { history: vec![first], ..Self::default() }
+    }
+
+    pub(super) fn latest(&self) -> usize {
+        self.history.len() - 1
+    }
+
+    pub(super) fn now(&self) -> &State {
+        &self.history[self.latest()].state
+    }
+
+    pub(super) fn keys(&self) -> Vec<Key> {
+        self.keys.keys().copied().collect()
+    }
+
+    pub(super) fn admits(&self, key: Key) -> bool {
+        self.admits_in(self.now(), key)
+    }
+
+    pub(super) fn would_allow(&self, holder: &Holder) -> bool {
+        self.now().allows(holder.grant, holder.era, None)
+    }
+
+    pub(super) fn lease(&self) -> Micros {
+        self.lease
+    }
+
+    /// When the last lease from a control plane that has ended runs out.
+    pub(super) fn old_leases_end(&self) -> Micros {
+        self.old_leases_end
+    }
+
+    pub(super) fn is_on_old_copy(&self) -> bool {
+        self.abandoned.is_some()
+    }
+
+    pub(super) fn is_of_this_history(&self, memory: &Memory) -> bool {
+        memory.state >= self.restored_at
+    }
+
+    pub(super) fn was_lost(&self, gate: GateId) -> bool {
+        self.gate_ids.get(&gate).is_some_and(|gate| self.lost_gates.contains(gate))
+    }
+
+    pub(super) fn cloned(&mut self, original: usize, clone: usize) {
+        self.clones.extend([original, clone]);
+    }
+
+    pub(super) fn is_clone(&self, gate: usize) -> bool {
+        self.clones.contains(&gate)
+    }
+
+    pub(super) fn remember(&self) -> Memory {
+        self.memory.clone()
+    }
+
+    /// Other replicas may have granted the old lease up to `beside_others_at`.
+    pub(super) fn started(&mut self, beside_others_at: Option<Micros>, lease: Micros) {
+        beside_others_at.into_iter().for_each(|now| self.stopped(now));
+        (self.lease, self.longest_lease) = (lease, self.longest_lease.max(lease));
+    }
+
+    pub(super) fn stopped(&mut self, now: Micros) {
+        self.old_leases_end = self.old_leases_end.max(now + on_a_slow_clock(self.lease));
+    }
+
+    pub(super) fn wall_stepped(&mut self, now: Micros) {
+        self.wall_steady_since = now;
+    }
+
+    /// Returns whether the entry made a new state.
+    pub(super) fn committed(&mut self, now: Micros, entry: &Entry, by: Option<Attempt>) -> bool {
+        if let Some(attempt) = by {
+            self.obey(now, entry, attempt);
+            return true;
+        }
+        let (mut state, mut is_new) = (*self.now(), false);
+        for event in entry.events() {
+            match event {
+                Event::Expired { grant } | Event::ReviewDue { grant } => {
+                    let grant = state.grants[self.grant_ids[grant]].as_mut().unwrap();
+                    let is_expiry = matches!(event, Event::Expired { .. });
+                    let deadline = if is_expiry { &mut grant.expiry } else { &mut grant.review };
+                    assert!(deadline.at.unwrap() <= entry.header.at, "{event:?} came early");
+                    (deadline.has_passed, is_new) = (true, true);
+                }
+                Event::GateEnrolled { gate, name, .. } => {
+                    self.gate_ids.insert(*gate, gate_number(name));
+                }
+                Event::GateLost { gate } => _ = self.lost_gates.insert(self.gate_ids[gate]),
+                _ => {}
+            }
+        }
+        if is_new {
+            self.push(now, state, None);
+        }
+        is_new
+    }
+
+    pub(super) fn rolled_back(&mut self, now: Micros, memory: Memory) {
+        self.abandoned = Some(memory.state + 1..self.history.len());
+        self.push(now, self.history[memory.state].state, None);
+    }
+
+    /// Every old lease has been waited out, so the new state binds at once.
+    pub(super) fn restored(&mut self, now: Micros, memory: Memory) {
+        let mut state = self.history[memory.state].state;
+        state.edit(|_| true, |grant| grant.is_quarantined = !grant.has_ended && !grant.is_archived);
+        self.memory = memory;
+        self.forget_unmetered(|_| true);
+        self.push(now, state, None);
+        (self.promised, self.restored_at, self.abandoned) = (self.latest(), self.latest(), None);
+    }
+
+    pub(super) fn attached(&mut self, gate: usize, holder: Holder) -> Holder {
+        *self.permits_issued.entry((gate, holder.grant)).or_default() += 1;
+        // A gate that refuses an old copy still knows the stops that the copy lacks.
+        let fork = self.abandoned.as_ref().map_or(usize::MAX, |lacked| lacked.start);
+        Holder { has_ticket: true, admitted_in: holder.admitted_in.min(fork), ..holder }
+    }
+
+    pub(super) fn judge_admission(
+        &mut self,
+        now: Micros,
+        gate: usize,
+        knows: usize,
+        key: Key,
+    ) -> Holder {
+        let is_excused = self.excuses(now, knows).any(|state| self.admits_in(state, key));
+        assert!(is_excused, "gate-{gate} admitted {key:?} after it was stopped");
+        let (grant, era) = self.keys[&key];
+        *self.permits_issued.entry((gate, grant)).or_default() += 1;
+        Holder { key, grant, era, admitted_in: knows, has_ticket: false }
+    }
+
+    /// `wall` gives the control plane's wall clock at a true time since its last step.
+    pub(super) fn judge_allow(
+        &self,
+        now: Micros,
+        wall: impl Fn(Micros) -> Timestamp,
+        gate: usize,
+        knows: usize,
+        holder: &Holder,
+    ) {
+        let a_lease_ago = now.checked_sub(on_a_slow_clock(self.longest_lease));
+        let overdue = a_lease_ago.filter(|then| *then > self.wall_steady_since).map(wall);
+        let is_excused =
+            self.excuses(now, knows).any(|state| state.allows(holder.grant, holder.era, overdue));
+        assert!(is_excused, "gate-{gate} allowed {holder:?} after it was stopped");
+        assert!(!self.is_held(gate, holder.grant), "gate-{gate} allowed {holder:?} under a hold");
+    }
+
+    /// A gate may always be stale or short of tokens, but it may not invent a stop.
+    pub(super) fn judge_refusal(&self, gate: usize, holder: &Holder, reason: Reason) {
+        let mut since = self.history[holder.admitted_in..].iter().map(|entry| &entry.state);
+        let is_excused = match reason {
+            Reason::Stale | Reason::Closed => true,
+            Reason::Stopping => self.is_held(gate, holder.grant),
+            Reason::Syncing => holder.has_ticket,
+            Reason::Refilling | Reason::Exhausted => since.any(|it| it.is_metered(holder.grant)),
+            Reason::Internal | Reason::Forked | Reason::OutOfScope => false,
+            _ => since.any(|state| !state.allows(holder.grant, holder.era, None)),
+        };
+        assert!(is_excused, "gate-{gate} refused {holder:?} as {reason}, which it never was");
+    }
+
+    /// The gate could be cut off at any moment, so its lease must end before anything that it has
+    /// not been told binds. This finds a wrong lease even if no check happens to fall inside it.
+    pub(super) fn judge_lease(&self, now: Micros, gate: usize, knows: usize, end: Option<Micros>) {
+        let (Some(end), Some(unknown)) = (end, self.history.get(knows + 1)) else { return };
+        let binds_at = if knows < self.promised { now } else { unknown.binds_at };
+        assert!(
+            end <= binds_at,
+            "gate-{gate} has a lease until {end}, but lacks a write that binds at {binds_at}"
+        );
+    }
+
+    /// A gate that has seen more than an old copy holds must never follow that copy.
+    pub(super) fn judge_move(&self, gate: usize, from: usize, to: usize) {
+        let goes_back = |lacked: &Range<_>| lacked.contains(&from) && to >= lacked.end;
+        assert!(!self.abandoned.as_ref().is_some_and(goes_back), "gate-{gate} took an old copy");
+    }
+
+    /// The states on which a gate that has been told of `knows` may still act.
+    fn excuses(&self, now: Micros, knows: usize) -> impl Iterator<Item = &State> + Clone {
+        let oldest = knows.max(self.promised);
+        let later = self.history[oldest + 1..].iter();
+        let oldest = oldest + later.take_while(|entry| entry.binds_at <= now).count();
+        self.history[oldest..].iter().map(|entry| &entry.state)
+    }
+
+    fn admits_in(&self, state: &State, key: Key) -> bool {
+        let (grant, era) = self.keys[&key];
+        state.allows(grant, era, None) && state.grants[grant].is_some_and(|it| it.key == key)
+    }
+
+    fn obey(&mut self, now: Micros, entry: &Entry, Attempt { number, id, order }: Attempt) {
+        let (mut state, key, mut target) = (*self.now(), Key(number), None);
+        self.judge_commit(number);
+        state.obey(order, key);
+        if let Order::On(grant, change) = order {
+            target = Some(grant);
+            let Some(model::Grant { key, era, .. }) = state.grants[grant] else { unreachable!() };
+            self.keys.insert(key, (grant, era));
+            self.grant_ids.insert(entry.changes[0].event.grant().unwrap(), grant);
+            match change {
+                GrantChange::Resume(Some(version)) if version.state >= self.restored_at => {
+                    let mut since = self.history[version.state + 1..].iter();
+                    assert!(since.all(|it| it.target != target), "a late resume was obeyed");
+                }
+                // Gates forget an archived grant, and what they had yet to report of it.
+                GrantChange::Archive => {
+                    self.forget_unmetered(|below| model::is_within(below, grant))
+                }
+                _ => {}
+            }
+        }
+        self.push(now, state, target);
+        let commit =
+            Commit { attempt: number, revision: entry.header.revision, state: self.latest() };
+        assert!(self.memory.commits.insert(id, commit).is_none(), "order {id} was obeyed twice");
+    }
+
+    fn push(&mut self, now: Micros, state: State, target: Option<usize>) {
+        let binds_at = (now + on_a_slow_clock(self.lease)).max(self.old_leases_end);
+        self.history.push(HistoryEntry { state, binds_at, target });
+        self.memory.state = self.latest();
+    }
+}
+
+/// How long a lease lasts on a clock that loses 1%.
+fn on_a_slow_clock(lease: Micros) -> Micros {
+    (lease * 100).div_ceil(99)
+}
+
+fn gate_number(name: &str) -> usize {
+    name.strip_prefix("gate-").unwrap().parse().unwrap()
+}

@@ -1,0 +1,206 @@
+//! What orders mean, written from the manual and sharing nothing with the ledger.
+
+use jiff::Timestamp;
+
+/// Every grant that may come to exist, with the index of its parent.
+pub(crate) const GRANTS: [(&str, Option<usize>); 7] = [
+    ("a", None),
+    ("a/b", Some(0)),
+    ("a/b/c", Some(1)),
+    ("a/d", Some(0)),
+    ("e", None),
+    ("e/f", Some(4)),
+    ("spare", None),
+];
+/// Random orders leave this one alone.
+pub(crate) const SPARE: usize = 6;
+
+/// Named by the attempt that issued it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key(pub(crate) usize);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Order {
+    On(usize, GrantChange),
+    Fleet {
+        paused: bool,
+    },
+    /// By selector.
+    PauseOwnerOf(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum GrantChange {
+    Create {
+        budget: Option<u64>,
+        expires: Option<Timestamp>,
+        review: Option<Timestamp>,
+    },
+    Pause,
+    /// With a version, only if the grant is still at it.
+    Resume(Option<Version>),
+    Revoke,
+    Complete,
+    Rotate {
+        keep_permits: bool,
+    },
+    Extend(Timestamp),
+    Renew(Timestamp),
+    SetBudget(Option<u64>),
+    TopUp(u64),
+    /// The whole tree.
+    Release,
+    Archive,
+}
+
+/// A grant's version by some receipt, and the state that the receipt's write made.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Version {
+    pub(crate) number: u64,
+    pub(crate) state: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct State {
+    pub(crate) grants: [Option<Grant>; GRANTS.len()],
+    pub(crate) is_fleet_paused: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grant {
+    pub(crate) key: Key,
+    /// The oldest key whose permits still count.
+    pub(super) era: Key,
+    pub(crate) has_ended: bool,
+    pub(crate) is_paused: bool,
+    pub(crate) is_quarantined: bool,
+    pub(super) is_archived: bool,
+    pub(crate) expiry: Deadline,
+    pub(crate) review: Deadline,
+    pub(crate) budget: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Deadline {
+    pub(super) at: Option<Timestamp>,
+    /// Whether the log says so. A wall clock that steps back does not undo it.
+    pub(crate) has_passed: bool,
+}
+
+impl Key {
+    pub(crate) fn secret(self) -> String {
+        format!("key {}", self.0)
+    }
+}
+
+impl Deadline {
+    fn new(at: Option<Timestamp>) -> Self {
+        Self { at, has_passed: false }
+    }
+
+    fn binds(self, overdue: Option<Timestamp>) -> bool {
+        self.has_passed || self.at.zip(overdue).is_some_and(|(at, overdue)| at <= overdue)
+    }
+}
+
+impl State {
+    /// Whether a permit of that era may generate. Deadlines up to `overdue` bind, logged or not.
+    pub(super) fn allows(&self, grant: usize, era: Key, overdue: Option<Timestamp>) -> bool {
+        let is_free = |it: Grant| {
+            let is_due = it.expiry.binds(overdue) || it.review.binds(overdue);
+            !(it.has_ended || it.is_paused || it.is_quarantined || it.is_archived || is_due)
+        };
+        !self.is_fleet_paused
+            && self.grants[grant].is_some_and(|own| own.era == era)
+            && line(grant).all(|level| self.grants[level].is_some_and(is_free))
+    }
+
+    pub(super) fn budget(&self, grant: usize) -> Option<u64> {
+        self.grants[grant]?.budget
+    }
+
+    pub(super) fn is_metered(&self, grant: usize) -> bool {
+        line(grant).any(|level| self.budget(level).is_some())
+    }
+
+    /// One under a budget that may generate, and that no deadline can stop.
+    pub(crate) fn lasting_metered_grant(&self) -> Option<usize> {
+        let lasts = |grant, it: Grant| self.allows(grant, it.era, Some(Timestamp::MAX));
+        let mut metered = (0..SPARE).rev().filter(|&grant| self.is_metered(grant));
+        metered.find(|&grant| self.grants[grant].is_some_and(|it| lasts(grant, it)))
+    }
+
+    /// `key` is the one that the order issues, if it issues any.
+    pub(super) fn obey(&mut self, order: Order, key: Key) {
+        match order {
+            Order::Fleet { paused } => self.is_fleet_paused = paused,
+            Order::PauseOwnerOf(grant) => {
+                let matches = |other| owner(other) == owner(grant);
+                self.edit(matches, |it| it.is_paused |= !it.is_archived);
+            }
+            Order::On(grant, GrantChange::Create { budget, expires, review }) => {
+                let new = Grant {
+                    key,
+                    era: key,
+                    has_ended: false,
+                    is_paused: false,
+                    is_quarantined: false,
+                    is_archived: false,
+                    expiry: Deadline::new(expires),
+                    review: Deadline::new(review),
+                    budget,
+                };
+                assert_eq!(self.grants[grant].replace(new), None, "a name was used twice");
+            }
+            Order::On(top, GrantChange::Release) => {
+                self.edit(|grant| is_within(grant, top), |it| it.is_quarantined = false);
+            }
+            Order::On(top, GrantChange::Archive) => {
+                self.edit(|grant| is_within(grant, top), |it| it.is_archived = true);
+            }
+            Order::On(grant, change) => {
+                self.grants[grant]
+                    .as_mut()
+                    .expect("an order found a missing grant")
+                    .obey(change, key);
+            }
+        }
+    }
+
+    pub(super) fn edit(&mut self, matches: impl Fn(usize) -> bool, edit: impl Fn(&mut Grant)) {
+        let chosen = self.grants.iter_mut().enumerate().filter(|(grant, _)| matches(*grant));
+        chosen.filter_map(|(_, grant)| grant.as_mut()).for_each(edit);
+    }
+}
+
+impl Grant {
+    fn obey(&mut self, change: GrantChange, key: Key) {
+        match change {
+            GrantChange::Pause => self.is_paused = true,
+            GrantChange::Resume(_) => self.is_paused = false,
+            GrantChange::Revoke | GrantChange::Complete => self.has_ended = true,
+            GrantChange::Rotate { keep_permits: true } => self.key = key,
+            GrantChange::Rotate { keep_permits: false } => (self.key, self.era) = (key, key),
+            GrantChange::Extend(at) => self.expiry = Deadline::new(Some(at)),
+            GrantChange::Renew(at) => self.review = Deadline::new(Some(at)),
+            GrantChange::SetBudget(budget) => self.budget = budget,
+            GrantChange::TopUp(tokens) => self.budget = Some(self.budget.unwrap() + tokens),
+            GrantChange::Create { .. } | GrantChange::Release | GrantChange::Archive => {
+                unreachable!("{change:?}")
+            }
+        }
+    }
+}
+
+pub(crate) fn owner(grant: usize) -> &'static str {
+    ["even", "odd"][grant % 2]
+}
+
+/// The grant, then each ancestor.
+pub(super) fn line(grant: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(grant), |grant| GRANTS[*grant].1)
+}
+
+pub(super) fn is_within(grant: usize, top: usize) -> bool {
+    line(grant).any(|level| level == top)
+}

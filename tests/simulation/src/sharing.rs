@@ -1,0 +1,49 @@
+//! What a store that replicas share adds: events that are late or lost, and appends that straggle.
+
+use state::ledger::Entry;
+use store::{Head, PeerEvent};
+
+use super::trace::Seen;
+use super::world::{Event, World};
+
+impl World {
+    pub(super) fn is_shared(&self) -> bool {
+        self.servers.len() > 1
+    }
+
+    /// Appends all of them at once.
+    pub(super) fn append(&mut self, by: Option<usize>, entries: &[Entry]) {
+        let writes = entries.iter().filter(|entry| entry.header.write.is_some());
+        self.trace.count_if(writes.count() > 1, Seen::WritesSharedACommit);
+        entries.iter().for_each(|entry| self.commit(entry));
+        let revision = self.disk.head().0;
+        self.tell_others(by, || PeerEvent::Grew(revision));
+    }
+
+    pub(super) fn tell_others(&mut self, sender: Option<usize>, event: impl Fn() -> PeerEvent) {
+        for number in (0..self.servers.len()).filter(|number| Some(*number) != sender) {
+            let is_late = self.fault_plan.is_some() && self.one_in(20);
+            let window = if is_late { self.deployment.lease() } else { 300 };
+            self.plan_within(window, Event::FromPeer(number, event()));
+        }
+    }
+
+    pub(super) fn arrive_peer_event(&mut self, number: usize, event: PeerEvent) {
+        let server = &mut self.servers[number];
+        if server.is_running && self.now >= server.deaf_until.max(server.cut_off_until) {
+            server.peer_events.push_back(event);
+        }
+    }
+
+    pub(super) fn send_straggler(&mut self, head: Head, entries: &[Entry]) {
+        let window = self.pick(&[1, 10, 200]) * self.deployment.lease() / 100;
+        self.plan_within(window, Event::Straggler(head, entries.to_vec(), self.deployment.swaps));
+    }
+
+    pub(super) fn straggle(&mut self, head: Head, entries: &[Entry], swaps: u32) {
+        if (head, swaps) == (self.disk.head(), self.deployment.swaps) {
+            self.trace.count(Seen::AppendStraggled);
+            self.append(None, entries);
+        }
+    }
+}
