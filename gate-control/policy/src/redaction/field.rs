@@ -3,6 +3,9 @@
 /// What the two halves of a name-value pair are called.
 pub(super) const NAME_LABELS: &[&str] = &["name", "key", "header", "field", "k"];
 pub(super) const VALUE_LABELS: &[&str] = &["value", "values", "val", "v"];
+/// What has a name and a value, as in `{"header_name": …, "value": …}`.
+const PAIR_KINDS: &[&str] =
+    &["env", "field", "header", "key", "param", "parameter", "secret", "var", "variable"];
 
 /// More than any spelling of a field has. It bounds the work on one name.
 const LONGEST_SPELLING: usize = 256;
@@ -37,8 +40,8 @@ impl Field {
     /// Whether it names `key`, with which the folded `path` ends. Headers and variables take
     /// prefixes, as in `Proxy-Authorization` and `DB_PASSWORD`, but `file_name` is not `name`.
     pub(super) fn is_key(&self, path: &str, key: &str) -> bool {
-        let takes_a_prefix =
-            || self.has_several_words || key.contains('-') || !key.contains(char::is_lowercase);
+        let is_variable = || !key.contains(|c: char| c.is_lowercase() || c.is_whitespace());
+        let takes_a_prefix = || self.has_several_words || key.contains('-') || is_variable();
         path.ends_with(&self.path) || (ends_with_words(key, &self.whole) && takes_a_prefix())
     }
 
@@ -70,6 +73,18 @@ pub(super) fn is_in_name(c: char) -> bool {
 
 pub(super) fn ends_with_label(name: &str, labels: &[&str]) -> bool {
     labels.iter().any(|label| ends_with_words(name, label))
+}
+
+/// `ParameterKey` goes with `ParameterValue`, but `recipient_name` does not go with `value`.
+pub(super) fn are_a_pair(name_key: &str, value_key: &str) -> bool {
+    let stem = |key, labels: &[&str]| {
+        let label = labels.iter().find(|label| ends_with_words(key, label))?;
+        Some(String::from_iter(fold(key)).strip_suffix(label)?.to_owned())
+    };
+    let is_general = |stem: &str| stem.is_empty() || PAIR_KINDS.contains(&stem);
+    let stems =
+        stem(value_key, VALUE_LABELS).and_then(|it| Some((stem(name_key, NAME_LABELS)?, it)));
+    stems.is_some_and(|(name, value)| name == value || (is_general(&name) && is_general(&value)))
 }
 
 /// Whether the last whole words of `text` fold to `letters`.

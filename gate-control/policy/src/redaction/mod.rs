@@ -8,9 +8,11 @@ mod text;
 
 use serde_json::{Map, Value};
 
-use self::field::{Field, NAME_LABELS, VALUE_LABELS, ends_with_label, fold};
+use self::field::{Field, NAME_LABELS, are_a_pair, ends_with_label, fold};
 
 pub const REDACTED: &str = "[redacted]";
+/// In one object. Each of its keys is compared with each of these.
+const MOST_PAIRS: usize = 64;
 
 /// Hides what a field names, at any depth: the value of a key or of a name-value pair, and a plain
 /// token in a string or a list of arguments.
@@ -36,9 +38,9 @@ impl Redactor {
                 items.iter_mut().for_each(|item| self.visit(item));
             }
             Value::Object(entries) => {
-                let has_secret_name = self.has_secret_name(entries);
+                let secret_names = self.keys_of_secret_names(entries);
                 for (key, value) in entries {
-                    if has_secret_name && ends_with_label(key, VALUE_LABELS) {
+                    if secret_names.iter().any(|name_key| are_a_pair(name_key, key)) {
                         *value = REDACTED.into();
                     } else {
                         self.visit_entry(key, value);
@@ -55,11 +57,12 @@ impl Redactor {
         });
     }
 
-    /// As in `{"name": "Authorization", "value": …}`.
-    fn has_secret_name(&mut self, entries: &Map<String, Value>) -> bool {
+    /// `name`, in `{"name": "Authorization", "value": …}`.
+    fn keys_of_secret_names(&mut self, entries: &Map<String, Value>) -> Vec<String> {
         let labelled = entries.iter().filter(|(key, _)| ends_with_label(key, NAME_LABELS));
-        let mut names = labelled.filter_map(|(_, name)| name.as_str());
-        names.any(|name| self.under(name, |this| this.is_secret(name)))
+        let names = labelled.filter_map(|(key, name)| Some((key, name.as_str()?)));
+        let secret = names.filter(|(_, name)| self.under(name, |this| this.is_secret(name)));
+        secret.map(|(key, _)| key.clone()).take(MOST_PAIRS).collect()
     }
 
     /// As in `["--api-key", "…"]` and `["Authorization", "…"]`. The list may be a command.

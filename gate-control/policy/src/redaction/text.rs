@@ -11,8 +11,8 @@ const SCHEMES: &[&str] =
     &["apikey", "basic", "bearer", "bot", "jwt", "key", "negotiate", "ntlm", "oauth", "token"];
 const QUOTES: [char; 2] = ['"', '\''];
 const SPACES: [char; 2] = [' ', '\t'];
-/// A password or key of this length with a digit or a capital is unlike a program's name.
-const RANDOM_BYTES: usize = 8;
+/// A word that goes this often between small letters, capitals and digits is no program's name.
+const RANDOM_CHANGES: usize = 5;
 /// The most that is looked at around a name, and in each gap after it.
 const REACH: usize = 64;
 
@@ -74,14 +74,25 @@ struct Token<'a> {
 
 impl<'a> Place<'a> {
     fn token(&self) -> Option<Token<'a>> {
+        // It is part of a path, and so is what follows it.
+        if self.near().ends_with('/') && !self.near().ends_with("//") {
+            return None;
+        }
         let rest = past_quotes(self.after);
         let value = past_link(rest).or_else(|| past_label(rest, VALUE_LABELS));
         let Some(value) = value else { return self.token_without_link(rest) };
         let token = Token::opening(value)?;
         let gap = self.gap_to(&token);
-        let is_hidden = match gap.contains(char::is_whitespace) {
-            false => !token.starts_a_phrase() || token.looks_random(),
-            true => token.may_stand_apart() && self.clearly_has_value(&token, gap),
+        let is_hidden = match gap {
+            // As in `git push origin password:main`.
+            ":" => token.looks_random(),
+            _ if !gap.contains(char::is_whitespace) => {
+                !token.starts_a_phrase() || token.looks_random()
+            }
+            _ => {
+                self.is_enclosed(&token, gap)
+                    || (token.may_stand_apart() && self.clearly_has_value(&token, gap))
+            }
         };
         is_hidden.then_some(token)
     }
@@ -115,11 +126,15 @@ impl<'a> Place<'a> {
         is_secret(leading(name, REACH, is_in_name)).then_some(token)
     }
 
+    /// In JSON or in a quoted header, where a token is no word of a command however it starts.
+    fn is_enclosed(&self, token: &Token, gap: &str) -> bool {
+        token.is_in_json()
+            || (self.near().ends_with(QUOTES) && !gap.contains(QUOTES) && token.is_before_a_quote())
+    }
+
     fn clearly_has_value(&self, token: &Token, gap: &str) -> bool {
         // In `KEY=Bearer reboot`, the scheme is the value.
         let scheme_is_own_word = || gap.trim_end().contains([' ', '\t', '"', '\'']);
-        let is_quoted_header =
-            || self.near().ends_with(QUOTES) && !gap.contains(QUOTES) && token.is_before_a_quote();
         let is_own_line = || {
             let above = self.near().trim_end_matches([' ', '\t', '-', '"', '\'']);
             let starts_line =
@@ -132,9 +147,7 @@ impl<'a> Place<'a> {
         let is_labelled =
             || past_label(past_quotes(self.after), VALUE_LABELS).is_some() && gap.contains('\n');
         token.looks_random()
-            || token.is_in_json()
             || (token.has_scheme && scheme_is_own_word())
-            || is_quoted_header()
             || is_own_line()
             || is_labelled()
     }
@@ -171,7 +184,8 @@ impl<'a> Token<'a> {
             return None;
         }
         let (text, after) = value.split_at(leading(value, usize::MAX, fits).len());
-        let is_token = text.contains(char::is_alphanumeric);
+        // After `..`, a path can lead anywhere.
+        let is_token = text.contains(char::is_alphanumeric) && !text.contains("..");
         is_token.then_some(Self { text, after, is_quoted, has_scheme: credentials.is_some() })
     }
 
@@ -180,9 +194,14 @@ impl<'a> Token<'a> {
         self.text.starts_with(|c: char| c.is_alphanumeric() || c == '_' || c == '+')
     }
 
+    /// With a dot or a slash it could be a file's name, which would tell its approver something.
     fn looks_random(&self) -> bool {
-        let is_unusual = |c: char| c.is_ascii_digit() || c.is_uppercase();
-        self.text.len() >= RANDOM_BYTES && self.text.contains(is_unusual)
+        let letters = self.text.chars().filter(|c| c.is_alphanumeric());
+        let kinds = Vec::from_iter(letters.map(|c| (c.is_ascii_digit(), c.is_uppercase())));
+        let changes = kinds.windows(2).filter(|pair| pair[0] != pair[1]).count();
+        changes >= RANDOM_CHANGES
+            && self.text.contains(|c: char| c.is_ascii_digit())
+            && !self.text.contains(['.', '/'])
     }
 
     /// As `rm` does in `api_key="rm -rf /"`.

@@ -290,6 +290,14 @@ fn allows(policy: &Policy, facts: &Facts) -> bool {
 
 fn unused_rules(policy: &Policy, history: &[Past]) -> Vec<String> {
     let fired = BTreeSet::from_iter(history.iter().filter_map(|it| policy.decide(&it.facts).rule));
+    // A replay cannot tell what a rule made of the fields that have been redacted since.
+    let hidden = history.iter().filter(|it| is_partly_hidden(&it.facts));
+    let unknown = BTreeSet::from_iter(hidden.map(|it| it.facts.action.tool.as_str()));
+    let is_known =
+        |rule: &str| rule.rsplit_once(':').is_none_or(|(tool, _)| !unknown.contains(tool));
     // With no requests, no rule has had its chance.
-    policy.rules().filter(|rule| !history.is_empty() && !fired.contains(rule)).collect()
+    policy
+        .rules()
+        .filter(|rule| !history.is_empty() && !fired.contains(rule) && is_known(rule))
+        .collect()
 }

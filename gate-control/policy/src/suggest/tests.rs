@@ -241,3 +241,15 @@ fn what_cannot_be_checked_gets_no_rule() {
     history.add(false, 40, "t", json!({"user": "root"})).grant.owner = "another".into();
     assert_eq!(obstacle(&history, &[]), Obstacle::Mixed);
 }
+
+#[test]
+fn a_rule_that_reads_a_redacted_field_is_not_called_unused() {
+    let policy = "[tools.pay]\ntier = 'conditional'\nwhen = 'action.arguments.card == \"test\"'";
+    let unused = |card: &str| {
+        let mut facts = Facts::default();
+        (facts.action.tool, facts.action.arguments) = ("pay".into(), json!({ "card": card }));
+        suggest(policy, &[Past { id: "1".into(), facts, decision: None }], &[], NOW).unwrap().unused
+    };
+    assert_eq!(unused("live"), ["pay:3"]);
+    assert_eq!(unused(REDACTED), [""; 0]);
+}
