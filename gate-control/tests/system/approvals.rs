@@ -194,8 +194,10 @@ fn asking_again_does_not_undo_a_persons_withdrawal_of_an_automatic_call() {
 
     plane.admin().step(&second.id, "withdraw", Value::Null).ok::<Approval>();
 
-    let problem = agent.post("/v1/approvals", json!({ "action": call })).problem();
-    assert_eq!(problem.denial.unwrap().reason, "withdrawn");
+    let denial = || agent.post("/v1/approvals", json!({ "action": call })).problem().denial;
+    assert_eq!(denial().unwrap().reason, "withdrawn");
+    assert_eq!(agent.ask(&action("pay", "1", json!({}))).state, ApprovalState::Pending);
+    assert_eq!(denial().unwrap().reason, "withdrawn");
 }
 
 #[test]

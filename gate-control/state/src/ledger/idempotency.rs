@@ -11,7 +11,7 @@ use model::problem::{Result, refuse};
 
 use super::{Actor, Digest, Header, Idempotency, Ledger, Request, Row, RowKey};
 
-/// What a tree may hold even when all trees together are at their limit.
+/// When all trees together are at their limit, each may still hold an even share, or this many.
 const ASSURED_TREE_KEYS: u64 = 256;
 /// This many of the newest in each pool are kept past their time.
 const ALWAYS_KEPT: usize = 100_000;
@@ -50,7 +50,7 @@ impl Pool {
 
     /// Agents write far more, and none of their writes can take effect twice.
     fn kept_for(self) -> SignedDuration {
-        SignedDuration::from_hours(if self == Self::Agents { 1 } else { 24 })
+        SignedDuration::from_mins(if self == Self::Agents { 10 } else { 24 * 60 })
     }
 }
 
@@ -148,13 +148,15 @@ impl KeptWrites {
     fn check_room(&self, caller: &Actor, times: u64, now: Timestamp) -> Result<()> {
         let (pool, own) = (Pool::of(caller), self.counts.get(caller).copied().unwrap_or(0));
         let all = self.pools[pool as usize].len() as u64;
+        let share = AGENT_IDEMPOTENCY_KEYS.max / self.counts.len().max(1) as u64;
         let limit = match pool {
             // Its entry will forget a key, so the pool does not grow.
             _ if self.surplus(pool, now).is_some() => return Ok(()),
             Pool::Tokens if own >= times * TOKEN_IDEMPOTENCY_KEYS.max => TOKEN_IDEMPOTENCY_KEYS,
             Pool::Agents if own >= times * TREE_IDEMPOTENCY_KEYS.max => TREE_IDEMPOTENCY_KEYS,
             Pool::Agents
-                if own >= ASSURED_TREE_KEYS && all >= times * AGENT_IDEMPOTENCY_KEYS.max =>
+                if own >= share.max(ASSURED_TREE_KEYS)
+                    && all >= times * AGENT_IDEMPOTENCY_KEYS.max =>
             {
                 AGENT_IDEMPOTENCY_KEYS
             }
@@ -264,13 +266,15 @@ mod tests {
         run(&mut ledger, &end_sub(4)).unwrap();
         assert_eq!(ledger.earlier_write(Some(key(4))), Ok(None));
         run(&mut ledger, &delegate("c", 5)).unwrap();
-        fill(&mut ledger, "b", FIRST + 2 * most, ASSURED_TREE_KEYS);
+        fill(&mut ledger, "b", FIRST + 2 * most, most / 2);
+        run(&mut ledger, &delegate("b", 8)).unwrap();
+        fill(&mut ledger, "b", FIRST + 3 * most, most / 4);
         let refusal = run(&mut ledger, &delegate("b", 6)).unwrap_err();
         assert!(refusal.message.contains(AGENT_IDEMPOTENCY_KEYS.name), "{refusal}");
 
-        let (an_hour_on, kept) = (START + Pool::Agents.kept_for(), ledger.writes.by_key.len());
-        assert!(ledger.execute(&delegate("a", 7), an_hour_on).is_err());
-        ledger.execute(&delegate("a", 7), an_hour_on + SignedDuration::from_secs(1)).unwrap();
+        let (time_up, kept) = (START + Pool::Agents.kept_for(), ledger.writes.by_key.len());
+        assert!(ledger.execute(&delegate("a", 7), time_up).is_err());
+        ledger.execute(&delegate("a", 7), time_up + SignedDuration::from_secs(1)).unwrap();
         assert!(ledger.writes.by_key.len() < kept);
     }
 }

@@ -123,11 +123,13 @@ impl Ledger {
             let message = "the last request for this call is no longer kept, and it may have run";
             return Err(denied("already_claimed", false, message.to_owned()));
         }
+        let mut calls = self.approvals.calls(grant, &asking.text.call_id);
+        let withdrawn = calls.find(|it| it.is_withdrawn_by_a_person());
         match earlier {
             Some(earlier) if earlier.may_have_run() => return Err(earlier.denial()),
             // Or the agent could undo a withdrawal just by asking again.
-            Some(earlier) if earlier.is_withdrawn_by_a_person() && asking.ruling.ask.is_none() => {
-                return Err(earlier.denial());
+            _ if let Some(withdrawn) = withdrawn.filter(|_| asking.ruling.ask.is_none()) => {
+                return Err(withdrawn.denial());
             }
             Some(earlier) if earlier.state.is_open() => {
                 changes.push(earlier.event(ApprovalStep::Voided).into());
