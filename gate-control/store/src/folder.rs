@@ -52,6 +52,10 @@ impl Folder {
         self.path.join("head")
     }
 
+    pub(crate) fn revoked_tokens(&self) -> PathBuf {
+        self.path.join("revoked-tokens")
+    }
+
     pub fn token(&self, name: &str) -> PathBuf {
         self.path.join(format!("{name}.token"))
     }

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use state::ledger::{Digest, Ledger};
 
 use super::{Head, Result, Storage, StoreError, StoreIdentity};
+use crate::Folder;
+use crate::revoked_tokens::RevokedTokens;
 
 /// Padded to this, so that each write replaces the last within one sector, and needs no new room.
 const NOTE_BYTES: usize = 256;
@@ -25,6 +27,7 @@ pub struct KnownHead(Arc<Mutex<State>>);
 struct State {
     note: Option<Note>,
     path: Option<PathBuf>,
+    revoked: Option<RevokedTokens>,
     has_warned: bool,
 }
 
@@ -39,11 +42,13 @@ struct Note {
 
 impl KnownHead {
     /// Call before the store is opened, since that could damage a file that has replaced it.
-    pub fn read(path: PathBuf) -> Result<Self> {
+    pub(crate) fn read(folder: &Folder) -> Result<Self> {
+        let path = folder.known_head();
         let note: Option<Note> = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             bytes => match bytes?.as_slice() {
-                [] => None,
+                // A loss of power can leave a new file with its length and no content.
+                bytes if bytes.iter().all(|byte| *byte == 0) => None,
                 bytes => serde_json::from_slice(bytes).map_err(|_| {
                     StoreError::Damaged(format!("{} cannot be read", path.display()))
                 })?,
@@ -52,7 +57,8 @@ impl KnownHead {
         if note.is_some_and(|note| note.was_replaced) {
             return Err(StoreError::Replaced);
         }
-        Ok(Self(Arc::new(Mutex::new(State { note, path: Some(path), has_warned: false }))))
+        let revoked = Some(RevokedTokens::read(&folder.revoked_tokens())?);
+        Ok(Self(Arc::new(Mutex::new(State { note, path: Some(path), revoked, has_warned: false }))))
     }
 
     /// Refuses the ledger that was just loaded from `store`, unless it has all that was known.
@@ -69,12 +75,15 @@ impl KnownHead {
         goes_on.then_some(()).ok_or(StoreError::WentBack(known.revision))
     }
 
-    /// `head` must be durable, in a store that has passed [`Self::check`].
-    pub fn advance(&self, identity: StoreIdentity, (revision, hash): Head) {
-        let note = Some(Note { identity, revision, hash, was_replaced: false });
+    /// `ledger` is the state at `head`, which is durable in a store that has passed [`Self::check`].
+    pub fn advance(&self, ledger: &Ledger, (revision, hash): Head) {
+        let note =
+            Some(Note { identity: StoreIdentity::of(ledger), revision, hash, was_replaced: false });
         let state = &mut *self.lock();
         if std::mem::replace(&mut state.note, note) != note {
             state.save();
+            let noted = state.revoked.as_mut().map_or(Ok(()), |revoked| revoked.follow(ledger));
+            state.warn_once(noted);
         }
     }
 
@@ -93,13 +102,17 @@ impl KnownHead {
 }
 
 impl State {
-    /// A failure costs no gate its lease, since this process still knows the head.
     fn save(&mut self) {
-        if let Some((note, path)) = self.note.zip(self.path.as_deref())
-            && let Err(error) = note.write(path)
+        let saved = self.note.zip(self.path.as_deref()).map_or(Ok(()), |(note, it)| note.write(it));
+        self.warn_once(saved);
+    }
+
+    /// A failure costs no gate its lease, since this process still knows all that it could not note.
+    fn warn_once(&mut self, outcome: io::Result<()>) {
+        if let Err(error) = outcome
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            tracing::warn!(%error, ?path, "cannot note the log's head; a restart may miss a rollback");
+            tracing::warn!(%error, "cannot write to the data folder; a restart may miss a rollback");
         }
     }
 }

@@ -16,6 +16,7 @@ mod identity;
 mod known_head;
 mod life_cycle;
 pub mod records;
+mod revoked_tokens;
 mod seal;
 mod sqlite;
 mod storage;
@@ -26,7 +27,7 @@ use self::error::Result;
 pub use self::error::StoreError;
 pub use self::etcd_options::{EtcdLogin, EtcdOptions};
 pub use self::folder::Folder;
-pub use self::identity::StoreIdentity;
+use self::identity::StoreIdentity;
 pub use self::known_head::KnownHead;
 pub use self::life_cycle::{
     Location, OpenError, OpenStore, Restored, lock, restore, restore_to_etcd,

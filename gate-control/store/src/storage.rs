@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use state::ledger::{Digest, Entry, Ledger, Row, RowKey, Stage};
-use state::plane::ReceiptRecord;
+use state::plane::{ReceiptRecord, Room};
 
 use super::{Head, Result, Sealed, StoreError};
 
@@ -65,9 +65,9 @@ pub trait Storage: Debug {
     /// Removes what copies of erased text remain. Called after every step.
     fn scrub(&mut self) -> Result<()>;
 
-    /// False once the room that is left is kept for stops. A shared store keeps none.
-    fn has_room(&mut self) -> bool {
-        true
+    /// What there is still room for. A shared store keeps no reserve.
+    fn room(&mut self) -> Room {
+        Room::Plenty
     }
 
     /// Forgets what it has cached of its files. Called before each load that follows a failure.

@@ -67,6 +67,33 @@ fn token_revoked_after_the_backup_stays_revoked() {
 }
 
 #[test]
+fn token_stays_revoked_though_the_backup_was_moved_over_the_store() {
+    let mut plane = Plane::start(SHORT_LEASE);
+    let leaked = plane.admin().create_token("leaked", "admin");
+    back_up(&plane);
+    plane.admin().write("/v1/tokens/leaked/revoke", json!({}));
+    plane.kill();
+    fs::copy(plane.path("backup"), plane.database()).unwrap();
+
+    run(&mut restore(&plane)).succeeds();
+    plane.restart();
+
+    assert_eq!(plane.caller(&leaked).get("/v1/whoami").code(), Code::Unauthenticated);
+}
+
+#[test]
+fn store_that_was_not_closed_is_restored_with_its_last_writes() {
+    let mut plane = Plane::start(SHORT_LEASE);
+    plane.admin().create("agent");
+    plane.kill();
+
+    let mut restore = haltgate();
+    restore.args(["restore", "--json", "--data"]).arg(plane.path("new")).arg(plane.database());
+
+    assert_eq!(run(&mut restore).json()["grants"], 1);
+}
+
+#[test]
 fn restore_waits_out_a_lease_that_only_the_lost_store_knew() {
     let mut plane = Plane::start(SHORT_LEASE);
     back_up(&plane);

@@ -106,9 +106,30 @@ fn checkpoint_by_another_program_is_no_rollback() {
     other.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
     drop(other);
 
-    wait_until("a write", || plane.admin().post("/v1/fleet/resume", json!({})).is_success());
+    plane.admin().write("/v1/fleet/resume", json!({}));
+
+    assert!(!plane.log().contains("the store failed"), "{}", plane.log());
+    assert_eq!(refusal(&plane.gate("gate"), &key), Some(Reason::Revoked));
+}
+
+#[test]
+fn folder_that_is_away_for_a_while_is_served_again() {
+    let (plane, key) = with_a_revoked_key();
+    fs::rename(plane.data(), plane.path("away")).unwrap();
+    wait_until("the failure", || plane.log().contains("the store failed"));
+
+    fs::rename(plane.path("away"), plane.data()).unwrap();
 
     assert_eq!(refusal(&plane.gate("gate"), &key), Some(Reason::Revoked));
+}
+
+#[test]
+fn head_that_a_loss_of_power_left_blank_is_no_damage() {
+    let (mut plane, _) = with_a_revoked_key();
+    plane.kill();
+    fs::write(plane.data().join("head"), [0; 257]).unwrap();
+    plane.restart();
+    assert_eq!(plane.admin().show("agent").state, State::Revoked);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use driver::Settings;
 use jiff::{SignedDuration, Timestamp};
 use state::ledger::fixtures::START;
 use state::ledger::{Entry, Event};
+use state::plane::Room;
 use store::KnownHead;
 
 use super::disk::Disk;
@@ -128,7 +129,7 @@ impl World {
 
     pub(super) fn check_append(&mut self, server: usize, entries: &[Entry]) {
         assert!(!self.is_rolled_back(), "server-{server} serves a store that has gone back");
-        if self.servers[server].is_short_of_room {
+        if self.servers[server].room != Room::Plenty {
             self.trace.count_if(entries.iter().any(Entry::is_stop), Seen::StopStoredInReserve);
             let enrols = |event: &Event| matches!(event, Event::GateEnrolled { .. });
             for entry in entries {

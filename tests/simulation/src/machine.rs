@@ -10,7 +10,7 @@ use corosensei::Yielder;
 use driver::{Driver, Host, Input, Job, Progress, Settings, Traffic};
 use state::ledger::fixtures::assert_same;
 use state::ledger::{Digest, Entry, Ledger, Row, RowKey};
-use state::plane::{Now, ReceiptRecord, SessionId};
+use state::plane::{Now, ReceiptRecord, Room, SessionId};
 use store::{Appended, Head, PeerEvent, Sealed, Storage, StoreError};
 
 use super::injection::{Injection, Site};
@@ -304,7 +304,7 @@ impl Storage for Machine<'_> {
         if self.is_shared() {
             return Ok(());
         }
-        assert!(!self.server().is_short_of_room, "a snapshot took the room of stops");
+        assert!(self.server().room == Room::Plenty, "a snapshot took the room of stops");
         self.write([Site::BeforeSnapshot, Site::AfterSnapshot], |world| {
             world.disk.snapshot(rows);
             trace!(world, "store: snapshot at {}", world.disk.snapshot_at());
@@ -327,11 +327,16 @@ impl Storage for Machine<'_> {
         Ok(())
     }
 
-    fn has_room(&mut self) -> bool {
+    fn room(&mut self) -> Room {
         let world = &mut *self.world();
-        let is_short = !world.is_shared() && world.now < world.deployment.short_of_room_until;
-        world.servers[self.number].is_short_of_room = is_short;
-        !is_short
+        // A shortage gets worse towards its end.
+        let room = match world.deployment.short_of_room_until.saturating_sub(world.now) {
+            left if left == 0 || world.is_shared() => Room::Plenty,
+            left if left > world.deployment.lease() => Room::StopsAndDeadlines,
+            _ => Room::Stops,
+        };
+        world.servers[self.number].room = room;
+        room
     }
 
     fn is_shared(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use driver::{Directory, EarlyHolds, Job, Settings, Traffic};
 use gate_core::protocol::Instant;
-use state::plane::{Now, SessionId};
+use state::plane::{Now, Room, SessionId};
 use store::{KnownHead, PeerEvent};
 
 use super::deployment::Swap;
@@ -25,7 +25,7 @@ pub(super) struct Server {
     /// Its file, which outlives the process.
     pub(super) known: KnownHead,
     /// What the store last told it.
-    pub(super) is_short_of_room: bool,
+    pub(super) room: Room,
     pub(super) injections: Vec<PlannedInjection>,
     /// The last revision that the store has shown it.
     pub(super) head: u64,

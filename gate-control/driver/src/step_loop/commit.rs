@@ -2,7 +2,7 @@
 
 use state::ledger::{Entry, Event};
 use state::plane::{Now, Plane};
-use store::{Appended, Head, Storage, StoreError, StoreIdentity};
+use store::{Appended, Head, Storage, StoreError};
 
 use super::{Result, StepLoop};
 
@@ -81,7 +81,7 @@ impl StepLoop {
 
     fn advance_to(&mut self, head: Head) {
         self.head = head;
-        self.known.advance(StoreIdentity::of(self.plane.ledger()), head);
+        self.known.advance(self.plane.ledger(), head);
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use gate_protocol::{Instant, wire};
 use state::ledger::{Entry, Ledger, Request};
-use state::plane::{FeedLimits, Now, Plane, ResumeCheck, SessionId, WaitId};
+use state::plane::{FeedLimits, Now, Plane, ResumeCheck, Room, SessionId, WaitId};
 use store::{Head, KnownHead, Storage, StoreError};
 
 use self::commit::Freshness;
@@ -272,18 +272,21 @@ impl StepLoop {
     }
 
     fn note_room(&mut self, store: &mut dyn Storage) {
-        match (self.plane.has_room, store.has_room()) {
-            (true, false) => {
+        let room = store.room();
+        match room {
+            _ if std::mem::replace(&mut self.plane.room, room) == room => {}
+            Room::Plenty => tracing::info!("the disk has room again"),
+            Room::StopsAndDeadlines => {
                 tracing::error!("the disk is full; only stops are stored until it has room")
             }
-            (false, true) => tracing::info!("the disk has room again"),
-            _ => return,
+            Room::Stops => tracing::error!(
+                "the disk is full and its reserve is low; only stops are stored, and gates deny once a grant's deadline passes"
+            ),
         }
-        self.plane.has_room = !self.plane.has_room;
     }
 
     fn snapshot(&mut self, store: &mut dyn Storage) -> Result<()> {
-        if !self.plane.has_room {
+        if self.plane.room != Room::Plenty {
             return Ok(());
         }
         self.snapshot_at = self.head.0;

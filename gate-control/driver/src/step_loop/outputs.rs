@@ -6,7 +6,7 @@ use gate_protocol::Instant;
 use model::api::{Code, Outcome};
 use model::problem;
 use state::ledger::Entry;
-use state::plane::{Dismissal, Now, Output, ReceiptRecord, WaitId, Written};
+use state::plane::{Dismissal, Now, Output, ReceiptRecord, Room, WaitId, Written};
 use store::{Storage, StoreError};
 
 use super::{Result, StepLoop};
@@ -101,7 +101,11 @@ impl StepLoop {
                     receipts.completed.push((id, record));
                 }
                 Output::Impact(gate, impact) => {
-                    if impact.revision <= self.head.0 && self.may_update(impact.revision) {
+                    let is_known = impact.revision <= self.head.0;
+                    if is_known
+                        && self.may_update(impact.revision)
+                        && self.plane.room != Room::Stops
+                    {
                         self.late_impacts.note(gate, impact);
                     }
                 }

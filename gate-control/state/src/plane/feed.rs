@@ -74,6 +74,7 @@ impl Plane {
         for (&id, session) in &mut self.sessions {
             let mut send = |frame| self.outputs.push_back(Output::Send(id, frame));
             let wants_lease = session.heartbeat.is_some()
+                && !self.is_overdue
                 && session.is_latest
                 && self.ledger.is_enrolled(session.gate);
             session.behind |= session.sent < self.awaited

@@ -4,7 +4,7 @@ use gate_protocol::Instant;
 use model::api::ImportRow;
 use model::problem::{Result, refuse};
 
-use super::{Now, Plane, Written};
+use super::{Now, Plane, Room, Written};
 use crate::ledger::{Digest, Entry, Event, Request};
 
 /// The most grants that one step of an import handles, so that it delays no heartbeat or stop.
@@ -76,7 +76,7 @@ impl Plane {
             Importer::Peer { until } => now >= until,
         };
         is_unattended
-            && self.has_room
+            && self.room == Room::Plenty
             && self.ledger.tree().staged().len() > 0
             && self
                 .sessions

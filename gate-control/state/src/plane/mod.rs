@@ -55,6 +55,18 @@ pub struct Now {
     pub wall: Timestamp,
 }
 
+/// What the store has room for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Room {
+    #[default]
+    Plenty,
+    /// Operators' stops, deadlines and starts. Leases go on, but no gate is enrolled and no token is
+    /// lent.
+    StopsAndDeadlines,
+    /// So little that a deadline is logged only with the next stop.
+    Stops,
+}
+
 /// A write that has been applied, in this step or an earlier one.
 #[derive(Clone, Copy, Debug)]
 pub struct Written {
@@ -90,9 +102,9 @@ pub struct Plane {
     /// This replica's own, until its start is logged.
     starting: Option<Duration>,
     feed_limits: FeedLimits,
-    /// Without it, the log takes only operators' stops, deadlines and starts. Leases go on, but no
-    /// gate is enrolled and no token is lent.
-    pub has_room: bool,
+    pub room: Room,
+    /// Whether a grant's deadline has passed that there was no room to log. No lease is then granted.
+    is_overdue: bool,
     /// When every lease from before the latest start has run out.
     inherited_fence: Instant,
     /// Gates are sent at least this revision at once, because a write waits for them.
@@ -136,7 +148,8 @@ impl Plane {
             lease,
             starting: Some(lease),
             feed_limits,
-            has_room: true,
+            room: Room::Plenty,
+            is_overdue: false,
             inherited_fence,
             awaited: 0,
             sessions: BTreeMap::new(),
@@ -195,14 +208,18 @@ impl Plane {
 
     /// Does what has fallen due, and returns the entries to append.
     pub fn prepare(&mut self, now: Now) -> Vec<Entry> {
-        self.record_due(now);
+        if self.room != Room::Stops {
+            self.record_due(now);
+        }
+        self.is_overdue =
+            self.ledger.tree().timers().next().is_some_and(|(due, _)| due <= now.wall);
         if self.starting.is_none()
             && self.ledger.meta().longest_lease_ms > millis(self.lease)
             && now.clock >= self.inherited_fence
         {
             self.record(now, [Event::LeaseSettled]);
         }
-        if self.has_room {
+        if self.room == Room::Plenty {
             self.review_roster(now);
             self.record_orphans(now);
             self.advance_import(now);
@@ -245,13 +262,14 @@ impl Plane {
         let timer = self
             .ledger
             .next_due()
+            .filter(|_| self.room != Room::Stops)
             .map(|due| due.duration_since(now.wall).try_into().unwrap_or_default());
         let fences = self.waits.values().map(|wait| wait.review_at.since(now.clock));
         fences.chain(timer).fold(TICK, Duration::min)
     }
 
     fn check_room(&self) -> Result<()> {
-        if !self.has_room {
+        if self.room != Room::Plenty {
             refuse!(
                 Unavailable,
                 "the control plane's disk is full, and the room that is left is kept for \

@@ -139,7 +139,7 @@ fn a_store_that_was_rolled_back_is_not_followed() {
     let (kv, old_head) = (fixture.engine.kv(), fixture.head);
     fixture.write(numbered(0..2));
     let known = KnownHead::default();
-    known.advance(StoreIdentity::of(&fixture.ledger), fixture.head);
+    known.advance(&fixture.ledger, fixture.head);
     let refusal = |store: &Etcd| known.check(store, &store.load().unwrap().0).unwrap_err();
     let rollback = put(kv.keys.head(), format::encode_head(old_head).unwrap());
     kv.write_if(&[], vec![rollback]).unwrap();

@@ -28,7 +28,7 @@ pub(super) fn join(folder: &Folder, options: &EtcdOptions) -> Result<(Etcd, Know
         _ => return Err(OpenError::NotInEtcd(folder.path().to_owned())),
     };
     settled.map_err(unusable(options))?;
-    Ok((store, KnownHead::read(folder.known_head()).map_err(unusable(options))?))
+    Ok((store, KnownHead::read(folder).map_err(unusable(options))?))
 }
 
 pub(super) fn unusable(options: &EtcdOptions) -> impl Fn(StoreError) -> OpenError {

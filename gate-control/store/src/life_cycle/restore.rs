@@ -13,6 +13,7 @@ use state::plane::with_drift;
 
 use super::OpenError;
 use super::start::{finish, history_now, issue_token, lock};
+use crate::revoked_tokens::RevokedTokens;
 use crate::{EtcdOptions, Folder, Head, Sqlite, Storage, StoreError};
 
 /// What [`restore`] did.
@@ -80,7 +81,8 @@ fn prepare(backup: &Path, data: &Path) -> Result<(Folder, u64, Restored), OpenEr
     let draft = folder.restoring();
     let copied = Folder::blank(&draft).and_then(|mut file| io::copy(&mut source, &mut file));
     copied.map_err(|error| unusable(error.into()))?;
-    let (store, mut ledger, head) = load_verified(&draft).map_err(|error| {
+    let loaded = Sqlite::copy_wal(backup, &draft).and_then(|()| load_verified(&draft));
+    let (store, mut ledger, head) = loaded.map_err(|error| {
         _ = Folder::discard(&draft);
         OpenError::at(backup, error)
     })?;
@@ -94,7 +96,8 @@ fn prepare(backup: &Path, data: &Path) -> Result<(Folder, u64, Restored), OpenEr
     let lease = leases.chain(folder.noted_lease()).max().unwrap_or_default();
 
     let mut events = vec![Event::Restored { history }];
-    let (revoked, live) = sort_tokens(&ledger, current.as_ref());
+    let noted = RevokedTokens::read(&folder.revoked_tokens()).map_err(|it| unusable(it.into()))?;
+    let (revoked, live) = sort_tokens(&ledger, current.as_ref(), &noted);
     events.extend(revoked.iter().map(|token| Event::TokenRevoked { token: token.name.clone() }));
     let held = fs::read_to_string(folder.token("admin")).ok().map(|token| Digest::of(token.trim()));
     let mut admin_token = None;
@@ -115,14 +118,18 @@ fn prepare(backup: &Path, data: &Path) -> Result<(Folder, u64, Restored), OpenEr
     Ok((folder, history, Restored { grants, tokens, admin_token, replaced: None }))
 }
 
-/// The backup's live tokens: those that `current` has since revoked, and the rest.
+/// The backup's live tokens: those that are known to have been revoked since, and the rest.
 fn sort_tokens<'a>(
     backup: &'a Ledger,
     current: Option<&Ledger>,
+    noted: &RevokedTokens,
 ) -> (Vec<&'a Token>, Vec<&'a Token>) {
     let now = || current.into_iter().flat_map(Ledger::tokens);
     let live = backup.tokens().filter(|token| !token.revoked);
-    live.partition(|token| now().any(|same| same.digest == token.digest && same.revoked))
+    live.partition(|token| {
+        noted.contains(&token.digest)
+            || now().any(|same| same.digest == token.digest && same.revoked)
+    })
 }
 
 fn load_verified(path: &Path) -> Result<(Sqlite, Ledger, Head), StoreError> {

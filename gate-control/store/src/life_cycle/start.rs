@@ -39,7 +39,7 @@ pub(super) fn open(folder: &Folder) -> Result<(Sqlite, KnownHead), OpenError> {
     // One left by a crash could hold text that is later erased.
     Folder::discard(&folder.backup()).map_err(|error| OpenError::at(folder.path(), error))?;
     let unusable = |error| OpenError::at(&folder.store(), error);
-    let known = KnownHead::read(folder.known_head()).map_err(unusable)?;
+    let known = KnownHead::read(folder).map_err(unusable)?;
     Ok((Sqlite::serve(&folder.store()).map_err(unusable)?, known))
 }
 

@@ -12,6 +12,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rusqlite::Connection;
+use state::plane::Room;
 
 use crate::{Folder, Result, StoreError};
 
@@ -40,11 +41,16 @@ impl Files {
     /// Refuses a backup that lies beside another store's write-ahead log, which SQLite would replay
     /// into it. Call only while this process has the database closed, or it would lose its locks.
     pub(super) fn check_pairing(database: &Path) -> Result<()> {
-        let mut header = Vec::new();
-        File::open(database)?.take(WRITE_VERSION_AT as u64 + 1).read_to_end(&mut header)?;
-        let has_never_had_a_wal = header.get(WRITE_VERSION_AT) == Some(&1);
-        let has_wal = fs::metadata(wal_of(database)).is_ok_and(|wal| wal.len() > 0);
-        if has_never_had_a_wal && has_wal { Err(StoreError::Replaced) } else { Ok(()) }
+        let is_foreign = has_wal(database) && !may_have_a_wal(database)?;
+        if is_foreign { Err(StoreError::Replaced) } else { Ok(()) }
+    }
+
+    /// A store that was not closed has its last writes in its write-ahead log, so a copy needs that too.
+    pub(super) fn copy_wal(from: &Path, to: &Path) -> Result<()> {
+        if has_wal(from) && may_have_a_wal(from)? {
+            fs::copy(wal_of(from), wal_of(to))?;
+        }
+        Ok(())
     }
 
     /// `db` has that database open.
@@ -66,20 +72,21 @@ impl Files {
         files.note_write(db).map(|()| files)
     }
 
-    /// Call before each use of the store.
-    pub(super) fn check(&mut self) -> Result<()> {
+    /// Whether the write-ahead log is as this process left it. Call before each use of the store.
+    pub(super) fn is_wal_unchanged(&mut self) -> Result<bool> {
         self.check_database()?;
-        let is_in_place = look_again(&wal_of(&self.database), &self.wal.metadata()?)?.is_some();
-        if !is_in_place || self.read_last_frame() != self.last_frame {
-            let cause = "another program has changed its write-ahead log";
-            return Err(StoreError::Damaged(cause.to_owned()));
-        }
-        Ok(())
+        let wal = self.wal.metadata()?;
+        let is_in_place = fs::metadata(wal_of(&self.database)).is_ok_and(|it| is_same(&it, &wal));
+        Ok(is_in_place && self.read_last_frame() == self.last_frame)
     }
 
+    /// A file that is missing may come back, so that is only an outage.
     pub(super) fn check_database(&mut self) -> Result<()> {
-        let found = look_again(&self.database, &self.seen)?;
-        self.seen = found.filter(|it| it.len() >= self.seen.len()).ok_or(StoreError::Replaced)?;
+        let found = fs::metadata(&self.database)?;
+        if !is_same(&found, &self.seen) || found.len() < self.seen.len() {
+            return Err(StoreError::Replaced);
+        }
+        self.seen = found;
         Ok(())
     }
 
@@ -89,19 +96,25 @@ impl Files {
         self.used = WAL_HEADER_BYTES + frames * self.frame_bytes;
         (self.allocated, self.last_frame) = (self.wal.metadata()?.len(), self.read_last_frame());
         self.keep_reserve();
-        self.check()
+        let changed =
+            || StoreError::Damaged("another program has changed its write-ahead log".into());
+        self.is_wal_unchanged()?.then_some(()).ok_or_else(changed)
     }
 
-    /// Returns whether the whole reserve is there. A file system that cannot keep one counts as so.
-    pub(super) fn keep_reserve(&mut self) -> bool {
+    /// Returns how much of the reserve is there. A file system that cannot keep one counts as roomy.
+    pub(super) fn keep_reserve(&mut self) -> Room {
         if self.allocated < self.used + RESERVE_BYTES {
             let wanted = self.used + 2 * RESERVE_BYTES;
             match allocate(&self.wal, wanted).map_err(|error| error.kind()) {
-                Err(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => return false,
+                Err(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {}
                 _ => self.allocated = wanted,
             }
         }
-        true
+        match self.allocated.saturating_sub(self.used) {
+            RESERVE_BYTES.. => Room::Plenty,
+            left if left >= RESERVE_BYTES / 2 => Room::StopsAndDeadlines,
+            _ => Room::Stops,
+        }
     }
 
     fn read_last_frame(&self) -> Option<[u8; FRAME_HEADER_BYTES]> {
@@ -114,12 +127,19 @@ fn wal_of(database: &Path) -> PathBuf {
     Folder::beside(database, "-wal")
 }
 
-/// The file at `path` as it is now, if it is still the `known` one.
-fn look_again(path: &Path, known: &Metadata) -> io::Result<Option<Metadata>> {
-    match fs::metadata(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        found => Ok(Some(found?).filter(|it| (it.dev(), it.ino()) == (known.dev(), known.ino()))),
-    }
+fn has_wal(database: &Path) -> bool {
+    fs::metadata(wal_of(database)).is_ok_and(|wal| wal.len() > 0)
+}
+
+/// A backup has never had one.
+fn may_have_a_wal(database: &Path) -> io::Result<bool> {
+    let mut header = Vec::new();
+    File::open(database)?.take(WRITE_VERSION_AT as u64 + 1).read_to_end(&mut header)?;
+    Ok(header.get(WRITE_VERSION_AT) != Some(&1))
+}
+
+fn is_same(one: &Metadata, other: &Metadata) -> bool {
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
 /// Through the C library, like SQLite's own writes, so that a test can stand in for the disk.

@@ -17,6 +17,7 @@ use state::ledger::{ApprovalId, Details, Digest, Entry, GrantId};
 
 use self::files::Files;
 use super::{FORMAT, Result, Sealed, StoreError, seal};
+use crate::{Head, Storage};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Halt");
 const INSERT_TEXT: &str = "INSERT INTO texts VALUES (NULL, ?1, ?2, ?3, ?4, ?5)";
@@ -36,6 +37,8 @@ pub struct Sqlite {
     db: Connection,
     /// Present in a store that is being served.
     files: Option<Files>,
+    /// Where its last append left the log.
+    head: Head,
     /// Set while the write-ahead log may still hold text that has been erased.
     scrub_at: Option<Instant>,
     /// Whether a commit waits for the disk.
@@ -70,6 +73,11 @@ impl Sqlite {
         Ok(Self { files: Some(Files::watch(path, &store.db)?), ..store })
     }
 
+    /// Completes a copy of the file `from`, if that is a store which was not closed.
+    pub(crate) fn copy_wal(from: &Path, to: &Path) -> Result<()> {
+        Files::copy_wal(from, to)
+    }
+
     /// Copies the store at `from`, as it was at one instant, into an empty file. Writes go on.
     pub fn copy(from: &Path, to: &Path) -> Result<()> {
         let db = connect(from, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
@@ -82,8 +90,16 @@ impl Sqlite {
         self.db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))
     }
 
+    /// Another program may checkpoint the write-ahead log, which changes nothing that it holds. Only a
+    /// new connection can tell that from a rollback.
     fn check_files(&mut self) -> Result<()> {
-        self.files.as_mut().map_or(Ok(()), Files::check)
+        if !self.files.as_mut().map_or(Ok(true), Files::is_wal_unchanged)? {
+            let head = self.head;
+            self.reopen()?;
+            self.head = head;
+            check_head(&self.db, head)?;
+        }
+        Ok(())
     }
 
     fn note_write(&mut self) -> Result<()> {
@@ -108,7 +124,13 @@ impl Sqlite {
     fn configure(db: Connection) -> Result<Self> {
         db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;")?;
         // The last run may have died between an erasure and its scrub.
-        Ok(Self { db, files: None, scrub_at: Some(Instant::now()), is_syncing: true })
+        Ok(Self {
+            db,
+            files: None,
+            head: Head::default(),
+            scrub_at: Some(Instant::now()),
+            is_syncing: true,
+        })
     }
 
     fn first_after(&self, revision: u64) -> Result<Option<Sealed>> {
@@ -163,6 +185,16 @@ fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     // A store that is dropped has failed or been refused, and its files are left as they are.
     db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     Ok(db)
+}
+
+fn check_head(db: &Connection, head: Head) -> Result<()> {
+    let last = "SELECT revision, hash FROM log ORDER BY revision DESC LIMIT 1";
+    let found =
+        db.prepare_cached(last)?.query_row([], |row| Ok((row.get(0)?, Digest(row.get(1)?))));
+    if found.optional()?.unwrap_or_default() != head {
+        return Err(StoreError::Damaged("another program has changed the log".to_owned()));
+    }
+    Ok(())
 }
 
 fn insert(transaction: &Transaction<'_>, entry: &Entry, sealed: &Sealed) -> Result<()> {

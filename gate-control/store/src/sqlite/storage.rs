@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use state::ledger::{Digest, Entry, Ledger, Row, RowKey};
-use state::plane::ReceiptRecord;
+use state::plane::{ReceiptRecord, Room};
 
-use super::{Files, Sqlite, clamp, erase, insert};
+use super::{Files, Sqlite, check_head, clamp, erase, insert};
 use crate::{
     Appended, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, Storage, StoreError, records, seal,
 };
@@ -47,14 +47,9 @@ impl Storage for Sqlite {
     }
 
     fn append(&mut self, mut head: Head, entries: &[Entry]) -> Result<Appended> {
+        self.head = head;
         let transaction = self.begin(!entries.is_empty())?;
-        let last = "SELECT revision, hash FROM log ORDER BY revision DESC LIMIT 1";
-        let found = transaction
-            .prepare_cached(last)?
-            .query_row([], |row| Ok((row.get(0)?, Digest(row.get(1)?))));
-        if found.optional()?.unwrap_or_default() != head {
-            return Err(StoreError::Damaged("another program has changed the log".to_owned()));
-        }
+        check_head(&transaction, head)?;
         let mut has_erased = false;
         for entry in entries {
             let sealed = Sealed::new(entry, head.1)?;
@@ -67,6 +62,7 @@ impl Storage for Sqlite {
             self.scrub_at = Some(Instant::now());
         }
         committed?;
+        self.head = head;
         if !entries.is_empty() {
             self.note_write()?;
             self.scrub()?;
@@ -172,7 +168,7 @@ impl Storage for Sqlite {
         Ok(())
     }
 
-    fn has_room(&mut self) -> bool {
-        self.files.as_mut().is_none_or(Files::keep_reserve)
+    fn room(&mut self) -> Room {
+        self.files.as_mut().map_or(Room::Plenty, Files::keep_reserve)
     }
 }
