@@ -95,11 +95,11 @@ impl Directory {
     /// The role of a live token, and the share of anyone who is listed.
     pub(super) fn find(&self, credential: &Digest) -> Option<(Option<Role>, Arc<Share>)> {
         let mut listing = self.lock();
-        let (role, party) = match listing.tokens.get(credential) {
+        let (role, caller) = match listing.tokens.get(credential) {
             Some(&role) => (role, CallerId::Token(*credential)),
             None => (None, CallerId::Tree(*listing.keys.get(&credential.prefix())?)),
         };
-        Some((role, Arc::clone(listing.shares.entry(party).or_default())))
+        Some((role, Arc::clone(listing.shares.entry(caller).or_default())))
     }
 
     fn lock(&self) -> MutexGuard<'_, Listing> {

@@ -118,7 +118,7 @@ impl<S: Storage> Driver<S> {
         tracing::error!(%error, "the store failed; gates will deny everything until it recovers");
         let flow = if steps.is_stopping() { Break(()) } else { Continue(()) };
         self.deferred = steps.deferred_stops();
-        // Dropping the run ends every stream.
+        // Dropping the step loop ends every stream.
         self.fail(&error, None, host.now());
         self.early_holds.abandon_all();
         flow

@@ -122,7 +122,7 @@ impl Drop for EarlyHold {
     }
 }
 
-/// A conditional stop is not announced, since it is meant to do nothing if its condition fails.
+/// A conditional stop gets no early hold, since it is meant to do nothing if its condition fails.
 ///
 /// A rotation that keeps its permits holds them too: a hold ends no request, and nothing narrower
 /// keeps the old key out until the commit.

@@ -91,7 +91,7 @@ impl Handle {
     }
 
     /// The same for every secret of one caller.
-    pub fn party(&self) -> usize {
+    pub fn caller(&self) -> usize {
         Arc::as_ptr(&self.share).addr()
     }
 
@@ -214,7 +214,7 @@ impl Handle {
         change: impl Fn(&mut Plane, Now) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, mut answer) = mpsc::channel(1);
-        self.submit(Job::Change(Box::new(move |plane, now| {
+        self.submit(Job::PlaneEdit(Box::new(move |plane, now| {
             let (outcome, reply) = (change(plane, now), reply.clone());
             Box::new(move |committed| _ = reply.try_send(committed.and(outcome)))
         })))

@@ -14,14 +14,14 @@ use super::view::View;
 pub type Reply = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// It runs again whenever another replica appends first, and only its last reply is called.
-pub type Change = Box<dyn FnMut(&mut Plane, Now) -> Reply + Send>;
+pub type PlaneEdit = Box<dyn FnMut(&mut Plane, Now) -> Reply + Send>;
 type WriteReply = Box<dyn FnOnce(Result<Committed<'_>>) + Send>;
 pub type Read = Box<dyn FnOnce(&View<'_>) + Send>;
 
 #[expect(missing_debug_implementations, reason = "it holds closures")]
 pub enum Job {
     Write(Box<PendingWrite>),
-    Change(Change),
+    PlaneEdit(PlaneEdit),
     Read(Read),
     /// Lets waiting writes finish, then ends the driver.
     Stop,

@@ -7,7 +7,7 @@ use model::problem::Result;
 use state::plane::{Notice, Now, Plane, SessionId, Written};
 use store::PeerEvent;
 
-use super::jobs::{Change, Job, PendingWrite, Read, Reply};
+use super::jobs::{Job, PendingWrite, PlaneEdit, Read, Reply};
 use super::{Host, Input, Traffic};
 
 /// Writes that share one sync of the log.
@@ -21,7 +21,7 @@ pub(super) struct Step {
     /// The furthest that another replica is known to have taken the log.
     pub(super) grown_to: u64,
     pub(super) writes: Vec<PendingWrite>,
-    pub(super) change: Option<Change>,
+    pub(super) change: Option<PlaneEdit>,
     pub(super) read: Option<Read>,
     pub(super) must_stop: bool,
 }
@@ -92,7 +92,7 @@ impl Step {
     fn take_job(&mut self, job: Job) {
         match job {
             Job::Write(write) => self.writes.push(*write),
-            Job::Change(change) => self.change = Some(change),
+            Job::PlaneEdit(change) => self.change = Some(change),
             Job::Read(read) => self.read = Some(read),
             Job::Stop => self.must_stop = true,
         }

@@ -67,20 +67,6 @@ impl Code {
     pub fn because(self, message: impl Into<String>) -> Problem {
         Problem { code: self, message: message.into(), denial: None, idempotency_key: None }
     }
-
-    pub fn http_status(self) -> u16 {
-        match self {
-            Self::Invalid | Self::LimitExceeded => 400,
-            Self::Unauthenticated => 401,
-            Self::Forbidden => 403,
-            Self::NotFound => 404,
-            Self::Conflict | Self::Denied => 409,
-            Self::VersionMismatch => 412,
-            Self::Busy => 429,
-            Self::OutcomeUnknown => 500,
-            Self::Unavailable => 503,
-        }
-    }
 }
 
 impl Problem {

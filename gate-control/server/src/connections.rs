@@ -38,7 +38,7 @@ struct Members {
 
 #[derive(Debug)]
 struct Member {
-    party: usize,
+    caller: usize,
     since: Instant,
     displaced: CancellationToken,
 }
@@ -55,8 +55,8 @@ pub(super) struct Connection {
 #[derive(Debug)]
 struct State {
     class: Class,
-    /// Who gave it that class. Strangers are all one party.
-    party: usize,
+    /// Who gave it that class. Strangers count as one caller.
+    caller: usize,
     /// In its class. It has none while it carries a gate.
     place: Option<u64>,
     requests: usize,
@@ -89,7 +89,7 @@ impl Connections {
         let (class, displaced) = (Class::Stranger, CancellationToken::new());
         let place = Some(self.join(class, 0, &displaced));
         let state =
-            State { class, party: 0, place, requests: 0, gates: 0, active_at: Instant::now() };
+            State { class, caller: 0, place, requests: 0, gates: 0, active_at: Instant::now() };
         Arc::new(Connection {
             all: Arc::clone(self),
             state: Mutex::new(state),
@@ -98,7 +98,7 @@ impl Connections {
         })
     }
 
-    fn join(&self, class: Class, party: usize, displaced: &CancellationToken) -> u64 {
+    fn join(&self, class: Class, caller: usize, displaced: &CancellationToken) -> u64 {
         let Members { classes, next_place } = &mut *lock(&self.0);
         let members = &mut classes[class as usize];
         if members.len() >= limits::CONNECTIONS.count()
@@ -110,7 +110,7 @@ impl Connections {
         *next_place += 1;
         members.insert(
             *next_place,
-            Member { party, since: Instant::now(), displaced: displaced.clone() },
+            Member { caller, since: Instant::now(), displaced: displaced.clone() },
         );
         *next_place
     }
@@ -124,12 +124,12 @@ impl Connections {
 
 impl Connection {
     /// A request has arrived, from a caller of that class.
-    pub(super) fn serve(&self, class: Class, party: usize) -> Serving<'_> {
+    pub(super) fn serve(&self, class: Class, caller: usize) -> Serving<'_> {
         let mut state = lock(&self.state);
         state.requests += 1;
         if class > state.class {
             self.all.leave(&mut state);
-            (state.class, state.party) = (class, party);
+            (state.class, state.caller) = (class, caller);
             self.rejoin(&mut state);
         }
         Serving(self)
@@ -168,7 +168,7 @@ impl Connection {
 
     fn rejoin(&self, state: &mut State) {
         state.place =
-            (state.gates == 0).then(|| self.all.join(state.class, state.party, &self.displaced));
+            (state.gates == 0).then(|| self.all.join(state.class, state.caller, &self.displaced));
     }
 }
 
@@ -198,11 +198,11 @@ fn first_to_go(class: Class, members: &BTreeMap<u64, Member>) -> Option<u64> {
     if class == Class::Stranger {
         return members.keys().next().copied();
     }
-    let mut parties = HashMap::new();
+    let mut callers = HashMap::new();
     for (&place, member) in members {
-        parties.entry(member.party).or_insert((0_usize, Reverse(place))).0 += 1;
+        callers.entry(member.caller).or_insert((0_usize, Reverse(place))).0 += 1;
     }
-    parties.into_values().max().map(|(_, Reverse(oldest))| oldest)
+    callers.into_values().max().map(|(_, Reverse(oldest))| oldest)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

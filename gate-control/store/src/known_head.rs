@@ -17,7 +17,7 @@ use crate::Folder;
 use crate::revoked_tokens::RevokedTokens;
 
 /// Padded to this, so that each write replaces the last within one sector, and needs no new room.
-const NOTE_BYTES: usize = 256;
+const RECORD_BYTES: usize = 256;
 
 /// Clones share it. The default has no file.
 #[derive(Clone, Debug, Default)]
@@ -25,14 +25,14 @@ pub struct KnownHead(Arc<Mutex<State>>);
 
 #[derive(Debug, Default)]
 struct State {
-    note: Option<Note>,
+    note: Option<HeadRecord>,
     path: Option<PathBuf>,
     revoked: Option<RevokedTokens>,
     has_warned: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Note {
+struct HeadRecord {
     identity: StoreIdentity,
     revision: u64,
     hash: Digest,
@@ -44,7 +44,7 @@ impl KnownHead {
     /// Call before the store is opened, since that could damage a file that has replaced it.
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
         let path = folder.known_head();
-        let note: Option<Note> = match fs::read(&path) {
+        let note: Option<HeadRecord> = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             bytes => match bytes?.as_slice() {
                 // A loss of power can leave a new file with its length and no content.
@@ -77,8 +77,12 @@ impl KnownHead {
 
     /// `ledger` is the state at `head`, which is durable in a store that has passed [`Self::check`].
     pub fn advance(&self, ledger: &Ledger, (revision, hash): Head) {
-        let note =
-            Some(Note { identity: StoreIdentity::of(ledger), revision, hash, was_replaced: false });
+        let note = Some(HeadRecord {
+            identity: StoreIdentity::of(ledger),
+            revision,
+            hash,
+            was_replaced: false,
+        });
         let state = &mut *self.lock();
         if std::mem::replace(&mut state.note, note) != note {
             state.save();
@@ -117,9 +121,9 @@ impl State {
     }
 }
 
-impl Note {
+impl HeadRecord {
     fn write(self, path: &Path) -> io::Result<()> {
-        let line = format!("{:NOTE_BYTES$}\n", serde_json::to_string(&self)?);
+        let line = format!("{:RECORD_BYTES$}\n", serde_json::to_string(&self)?);
         let file =
             File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
         file.write_all_at(line.as_bytes(), 0)

@@ -20,7 +20,7 @@ pub enum Appended {
     Overtaken { entries: Vec<Entry>, head: Head },
 }
 
-/// An event from another replica. Any of it may be late or lost.
+/// An event from another replica. It may be late or lost.
 #[derive(Debug)]
 #[cfg_attr(not(any(test, feature = "etcd")), allow(dead_code, reason = "SQLite is never shared"))]
 pub enum PeerEvent {

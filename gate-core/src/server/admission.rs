@@ -78,14 +78,14 @@ impl Admission {
     /// Ask before each output, since a budget can be set while the request runs.
     pub(super) fn require_charge(&self) -> Result<(), Denied> {
         let fault = "the grant has a budget, and the handler charged nothing: call `permit.pay` or \
-            `Gated::charging` before any output, atomics `permit.ticket()` to the process that \
+            `Gated::charging` before any output, pass `permit.ticket()` to the process that \
             charges, or call `Admission::permit_ignoring_scope` on a route that runs no model";
         self.require(!self.0.permit.needs_charge() || self.0.runs_no_model.load(Relaxed), fault)
     }
 
     pub(super) fn require_gated_upgrade(&self) -> Result<(), Denied> {
         let fault = "a stop could not end the upgraded connection: take `Admission::upgrade` before \
-            answering, and atomics the socket to its `gate`";
+            answering, and pass the socket to its `gate`";
         self.require(Arc::strong_count(&self.0.upgrades) > 1, fault)
     }
 

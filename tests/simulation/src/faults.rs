@@ -73,7 +73,7 @@ faults! {
     /// The rest need several servers.
     CutOff,
     LoseQuorum,
-    LoseNews,
+    LosePeerEvents,
 }
 
 impl World {
@@ -106,7 +106,8 @@ impl World {
         trace!(self, "the faults end");
         self.fault_plan = None;
         for server in &mut self.servers {
-            (server.injections, server.cut_off_until, server.deaf_until) = Default::default();
+            (server.injections, server.cut_off_until, server.drops_peer_events_until) =
+                Default::default();
         }
         (self.deployment.full_until, self.deployment.short_of_room_until) = (0, 0);
         if !self.is_store_whole() {
@@ -200,7 +201,7 @@ impl World {
             Fault::Shutdown => self.servers[server].submit(Job::Stop),
             Fault::CutOff => self.servers[server].cut_off_until = until,
             Fault::LoseQuorum => self.servers.iter_mut().for_each(|it| it.cut_off_until = until),
-            Fault::LoseNews => self.servers[server].deaf_until = until,
+            Fault::LosePeerEvents => self.servers[server].drops_peer_events_until = until,
             Fault::ChangeLease => {
                 let lease = self.pick(&LEASES);
                 self.restart(server, lease);

@@ -25,7 +25,7 @@ pub(super) enum Injection {
     Error,
 }
 
-/// A mishap that lies in wait at a site, and lets `skips` calls pass first.
+/// An injection planned for a site, after `skips` calls there.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PlannedInjection {
     pub(super) site: Site,

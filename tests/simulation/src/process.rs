@@ -33,7 +33,7 @@ pub(super) struct Server {
     pub(super) published: u64,
     /// From a shared store.
     pub(super) cut_off_until: Micros,
-    pub(super) deaf_until: Micros,
+    pub(super) drops_peer_events_until: Micros,
     pub(super) orderly_stops: u32,
     uptime_ns: u64,
 }

@@ -1,4 +1,4 @@
-//! What a store that replicas share adds: events that are late or lost, and appends that straggle.
+//! What a store that replicas share adds: events that are late or lost, and appends that land_late_append.
 
 use state::ledger::Entry;
 use store::{Head, PeerEvent};
@@ -30,17 +30,18 @@ impl World {
 
     pub(super) fn arrive_peer_event(&mut self, number: usize, event: PeerEvent) {
         let server = &mut self.servers[number];
-        if server.is_running && self.now >= server.deaf_until.max(server.cut_off_until) {
+        if server.is_running && self.now >= server.drops_peer_events_until.max(server.cut_off_until)
+        {
             server.peer_events.push_back(event);
         }
     }
 
     pub(super) fn send_straggler(&mut self, head: Head, entries: &[Entry]) {
         let window = self.pick(&[1, 10, 200]) * self.deployment.lease() / 100;
-        self.plan_within(window, Event::Straggler(head, entries.to_vec(), self.deployment.swaps));
+        self.plan_within(window, Event::LateAppend(head, entries.to_vec(), self.deployment.swaps));
     }
 
-    pub(super) fn straggle(&mut self, head: Head, entries: &[Entry], swaps: u32) {
+    pub(super) fn land_late_append(&mut self, head: Head, entries: &[Entry], swaps: u32) {
         if (head, swaps) == (self.disk.head(), self.deployment.swaps) {
             self.trace.count(Seen::AppendStraggled);
             self.append(None, entries);

@@ -50,7 +50,7 @@ pub(super) enum Event {
     Down(u64, Downward),
     FromPeer(usize, PeerEvent),
     /// An append that reaches the store after its call has failed, and how many swaps came before.
-    Straggler(Head, Vec<Entry>, u32),
+    LateAppend(Head, Vec<Entry>, u32),
     Link(usize),
     Engine(usize),
     Attempt(usize),
@@ -112,7 +112,9 @@ impl World {
                 Event::Up(stream, message) => self.arrive_up(stream, message),
                 Event::Down(stream, message) => self.arrive_down(stream, message),
                 Event::FromPeer(server, event) => self.arrive_peer_event(server, event),
-                Event::Straggler(head, entries, swaps) => self.straggle(head, &entries, swaps),
+                Event::LateAppend(head, entries, swaps) => {
+                    self.land_late_append(head, &entries, swaps)
+                }
                 Event::Link(gate) => self.run_link_timer(gate),
                 Event::Engine(gate) => self.run_engine(gate),
                 Event::Attempt(order) => self.attempt(order),

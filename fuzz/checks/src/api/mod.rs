@@ -34,9 +34,12 @@ pub fn run(script: Script<Step>) {
             Step::Call(request) => _ = call(&mut rig, &request),
             Step::Repeat(request) => {
                 let is_remembered = call(&mut rig, &request) && request.is_idempotent();
-                let before = Books::of(&rig);
+                let before = LedgerSummary::of(&rig);
                 call(&mut rig, &request);
-                assert!(!is_remembered || before == Books::of(&rig), "a repeat was applied again");
+                assert!(
+                    !is_remembered || before == LedgerSummary::of(&rig),
+                    "a repeat was applied again"
+                );
             }
             Step::Wait { minutes } => rig.advance(Duration::from_mins(minutes.into())),
         }
@@ -48,9 +51,9 @@ pub fn run(script: Script<Step>) {
 pub(crate) fn assert_durable(rig: &mut Rig) {
     // A deadline of a nanosecond may be due already.
     rig.advance(Duration::ZERO);
-    let before = Books::of(rig);
+    let before = LedgerSummary::of(rig);
     rig.restart();
-    assert_eq!(before, Books::of(rig), "a restart changed the books");
+    assert_eq!(before, LedgerSummary::of(rig), "a restart changed the ledger");
     let (_, body) = rig.call(as_admin(http::Request::get("/v1/audit/verify"), Vec::new()));
     let verification: Verification = serde_json::from_slice(&body).expect("a verification");
     assert!(verification.valid, "{verification:?}");
@@ -64,9 +67,9 @@ pub(crate) fn as_admin(request: http::request::Builder, body: Vec<u8>) -> http::
 fn call(rig: &mut Rig, request: &Request) -> bool {
     let Some(http) = request.to_http() else { return false };
     let (is_read, is_import) = (http.method().is_safe(), http.uri().path() == "/v1/imports");
-    let (revision, grants, before) = (rig.revision(), rig.grants(), Books::of(rig));
+    let (revision, grants, before) = (rig.revision(), rig.grants(), LedgerSummary::of(rig));
     let (status, body) = rig.call(http);
-    let (text, after) = (str::from_utf8(&body).expect("UTF-8"), Books::of(rig));
+    let (text, after) = (str::from_utf8(&body).expect("UTF-8"), LedgerSummary::of(rig));
 
     assert!(!status.is_server_error(), "{status}: {text}");
     assert!(!text.contains(AGENT_KEY), "a key was shown: {text}");
@@ -99,12 +102,12 @@ fn has_ended(grant: &Grant) -> bool {
 
 /// All that a write can change.
 #[derive(Debug, PartialEq)]
-struct Books {
+struct LedgerSummary {
     grants: Vec<String>,
     switches: String,
 }
 
-impl Books {
+impl LedgerSummary {
     fn of(rig: &Rig) -> Self {
         let show = |grant: Grant| format!("{}/ {grant:?}", grant.name);
         Self { grants: rig.grants().into_iter().map(show).collect(), switches: rig.switches() }

@@ -176,7 +176,7 @@ impl Oracle {
         assert!(!self.closed && !self.fleet_paused, "allowed on a stopped gate");
         assert!(!self.holds.values().any(|is_fleet| *is_fleet), "allowed under a hold");
         assert!(!permit.has_ended, "allowed a permit that had ended");
-        for id in self.lineage(permit.grant) {
+        for id in self.ancestors(permit.grant) {
             assert!(self.grants.contains_key(&id), "allowed under the unknown grant {id}");
             assert!(!self.limits[&id].restricted, "allowed under the restricted grant {id}");
         }
@@ -222,7 +222,7 @@ impl Oracle {
         };
         let ended = Vec::from_iter(part.iter().filter(ends).map(|grant| grant.id));
         for permit in permits.filter(|permit| permit.has_allowed) {
-            permit.has_ended |= self.lineage(permit.grant).any(|id| ended.contains(&id));
+            permit.has_ended |= self.ancestors(permit.grant).any(|id| ended.contains(&id));
         }
     }
 
@@ -242,7 +242,7 @@ impl Oracle {
         }
     }
 
-    fn lineage(&self, id: u64) -> impl Iterator<Item = u64> {
+    fn ancestors(&self, id: u64) -> impl Iterator<Item = u64> {
         std::iter::successors(Some(id), |id| self.grants.get(id)?.parent).take(MAX_DEPTH)
     }
 }

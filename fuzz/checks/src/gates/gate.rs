@@ -11,7 +11,7 @@ use prost::Message as _;
 use crate::rig::{Rig, Stream};
 use crate::{Below, Number, Rarely};
 
-/// Each is true of the gate's books, but for what is `Rarely` there.
+/// Each is true of the gate's accounts, but for what is `Rarely` there.
 #[derive(Arbitrary, Debug)]
 pub enum Message {
     Heartbeat(Number),

@@ -147,7 +147,7 @@ impl World {
         let loans = Vec::from_iter(loans);
         self.check_budgets(&loans);
         for answer in self.take_answers() {
-            assert!(answer.complete, "an incomplete answer to a patient write");
+            assert!(answer.complete, "an incomplete answer to a write with no time-out");
             for gate in &self.gates {
                 let may_allow = gate.is_leased_before(answer.id, self.now);
                 assert!(
@@ -184,7 +184,7 @@ impl World {
             let out = self.gates.iter().flat_map(|gate| below.iter().map(|id| gate.kept(*id)));
             let out = out.fold(0, u64::saturating_add);
             let booked = grant.spent.saturating_add(grant.lent).saturating_add(grant.unaccounted);
-            assert!(out <= booked, "gates have {out} of {}, and the books {booked}", grant.name);
+            assert!(out <= booked, "gates have {out} of {}, and the ledger {booked}", grant.name);
             if loans.iter().any(|loan| below.contains(&loan.grant)) {
                 assert!(grant.budget.is_none_or(|it| out <= it), "lent {out} of {grant:?}");
             }

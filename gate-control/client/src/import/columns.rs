@@ -70,8 +70,12 @@ impl Column {
             Self::Models => grant.models = lists::models(cell)?,
             Self::Labels => grant.labels = lists::labels(cell)?,
             Self::Budget => grant.budget = numbers::budget(cell, comma).map_err(about("budget"))?,
-            Self::Expires => grant.expires = times::time(cell).map_err(about("expires"))?,
-            Self::Review => grant.review = times::time(cell).map_err(about("review"))?,
+            Self::Expires => {
+                grant.expires = times::time(cell).map_err(|it| about("expires")(it.to_string()))?
+            }
+            Self::Review => {
+                grant.review = times::time(cell).map_err(|it| about("review")(it.to_string()))?
+            }
             Self::KeySha256 => grant.key_sha256 = Some(digest(cell)?),
         }
         Ok(())

@@ -88,7 +88,7 @@ fn invalid(message: impl Into<String>) -> Problem {
 }
 
 fn in_row(row: u64, message: impl Display) -> Problem {
-    invalid(format!("row {row}: {message}"))
+    invalid(message.to_string()).in_row(row)
 }
 
 /// The start of `value`: enough to find it, and less than a whole key in the wrong column.

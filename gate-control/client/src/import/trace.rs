@@ -114,7 +114,7 @@ fn date(cell: &str) -> Result<SignedDuration, String> {
     let cure = "write it like 2027-01-31 12:00:00.25 or, if it counts seconds, \
                 name its column \"seconds\"";
     let time = match times::time(cell) {
-        Err(fault) if fault.starts_with("could be") => Err(format!("{} {fault}", quote(cell)))?,
+        Err(fault @ times::TimeFault::Ambiguous(_)) => Err(format!("{} {fault}", quote(cell)))?,
         time => time.ok().flatten().and_then(|time| time.parse::<Timestamp>().ok()),
     };
     time.map(Timestamp::as_duration)

@@ -57,7 +57,7 @@ pub(super) struct StepLoop {
     waiting: BTreeMap<WaitId, (Entry, PendingWrite)>,
     /// When each stop arrived whose receipt is not yet complete.
     stops: BTreeMap<WaitId, Instant>,
-    /// The latest receipts that this replica made. Only it updates them, so no revision is lost.
+    /// The latest receipts that this replica made. Only it updates them, so no update is lost.
     own_receipts: BTreeSet<u64>,
     late_impacts: LateImpacts,
     stop_at: Option<Instant>,
@@ -106,7 +106,7 @@ impl StepLoop {
         Ok(steps)
     }
 
-    /// One step. After a break or an error, the run is over.
+    /// One step. After a break or an error, the loop is over.
     pub(super) fn advance(
         &mut self,
         store: &mut dyn Storage,

@@ -75,7 +75,7 @@ fn refusal(
     let name = from.name();
     let cure = match state {
         State::Active => {
-            let empty = ledger.tree().lineage(grant.id).find(|it| it.available() == Some(0));
+            let empty = ledger.tree().ancestors(grant.id).find(|it| it.available() == Some(0));
             return Ok(empty.map(Grant::name).map(|name| {
                 (
                     "exhausted",

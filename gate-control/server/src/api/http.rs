@@ -30,8 +30,18 @@ pub(super) struct Refusal {
 
 impl From<Problem> for Refusal {
     fn from(problem: Problem) -> Self {
-        let status = StatusCode::from_u16(problem.code.http_status());
-        Self { status: status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), problem }
+        let status = match problem.code {
+            Code::Invalid | Code::LimitExceeded => StatusCode::BAD_REQUEST,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::Forbidden => StatusCode::FORBIDDEN,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::Conflict | Code::Denied => StatusCode::CONFLICT,
+            Code::VersionMismatch => StatusCode::PRECONDITION_FAILED,
+            Code::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Code::OutcomeUnknown => StatusCode::INTERNAL_SERVER_ERROR,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self { status, problem }
     }
 }
 

@@ -132,7 +132,7 @@ pub(super) fn stopped_actions(ledger: &Ledger, stop: &Entry) -> StoppedActions {
             }
             _ => continue,
         };
-        if is_fleet_wide || ledger.tree().lineage(it.grant).any(|it| named.contains(&it.id)) {
+        if is_fleet_wide || ledger.tree().ancestors(it.grant).any(|it| named.contains(&it.id)) {
             add_to(ledger, list, it);
         }
     }

@@ -39,7 +39,7 @@ pub fn grant(ledger: &Ledger, grant: &Grant) -> types::Grant {
         spent: grant.usage.spent,
         lent: grant.usage.lent,
         unaccounted: grant.usage.unaccounted,
-        remaining: ledger.tree().lineage(grant.id).filter_map(Grant::available).min(),
+        remaining: ledger.tree().ancestors(grant.id).filter_map(Grant::available).min(),
         created_at: grant.created_at,
         expires_at: grant.expires_at,
         review_at: grant.review.map(|review| review.at),

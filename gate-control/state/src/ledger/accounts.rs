@@ -165,7 +165,7 @@ impl Ledger {
     }
 
     fn shift(&mut self, grant: GrantId, from: Usage, to: Usage) {
-        for id in self.tree.lineage(grant).map(|grant| grant.id).collect::<Vec<_>>() {
+        for id in self.tree.ancestors(grant).map(|grant| grant.id).collect::<Vec<_>>() {
             self.will_change(RowKey::Grant(id));
             let Some(usage) = self.tree.usage_mut(id) else { continue };
             usage.spent = usage.spent.saturating_add(to.spent - from.spent);

@@ -77,7 +77,7 @@ impl Ledger {
         parent: Option<GrantId>,
         expires_at: Option<Timestamp>,
     ) -> Result<()> {
-        for above in parent.into_iter().flat_map(|id| self.tree.lineage(id)) {
+        for above in parent.into_iter().flat_map(|id| self.tree.ancestors(id)) {
             if let Some((own, limit)) = expires_at.zip(above.expires_at)
                 && own > limit
             {
@@ -94,7 +94,7 @@ impl Ledger {
     pub(super) fn check_budget(&self, parent: Option<GrantId>, budget: Option<u64>) -> Result<()> {
         let Some(own) = budget else { return Ok(()) };
         limits::BUDGET_TOKENS.check("the budget", own)?;
-        for above in parent.into_iter().flat_map(|id| self.tree.lineage(id)) {
+        for above in parent.into_iter().flat_map(|id| self.tree.ancestors(id)) {
             if let Some(limit) = above.budget.filter(|limit| own > *limit) {
                 refuse!(
                     Invalid,
@@ -157,7 +157,8 @@ impl Ledger {
                 state.as_str()
             );
         }
-        limits::DEPTH.check("the depth of delegation", self.tree.lineage(parent.id).count() + 1)?;
+        limits::DEPTH
+            .check("the depth of delegation", self.tree.ancestors(parent.id).count() + 1)?;
         limits::CHILDREN.check("the number of children", self.tree.live_children(parent.id) + 1)?;
         limits::TREE_GRANTS
             .check("the number of grants in this tree", self.tree.tree_size(parent.root) + 1)

@@ -109,7 +109,8 @@ impl Ledger {
 
     /// A grant's state as gates see it, and the grant that imposes it: `None` for the fleet's switch.
     pub fn state(&self, id: GrantId) -> (State, Option<&Grant>) {
-        let tightest = self.tree.lineage(id).min_by_key(|grant| u8::MAX - grant.state().severity());
+        let tightest =
+            self.tree.ancestors(id).min_by_key(|grant| u8::MAX - grant.state().severity());
         match tightest.map_or(State::Erased, Grant::state) {
             State::Active | State::AwaitingApproval if self.meta.fleet_paused => {
                 (State::Paused, None)

@@ -73,16 +73,16 @@ impl Tree {
     }
 
     /// The grant, then each ancestor.
-    pub fn lineage(&self, id: GrantId) -> impl Iterator<Item = &Grant> {
+    pub fn ancestors(&self, id: GrantId) -> impl Iterator<Item = &Grant> {
         std::iter::successors(self.get(id), |grant| self.get(grant.parent?))
     }
 
     pub fn is_within(&self, id: GrantId, top: GrantId) -> bool {
-        self.lineage(id).any(|grant| grant.id == top)
+        self.ancestors(id).any(|grant| grant.id == top)
     }
 
     pub fn is_metered(&self, id: GrantId) -> bool {
-        self.lineage(id).any(|grant| grant.budget.is_some())
+        self.ancestors(id).any(|grant| grant.budget.is_some())
     }
 
     pub fn children(&self, id: GrantId) -> impl Iterator<Item = &Grant> {
@@ -103,7 +103,7 @@ impl Tree {
     /// Those of `ids` that are not below another of them, without repeats.
     pub(crate) fn topmost(&self, ids: impl IntoIterator<Item = GrantId>) -> Vec<GrantId> {
         let ids = BTreeSet::from_iter(ids);
-        let covered = |id| self.lineage(id).skip(1).any(|above| ids.contains(&above.id));
+        let covered = |id| self.ancestors(id).skip(1).any(|above| ids.contains(&above.id));
         ids.iter().copied().filter(|id| !covered(*id)).collect()
     }
 

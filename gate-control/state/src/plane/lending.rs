@@ -139,7 +139,7 @@ impl Plane {
                     account.lent = account.lent.saturating_add(tokens);
                     self.ledger.account_for(gate, grant, account);
                     self.usage.mark_urgent((gate, grant));
-                    self.announce_loan(gate, grant);
+                    self.queue_loan_update(gate, grant);
                 }
                 LoanDecision::Exhausted { available } => {
                     self.queue_slice_update(gate, grant, |slice| slice.available = Some(available))
@@ -176,7 +176,7 @@ impl Plane {
         for ((gate, grant), before) in before {
             let after = self.ledger.account(gate, grant);
             if after.lent != before.lent {
-                self.announce_loan(gate, grant);
+                self.queue_loan_update(gate, grant);
             }
             if after.unmetered != before.unmetered {
                 self.recall_overdrafts(grant);
@@ -203,7 +203,8 @@ impl Plane {
     /// A gate that was lost may report spending from before a budget, which has been lent since.
     pub(super) fn recall_overdrafts(&mut self, grant: GrantId) {
         let is_overdrawn = |it: &&Grant| it.available().is_some_and(|left| left < it.usage.lent);
-        let tops = self.ledger.tree().lineage(grant).filter(is_overdrawn).map(|it| it.id).collect();
+        let tops =
+            self.ledger.tree().ancestors(grant).filter(is_overdrawn).map(|it| it.id).collect();
         self.recall_under(&tops, Recall::All);
     }
 
@@ -212,7 +213,7 @@ impl Plane {
             return;
         }
         let is_under =
-            |grant| self.ledger.tree().lineage(grant).any(|above| tops.contains(&above.id));
+            |grant| self.ledger.tree().ancestors(grant).any(|above| tops.contains(&above.id));
         for (gate, grant) in
             self.ledger.slices().filter(|(_, grant)| is_under(*grant)).collect::<Vec<_>>()
         {
@@ -230,7 +231,7 @@ impl Plane {
         contended: &BTreeSet<GrantId>,
     ) -> LoanDecision {
         let budgets = Vec::from_iter(
-            self.ledger.tree().lineage(grant).filter(|above| above.budget.is_some()),
+            self.ledger.tree().ancestors(grant).filter(|above| above.budget.is_some()),
         );
         let least =
             |amount: fn(&Grant) -> Option<u64>| budgets.iter().copied().filter_map(amount).min();
@@ -268,7 +269,7 @@ impl Plane {
         }
     }
 
-    fn announce_loan(&mut self, gate: GateId, grant: GrantId) {
+    fn queue_loan_update(&mut self, gate: GateId, grant: GrantId) {
         self.lending.recalled.remove(&(gate, grant));
         self.queue_slice_update(gate, grant, |_| {});
     }

@@ -261,7 +261,7 @@ fn reaches_one_grant(event: &Event) -> bool {
 
 /// Whether a stop before that revision already reached any of these grants.
 fn were_stopped_before(ledger: &Ledger, tops: &[GrantId], revision: u64) -> bool {
-    let mut lineages = tops.iter().flat_map(|top| ledger.tree().lineage(*top));
+    let mut lineages = tops.iter().flat_map(|top| ledger.tree().ancestors(*top));
     lineages.any(|grant| grant.state() != State::Active && grant.stopped_at < revision)
 }
 

@@ -1,4 +1,4 @@
-//! What gates have reported and the log has yet to hear.
+//! What gates have reported and is not yet in the log.
 //!
 //! With a store of its own, the plane puts each reading into the ledger at once. With a shared one
 //! the ledger must stay what the log says, so a reading waits here until its turn to be logged.

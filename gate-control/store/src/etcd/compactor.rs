@@ -104,13 +104,17 @@ impl Compactor {
         let wants_snapshot = self.wants_snapshot(&point);
         let mut segments = point.manifest.segments.clone();
         if wants_snapshot || self.retention.prune(&mut segments, Timestamp::now()).is_some() {
-            self.renew(&point, wants_snapshot)?;
+            self.snapshot_and_prune(&point, wants_snapshot)?;
         }
         Ok(())
     }
 
     /// Prunes, after a new snapshot if one is wanted, unless another compactor is at it.
-    pub(super) fn renew(&mut self, point: &PointInTime<'_>, wants_snapshot: bool) -> Result<()> {
+    pub(super) fn snapshot_and_prune(
+        &mut self,
+        point: &PointInTime<'_>,
+        wants_snapshot: bool,
+    ) -> Result<()> {
         let kv = Arc::clone(&self.kv);
         let Some(lock) = self.lock(&kv, point)? else { return Ok(()) };
         let mut manifest = point.manifest.clone();

@@ -227,7 +227,8 @@ impl Member {
         self.client.try_lock().ok()?.clone()
     }
 
-    /// Whether asking again, here or elsewhere, is of no use.
+    /// Whether asking again, here or elsewhere, is of no use. etcd gives passing and lasting errors
+    /// the same gRPC code, and its own clients tell them apart by these fixed texts.
     fn is_final(&self, error: &Error) -> bool {
         let Error::GRpcStatus(status) = error else { return false };
         // A change to etcd's users or roles outdates every signed token.

@@ -123,6 +123,6 @@ impl Watcher {
 
 impl fmt::Debug for WatchState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Heard").field("revision", &self.revision).finish_non_exhaustive()
+        f.debug_struct("WatchState").field("revision", &self.revision).finish_non_exhaustive()
     }
 }

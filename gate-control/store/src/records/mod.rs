@@ -3,6 +3,8 @@
 //! Each record is a serde "remote" definition of one value, so the compiler checks that it has
 //! every field, and no attribute of the API's types can reach the disk. Add to a record, and never
 //! reinterpret one. `pinned.txt` has the exact text of each.
+//!
+//! The audit trail shows events as they are stored, since an auditor checks them against the hashes.
 
 mod approvals;
 mod log;

@@ -158,7 +158,7 @@ impl Ledger {
     }
 
     pub fn family_of(&self, grant: GrantId) -> GrantId {
-        self.tree.lineage(grant).find(|it| !it.delegated).map_or(grant, |it| it.id)
+        self.tree.ancestors(grant).find(|it| !it.delegated).map_or(grant, |it| it.id)
     }
 
     fn void_where(

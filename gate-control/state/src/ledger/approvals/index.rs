@@ -21,7 +21,7 @@ pub struct ApprovalIndex {
     timers: BTreeSet<(Timestamp, u64)>,
     /// Those that a person has approved and that are unclaimed, by that person's token.
     approved: BTreeMap<String, BTreeSet<u64>>,
-    /// By root, and then in the order in which they came to rest there.
+    /// By root, and then in the order in which they entered that class.
     by_class: BTreeSet<(RetentionClass, GrantId, u64, u64)>,
     loads: BTreeMap<RetentionClass, Load>,
     tree_loads: BTreeMap<(RetentionClass, GrantId), Load>,

@@ -79,17 +79,17 @@ struct Model {
 }
 
 impl Model {
-    fn lineage(&self, index: usize) -> Vec<usize> {
+    fn ancestors(&self, index: usize) -> Vec<usize> {
         std::iter::successors(Some(index), |index| self.grants[*index].parent).collect()
     }
 
     fn subtree(&self, top: usize) -> Vec<usize> {
-        (0..self.grants.len()).filter(|index| self.lineage(*index).contains(&top)).collect()
+        (0..self.grants.len()).filter(|index| self.ancestors(*index).contains(&top)).collect()
     }
 
     fn state(&self, index: usize) -> State {
         let any = |test: &dyn Fn(&Plain) -> bool| {
-            self.lineage(index).iter().any(|index| test(&self.grants[*index]))
+            self.ancestors(index).iter().any(|index| test(&self.grants[*index]))
         };
         let due = |time: Option<i64>| time.is_some_and(|time| time <= self.now);
         match self.grants[index].retired {
@@ -118,7 +118,7 @@ impl Model {
     fn fits_under(&self, parent: Option<usize>, budget: Option<u64>, expires: Option<i64>) -> bool {
         parent
             .into_iter()
-            .flat_map(|parent| self.lineage(parent))
+            .flat_map(|parent| self.ancestors(parent))
             .map(|index| &self.grants[index])
             .all(|above| {
                 budget.zip(above.budget).is_none_or(|(own, limit)| own <= limit)
@@ -284,7 +284,7 @@ impl Both {
                 };
                 let permitted = key_of.is_none_or(|own| {
                     matches!(action, Action::Revoke | Action::Complete)
-                        && self.model.lineage(target).contains(&own)
+                        && self.model.ancestors(target).contains(&own)
                         && !self.model.is_denied(own)
                 });
                 let accepted = self.write(
