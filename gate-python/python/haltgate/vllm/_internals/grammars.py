@@ -46,7 +46,9 @@ class _Xgrammars:
 
     def __init__(self) -> None:
         self._limit_bytes = max(envs.VLLM_XGRAMMAR_CACHE_MB * 1024 * 1024, MAX_TREES)
-        self._backends: MutableMapping[str, XgrammarBackend] = LRUCache(self._limit_bytes, self._size_of)
+        self._backends: MutableMapping[str, XgrammarBackend] = LRUCache(
+            self._limit_bytes, self._size_of
+        )
         self._lock = threading.Lock()
 
     def of(self, salt: str, shared: XgrammarBackend) -> XgrammarBackend:
