@@ -12,15 +12,23 @@ from harness import until
 from vllm_server import ADMIN_KEY, ENV, MIDDLEWARE, SCHEDULER, START_S, Server, Stream
 
 
-def test_a_server_with_one_flag_exits_and_names_the_other(plane, tmp_path):
+def test_a_server_with_one_flag_exits_and_names_the_other_or_serves_no_token(plane, tmp_path):
+    no_plugin = plane.gate_env | {"VLLM_PLUGINS": "vllm_on_cpu"}
     with (
-        Server(tmp_path / "middleware", plane.gate_env, *MIDDLEWARE) as lacks_scheduler,
+        Server(tmp_path / "middleware", no_plugin, *MIDDLEWARE) as lacks_scheduler,
         Server(tmp_path / "scheduler", plane.gate_env, *SCHEDULER) as lacks_middleware,
+        Server(tmp_path / "unchecked", no_plugin, *SCHEDULER) as unchecked,
     ):
         for server, missing in [(lacks_scheduler, SCHEDULER), (lacks_middleware, MIDDLEWARE)]:
             assert not server.comes_up()
             assert server.process.returncode != 0
             assert f"add `{' '.join(missing)}`" in server.log.read_text()
+
+        # Only the plugin reads the command line, so this one starts.
+        assert unchecked.comes_up(), unchecked.log.read_text()
+        stream = Stream(unchecked, plane.grant()).ended()
+        assert stream.tokens == []
+        assert f"serve with `{' '.join(MIDDLEWARE)}`" in stream.error.message
 
 
 def test_offline_generation_and_a_pooling_server_are_gated(plane, tmp_path):
