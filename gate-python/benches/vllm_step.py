@@ -16,8 +16,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm_loop import Loop
 
 import haltgate
-from haltgate.vllm._calls import Stamp
-from haltgate.vllm._internals import scheduler
+from haltgate._kit.stamps import Stamp
+from haltgate.vllm._internals.engine_core import scheduler
 
 RUNNING = 256
 WARM_UP = 100

@@ -16,9 +16,10 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 import haltgate
-from haltgate.vllm._calls import Call, making
-from haltgate.vllm._internals import caches, front_end, grammars
-from haltgate.vllm._salts import salted_for_prompt
+from haltgate._kit.calls import Call, in_call
+from haltgate._kit.salts import salted_for_prompt
+from haltgate.vllm._internals.engine_core import grammars
+from haltgate.vllm._internals.front_end import caches, requests
 
 SCHEMA = json.dumps({"type": "object", "properties": {"secret_plan": {"type": "string"}}})
 
@@ -65,14 +66,14 @@ async def test_media_is_cached_by_tree_under_its_content_or_its_name(calls, name
     whisper.cache_config.enable_prefix_caching = True
     renderer = renderer_from_config(whisper)
     processor = InputProcessor(whisper, renderer)
-    front_end.hook()
+    requests.hook()
     caches.separate_media(renderer)
     audio = {"prompt": "", "multi_modal_data": {"audio": (np.ones(1600, np.float32), 16_000)}}
     audio |= {"multi_modal_uuids": {"audio": [name]}} if name else {}
     prompt = {"encoder_prompt": audio, "decoder_prompt": "<|startoftranscript|>"}
 
     async def keys(call):
-        with making(call):
+        with in_call(call):
             tasks = ("generate", "transcription")
             request = await processor.process_inputs_async("a", prompt, SamplingParams(), tasks)
             processor.assign_request_id(request)
@@ -89,7 +90,7 @@ async def test_a_client_can_name_only_its_own_trees_media(calls):
         return request.features.mm_hashes["image"][0]
 
     async def looked_up(call, key):
-        with making(call):
+        with in_call(call):
             features = SimpleNamespace(mm_hashes={"image": [key]})
             return await serving.serve_tokens(SimpleNamespace(features=features))
 
@@ -107,7 +108,7 @@ def test_downloads_are_cached_by_tree(calls, tmp_path, monkeypatch):
     connector, url = MediaConnector(), "http://127.0.0.1/plan.png"
 
     def in_its_thread(call, *task):
-        with making(call):
+        with in_call(call):
             return caches.connector.global_thread_pool.submit(*task).result()
 
     in_its_thread(calls[0], connector._put_cached_bytes, url, b"plan")

@@ -11,8 +11,8 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm_loop import PROMPT, Loop
 
-from haltgate.vllm._calls import Stamp
-from haltgate.vllm._internals import scheduler
+from haltgate._kit.stamps import Stamp
+from haltgate.vllm._internals.engine_core import scheduler
 
 TOKENS = 14
 #: Each stream's `logprobs`. The widest ends first, so that steps differ in width.

@@ -18,7 +18,8 @@ from vllm_server import MIDDLEWARE, SCHEDULER
 
 import haltgate
 from haltgate.vllm import _setups
-from haltgate.vllm._internals import expected, hooks, scheduler
+from haltgate.vllm._internals.engine_core import hooks, scheduler
+from haltgate.vllm._internals.shared import expected
 
 BOTH = [*MIDDLEWARE, *SCHEDULER]
 LAUNCHER = "--distributed-executor-backend=external_launcher"

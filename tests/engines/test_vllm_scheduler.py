@@ -12,8 +12,8 @@ from vllm.v1.request import RequestStatus
 from vllm_loop import PROMPT, STOP, TOKEN, Loop
 
 import haltgate
-from haltgate.vllm._calls import Stamp
-from haltgate.vllm._internals import scheduler
+from haltgate._kit.stamps import Stamp
+from haltgate.vllm._internals.engine_core import scheduler
 
 
 @pytest.fixture(params=[False, True], ids=["sync", "async"])
@@ -213,7 +213,7 @@ def test_with_every_request_paused_a_step_waits_for_a_change(plane, loop, stamp,
     grant.act("pause")
     for _ in range(3):
         loop.step()
-    monkeypatch.setattr(loop.scheduler, "_rest_s", PATIENCE_S)
+    monkeypatch.setattr(loop.scheduler, "_idle_wait_s", PATIENCE_S)
     with ThreadPoolExecutor() as pool:
         step = pool.submit(loop.scheduler.schedule)
         assert not wait([step], timeout=0.2).done

@@ -5,6 +5,7 @@ import hmac
 import logging
 from collections.abc import Iterable
 
+from haltgate._connect import connect_gate
 from haltgate._errors import Denied, HaltgateError, SetupError
 from haltgate._native import Gate
 from haltgate.asgi import _stored
@@ -13,9 +14,6 @@ from haltgate.asgi._exchange import Exchange, permit_of
 from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._routes import INFERENCE_ROUTES, KEYED_ROUTES, OPEN_ROUTES, Routes, route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
-
-#: A server that is starting has a busy machine, and no client waiting.
-CONNECT_TIMEOUT_S = 30.0
 
 _log = logging.getLogger("haltgate")
 
@@ -54,7 +52,7 @@ class Middleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._live(scope, receive, send)
+            await self._run_lifespan(scope, receive, send)
         elif scope["type"] not in ("http", "websocket"):
             raise SetupError(f"cannot gate an ASGI connection of type {scope['type']!r}")
         else:
@@ -105,7 +103,7 @@ class Middleware:
         exchange = Exchange(permit, scope, receive, send, runs_model=route in self._inference)
         return await exchange.run(self._serve)
 
-    async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             gate = await self._start(scope)
         except Exception as error:
@@ -124,7 +122,7 @@ class Middleware:
 
     async def _start(self, scope: Scope) -> Gate:
         await self._prepare(scope)
-        gate = self._given_gate or await asyncio.to_thread(Gate.connect, timeout=CONNECT_TIMEOUT_S)
+        gate = self._given_gate or await asyncio.to_thread(connect_gate)
         self._gate = gate
         return gate
 

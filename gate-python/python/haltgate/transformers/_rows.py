@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from haltgate import Denied, Permit, Verdict
+from haltgate._kit.bills import AUTOMATIC_HOLDS, Bill
 
 # While one permit is waited for, the others are checked this often.
 _RECHECK_S = 0.05
-# Holds that the gate ends by itself.
-_PASSING = ("refilling", "syncing")
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class _Account:
     def __init__(self, permit: Permit, model: str) -> None:
         self.permit = permit
         self.rows: list[Row] = []
-        self.owed = 0
+        self.bill = Bill(permit)
         self.held_since: float | None = None
         # The gate has yet to say whether the grant covers the model that really runs.
         self._scope = None if permit.model == model else permit.gate.attach(permit.ticket(), model)
@@ -59,11 +58,6 @@ class _Account:
         verdict = self.permit.check()
         if verdict and self._scope is not None and (verdict := self._scope.check()):
             self._scope = None
-        return verdict
-
-    def pay(self) -> Verdict:
-        if verdict := self.permit.spend(self.owed):
-            self.owed = 0
         return verdict
 
 
@@ -92,7 +86,7 @@ class Rows:
         """Blocks until each running row has either paid its `tokens` and is allowed, or stopped."""
         for account in self._accounts:
             account.rows = [row for row in account.rows if row.is_running]
-            account.owed = sum(tokens[row.index] for row in account.rows)
+            account.bill.owed = sum(tokens[row.index] for row in account.rows)
             account.held_since = None
         self._accounts = [account for account in self._accounts if account.rows]
         while refusals := self._attempt():
@@ -118,13 +112,13 @@ class Rows:
         return refusals or [
             (account, verdict)
             for account in self._accounts
-            if account.owed and not (verdict := account.pay())
+            if account.bill.owed and not (verdict := account.bill.pay())
         ]
 
     def _is_over(self, account: _Account, verdict: Verdict) -> bool:
         if not verdict.held:
             return verdict.final or account.permit.grace_remaining == 0
-        if self._max_hold is None or verdict.reason in _PASSING:
+        if self._max_hold is None or verdict.reason in AUTOMATIC_HOLDS:
             return False
         now = time.monotonic()
         account.held_since = account.held_since or now

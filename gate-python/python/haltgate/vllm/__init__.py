@@ -11,11 +11,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from haltgate._connect import connect_gate
 from haltgate._errors import Denied, SetupError
-from haltgate._native import Gate, Permit
-from haltgate.asgi._middleware import CONNECT_TIMEOUT_S
+from haltgate._kit.calls import Call, in_call
+from haltgate._native import Permit
 from haltgate.vllm import _setups
-from haltgate.vllm._calls import Call, making
 from haltgate.vllm._middleware import Middleware
 
 __all__ = ["Middleware", "Scheduler", "gated"]
@@ -26,7 +26,7 @@ def Scheduler(*args: Any, **kwargs: Any) -> Any:
     from haltgate.vllm import _internals
 
     # Connected here, in the engine's own process, since vLLM may fork to start it.
-    return _internals.scheduler.gated(Gate.connect(timeout=CONNECT_TIMEOUT_S), *args, **kwargs)
+    return _internals.engine_core.scheduler.gated(connect_gate(), *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -39,10 +39,10 @@ def gated(llm: Any, permit: Permit) -> Iterator[None]:
     """
     from haltgate.vllm import _internals
 
-    _internals.front_end.gate_offline(llm)
+    _internals.front_end.startup.gate_offline(llm)
     call = Call(permit)
     try:
-        with making(call):
+        with in_call(call):
             yield
     except Exception as error:
         # Beam search and scoring trip over a sequence that was stopped.
@@ -66,7 +66,7 @@ def install_plugin() -> None:
         with contextlib.suppress(SetupError):
             from haltgate.vllm import _internals
 
-            _internals.front_end.hook()
+            _internals.front_end.requests.hook()
 
 
 def _check_command_lines(engine_args: Any) -> None:

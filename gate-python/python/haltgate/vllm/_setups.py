@@ -8,7 +8,7 @@ from argparse import Namespace
 from typing import Any
 
 from haltgate._errors import SetupError
-from haltgate.vllm._salts import SHARE_VARIABLE, are_shared
+from haltgate._kit.salts import SHARE_VARIABLE, are_shared
 
 MIDDLEWARE_FLAG = "`--middleware haltgate.vllm.Middleware`"
 UNGATED_ENGINE = "the engine is not gated: add `--scheduler-cls haltgate.vllm.Scheduler`"
@@ -20,7 +20,7 @@ def check_command(args: Namespace, middleware: type) -> None:
     """Refuses a command line that asks for gating, where requests would not meet `middleware`."""
     command = _command_of(args)
     is_server = hasattr(args, "middleware") and command != "vllm launch"
-    has_middleware = any(_names(each, middleware) for each in getattr(args, "middleware", ()))
+    has_middleware = any(_is_path_of(each, middleware) for each in getattr(args, "middleware", ()))
     if not has_middleware and not str(getattr(args, "scheduler_cls", "")).startswith("haltgate."):
         if is_server and has_token():
             _log.warning(
@@ -92,7 +92,7 @@ def _check_front_end() -> None:
         )
 
 
-def _names(path: str, middleware: type) -> bool:
+def _is_path_of(path: str, middleware: type) -> bool:
     try:
         named = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError):

@@ -17,7 +17,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import LogprobsLists
 
-from haltgate.vllm._internals.expected import require, require_hook
+from haltgate.vllm._internals.shared.expected import require, require_hook
 
 REPLY_FIELDS = ("packed_logprobs",)
 

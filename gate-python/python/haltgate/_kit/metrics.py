@@ -1,4 +1,4 @@
-"""Adds the metrics of a server's gates to vLLM's own `/metrics`.
+"""Adds the metrics of a server's gates to the engine's own `/metrics`.
 
 An engine answers only between steps, and load balancers poll this route, so a scrape never waits
 for one: it shows the last reading. A reading that has grown old is left out, since it would show a
@@ -20,20 +20,19 @@ MAX_AGE_S = 10.0
 #: Prometheus's text, by the process whose gate it describes.
 Readings = Mapping[str, str]
 
-_log = logging.getLogger("vllm.haltgate")
-
 
 class Exporter:
-    """Wraps vLLM's app. Appending works however vLLM has set up its registries."""
+    """Wraps the server's app. Appending works however that has set up its registries."""
 
-    def __init__(self, app: App, read_own: Callable[[], Readings]) -> None:
+    def __init__(self, app: App, read_own: Callable[[], Readings], logger: str) -> None:
         self._app = app
+        self._log = logging.getLogger(logger)
         self._read_own = read_own
         self._engines: Readings = {}
         self._read_at = -math.inf
         self._polling: asyncio.Task[None] | None = None
 
-    def follow(self, read_engines: Callable[[], Awaitable[Readings]]) -> None:
+    def poll_engines(self, read_engines: Callable[[], Awaitable[Readings]]) -> None:
         """Polls the engines for as long as the event loop runs."""
         if self._polling is not None:
             self._polling.cancel()
@@ -62,8 +61,8 @@ class Exporter:
             try:
                 self._engines, self._read_at = await read_engines(), time.monotonic()
             except Exception:
-                # vLLM reports a dead engine itself.
-                _log.debug("cannot read the engines' gates", exc_info=True)
+                # The server reports a dead engine itself.
+                self._log.debug("cannot read the engines' gates", exc_info=True)
             await asyncio.sleep(POLL_S)
 
     def _text(self) -> str:

@@ -1,37 +1,21 @@
-"""Carries a client's grant from the front end to the scheduler, where no client can write."""
+"""A client's call, as the front end knows it: it stamps requests, and hears of their refusal."""
 
 import asyncio
 import contextlib
 import hashlib
-import json
 import uuid
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
 
 from haltgate._errors import Denied
+from haltgate._kit.salts import salt_of
+from haltgate._kit.stamps import Stamp
 from haltgate._native import Permit
-from haltgate.vllm._salts import salt_of
-
-
-class Stamp(NamedTuple):
-    ticket: str
-    #: The base model's name in the grant's scope, where the server has several for it.
-    alias: str | None = None
-    #: The same for all the requests that share one prompt, which is charged once.
-    prompt: str | None = None
-
-    def encode(self) -> str:
-        return json.dumps(self)
-
-    @classmethod
-    def decode(cls, text: str) -> "Stamp":
-        return cls(*json.loads(text))
 
 
 class Call:
-    """One call by a client, which vLLM may turn into many requests, and may outlast."""
+    """One call by a client, which the engine may turn into many requests, and may outlast."""
 
     def __init__(self, permit: Permit, aliases: Sequence[str] = ()) -> None:
         self.grant = permit.grant_id
@@ -69,13 +53,13 @@ class Call:
         def cancel(_reason: str) -> None:
             task.cancel()
 
-        def tidy_up(_task: object) -> None:
-            self.forget(cancel)
+        def clean_up(_task: object) -> None:
+            self.remove_observer(cancel)
             watch.cancel()
             permit.close()
 
         watch = asyncio.create_task(refuse_at_a_stop())
-        task.add_done_callback(tidy_up)
+        task.add_done_callback(clean_up)
         self.on_refusal(cancel)
 
     async def until_allowed(self) -> None:
@@ -100,7 +84,7 @@ class Call:
         if self.refusal is not None:
             self.refuse(self.refusal)
 
-    def forget(self, observer: Callable[[str], None]) -> None:
+    def remove_observer(self, observer: Callable[[str], None]) -> None:
         with contextlib.suppress(ValueError):
             self._observers.remove(observer)
 
@@ -116,7 +100,7 @@ def require_call() -> Call:
 
 
 @contextlib.contextmanager
-def making(call: Call | None) -> Iterator[None]:
+def in_call(call: Call | None) -> Iterator[None]:
     """Stamps what the block submits, and what the tasks that it starts submit later."""
     token = current_call.set(call)
     try:

@@ -7,9 +7,9 @@ from typing import Any
 from vllm.multimodal.media import connector
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
-from haltgate.vllm._calls import current_call
-from haltgate.vllm._internals.expected import require
-from haltgate.vllm._salts import salted, salted_for_prompt
+from haltgate._kit.calls import current_call
+from haltgate._kit.salts import salted, salted_for_prompt
+from haltgate.vllm._internals.shared.expected import require
 
 require(ProcessorInputs, "get_mm_hashes")
 require(connector, "global_thread_pool")
@@ -29,9 +29,11 @@ def salt_request(request: Any, salt: str) -> None:
 def separate_media(renderer: Any) -> None:
     """For the caches of downloaded and of processed media, which are read before any stamp."""
     require(renderer, "_executor", "_mm_executor")
-    ProcessorInputs.get_mm_hashes = lambda *args, **kwargs: _own(_get_mm_hashes(*args, **kwargs))
+    ProcessorInputs.get_mm_hashes = lambda *args, **kwargs: _salted_keys(
+        _get_mm_hashes(*args, **kwargs)
+    )
     connector.MediaConnector._media_cache_path = lambda self, url: _media_cache_path(
-        self, salted(_salt(), url)
+        self, salted(_current_salt(), url)
     )
     for pool in (renderer._executor, renderer._mm_executor, connector.global_thread_pool):
         pool.submit = functools.partial(_submit_in_context, pool)
@@ -42,19 +44,19 @@ def separate_named_media(serving: Any) -> None:
     require(serving, "serve_tokens")
     serve_tokens = serving.serve_tokens
 
-    async def serve_own(request: Any, *args: Any, **kwargs: Any) -> Any:
+    async def serve_salted(request: Any, *args: Any, **kwargs: Any) -> Any:
         if request.features is not None:
-            request.features.mm_hashes = _own(request.features.mm_hashes)
+            request.features.mm_hashes = _salted_keys(request.features.mm_hashes)
         return await serve_tokens(request, *args, **kwargs)
 
-    serving.serve_tokens = serve_own
+    serving.serve_tokens = serve_salted
 
 
-def _own(keys: dict[str, list[str]]) -> dict[str, list[str]]:
-    return {kind: [salted(_salt(), key) for key in each] for kind, each in keys.items()}
+def _salted_keys(keys: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {kind: [salted(_current_salt(), key) for key in each] for kind, each in keys.items()}
 
 
-def _salt() -> str:
+def _current_salt() -> str:
     call = current_call.get()
     return "" if call is None else call.salt
 

@@ -45,6 +45,6 @@ def salted_for_prompt(salt: str, clients_own: str | None) -> str | None:
 
 
 def salt_in(cache_salt: str | None) -> str:
-    """The tree's part of a request's `cache_salt`, which vLLM may have wrapped in more."""
+    """The tree's part of a request's `cache_salt`, which the engine may have wrapped in more."""
     found = _SALT.search(cache_salt or "")
     return found[0] if found else ""

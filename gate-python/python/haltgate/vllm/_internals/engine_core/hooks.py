@@ -1,15 +1,11 @@
-"""What every gated process relies on in vLLM. A hook for one feature is checked where it is set."""
+"""What the engine core relies on in vLLM. A hook for one feature is checked where it is set."""
 
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
-from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
-from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.engine.llm_engine import LLMEngine
-from vllm.v1.engine.output_processor import OutputProcessor
 
-from haltgate.vllm._internals import versions
-from haltgate.vllm._internals.expected import require, require_hook, unexpected
+from haltgate.vllm._internals.shared import versions
+from haltgate.vllm._internals.shared.expected import require, require_hook, unexpected
 
 _REPLY_FIELDS = {
     "engine_index",
@@ -37,13 +33,6 @@ def check() -> None:
     require_hook(EngineCore, "step_with_batch_queue", uses=["schedule", "update_from_output"])
     require_hook(EngineCore, "_finish_pause", uses=["_checkpoint_state", "PREPARED"])
     require_hook(EngineCoreProc, "checkpoint_restore", uses=["_checkpoint_state", "PREPARED"])
-    require_hook(InputProcessor, "assign_request_id", "request")
-    require_hook(LLMEngine, "add_request", uses=["assign_request_id"])
-    require_hook(OutputProcessor, "process_outputs", "engine_core_outputs")
-    require_hook(LLMEngine, "step", uses=["process_outputs"])
-    require_hook(AsyncLLM, "add_request", uses=["assign_request_id", "RequestOutputCollector"])
-    require_hook(AsyncLLM, "generate", uses=["get_nowait", "get"])
-    require(EngineCoreRequest, "cache_salt", "mm_features", "trace_headers")
     require(EngineCoreOutput, "error", "new_token_ids", "new_sampling_mask", "routed_experts")
     # Whatever travels beside the outputs would leave even when they are withheld.
     for field in set(EngineCoreOutputs.__struct_fields__) - _REPLY_FIELDS:

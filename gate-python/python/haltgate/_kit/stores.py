@@ -1,9 +1,9 @@
-"""A stand-in for the dicts in which vLLM keeps responses, where each grant sees only its own."""
+"""A stand-in for a server's dicts of stored responses, where each grant sees only its own."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Generic, TypeVar
 
-from haltgate.vllm._calls import Call, require_call
+from haltgate._kit.calls import Call, require_call
 
 Value = TypeVar("Value")
 

@@ -1,8 +1,9 @@
-"""The engine's side: a scheduler that runs only allowed requests, and releases only paid tokens."""
+"""A scheduler that runs only allowed requests, and releases only paid tokens."""
 
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,16 +16,17 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from haltgate._errors import SetupError
+from haltgate._kit.scheduler_gate import REASONS_TO_KEEP_MEMORY, SchedulerGate
+from haltgate._kit.stamps import Stamp
 from haltgate._native import Gate
-from haltgate.vllm._calls import Stamp
-from haltgate.vllm._internals import channel, checkpoints, grammars
-from haltgate.vllm._internals.expected import require
-from haltgate.vllm._internals.versions import Output, outputs_of, set_outputs
+from haltgate.vllm._internals.engine_core import checkpoints, grammars
+from haltgate.vllm._internals.shared import channel
+from haltgate.vllm._internals.shared.expected import require
+from haltgate.vllm._internals.shared.versions import Output, outputs_of, set_outputs
 from haltgate.vllm._setups import MIDDLEWARE_FLAG, UNGATED_ENGINE, check_engine
-from haltgate.vllm._warden import BRIEF, Warden
 
-#: The engine's loop also takes in new requests, so with all of its own held it rests only so long.
-REST_S = 0.02
+#: The engine's loop also takes in new requests, so with all of its own held it waits only so long.
+IDLE_WAIT_S = 0.02
 
 _UNSTAMPED = (
     f"Haltgate refused a request that no gate had admitted: serve with {MIDDLEWARE_FLAG}, "
@@ -39,17 +41,19 @@ def gated(gate: Gate, vllm_config: Any, *args: Any, **kwargs: Any) -> Scheduler:
     check_engine(vllm_config)
 
     def confirm_gated(engine: EngineCore) -> None:
-        if not isinstance(engine.scheduler, _Gating):
+        if not isinstance(engine.scheduler, _GatedScheduler):
             raise SetupError(UNGATED_ENGINE)
 
     setattr(EngineCore, channel.HANDSHAKE, confirm_gated)
     setattr(EngineCore, channel.METRICS, lambda engine: engine.scheduler.gate.metrics())
-    checkpoints.hook_engine()
-    kind = _GatedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else _Gating
+    checkpoints.hook()
+    kind = (
+        _GatedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else _GatedScheduler
+    )
     return kind(gate, vllm_config, *args, **kwargs)
 
 
-class _Gating(Scheduler):
+class _GatedScheduler(Scheduler):
     """Goes in front of either of vLLM's schedulers."""
 
     def __init__(self, gate: Gate, *args: Any, **kwargs: Any) -> None:
@@ -57,16 +61,16 @@ class _Gating(Scheduler):
         require(self, "requests", "running", "current_step", "requires_kv_delivery")
         grammars.separate(self.structured_output_manager)
         self.gate = gate
-        self._warden = _warden_for(gate)
+        self._scheduler_gate = SchedulerGate[Request, Output](gate, _truncated)
         self._errors: list[tuple[Request, Output]] = []
-        # Ranks that step together would all wait for one that rests.
-        self._rest_s = REST_S if self.parallel_config.data_parallel_size == 1 else 0
+        # Ranks that step together would all wait for one that is idle.
+        self._idle_wait_s = IDLE_WAIT_S if self.parallel_config.data_parallel_size == 1 else 0
 
     def replace_gate(self, gate: Gate) -> None:
         """Ends the requests of the old gate, which has been closed."""
-        self._warden.survey()
+        self._scheduler_gate.check()
         self._end_refused()
-        self.gate, self._warden = gate, _warden_for(gate)
+        self.gate, self._scheduler_gate = gate, SchedulerGate(gate, _truncated)
 
     def add_request(self, request: Request) -> None:
         headers = dict(request.trace_headers or {})
@@ -80,33 +84,32 @@ class _Gating(Scheduler):
             self._open(request, Stamp.decode(stamp))
         except (ValueError, TypeError) as error:
             _log.error("%s", error)
-            self._end([(request, _UNSTAMPED)])
+            self._end([(request, None)])
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        warden = self._warden
-        warden.finished(filter(self._is_over, self.finished_req_ids))
+        self._scheduler_gate.finished(filter(self._has_finished, self.finished_req_ids))
         if not (self._errors or self.finished_req_ids):
-            warden.rest(self._rest_s)
-        warden.survey()
+            self._scheduler_gate.wait_if_all_held(self._idle_wait_s)
+        self._scheduler_gate.check()
         self._end_refused()
-        for id_, reason in warden.held.items():
+        for id_, reason in self._scheduler_gate.held.items():
             if (request := self.requests.get(id_)) and request.status == RequestStatus.RUNNING:
-                self._hold(request, keep_memory=reason in BRIEF)
+                self._hold(request, keep_memory=reason in REASONS_TO_KEEP_MEMORY)
         step = super().schedule(*args, **kwargs)
-        warden.started(new.req_id for new in step.scheduled_new_reqs)
+        self._scheduler_gate.started(new.req_id for new in step.scheduled_new_reqs)
         return step
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         # First, so that vLLM itself drops the tokens that were in flight for a stopped request.
-        self._warden.recheck()
+        self._scheduler_gate.recheck()
         self._end_refused()
         replies = super().update_from_output(scheduler_output, model_runner_output)
         for reply in replies.values():
             self._withhold_unpaid(reply)
-        late = self._warden.collect()
+        released = self._scheduler_gate.release_deferred()
         self._end_refused()
-        if late or self._errors:
-            _append(replies, late + self._errors)
+        if released or self._errors:
+            _append(replies, released + self._errors)
             self._errors.clear()
         return replies
 
@@ -114,13 +117,13 @@ class _Gating(Scheduler):
         named = [request_ids] if isinstance(request_ids, str) else list(request_ids or ())
         finished = super().finish_requests(None if request_ids is None else named, finished_status)
         if finished_status == RequestStatus.FINISHED_ABORTED:
-            self._warden.close(named + [request.request_id for request in finished])
+            self._scheduler_gate.close(named + [request.request_id for request in finished])
         return finished
 
     def has_requests(self) -> bool:
-        # vLLM's own pause waits for this to be false, and a debt can last as long as ours.
-        owing = self._warden.has_debts and self.pause_state == PauseState.UNPAUSED
-        return bool(super().has_requests() or self._errors or owing)
+        # vLLM's own pause waits for this to be false, and a grant's pause can defer an output.
+        deferring = self._scheduler_gate.has_deferred and self.pause_state == PauseState.UNPAUSED
+        return bool(super().has_requests() or self._errors or deferring)
 
     def shutdown(self) -> None:
         self.gate.close()
@@ -128,21 +131,24 @@ class _Gating(Scheduler):
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         ready = super()._handle_blocked_waiting_request(request)
-        return bool(ready) and self._warden.may_start(request.request_id)
+        return bool(ready) and self._scheduler_gate.may_start(request.request_id)
 
     def _can_start_waiting(self, request: Request) -> bool:
         """Only an estimate, so it charges nothing."""
-        held = request.request_id in self._warden.held
+        held = request.request_id in self._scheduler_gate.held
         return not held and bool(super()._can_start_waiting(request))
 
-    def _is_over(self, id_: str) -> bool:
+    def _has_finished(self, id_: str) -> bool:
         """False if a new request has taken the id, which vLLM can be set to allow."""
         return id_ not in self.requests or self.requests[id_].is_finished()
 
     def _open(self, request: Request, stamp: Stamp) -> None:
         base = stamp.alias or self.vllm_config.model_config.served_model_name
         adapter = request.lora_request
-        self._warden.open(request, stamp, base if adapter is None else adapter.lora_name)
+        model = base if adapter is None else adapter.lora_name
+        self._scheduler_gate.open(
+            request.request_id, request, stamp, model=model, prompt_tokens=request.num_prompt_tokens
+        )
 
     def _hold(self, request: Request, *, keep_memory: bool) -> None:
         if keep_memory:
@@ -154,30 +160,32 @@ class _Gating(Scheduler):
             self._preempt_request(request, time.monotonic(), self.requires_kv_delivery)
 
     def _withhold_unpaid(self, reply: EngineCoreOutputs) -> None:
-        if unpaid := self._warden.charge(reply.outputs):
-            outputs = outputs_of(reply)
-            self._warden.defer(each for each in outputs if each.core.request_id in unpaid)
-            set_outputs(reply, [each for each in outputs if each.core.request_id not in unpaid])
+        ids = [core.request_id for core in reply.outputs]
+        if unpaid := self._scheduler_gate.charge(
+            ids, [core.new_token_ids for core in reply.outputs]
+        ):
+            paid = []
+            for id_, output in zip(ids, outputs_of(reply), strict=True):
+                if id_ in unpaid:
+                    self._scheduler_gate.defer(id_, output, len(output.core.new_token_ids))
+                else:
+                    paid.append(output)
+            set_outputs(reply, paid)
 
     def _end_refused(self) -> None:
-        refused, self._warden.refused = self._warden.refused, []
-        self._end([(request, channel.REFUSED + reason) for request, reason in refused])
+        self._end(self._scheduler_gate.take_refused())
 
-    def _end(self, endings: list[tuple[Request, str]]) -> None:
+    def _end(self, endings: Sequence[tuple[Request, str | None]]) -> None:
         """Frees the requests, and owes each client an error: without one it would wait for ever."""
         if endings:
             # Not as aborted, which vLLM reports as a success.
             ids = [request.request_id for request, _ in endings]
             self.finish_requests(ids, RequestStatus.FINISHED_ERROR)
-            self._errors += [(request, _error(request, message)) for request, message in endings]
+            self._errors += [(request, _error(request, reason)) for request, reason in endings]
 
 
-class _GatedAsyncScheduler(_Gating, AsyncScheduler):
+class _GatedAsyncScheduler(_GatedScheduler, AsyncScheduler):
     pass
-
-
-def _warden_for(gate: Gate) -> Warden[Request, Output]:
-    return Warden(gate, _shortened)
 
 
 def _append(replies: dict[int, EngineCoreOutputs], outputs: list[tuple[Request, Output]]) -> None:
@@ -189,20 +197,22 @@ def _append(replies: dict[int, EngineCoreOutputs], outputs: list[tuple[Request, 
         set_outputs(reply, outputs_of(reply) + additions)
 
 
-def _error(request: Request, message: str) -> Output:
+def _error(request: Request, reason: str | None) -> Output:
+    code = channel.error_code(reason)
+    message = _UNSTAMPED if reason is None else code
     core = EngineCoreOutput(
         request.request_id,
         [],
         finish_reason=FinishReason.ERROR,
         stop_reason=message,
-        error=RequestError(channel.ERROR_CODE, message),
+        error=RequestError(code, message),
         # Offline, vLLM tells a pooling request's output by this field, and crashes without it.
         pooling_output=torch.empty(0) if request.pooling_params else None,
     )
     return Output(core)
 
 
-def _shortened(output: Output, tokens: int) -> Output:
+def _truncated(output: Output, tokens: int) -> Output:
     """Leaves nothing that tells of the tokens after these."""
     core, logprobs = output
     dropped = len(core.new_token_ids) - tokens

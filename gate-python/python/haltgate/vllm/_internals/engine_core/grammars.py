@@ -9,8 +9,8 @@ from cachetools import LRUCache
 from vllm import envs
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
-from haltgate.vllm._internals.expected import require, require_hook
-from haltgate.vllm._salts import salt_in
+from haltgate._kit.salts import salt_in
+from haltgate.vllm._internals.shared.expected import require, require_hook
 
 #: Trees whose grammars are kept, however small they are.
 MAX_TREES = 1024
@@ -22,23 +22,23 @@ def separate(manager: Any) -> None:
     require_hook(type(manager), "grammar_init", "request", uses=["_create_grammar"])
     require_hook(type(manager), "_create_grammar", "request", "backend")
     require(XgrammarBackend, "_create_compiler")
-    create, xgrammars = manager._create_grammar, _Xgrammars()
+    create, backends = manager._create_grammar, _XgrammarBackends()
 
     def create_for_tree(request: Any, backend: Any) -> Any:
         if not (salt := salt_in(request.cache_salt)):
             return create(request, backend)
         if not isinstance(backend, XgrammarBackend):
             return create(request, _with_salted_keys(backend, salt))
-        own = xgrammars.of(salt, backend)
+        own = backends.of(salt, backend)
         try:
             return create(request, own)
         finally:
-            xgrammars.keep(salt, own)
+            backends.keep(salt, own)
 
     manager._create_grammar = create_for_tree
 
 
-class _Xgrammars:
+class _XgrammarBackends:
     """A backend for each tree, since xgrammar's keys cannot be salted.
 
     Together they keep to vLLM's limit for one. Any thread may call.

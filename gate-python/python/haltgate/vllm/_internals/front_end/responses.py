@@ -6,9 +6,9 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from haltgate.vllm._calls import Call, require_call
-from haltgate.vllm._internals.expected import require, require_hook
-from haltgate.vllm._stores import GrantStore
+from haltgate._kit.calls import Call, require_call
+from haltgate._kit.stores import GrantStore
+from haltgate.vllm._internals.shared.expected import require, require_hook
 
 
 def gate(serving: Any) -> None:
