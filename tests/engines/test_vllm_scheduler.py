@@ -234,17 +234,17 @@ def test_an_outage_keeps_memory_for_the_grace_and_then_ends_the_request(plane, o
     plane.kill()
     until(lambda: not any(permit.check() for _, permit, _ in loops), "the leases to end")
 
-    (patient, _, kept), (hasty, _, cut) = loops
-    drain(hasty)
-    assert (hasty.tokens("a"), hasty.endings("a")) == (cut, ["haltgate:stale"])
+    (long_grace, _, kept), (short_grace, _, cut) = loops
+    drain(short_grace)
+    assert (short_grace.tokens("a"), short_grace.endings("a")) == (cut, ["haltgate:stale"])
     for _ in range(3):
-        patient.step()
-    assert patient.tokens("a") == kept
-    assert not any(step.num_scheduled_tokens for step, _ in patient.in_flight)
-    assert patient.scheduler.get_kv_cache_usage() > 0
+        long_grace.step()
+    assert long_grace.tokens("a") == kept
+    assert not any(step.num_scheduled_tokens for step, _ in long_grace.in_flight)
+    assert long_grace.scheduler.get_kv_cache_usage() > 0
     plane.start()
-    drain(patient)
-    assert (len(patient.tokens("a")), patient.endings("a")) == (10, ["length"])
+    drain(long_grace)
+    assert (len(long_grace.tokens("a")), long_grace.endings("a")) == (10, ["length"])
 
 
 def test_an_id_can_be_used_again_straight_after_an_abort(plane, loop, stamp):

@@ -418,10 +418,10 @@ def test_a_grant_opens_inference_and_no_administration(server):
     ],
 )
 def test_each_way_to_generate_is_charged_and_capped(server, path, body):
-    paying, broke = server.plane.grant(), server.plane.grant(budget=1)
+    paying, capped = server.plane.grant(), server.plane.grant(budget=1)
     usage = server.request("POST", path, paying.key, json={"model": "m"} | body).json()["usage"]
     until_spent(paying, usage.get("total_tokens") or usage["input_tokens"] + usage["output_tokens"])
-    assert server.request("POST", path, broke.key, json={"model": "m"} | body).status_code == 429
+    assert server.request("POST", path, capped.key, json={"model": "m"} | body).status_code == 429
 
 
 @once

@@ -13,7 +13,7 @@ from harness import PATIENCE_S, until
 import haltgate
 
 
-class Tour:
+class CheckedCaller:
     """Calls routes by their documented paths, and checks each exchange against the document."""
 
     def __init__(self, plane):
@@ -49,7 +49,7 @@ class Tour:
 
 
 def test_document_is_valid_and_describes_every_exchange(plane, gate):
-    call = Tour(plane)
+    call = CheckedCaller(plane)
     openapi_spec_validator.validate(call.document)
 
     new = {"name": "team", "owner": "ops", "expires": "2h", "labels": {"a": "b"}}
@@ -95,7 +95,7 @@ def test_document_is_valid_and_describes_every_exchange(plane, gate):
 def test_metrics_pass_promtool_and_follow_the_fleet(plane, gate):
     grant = plane.grant()
     ask = {"action": {"tool": "deploy", "call_id": "1"}}
-    Tour(plane)("post", "approvals", ask, token=grant.key)
+    CheckedCaller(plane)("post", "approvals", ask, token=grant.key)
     # A stop counts even if its caller does not wait, and a repeat of it does not.
     admin = haltgate.Client(plane.url, plane.admin_token)
     for wait in (0, None):

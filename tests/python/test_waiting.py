@@ -45,20 +45,20 @@ async def test_a_wait_covers_the_refill(plane, gate):
 
 async def test_ended_sits_out_the_grace_and_no_longer(plane):
     key = plane.grant().key
-    patient, hasty = (
+    long_grace, short_grace = (
         haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace).admit(
             key
         )
         for grace in (PATIENCE_S * 2, 0.2)
     )
-    surviving = await started(patient.ended())
+    surviving = await started(long_grace.ended())
     plane.kill()
-    assert (await hasty.ended()).reason == "stale"
-    assert hasty.grace_remaining == 0
+    assert (await short_grace.ended()).reason == "stale"
+    assert short_grace.grace_remaining == 0
     plane.start()
-    assert await patient.wait_async()
+    assert await long_grace.wait_async()
     assert not surviving.done()
-    patient.close()
+    long_grace.close()
     assert (await surviving).reason == "closed"
 
 

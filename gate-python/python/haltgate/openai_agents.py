@@ -51,8 +51,8 @@ from haltgate.client import (
     LimitExceeded,
     NotFound,
 )
-from haltgate.client._deferred import refuse_deferred
-from haltgate.client._requests import Call, Request
+from haltgate.client._requests import ApprovalRequest, ProposedAction
+from haltgate.client._unfinished import refuse_unfinished
 
 __all__ = ["Approvals"]
 
@@ -60,11 +60,18 @@ _log = logging.getLogger("haltgate")
 
 _RETRY_S = 0.5
 _MALFORMED = "This call was not made: its arguments are not a JSON object, or repeat a key."
-_FORGOTTEN = "This call may have been made long ago, and must not be repeated."
-_TAKEN_BACK = frozenset({"withdrawn", "approver_revoked"})
+_NO_RECORD = "This call may have been made long ago, and must not be repeated."
+_WITHDRAWAL_REASONS = frozenset({"withdrawn", "approver_revoked"})
 # After these the model is told, and goes on.
-_ABOUT_ONE_ACTION = frozenset(
-    {"rejected", "approval_expired", "action_changed", "already_claimed", "restored", *_TAKEN_BACK}
+_REASONS_ABOUT_ONE_ACTION = frozenset(
+    {
+        "rejected",
+        "approval_expired",
+        "action_changed",
+        "already_claimed",
+        "restored",
+        *_WITHDRAWAL_REASONS,
+    }
 )
 
 
@@ -91,32 +98,34 @@ class Approvals:
         self._tools: dict[str, tuple[str, str | None]] = {}
         self._invokers: list[object] = []
         #: By call id, for as long as the run that asked holds them.
-        self._requests: WeakValueDictionary[str, Request] = WeakValueDictionary()
+        self._requests: WeakValueDictionary[str, ApprovalRequest] = WeakValueDictionary()
 
     def guard(self, tool: FunctionTool, *, effect: str | None = None) -> FunctionTool:
         """A copy of `tool` that runs only under a claim. The policy replaces `needs_approval`."""
-        name, terms = tool.qualified_name, (_schema_version(tool), effect)
-        if self._tools.setdefault(name, terms) != terms:
+        name, definition = tool.qualified_name, (_schema_version(tool), effect)
+        if self._tools.setdefault(name, definition) != definition:
             raise SetupError(
                 f"two different tools are named {name}; a policy cannot tell them apart"
             )
         # The SDK turns an exception into text for the model, which would look like a success.
         raising = set_function_tool_failure_error_function(copy.copy(tool), None)
-        claims: dict[tuple[str, str], Request] = {}
+        claims: dict[tuple[str, str], ApprovalRequest] = {}
 
         async def claim(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
             call_id, arguments = data.context.tool_call_id, data.context.tool_arguments
             claims.pop((call_id, arguments), None)
-            call = self._call(name, call_id, arguments)
-            if call is None:
+            action = self._action_of(name, call_id, arguments)
+            if action is None:
                 return ToolGuardrailFunctionOutput.reject_content(_MALFORMED)
             known = self._requests.pop(call_id, None)
             earlier = None if known is None else known.approval
             try:
-                plan = Request.claimed(self._client._endpoint, call, None, earlier)
-                claims[call_id, arguments] = await self._client._run(plan)
+                steps = ApprovalRequest.claimed(self._client._endpoint, action, None, earlier)
+                claims[call_id, arguments] = await self._client._run(steps)
             except ActionDenied as denial:
-                return ToolGuardrailFunctionOutput.reject_content(await self._tell(denial, call_id))
+                return ToolGuardrailFunctionOutput.reject_content(
+                    await self._explain_denial(denial, call_id)
+                )
             return ToolGuardrailFunctionOutput.allow()
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
@@ -125,7 +134,7 @@ class Approvals:
                 raise SetupError(f"{name} was invoked without its guardrail, so it did not run")
             try:
                 result = await raising.on_invoke_tool(context, arguments)
-                refuse_deferred(name, result)
+                refuse_unfinished(name, result)
             except Exception as error:
                 await self._client._run(request.report(error))
                 message = await maybe_invoke_function_tool_failure_error_function(
@@ -180,8 +189,8 @@ class Approvals:
             raise SetupError("pre_approval_tool_input_guardrails would claim each action twice")
         while True:
             if isinstance(input, RunState):
-                requests = await self._settle(input, asked)
-                self._requests.update({request.call.call_id: request for request in requests})
+                requests = await self._decide_interruptions(input, asked)
+                self._requests.update({request.action.call_id: request for request in requests})
                 # The state has the context.
                 options.pop("context", None)
             try:
@@ -191,31 +200,33 @@ class Approvals:
                 if isinstance(error.__cause__, HaltgateError):
                     raise error.__cause__ from None
                 raise
-            if not any(map(self._guards, result.interruptions)):
+            if not any(map(self._is_guarded, result.interruptions)):
                 return result
             input, asked = result.to_state(), {}
 
-    def _guards(self, item: ToolApprovalItem) -> bool:
+    def _is_guarded(self, item: ToolApprovalItem) -> bool:
         """Another agent may have an unguarded tool of the same name."""
         tools = [tool for tool in item.agent.tools if isinstance(tool, FunctionTool)]
         named = [tool for tool in tools if tool.qualified_name == item.qualified_name]
         return bool(named) and all(tool.on_invoke_tool in self._invokers for tool in named)
 
-    async def _settle(self, state: RunState[Any], asked: dict[str, str]) -> list[Request]:
+    async def _decide_interruptions(
+        self, state: RunState[Any], asked: dict[str, str]
+    ) -> list[ApprovalRequest]:
         """`asked` has the approval of each call id that an earlier process asked about."""
         items = {
-            item.call_id or "": item for item in state.get_interruptions() if self._guards(item)
+            item.call_id or "": item for item in state.get_interruptions() if self._is_guarded(item)
         }
         refusals: dict[str, str] = {}
-        calls = []
+        actions = []
         for call_id, item in items.items():
-            if call := self._call(item.qualified_name or "", call_id, item.arguments or ""):
-                calls.append(call)
+            if action := self._action_of(item.qualified_name or "", call_id, item.arguments or ""):
+                actions.append(action)
             else:
                 refusals[call_id] = _MALFORMED
         while True:
             try:
-                requests = await self._await_decisions(calls, state.to_json(), asked, refusals)
+                requests = await self._await_decisions(actions, state.to_json(), asked, refusals)
                 break
             except ActionDenied as denial:
                 if not denial.retryable:
@@ -229,28 +240,32 @@ class Approvals:
         return requests
 
     async def _await_decisions(
-        self, calls: list[Call], run: Run, asked: dict[str, str], refusals: dict[str, str]
-    ) -> list[Request]:
+        self,
+        actions: list[ProposedAction],
+        run: Run,
+        asked: dict[str, str],
+        refusals: dict[str, str],
+    ) -> list[ApprovalRequest]:
         """Asks about every call first, so that people can decide in any order."""
         perform, requests = self._client._run, []
         for call_id, approval_id in asked.items():
             if refusal := await self._why_not_ask_again(approval_id):
                 refusals.setdefault(call_id, refusal)
-        for call in [call for call in calls if call.call_id not in refusals]:
+        for action in [each for each in actions if each.call_id not in refusals]:
             try:
-                requests.append(await perform(Request.make(self._client._endpoint, call)))
-                asked[call.call_id] = requests[-1].approval.id
+                requests.append(await perform(ApprovalRequest.make(self._client._endpoint, action)))
+                asked[action.call_id] = requests[-1].approval.id
             except ActionDenied as denial:
-                refusals[call.call_id] = await self._tell(denial, call.call_id)
+                refusals[action.call_id] = await self._explain_denial(denial, action.call_id)
             except (Invalid, LimitExceeded) as error:
                 # The model's arguments may be at fault, unless they were accepted before.
-                if call.call_id in asked:
+                if action.call_id in asked:
                     raise
-                _log.warning("a call of %s was not made: %s", call.tool, error)
-                refusals[call.call_id] = f"This call was not made: {error}."
+                _log.warning("a call of %s was not made: %s", action.tool, error)
+                refusals[action.call_id] = f"This call was not made: {error}."
         for request in requests:
             if request.approval.state == "pending":
-                await self._announce(request, run, asked)
+                await self._store_and_notify(request, run, asked)
         for request in requests:
             try:
                 if request.approval.state == "pending":
@@ -259,10 +274,14 @@ class Approvals:
                     # It cannot succeed, and its denial says why.
                     await perform(request.claim())
             except ActionDenied as denial:
-                refusals[request.call.call_id] = await self._tell(denial, request.call.call_id)
+                refusals[request.action.call_id] = await self._explain_denial(
+                    denial, request.action.call_id
+                )
         return requests
 
-    async def _announce(self, request: Request, run: Run, asked: dict[str, str]) -> None:
+    async def _store_and_notify(
+        self, request: ApprovalRequest, run: Run, asked: dict[str, str]
+    ) -> None:
         if not request.approval.has_run_state:
             # It may have been rejected already.
             with suppress(Conflict):
@@ -275,12 +294,16 @@ class Approvals:
         try:
             approval = await self._client.approval(approval_id)
         except NotFound:
-            return _FORGOTTEN
-        return _not_made(approval.void_because) if approval.void_because in _TAKEN_BACK else None
+            return _NO_RECORD
+        return (
+            _not_made(approval.void_because)
+            if approval.void_because in _WITHDRAWAL_REASONS
+            else None
+        )
 
-    async def _tell(self, denial: ActionDenied, call_id: str) -> str:
+    async def _explain_denial(self, denial: ActionDenied, call_id: str) -> str:
         """What the model hears of a denial. One that is not about this call is raised again."""
-        if denial.reason not in _ABOUT_ONE_ACTION:
+        if denial.reason not in _REASONS_ABOUT_ONE_ACTION:
             raise denial
         message = _not_made(denial)
         if denial.reason == "rejected":
@@ -288,7 +311,7 @@ class Approvals:
                 return f"{message} The reason given: {approval.reason or 'none'}"
         return message
 
-    def _call(self, tool: str, call_id: str, arguments: str) -> Call | None:
+    def _action_of(self, tool: str, call_id: str, arguments: str) -> ProposedAction | None:
         schema_version, effect = self._tools[tool]
 
         def environment() -> dict[str, object]:
@@ -298,7 +321,7 @@ class Approvals:
         parsed = _parsed(arguments)
         if parsed is None:
             return None
-        return Call(tool, parsed, call_id, self.plan_version, effect, environment)
+        return ProposedAction(tool, parsed, call_id, self.plan_version, effect, environment)
 
 
 def _not_made(cause: object) -> str:

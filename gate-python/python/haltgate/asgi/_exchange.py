@@ -18,8 +18,8 @@ from haltgate.asgi._routes import route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 
 SCOPE_KEY = "haltgate.exchange"
-#: How long an app that listens for a disconnect has to tidy up, before it is cancelled.
-LINGER_S = 1.0
+#: How long an app that listens for a disconnect has to clean up, before it is cancelled.
+CLEANUP_TIMEOUT_S = 1.0
 KEEP_ALIVE_S = 15.0
 
 _UNCOUNTED = "The grant has a budget, and this server counted no tokens; its log says why."
@@ -50,8 +50,8 @@ class Exchange:
         self._outbound = Outbound(scope, send)
         self._inbound = Inbound(scope, receive, self._until_allowed)
         self._rejection: asyncio.Future[Rejection] = asyncio.get_running_loop().create_future()
-        self._start: Message | None = None
-        self._crash_page: Message | None = None
+        self._pending_head: Message | None = None
+        self._error_page: Message | None = None
 
     def reject(self, rejection: Rejection) -> None:
         """Ends the request now. The first rejection is the one that the client sees."""
@@ -61,7 +61,7 @@ class Exchange:
     async def run(self, app: App) -> None:
         work = asyncio.create_task(self._serve(app))
         watch = asyncio.create_task(self._watch())
-        with self.permit, _cancelling(work, watch, asyncio.create_task(self._inbound.pump())):
+        with self.permit, _cancelling(work, watch, asyncio.create_task(self._inbound.read_ahead())):
             endings: list[asyncio.Future[Any]] = [work, watch, self._rejection]
             while not any(ending.done() for ending in endings):
                 await asyncio.wait(endings, timeout=KEEP_ALIVE_S, return_when="FIRST_COMPLETED")
@@ -72,15 +72,17 @@ class Exchange:
                 _log.error("cannot watch a request's permit", exc_info=watch.exception())
                 self.reject(Rejection.refusing("internal"))
             if self._rejection.done() and not self._outbound.is_complete:
-                await self._cut(work)
+                await self._abort(work)
             else:
                 await work
 
-    async def _cut(self, work: "asyncio.Task[None]") -> None:
+    async def _abort(self, work: "asyncio.Task[None]") -> None:
         self.permit.close()
         # Frameworks stop their own tasks on a disconnect, but may orphan them when cancelled.
-        listening = self._inbound.hang_up()
-        cancel = asyncio.get_running_loop().call_later(LINGER_S if listening else 0, work.cancel)
+        listening = self._inbound.disconnect()
+        cancel = asyncio.get_running_loop().call_later(
+            CLEANUP_TIMEOUT_S if listening else 0, work.cancel
+        )
         with contextlib.suppress(OSError):
             await self._outbound.end(self._rejection.result())
         await asyncio.wait([work])
@@ -92,15 +94,15 @@ class Exchange:
         except Exception as error:
             if rejection := _rejection_in(error):
                 self.reject(rejection)
-            elif self._rejection.done() or self._inbound.left.done():
+            elif self._rejection.done() or self._inbound.disconnected.done():
                 # A failed `send` comes back in whatever form the framework gives it.
                 _log.debug("the app failed after its request had ended", exc_info=True)
             else:
                 raise
         finally:
-            if self._crash_page is not None:
+            if self._error_page is not None:
                 with contextlib.suppress(OSError):
-                    await self._write(self._crash_page)
+                    await self._write(self._error_page)
 
     async def _watch(self) -> None:
         verdict = await self.permit.ended()
@@ -109,17 +111,21 @@ class Exchange:
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             # Kept until there is a body, so that an early refusal still gets its own status.
-            self._start = message
-        elif self._start and self._start["status"] == 500 and not message.get("more_body"):
+            self._pending_head = message
+        elif (
+            self._pending_head
+            and self._pending_head["status"] == 500
+            and not message.get("more_body")
+        ):
             # Frameworks send this page before they raise, and what they raise may be a `Denied`.
-            self._crash_page = message
+            self._error_page = message
         else:
             await self._write(message)
 
     async def _write(self, message: Message) -> None:
-        if self._start is not None:
+        if self._pending_head is not None:
             await self._until_releasable(message)
-            start, self._start = self._start, None
+            start, self._pending_head = self._pending_head, None
             await self._outbound.write(start)
         await self._until_releasable(message)
         await self._outbound.write(message)
@@ -128,7 +134,7 @@ class Exchange:
         """Asked for each message, since a budget can be set while the request runs."""
         await self._until_allowed()
         is_uncounted = self._runs_model and self.permit.needs_charge
-        if is_uncounted and self._outbound.is_output(message, self._start):
+        if is_uncounted and self._outbound.is_output(message, self._pending_head):
             _log.error(_HOW_TO_CHARGE, route_of(self._scope), self.permit.grant_id)
             self.reject(Rejection.refusing("internal", _UNCOUNTED))
             raise ConnectionAbortedError("the request has ended")
@@ -141,11 +147,15 @@ class Exchange:
                 return
             if verdict.final:
                 self.reject(Rejection.refusing(verdict.reason or "internal"))
-            elif self._inbound.left.done():
+            elif self._inbound.disconnected.done():
                 break
             else:
                 ready = asyncio.create_task(self.permit.wait_async())
-                events: list[asyncio.Future[Any]] = [ready, self._rejection, self._inbound.left]
+                events: list[asyncio.Future[Any]] = [
+                    ready,
+                    self._rejection,
+                    self._inbound.disconnected,
+                ]
                 with _cancelling(ready):
                     await asyncio.wait(events, return_when="FIRST_COMPLETED")
                     if ready.done():

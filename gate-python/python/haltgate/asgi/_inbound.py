@@ -18,53 +18,53 @@ class Inbound:
     ) -> None:
         self._allowed = allowed
         self._receive = receive
-        self._disconnect = f"{scope['type']}.disconnect"
+        self._disconnect_type = f"{scope['type']}.disconnect"
         self._messages: deque[Message] = deque()
         self._changed = asyncio.Event()
         self._listeners = 0
         #: Resolves to the last message, once the client has left or been sent away.
-        self.left: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        self.disconnected: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
 
-    async def pump(self) -> None:
+    async def read_ahead(self) -> None:
         try:
-            while (message := await self._receive())["type"] != self._disconnect:
+            while (message := await self._receive())["type"] != self._disconnect_type:
                 self._messages.append(message)
                 self._notify()
                 more_may_come = message.get("more_body") or message["type"] != "http.request"
                 while self._messages and (more_may_come or len(self._messages) > 1):
                     await self._changed.wait()
-            self._leave(message)
+            self._set_disconnected(message)
         except Exception:
             _log.debug("cannot read from the client", exc_info=True)
-            self.hang_up()
+            self.disconnect()
 
     async def receive(self) -> Message:
         self._listeners += 1
         try:
-            while not (self._messages or self.left.done()):
+            while not (self._messages or self.disconnected.done()):
                 await self._changed.wait()
             if self._messages:
                 try:
                     await self._allowed()
                 except ConnectionAbortedError:
-                    self.hang_up()
+                    self.disconnect()
         finally:
             self._listeners -= 1
         if self._messages:
             self._notify()
             return self._messages.popleft()
         # Unless it has left, another of the app's tasks took the message meanwhile.
-        return self.left.result() if self.left.done() else await self.receive()
+        return self.disconnected.result() if self.disconnected.done() else await self.receive()
 
-    def hang_up(self) -> bool:
+    def disconnect(self) -> bool:
         """Tells the app that the client has gone, and returns whether it was listening."""
         self._messages.clear()
-        self._leave({"type": self._disconnect, "code": 1008})
+        self._set_disconnected({"type": self._disconnect_type, "code": 1008})
         return self._listeners > 0
 
-    def _leave(self, message: Message) -> None:
-        if not self.left.done():
-            self.left.set_result(message)
+    def _set_disconnected(self, message: Message) -> None:
+        if not self.disconnected.done():
+            self.disconnected.set_result(message)
         self._notify()
 
     def _notify(self) -> None:

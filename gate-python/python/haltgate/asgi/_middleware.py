@@ -85,7 +85,7 @@ class Middleware:
         return await self.app(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gate = self._gate or await self._start_late(scope)
+        gate = self._gate or await self._start_on_demand(scope)
         route = route_of(scope)
         if route in self._open:
             return await self.app(scope, receive, send)
@@ -126,7 +126,7 @@ class Middleware:
         self._gate = gate
         return gate
 
-    async def _start_late(self, scope: Scope) -> Gate:
+    async def _start_on_demand(self, scope: Scope) -> Gate:
         """For a server that sends no lifespan events."""
         if self._starting is None or self._starting.done():
             self._starting = asyncio.create_task(self._start(scope))

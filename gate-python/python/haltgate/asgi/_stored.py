@@ -10,7 +10,7 @@ from haltgate.asgi._types import Message, Send
 
 CREATE = "POST /v1/responses"
 #: Beyond this many, the oldest responses are forgotten, and then nobody can read them.
-REMEMBERED = 100_000
+MAX_OWNERS = 100_000
 
 _BY_ID = re.compile(r"\w+ /v1/responses/([^/]+)(?:/.*)?", re.DOTALL)
 _FIRST_EVENT = re.compile(rb"^data:(.*)\r?\n", re.MULTILINE)
@@ -58,7 +58,7 @@ class Owners:
         except (ValueError, LookupError, TypeError, AttributeError):
             # An error, which stores nothing.
             return
-        if len(self._grants) > REMEMBERED:
+        if len(self._grants) > MAX_OWNERS:
             self._grants.popitem(last=False)
 
     def _check(self, response: object, grant: str) -> None:

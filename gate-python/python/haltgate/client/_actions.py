@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
 from haltgate._truth import must_be_awaited
-from haltgate.client._exchange import Plan
-from haltgate.client._requests import Environment, Request
+from haltgate.client._endpoint import Steps
+from haltgate.client._requests import ApprovalRequest, Environment
 from haltgate.client._results import Approval
 from haltgate.client._times import Duration
 
@@ -18,7 +18,7 @@ C = TypeVar("C", "Client", "AsyncClient")
 
 
 class _Action(Generic[C]):
-    def __init__(self, client: C, request: Request) -> None:
+    def __init__(self, client: C, request: ApprovalRequest) -> None:
         self._client: C = client
         self._request = request
 
@@ -45,9 +45,9 @@ class _Action(Generic[C]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}: {self.state}>"
 
-    def _claim(self, environment: Environment | None) -> Plan[Approval]:
+    def _claim(self, environment: Environment | None) -> Steps[Approval]:
         if environment is not None:
-            self._request.call = replace(self._request.call, environment=environment)
+            self._request.action = replace(self._request.action, environment=environment)
         return self._request.claim()
 
 

@@ -1,4 +1,4 @@
-"""The two clients, which only carry plans out.
+"""The two clients, which only carry steps out.
 
 They use httpx's bare transports, which know nothing of proxies, redirects, cookies or `.netrc`:
 the token goes to the URL that was named and nowhere else.
@@ -16,15 +16,21 @@ import httpx
 
 from haltgate._truth import must_be_awaited
 from haltgate.client._actions import Action, AsyncAction
-from haltgate.client._approvals import Approvals
-from haltgate.client._calls import Page, call
-from haltgate.client._exchange import Endpoint, Plan
+from haltgate.client._approvals import ApprovalMethods
+from haltgate.client._endpoint import Endpoint, Steps
 from haltgate.client._guard import Guard
-from haltgate.client._reads import Reads
-from haltgate.client._requests import Call, Environment, Request, load_run, new_call_id
+from haltgate.client._methods import Page, api_method
+from haltgate.client._reads import ReadMethods
+from haltgate.client._requests import (
+    ApprovalRequest,
+    Environment,
+    ProposedAction,
+    load_run,
+    new_call_id,
+)
 from haltgate.client._settings import find_token, find_urls, tls_context
 from haltgate.client._times import Duration, milliseconds
-from haltgate.client._writes import Writes
+from haltgate.client._writes import WriteMethods
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -40,7 +46,7 @@ _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 _LINK_ERRORS = (httpx.RequestError, OSError)
 
 
-class _Api(Reads, Writes, Approvals):
+class _Api(ReadMethods, WriteMethods, ApprovalMethods):
     _is_async = False
 
     def __init__(self, url: str | None, token: str | None, timeout: Duration) -> None:
@@ -53,8 +59,8 @@ class _Api(Reads, Writes, Approvals):
     def url(self) -> str:
         return self._endpoint.url
 
-    @call
-    def load_run(self, id: str) -> Plan[Any]:
+    @api_method
+    def load_run(self, id: str) -> Steps[Any]:
         """What `Action.save_run` stored with that request, under this key."""
         return load_run(self._endpoint, id)
 
@@ -88,8 +94,10 @@ class Client(_Api):
         environment: Environment | None = None,
     ) -> Action:
         """Asks to take one action. Asking again under one `call_id` finds the same request."""
-        asked = Call(tool, arguments, call_id or new_call_id(), plan_version, effect, environment)
-        return Action(self, self._run(Request.make(self._endpoint, asked)))
+        action = ProposedAction(
+            tool, arguments, call_id or new_call_id(), plan_version, effect, environment
+        )
+        return Action(self, self._run(ApprovalRequest.make(self._endpoint, action)))
 
     def guard(
         self,
@@ -114,20 +122,20 @@ class Client(_Api):
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _run(self, plan: Plan[T]) -> T:
+    def _run(self, steps: Steps[T]) -> T:
         reply = None
         while True:
             try:
-                step = plan.send(reply)
+                step = steps.send(reply)
             except StopIteration as done:
                 return done.value  # type: ignore[no-any-return]
             reply = self._perform(step)
 
-    def _walk(self, plan: Plan[Page[T]] | None) -> Iterator[T]:
-        while plan:
-            page = self._run(plan)
+    def _iterate_pages(self, steps: Steps[Page[T]] | None) -> Iterator[T]:
+        while steps:
+            page = self._run(steps)
             yield from page.items
-            plan = page.rest
+            steps = page.rest
 
     def _perform(self, step: httpx.Request | float) -> httpx.Response | Exception | None:
         if not isinstance(step, httpx.Request):
@@ -164,8 +172,10 @@ class AsyncClient(_Api):
         environment: Environment | None = None,
     ) -> AsyncAction:
         """Asks to take one action. Asking again under one `call_id` finds the same request."""
-        asked = Call(tool, arguments, call_id or new_call_id(), plan_version, effect, environment)
-        return AsyncAction(self, await self._run(Request.make(self._endpoint, asked)))
+        action = ProposedAction(
+            tool, arguments, call_id or new_call_id(), plan_version, effect, environment
+        )
+        return AsyncAction(self, await self._run(ApprovalRequest.make(self._endpoint, action)))
 
     def guard(
         self,
@@ -190,21 +200,21 @@ class AsyncClient(_Api):
     async def __aexit__(self, *_exception: object) -> None:
         await self.aclose()
 
-    async def _run(self, plan: Plan[T]) -> T:
+    async def _run(self, steps: Steps[T]) -> T:
         reply = None
         while True:
             try:
-                step = plan.send(reply)
+                step = steps.send(reply)
             except StopIteration as done:
                 return done.value  # type: ignore[no-any-return]
             reply = await self._perform(step)
 
-    async def _walk(self, plan: Plan[Page[T]] | None) -> AsyncIterator[T]:
-        while plan:
-            page = await self._run(plan)
+    async def _iterate_pages(self, steps: Steps[Page[T]] | None) -> AsyncIterator[T]:
+        while steps:
+            page = await self._run(steps)
             for item in page.items:
                 yield item
-            plan = page.rest
+            steps = page.rest
 
     async def _perform(self, step: httpx.Request | float) -> httpx.Response | Exception | None:
         if not isinstance(step, httpx.Request):

@@ -9,10 +9,10 @@ from functools import wraps
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from haltgate.client._deferred import refuse_deferred
-from haltgate.client._exchange import Endpoint, Plan
-from haltgate.client._requests import Call, Environment, Request, new_call_id
+from haltgate.client._endpoint import Endpoint, Steps
+from haltgate.client._requests import ApprovalRequest, Environment, ProposedAction, new_call_id
 from haltgate.client._times import Duration
+from haltgate.client._unfinished import refuse_unfinished
 
 if TYPE_CHECKING:
     from haltgate.client._clients import AsyncClient, Client
@@ -38,7 +38,7 @@ class Guard:
             request = client._run(self._claim(function, args, kwargs))
             try:
                 result = function(*args, **kwargs)
-                refuse_deferred(request.call.tool, result)
+                refuse_unfinished(request.action.tool, result)
             except Exception as error:
                 client._run(request.report(error))
                 raise
@@ -57,7 +57,7 @@ class Guard:
             request = await client._run(self._claim(function, args, kwargs))
             try:
                 result = await function(*args, **kwargs)
-                refuse_deferred(request.call.tool, result)
+                refuse_unfinished(request.action.tool, result)
             except Exception as error:
                 await client._run(request.report(error))
                 raise
@@ -68,12 +68,14 @@ class Guard:
 
     def _claim(
         self, function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Plan[Request]:
+    ) -> Steps[ApprovalRequest]:
         arguments = _arguments(function, args, kwargs)
-        plan = self.plan_version() if callable(self.plan_version) else self.plan_version
+        version = self.plan_version() if callable(self.plan_version) else self.plan_version
         tool = self.tool or function.__name__
-        call = Call(tool, arguments, new_call_id(), plan, self.effect, self.environment)
-        return Request.claimed(self.endpoint, call, self.timeout)
+        action = ProposedAction(
+            tool, arguments, new_call_id(), version, self.effect, self.environment
+        )
+        return ApprovalRequest.claimed(self.endpoint, action, self.timeout)
 
 
 def _check(function: Callable[..., object], *, is_async: bool) -> None:
@@ -107,10 +109,10 @@ def _is_method_of(receiver: object, function: Callable[..., object]) -> bool:
     inner = inspect.unwrap(function, stop=_is_bound)
     if _is_bound(inner):
         return False
-    home, _, name = getattr(function, "__qualname__", "").rpartition(".")
+    class_name, _, name = getattr(function, "__qualname__", "").rpartition(".")
     own_classes = receiver.__mro__ if isinstance(receiver, type) else ()
     for kind in (*own_classes, *type(receiver).__mro__):
-        if kind.__qualname__ == home and name in vars(kind):
+        if kind.__qualname__ == class_name and name in vars(kind):
             return not isinstance(vars(kind)[name], staticmethod)
         # One that was written outside its class, or lost its name to a decorator.
         members = [it.__func__ if isinstance(it, classmethod) else it for it in vars(kind).values()]

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from haltgate.client._calls import Page, call, paged
 from haltgate.client._encoding import Fields, segment
+from haltgate.client._endpoint import Endpoint, Steps
 from haltgate.client._errors import Invalid
-from haltgate.client._exchange import Endpoint, Plan
+from haltgate.client._methods import Page, api_method, paged_api_method
 from haltgate.client._results import (
     AuditEntry,
     AuditPage,
@@ -20,7 +20,7 @@ from haltgate.client._results import (
     Receipt,
     Verification,
 )
-from haltgate.client._times import When, ago
+from haltgate.client._times import When, past_time
 
 # Short enough that a proxy in between does not take the request for dead.
 _FOLLOW_WAIT_S = 20
@@ -28,20 +28,20 @@ _FOLLOW_WAIT_S = 20
 _VERIFY_WAIT_S = 30 * 60
 
 
-class Reads:
+class ReadMethods:
     _endpoint: Endpoint
 
-    @call
-    def whoami(self) -> Plan[Identity]:
+    @api_method
+    def whoami(self) -> Steps[Identity]:
         """The name and role of the token or key in use."""
         return self._endpoint.read(Identity, "whoami")
 
-    @call
-    def grant(self, name: str) -> Plan[Grant]:
+    @api_method
+    def grant(self, name: str) -> Steps[Grant]:
         """One grant, by its whole path or by "id:HEX"."""
         return self._endpoint.read(Grant, f"grants/{segment(name)}")
 
-    @paged
+    @paged_api_method
     def grants(
         self,
         *,
@@ -50,7 +50,7 @@ class Reads:
         state: str | None = None,
         under: str | None = None,
         page_size: int | None = None,
-    ) -> Plan[Page[Grant]]:
+    ) -> Steps[Page[Grant]]:
         """Iterates over the grants that match every filter, in the order of their names."""
         labels = dict(labels or {})
         # The route takes one label, so `_grant_page` tests the rest.
@@ -58,34 +58,34 @@ class Reads:
         query = {"owner": owner, "label": label, "state": state, "under": under, "limit": page_size}
         return self._grant_page(query, labels)
 
-    @call
+    @api_method
     def preview(
         self,
         action: Literal["pause", "resume", "revoke", "release"],
         *,
         owner: str | None = None,
         labels: Mapping[str, str] | None = None,
-    ) -> Plan[Preview]:
+    ) -> Steps[Preview]:
         """What `revoke_matching` or its like would affect."""
         selector = {"owner": owner, "labels": dict(labels or {})}
         return self._endpoint.dry_run(Preview, f"selections/{segment(action)}", selector)
 
-    @call
-    def fleet(self) -> Plan[Fleet]:
+    @api_method
+    def fleet(self) -> Steps[Fleet]:
         """The switch that `pause_all` and `resume_all` set."""
         return self._endpoint.read(Fleet, "fleet")
 
-    @call
-    def gates(self) -> Plan[list[GateInfo]]:
+    @api_method
+    def gates(self) -> Steps[list[GateInfo]]:
         """Every gate that the control plane knows."""
         return (yield from self._endpoint.read(Gates, "gates")).gates
 
-    @call
-    def receipt(self, id: int) -> Plan[Receipt]:
+    @api_method
+    def receipt(self, id: int) -> Steps[Receipt]:
         """An earlier write's receipt, brought up to date. It is false while it is incomplete."""
         return self._endpoint.read(Receipt, f"receipts/{segment(str(id))}")
 
-    @paged
+    @paged_api_method
     def audit(
         self,
         *,
@@ -97,7 +97,7 @@ class Reads:
         after: int = 0,
         usage: bool = False,
         follow: bool = False,
-    ) -> Plan[Page[AuditEntry]]:
+    ) -> Steps[Page[AuditEntry]]:
         """Iterates over the audit trail after revision `after`, and with `follow` waits for more.
 
         A duration counts back from now. `usage` adds the entries that only record loans and usage.
@@ -108,26 +108,26 @@ class Reads:
             "grant": grant,
             "actor": actor,
             "kind": kind,
-            "since": ago("since", since),
-            "until": ago("until", until),
+            "since": past_time("since", since),
+            "until": past_time("until", until),
             "after": after,
             "usage": "true" if usage else None,
         }
         return self._audit_page(query, follow, end=None)
 
-    @call
-    def verify_audit(self) -> Plan[Verification]:
+    @api_method
+    def verify_audit(self) -> Steps[Verification]:
         """Checks the log's hash chain. The answer is false if it is broken."""
         return self._endpoint.read(Verification, "audit/verify", extra_s=_VERIFY_WAIT_S)
 
-    def _grant_page(self, query: Fields, labels: Mapping[str, str]) -> Plan[Page[Grant]]:
+    def _grant_page(self, query: Fields, labels: Mapping[str, str]) -> Steps[Page[Grant]]:
         page = yield from self._endpoint.read(GrantPage, "grants", query)
         grants = [grant for grant in page.grants if labels.items() <= grant.labels.items()]
         if page.next is None:
             return Page(grants, None)
         return Page(grants, self._grant_page({**query, "after": page.next}, labels))
 
-    def _audit_page(self, query: Fields, follow: bool, end: int | None) -> Plan[Page[AuditEntry]]:
+    def _audit_page(self, query: Fields, follow: bool, end: int | None) -> Steps[Page[AuditEntry]]:
         wait_s = _FOLLOW_WAIT_S if follow else 0
         query = {**query, "wait_ms": wait_s * 1000}
         page = yield from self._endpoint.read(AuditPage, "audit", query, extra_s=wait_s)

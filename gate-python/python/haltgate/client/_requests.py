@@ -1,4 +1,4 @@
-"""An agent's side of one approval, as plans. Only a claim that succeeds lets an action run."""
+"""An agent's side of one approval, as steps. Only a claim that succeeds lets an action run."""
 
 import json
 import logging
@@ -14,8 +14,8 @@ import msgspec
 
 from haltgate._json import loads_unambiguous
 from haltgate.client._approvals import route
-from haltgate.client._deferred import StillRunning
 from haltgate.client._encoding import RUN_BYTES, Fields
+from haltgate.client._endpoint import Endpoint, Steps
 from haltgate.client._errors import (
     ActionDenied,
     ClientError,
@@ -24,9 +24,9 @@ from haltgate.client._errors import (
     Refused,
     Unreachable,
 )
-from haltgate.client._exchange import Endpoint, Plan
 from haltgate.client._results import Approval, RunState
 from haltgate.client._times import Duration, milliseconds
+from haltgate.client._unfinished import StillRunning
 
 #: Where an action would run. A function is called when the action is asked for, and again when it
 #: is claimed, so that a change in between voids the approval.
@@ -36,7 +36,7 @@ Environment = Mapping[str, object] | Callable[[], Mapping[str, object]]
 _POLL_S = 20.0
 _RETRY_S = 0.5
 # Nobody has said no to these, so the action may be asked for again.
-_OUTDATED = ("policy_changed", "approval_expired", "action_changed")
+_OUTDATED_REASONS = ("policy_changed", "approval_expired", "action_changed")
 # Process ids come round again, above all in containers.
 _IMPORT_ID = secrets.token_hex(8)
 
@@ -44,7 +44,7 @@ _log = logging.getLogger("haltgate")
 
 
 @dataclass(frozen=True)
-class Call:
+class ProposedAction:
     """An action as the agent has it. Its arguments are read afresh each time that it is sent."""
 
     tool: str
@@ -56,38 +56,40 @@ class Call:
 
     def body(self) -> Fields:
         environment = self.environment() if callable(self.environment) else self.environment
-        action = {**vars(self), "environment": dict(environment or {})}
-        return {"action": as_json("the action", action), "process": f"{_IMPORT_ID}:{os.getpid()}"}
+        fields = {**vars(self), "environment": dict(environment or {})}
+        return {"action": as_json("the action", fields), "process": f"{_IMPORT_ID}:{os.getpid()}"}
 
 
 @dataclass
-class Request:
+class ApprovalRequest:
     endpoint: Endpoint
-    call: Call
+    action: ProposedAction
     approval: Approval
 
     @classmethod
-    def make(cls, endpoint: Endpoint, call: Call) -> "Plan[Request]":
-        return cls(endpoint, call, (yield from endpoint.post(Approval, "approvals", call.body())))
+    def make(cls, endpoint: Endpoint, action: ProposedAction) -> "Steps[ApprovalRequest]":
+        return cls(
+            endpoint, action, (yield from endpoint.post(Approval, "approvals", action.body()))
+        )
 
     @classmethod
     def claimed(
         cls,
         endpoint: Endpoint,
-        call: Call,
+        action: ProposedAction,
         timeout: Duration | None,
         earlier: Approval | None = None,
-    ) -> "Plan[Request]":
-        """Asks, waits and claims. It sits out a pause, and asks again under a new policy.
+    ) -> "Steps[ApprovalRequest]":
+        """Asks, waits and claims. It waits out a pause, and asks again under a new policy.
 
         A request that was made `earlier` is tried first: asking again would undo its withdrawal.
         """
         deadline = _deadline(timeout)
-        request = None if earlier is None else cls(endpoint, call, earlier)
+        request = None if earlier is None else cls(endpoint, action, earlier)
         while True:
             try:
                 if request is None or not (yield from request._claim_unless_outdated()):
-                    request = yield from cls.make(endpoint, call)
+                    request = yield from cls.make(endpoint, action)
                     if request.approval.state == "pending":
                         yield from request._wait_until(deadline)
                     yield from request.claim()
@@ -98,12 +100,12 @@ class Request:
             else:
                 return request
 
-    def wait(self, timeout: Duration | None) -> Plan[Approval]:
+    def wait(self, timeout: Duration | None) -> Steps[Approval]:
         return self._wait_until(_deadline(timeout))
 
-    def claim(self) -> Plan[Approval]:
+    def claim(self) -> Steps[Approval]:
         try:
-            return (yield from self._post("claim", self.call.body()))
+            return (yield from self._post("claim", self.action.body()))
         except ActionDenied:
             # The denial is the answer, whether or not `state` can be brought up to date.
             try:
@@ -112,10 +114,10 @@ class Request:
                 _log.debug("cannot read the denied action %s", self.approval.id)
             raise
 
-    def finish(self, succeeded: bool, detail: str | None) -> Plan[Approval]:
+    def finish(self, succeeded: bool, detail: str | None) -> Steps[Approval]:
         return self._post("outcome", {"succeeded": succeeded, "detail": detail})
 
-    def report(self, error: Exception | None) -> Plan[None]:
+    def report(self, error: Exception | None) -> Steps[None]:
         """`finish`, where a failure must not hide the tool's own result, nor invite a repeat."""
         if isinstance(error, StillRunning):
             return
@@ -125,28 +127,28 @@ class Request:
         except ClientError as failure:
             _log.warning("the action %s ran, but stays unknown: %s", self.approval.id, failure)
 
-    def save_run(self, state: object) -> Plan[Approval]:
+    def save_run(self, state: object) -> Steps[Approval]:
         body = {"state": as_json("the state", state)}
         target = route(self.approval.id, "run")
         self.approval = yield from self.endpoint.post(Approval, target, body, limit=RUN_BYTES)
         return self.approval
 
-    def _claim_unless_outdated(self) -> Plan[bool]:
+    def _claim_unless_outdated(self) -> Steps[bool]:
         try:
             yield from self.claim()
         except ActionDenied as denial:
-            if denial.reason not in _OUTDATED:
+            if denial.reason not in _OUTDATED_REASONS:
                 raise
             return False
         except NotFound:
             return False
         return True
 
-    def _post(self, step: str, body: Fields) -> Plan[Approval]:
+    def _post(self, step: str, body: Fields) -> Steps[Approval]:
         self.approval = yield from self.endpoint.post(Approval, route(self.approval.id, step), body)
         return self.approval
 
-    def _wait_until(self, deadline: float) -> Plan[Approval]:
+    def _wait_until(self, deadline: float) -> Steps[Approval]:
         """It outlasts a restart of the control plane."""
         while True:
             poll_s = min(_POLL_S, max(0.0, deadline - time.monotonic()))
@@ -156,8 +158,11 @@ class Request:
                     Approval, route(self.approval.id), query, extra_s=poll_s
                 )
             except (Refused, Unreachable) as error:
-                may_pass = isinstance(error, Unreachable) or error.code in ("busy", "unavailable")
-                if not may_pass or time.monotonic() >= deadline:
+                is_transient = isinstance(error, Unreachable) or error.code in (
+                    "busy",
+                    "unavailable",
+                )
+                if not is_transient or time.monotonic() >= deadline:
                     raise
                 yield _RETRY_S
             else:
@@ -165,7 +170,7 @@ class Request:
                     return self.approval
 
 
-def load_run(endpoint: Endpoint, id: str) -> Plan[Any]:
+def load_run(endpoint: Endpoint, id: str) -> Steps[Any]:
     return (yield from endpoint.read(RunState, route(id, "run"))).state
 
 

@@ -28,7 +28,7 @@ def milliseconds(field: str, duration: Duration) -> int:
     raise Invalid(f"{field} must be a duration of zero or more, such as 500ms, 90s, 2h or 7d")
 
 
-def ahead(field: str, when: When | None) -> str | None:
+def future_time(field: str, when: When | None) -> str | None:
     """A duration is left for the control plane to count, so that a repeat is the same request."""
     if isinstance(when, timedelta):
         return f"{milliseconds(field, when)}ms"
@@ -37,12 +37,12 @@ def ahead(field: str, when: When | None) -> str | None:
     return when.isoformat() if isinstance(when, date) else when
 
 
-def ago(field: str, when: When | None) -> str | None:
+def past_time(field: str, when: When | None) -> str | None:
     """A duration is fixed here, or the window would slide from page to page."""
     if isinstance(when, timedelta) or (isinstance(when, str) and not _DATE.match(when)):
         now = datetime.now(timezone.utc).timestamp()
         when = datetime.fromtimestamp(max(0, now - milliseconds(field, when) / 1000), timezone.utc)
-    return ahead(field, when)
+    return future_time(field, when)
 
 
 def _parse(text: str) -> float:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from haltgate.client._calls import call
 from haltgate.client._encoding import Fields, segment
-from haltgate.client._exchange import Endpoint, Plan
+from haltgate.client._endpoint import Endpoint, Steps
+from haltgate.client._methods import api_method
 from haltgate.client._results import CreatedGrant, Receipt
-from haltgate.client._times import Duration, When, ahead
+from haltgate.client._times import Duration, When, future_time
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,10 +24,10 @@ class Options(TypedDict, total=False):
     wait: Duration | None
 
 
-class Writes:
+class WriteMethods:
     _endpoint: Endpoint
 
-    @call
+    @api_method
     def create_grant(
         self,
         name: str,
@@ -43,7 +43,7 @@ class Writes:
         key_sha256: str | None = None,
         idempotency_key: str | None = None,
         wait: Duration | None = None,
-    ) -> Plan[CreatedGrant]:
+    ) -> Steps[CreatedGrant]:
         """Creates a grant. Under a grant's key this delegates: the new grant is that one's child.
 
         A root needs an `owner`. A child has its parent's owner and models unless given others.
@@ -57,35 +57,35 @@ class Writes:
             "models": models if models is None or isinstance(models, str) else sorted(models),
             "labels": dict(labels or {}),
             "budget": budget,
-            "expires": ahead("expires", expires),
-            "review": ahead("review", review),
+            "expires": future_time("expires", expires),
+            "review": future_time("review", review),
             "key_sha256": key_sha256,
         }
         return self._endpoint.write(
             CreatedGrant, "grants", body, idempotency_key=idempotency_key, wait=wait
         )
 
-    @call
-    def revoke(self, name: str, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def revoke(self, name: str, **options: Unpack[Options]) -> Steps[Receipt]:
         """Stops a grant and all below it, for good."""
-        return self._act(name, "revoke", {}, options)
+        return self._write_to_grant(name, "revoke", {}, options)
 
-    @call
-    def complete(self, name: str, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def complete(self, name: str, **options: Unpack[Options]) -> Steps[Receipt]:
         """`revoke`, recorded as work that is done."""
-        return self._act(name, "complete", {}, options)
+        return self._write_to_grant(name, "complete", {}, options)
 
-    @call
-    def pause(self, name: str, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def pause(self, name: str, **options: Unpack[Options]) -> Steps[Receipt]:
         """Holds a grant and all below it."""
-        return self._act(name, "pause", {}, options)
+        return self._write_to_grant(name, "pause", {}, options)
 
-    @call
-    def resume(self, name: str, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def resume(self, name: str, **options: Unpack[Options]) -> Steps[Receipt]:
         """Ends a grant's own pause."""
-        return self._act(name, "resume", {}, options)
+        return self._write_to_grant(name, "resume", {}, options)
 
-    @call
+    @api_method
     def rotate(
         self,
         name: str,
@@ -93,122 +93,128 @@ class Writes:
         keep_permits: bool = False,
         keep_children: bool = False,
         **options: Unpack[Options],
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """Issues the receipt's `key`, and ends the old key's requests and delegated children."""
         body = {"keep_permits": keep_permits, "keep_children": keep_children}
-        return self._act(name, "rotate", body, options)
+        return self._write_to_grant(name, "rotate", body, options)
 
-    @call
-    def extend(self, name: str, expires: When, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def extend(self, name: str, expires: When, **options: Unpack[Options]) -> Steps[Receipt]:
         """Moves the expiry. A duration counts from now, and "never" removes it."""
-        return self._act(name, "extend", {"expires": ahead("expires", expires)}, options)
+        return self._write_to_grant(
+            name, "extend", {"expires": future_time("expires", expires)}, options
+        )
 
-    @call
+    @api_method
     def renew(
         self, name: str, review: When | None = None, **options: Unpack[Options]
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """Sets the next review, by default after the last interval. "never" removes it."""
-        return self._act(name, "renew", {"review": ahead("review", review)}, options)
+        return self._write_to_grant(
+            name, "renew", {"review": future_time("review", review)}, options
+        )
 
-    @call
-    def top_up(self, name: str, tokens: int, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def top_up(self, name: str, tokens: int, **options: Unpack[Options]) -> Steps[Receipt]:
         """Adds to the budget."""
-        return self._act(name, "top-up", {"tokens": tokens}, options)
+        return self._write_to_grant(name, "top-up", {"tokens": tokens}, options)
 
-    @call
+    @api_method
     def set_budget(
         self, name: str, tokens: int | Literal["unlimited"], **options: Unpack[Options]
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """Replaces the budget, or removes it."""
         body: Fields = {"unlimited": True} if tokens == "unlimited" else {"tokens": tokens}
-        return self._act(name, "set-budget", body, options)
+        return self._write_to_grant(name, "set-budget", body, options)
 
-    @call
-    def transfer(self, name: str, owner: str, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def transfer(self, name: str, owner: str, **options: Unpack[Options]) -> Steps[Receipt]:
         """Hands a grant to a new owner. Its key stays."""
-        return self._act(name, "transfer", {"owner": owner}, options)
+        return self._write_to_grant(name, "transfer", {"owner": owner}, options)
 
-    @call
+    @api_method
     def release(
         self, name: str, *, tree: bool = False, **options: Unpack[Options]
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """Ends the quarantine that follows a restore, and with `tree` that of all below it."""
-        return self._act(name, "release", {"tree": tree}, options)
+        return self._write_to_grant(name, "release", {"tree": tree}, options)
 
-    @call
-    def archive(self, name: str, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def archive(self, name: str, **options: Unpack[Options]) -> Steps[Receipt]:
         """Leaves an ended grant out of lists, and keeps its details."""
-        return self._act(name, "archive", {}, options)
+        return self._write_to_grant(name, "archive", {}, options)
 
-    @call
-    def erase(self, name: str, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def erase(self, name: str, **options: Unpack[Options]) -> Steps[Receipt]:
         """Removes an ended grant's stored details, for good."""
-        return self._act(name, "erase", {}, options)
+        return self._write_to_grant(name, "erase", {}, options)
 
-    @call
+    @api_method
     def revoke_matching(
         self,
         *,
         owner: str | None = None,
         labels: Mapping[str, str] | None = None,
         **options: Unpack[Options],
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """Revokes, in one write, every grant that has this owner and all of these labels."""
-        return self._select("revoke", owner, labels, options)
+        return self._write_to_selection("revoke", owner, labels, options)
 
-    @call
+    @api_method
     def pause_matching(
         self,
         *,
         owner: str | None = None,
         labels: Mapping[str, str] | None = None,
         **options: Unpack[Options],
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """`pause`, for every grant that matches."""
-        return self._select("pause", owner, labels, options)
+        return self._write_to_selection("pause", owner, labels, options)
 
-    @call
+    @api_method
     def resume_matching(
         self,
         *,
         owner: str | None = None,
         labels: Mapping[str, str] | None = None,
         **options: Unpack[Options],
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """`resume`, for every grant that matches."""
-        return self._select("resume", owner, labels, options)
+        return self._write_to_selection("resume", owner, labels, options)
 
-    @call
+    @api_method
     def release_matching(
         self,
         *,
         owner: str | None = None,
         labels: Mapping[str, str] | None = None,
         **options: Unpack[Options],
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         """`release`, for every grant that matches."""
-        return self._select("release", owner, labels, options)
+        return self._write_to_selection("release", owner, labels, options)
 
-    @call
-    def pause_all(self, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def pause_all(self, **options: Unpack[Options]) -> Steps[Receipt]:
         """Holds every grant, with a switch of its own."""
-        return self._change("fleet/pause", {}, options)
+        return self._write("fleet/pause", {}, options)
 
-    @call
-    def resume_all(self, **options: Unpack[Options]) -> Plan[Receipt]:
+    @api_method
+    def resume_all(self, **options: Unpack[Options]) -> Steps[Receipt]:
         """Undoes `pause_all`. Single pauses and quarantines stay."""
-        return self._change("fleet/resume", {}, options)
+        return self._write("fleet/resume", {}, options)
 
-    def _act(self, name: str, action: str, body: Fields, options: Options) -> Plan[Receipt]:
-        return self._change(f"grants/{segment(name)}/{action}", body, options)
+    def _write_to_grant(
+        self, name: str, action: str, body: Fields, options: Options
+    ) -> Steps[Receipt]:
+        return self._write(f"grants/{segment(name)}/{action}", body, options)
 
-    def _select(
+    def _write_to_selection(
         self, action: str, owner: str | None, labels: Mapping[str, str] | None, options: Options
-    ) -> Plan[Receipt]:
+    ) -> Steps[Receipt]:
         selector = {"owner": owner, "labels": dict(labels or {})}
-        return self._change(f"selections/{action}", selector, options)
+        return self._write(f"selections/{action}", selector, options)
 
-    def _change(self, route: str, body: Fields, options: Options) -> Plan[Receipt]:
+    def _write(self, route: str, body: Fields, options: Options) -> Steps[Receipt]:
         # An ignored `dry_run` or a misspelt `if_version` would make a write that was not meant.
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")

@@ -12,7 +12,7 @@ import torch
 from transformers import MaxTimeCriteria, StoppingCriteriaList, StopStringCriteria
 
 from haltgate import Permit
-from haltgate.transformers import _engine
+from haltgate.transformers import _internals
 from haltgate.transformers._rows import Completion, Rows
 
 
@@ -42,7 +42,7 @@ def generate(
     Raises `SetupError` for a model or a decoding mode that cannot be gated.
     """
     try:
-        config = _engine.settle_config(model, arguments)
+        config = _internals.resolve_config(model, arguments)
         copies = config.num_return_sequences
         name = model.name_or_path if model_name is None else model_name
         if max_hold is not None and not max_hold >= 0:
@@ -72,7 +72,7 @@ class _GatedCriteria(StoppingCriteriaList):
         rows = self._rows
         # This waits for the device, so it comes before the check.
         tokens = input_ids[:, -1].tolist()
-        _charge_off_the_clock(rows, [1] * len(tokens), self)
+        _charge_outside_max_time(rows, [1] * len(tokens), self)
         if running := rows.running():
             for row in running:
                 row.released.append(tokens[row.index])
@@ -96,12 +96,12 @@ def _gated_loop(rows: Rows, streamer: Streamer | None) -> Callable[..., None]:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> None:
-        pad = _engine.pad_token(generation_config)
+        pad = _internals.pad_token(generation_config)
         if pad is None and len(input_ids) > 1:
             raise ValueError("a batch needs a pad_token_id, to fill the rows that have ended")
         copies = generation_config.num_return_sequences
         prompts = _prompt_tokens(input_ids, model_kwargs.get("attention_mask"), copies)
-        _charge_off_the_clock(rows, prompts, stopping_criteria)
+        _charge_outside_max_time(rows, prompts, stopping_criteria)
         if not rows.running():
             return
         if streamer is not None:
@@ -110,7 +110,7 @@ def _gated_loop(rows: Rows, streamer: Streamer | None) -> Callable[..., None]:
             # The model must not read a prompt that was not allowed.
             input_ids = input_ids.clone()
             input_ids[refused] = torch.tensor(pad, dtype=input_ids.dtype)
-        _engine.sample(
+        _internals.sample(
             model,
             input_ids,
             stopping_criteria=_GatedCriteria(stopping_criteria, rows, streamer, pad),
@@ -121,7 +121,7 @@ def _gated_loop(rows: Rows, streamer: Streamer | None) -> Callable[..., None]:
     return loop
 
 
-def _charge_off_the_clock(rows: Rows, tokens: list[int], criteria: StoppingCriteriaList) -> None:
+def _charge_outside_max_time(rows: Rows, tokens: list[int], criteria: StoppingCriteriaList) -> None:
     """Or one row's pause would use up `max_time`, and cut the others short as if they were done."""
     began = time.monotonic()
     rows.charge(tokens)

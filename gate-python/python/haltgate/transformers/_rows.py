@@ -43,7 +43,7 @@ class Row:
     is_running: bool = True
 
 
-class _Account:
+class _RowGroup:
     """One permit and the rows under it, which are charged together."""
 
     def __init__(self, permit: Permit, model: str) -> None:
@@ -72,27 +72,29 @@ class Rows:
         self.all = [Row(index) for index in range(len(permits))]
         self._max_hold = max_hold
         self._on_stop = on_stop
-        accounts: dict[int, _Account] = {}
+        groups: dict[int, _RowGroup] = {}
         for row, permit in zip(self.all, permits, strict=True):
-            if id(permit) not in accounts:
-                accounts[id(permit)] = _Account(permit, model)
-            accounts[id(permit)].rows.append(row)
-        self._accounts = list(accounts.values())
+            if id(permit) not in groups:
+                groups[id(permit)] = _RowGroup(permit, model)
+            groups[id(permit)].rows.append(row)
+        self._groups = list(groups.values())
 
     def running(self) -> list[Row]:
         return [row for row in self.all if row.is_running]
 
     def charge(self, tokens: Sequence[int]) -> None:
         """Blocks until each running row has either paid its `tokens` and is allowed, or stopped."""
-        for account in self._accounts:
-            account.rows = [row for row in account.rows if row.is_running]
-            account.bill.owed = sum(tokens[row.index] for row in account.rows)
-            account.held_since = None
-        self._accounts = [account for account in self._accounts if account.rows]
-        while refusals := self._attempt():
-            if over := [(one, verdict) for one, verdict in refusals if self._is_over(one, verdict)]:
-                for account, verdict in over:
-                    self._stop(account, verdict)
+        for group in self._groups:
+            group.rows = [row for row in group.rows if row.is_running]
+            group.bill.owed = sum(tokens[row.index] for row in group.rows)
+            group.held_since = None
+        self._groups = [group for group in self._groups if group.rows]
+        while refusals := self._try_to_pay():
+            if over := [
+                (one, verdict) for one, verdict in refusals if self._must_stop(one, verdict)
+            ]:
+                for group, verdict in over:
+                    self._stop(group, verdict)
             else:
                 refusals[0][0].permit.wait(_RECHECK_S)
 
@@ -101,36 +103,36 @@ class Rows:
             raise RuntimeError("transformers returned without passing every step to the gate")
         return [Completion(row.released, row.stop_reason) for row in self.all]
 
-    def _attempt(self) -> list[tuple[_Account, Verdict]]:
+    def _try_to_pay(self) -> list[tuple[_RowGroup, Verdict]]:
         # Nobody pays while anybody is held: a row revoked meanwhile would have paid for nothing.
         refusals = []
-        for account in self._accounts:
-            if verdict := account.check():
-                account.held_since = None
+        for group in self._groups:
+            if verdict := group.check():
+                group.held_since = None
             else:
-                refusals.append((account, verdict))
+                refusals.append((group, verdict))
         return refusals or [
-            (account, verdict)
-            for account in self._accounts
-            if account.bill.owed and not (verdict := account.bill.pay())
+            (group, verdict)
+            for group in self._groups
+            if group.bill.owed and not (verdict := group.bill.pay())
         ]
 
-    def _is_over(self, account: _Account, verdict: Verdict) -> bool:
+    def _must_stop(self, group: _RowGroup, verdict: Verdict) -> bool:
         if not verdict.held:
-            return verdict.final or account.permit.grace_remaining == 0
+            return verdict.final or group.permit.grace_remaining == 0
         if self._max_hold is None or verdict.reason in AUTOMATIC_HOLDS:
             return False
         now = time.monotonic()
-        account.held_since = account.held_since or now
-        return now - account.held_since >= self._max_hold
+        group.held_since = group.held_since or now
+        return now - group.held_since >= self._max_hold
 
-    def _stop(self, account: _Account, verdict: Verdict) -> None:
-        self._accounts.remove(account)
+    def _stop(self, group: _RowGroup, verdict: Verdict) -> None:
+        self._groups.remove(group)
         reason = verdict.reason or "internal"
-        if account.permit.check().final:
+        if group.permit.check().final:
             # Or receipts would count it as open for as long as the other rows run.
-            account.permit.close()
-        for row in account.rows:
+            group.permit.close()
+        for row in group.rows:
             row.is_running, row.stop_reason = False, reason
             if self._on_stop is not None:
                 self._on_stop(row.index, reason)

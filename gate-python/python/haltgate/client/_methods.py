@@ -1,4 +1,4 @@
-"""Turns one plan into a blocking method on `Client` and an awaitable one on `AsyncClient`."""
+"""Makes a blocking method of `Client` and an awaitable one of `AsyncClient` from one generator."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from haltgate._truth import must_be_awaited
-from haltgate.client._exchange import Plan
+from haltgate.client._endpoint import Steps
 
 if TYPE_CHECKING:
     from haltgate.client._clients import AsyncClient, Client
@@ -21,20 +21,20 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Page(Generic[T]):
     items: Sequence[T]
-    rest: Plan[Page[T]] | None
+    rest: Steps[Page[T]] | None
 
 
-class call(Generic[P, T]):
-    """Decorates the plan of a method that has one answer."""
+class api_method(Generic[P, T]):
+    """Decorates the steps of a method that has one answer."""
 
-    def __init__(self, plan: Callable[Concatenate[Any, P], Plan[T]]) -> None:
-        @wraps(plan)
+    def __init__(self, steps: Callable[Concatenate[Any, P], Steps[T]]) -> None:
+        @wraps(steps)
         def blocking(client: Client, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return client._run(plan(client, *args, **kwargs))
+            return client._run(steps(client, *args, **kwargs))
 
-        @wraps(plan)
+        @wraps(steps)
         async def awaitable(client: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return await client._run(plan(client, *args, **kwargs))
+            return await client._run(steps(client, *args, **kwargs))
 
         self._blocking, self._awaitable = blocking, must_be_awaited(awaitable)
 
@@ -48,19 +48,19 @@ class call(Generic[P, T]):
         return _bind(self._awaitable if owner._is_async else self._blocking, client)
 
 
-class paged(Generic[P, T]):
-    """Decorates the plan of a first page. The method fetches each page as it is reached."""
+class paged_api_method(Generic[P, T]):
+    """Decorates the steps of a first page. The method fetches each page as it is reached."""
 
-    def __init__(self, plan: Callable[Concatenate[Any, P], Plan[Page[T]]]) -> None:
-        @wraps(plan)
+    def __init__(self, steps: Callable[Concatenate[Any, P], Steps[Page[T]]]) -> None:
+        @wraps(steps)
         def blocking(client: Client, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-            return client._walk(plan(client, *args, **kwargs))
+            return client._iterate_pages(steps(client, *args, **kwargs))
 
-        @wraps(plan)
+        @wraps(steps)
         def awaitable(
             client: AsyncClient, /, *args: P.args, **kwargs: P.kwargs
         ) -> AsyncIterator[T]:
-            return client._walk(plan(client, *args, **kwargs))
+            return client._iterate_pages(steps(client, *args, **kwargs))
 
         self._blocking, self._awaitable = blocking, awaitable
 

@@ -16,10 +16,10 @@ TESTED_VERSION = "5.25.1"
 
 _OTHER_LOOPS = ("assistant_model", "custom_generate")
 _UNCHARGED_INPUTS = ("inputs_embeds", "negative_prompt_ids")
-_REVEALING = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_OUTPUTS_THAT_LEAK = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
-def settle_config(model: Any, arguments: dict[str, Any]) -> Any:
+def resolve_config(model: Any, arguments: dict[str, Any]) -> Any:
     """The settings that `generate` will use, the model's included, unless they cannot be gated."""
     _check_model(model)
     for name in _OTHER_LOOPS:
@@ -72,7 +72,7 @@ def _check_config(config: GenerationConfig) -> None:
     _refuse(config.cache_implementation == "paged", "a paged cache", "it has a loop of its own")
     _refuse(config.token_healing, "token_healing", "it generates before the first check")
     _refuse(config.guidance_scale not in (None, 1), "guidance_scale", "it runs a second prompt")
-    for name in _REVEALING:
+    for name in _OUTPUTS_THAT_LEAK:
         _refuse(getattr(config, name), name, "it would show what a stopped row said next")
 
 

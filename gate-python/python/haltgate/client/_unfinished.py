@@ -1,4 +1,4 @@
-"""Refuses a tool's result that is only a promise of work, which would run after its claim."""
+"""Refuses a tool's result that is unfinished work, which would run after its claim."""
 
 import asyncio
 import concurrent.futures
@@ -19,9 +19,9 @@ class StillRunning(TypeError):
     """The work that a tool returned had begun, so its outcome is not known."""
 
 
-def refuse_deferred(tool: str, result: object) -> None:
+def refuse_unfinished(tool: str, result: object) -> None:
     """Raises `TypeError` if `result` is work still to be done, and stops that work."""
-    if not _is_deferred(result):
+    if not _is_unfinished(result):
         return
     problem = (
         f"{tool} returned a {type(result).__name__} object, whose work could start after a stop. "
@@ -35,7 +35,7 @@ def refuse_deferred(tool: str, result: object) -> None:
     raise TypeError(problem)
 
 
-def _is_deferred(result: object) -> bool:
+def _is_unfinished(result: object) -> bool:
     if inspect.isawaitable(result) or isinstance(result, _FUTURES):
         return True
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
