@@ -33,10 +33,10 @@ async def ended(permit: Permit) -> Verdict:
     while True:
         await _until(permit.gate, is_denied, math.inf)
         verdict = permit.check()
-        grace = permit.grace_remaining
-        if verdict.final or (not verdict and grace == 0):
+        if permit.must_end(verdict):
             return verdict
-        if grace is not None:
+        # No wake-up marks the end of the grace.
+        if (grace := permit.grace_remaining) is not None:
             await _until(permit.gate, lambda: permit.check().reason != "stale", grace)
 
 
@@ -59,7 +59,7 @@ class _Watcher:
         self._gate = gate
         self._wakeups = gate.wakeups()
         self._waiters: dict[asyncio.Future[None], Callable[[], bool]] = {}
-        loop.add_reader(self._wakeups.fileno(), self._look)
+        loop.add_reader(self._wakeups.fileno(), self._on_wakeup)
         _watchers[loop, gate] = self
 
     def add(self, condition: Callable[[], bool]) -> asyncio.Future[None]:
@@ -73,7 +73,7 @@ class _Watcher:
             del _watchers[self._loop, self._gate]
             self._loop.remove_reader(self._wakeups.fileno())
 
-    def _look(self) -> None:
+    def _on_wakeup(self) -> None:
         self._wakeups.clear()
         for met, condition in self._waiters.items():
             if not met.done() and condition():

@@ -190,7 +190,7 @@ class SchedulerGate(Generic[Request, Output]):
 
     def _hold_or_refuse(self, id_: str, verdict: Verdict) -> None:
         reason = verdict.reason or "internal"
-        if verdict.final or (reason == "stale" and self._permits[id_].grace_remaining == 0):
+        if self._permits[id_].must_end(verdict):
             self._refuse(id_, reason)
         else:
             self.held[id_] = reason

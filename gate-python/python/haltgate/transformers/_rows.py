@@ -119,7 +119,7 @@ class Rows:
 
     def _must_stop(self, group: _RowGroup, verdict: Verdict) -> bool:
         if not verdict.held:
-            return verdict.final or group.permit.grace_remaining == 0
+            return group.permit.must_end(verdict)
         if self._max_hold is None or verdict.reason in AUTOMATIC_HOLDS:
             return False
         now = time.monotonic()
