@@ -14,7 +14,7 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 HALTGATE = Path(os.environ.get("HALTGATE_BIN", TARGET / "debug" / "haltgate"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Only ever reached by a test that is failing.
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 def free_port():
@@ -23,7 +23,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def until(condition, what, timeout=PATIENCE_S):
+def until(condition, what, timeout=TIMEOUT_S):
     """Returns the first truthy result of `condition`."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -78,7 +78,7 @@ class Plane:
         headers["Content-Type"] = "application/json"
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"{self.url}/v1/{path}", data, headers)
-        with urllib.request.urlopen(request, timeout=PATIENCE_S) as response:
+        with urllib.request.urlopen(request, timeout=TIMEOUT_S) as response:
             return json.load(response)
 
     def grant(self, **fields):

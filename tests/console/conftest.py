@@ -7,7 +7,7 @@ import urllib.request
 import uuid
 
 import pytest
-from harness import PATIENCE_S, Plane, until
+from harness import TIMEOUT_S, Plane, until
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = os.environ.get("CHROMIUM", "/usr/bin/chromium")
@@ -15,7 +15,7 @@ CHROMIUM = os.environ.get("CHROMIUM", "/usr/bin/chromium")
 FAILED_REQUEST = "Failed to load resource"
 PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
 
-expect.set_options(timeout=PATIENCE_S * 1000)
+expect.set_options(timeout=TIMEOUT_S * 1000)
 
 
 class Console:
@@ -26,7 +26,7 @@ class Console:
         self.main, self.dialog = page.get_by_role("main"), page.get_by_role("dialog")
         self.expects_failed_requests = False
         self._faults = []
-        page.set_default_timeout(PATIENCE_S * 1000)
+        page.set_default_timeout(TIMEOUT_S * 1000)
         page.on("console", self._note_message)
         page.on("pageerror", lambda error: self._faults.append(error.stack))
         page.on("request", self._note_request)
@@ -164,7 +164,7 @@ def ask(plane):
         action = {"tool": tool, "call_id": uuid.uuid4().hex, "arguments": {}, **action}
         body, headers = json.dumps({"action": action}), {"Authorization": f"Bearer {grant.key}"}
         request = urllib.request.Request(f"{plane.url}/v1/approvals", body.encode(), headers)
-        with urllib.request.urlopen(request, timeout=PATIENCE_S) as response:
+        with urllib.request.urlopen(request, timeout=TIMEOUT_S) as response:
             return json.load(response)["id"]
 
     return ask

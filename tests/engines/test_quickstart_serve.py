@@ -11,7 +11,7 @@ import urllib.request
 
 import openai
 import pytest
-from harness import MODEL, PATIENCE_S, TARGET, Plane, free_port, until
+from harness import MODEL, TARGET, TIMEOUT_S, Plane, free_port, until
 
 QUICKSTART = TARGET / "debug" / "quickstart"
 GRACE_S = 8
@@ -40,11 +40,11 @@ class Server:
 
     def close(self):
         self.process.terminate()
-        self.process.communicate(timeout=PATIENCE_S)
+        self.process.communicate(timeout=TIMEOUT_S)
 
     def client(self, key):
         url = f"{self.url}/v1"
-        return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE_S)
+        return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=TIMEOUT_S)
 
     def chat(self, grant, max_tokens, **fields):
         request = {"model": MODEL, "messages": STORY, "extra_body": {"ignore_eos": True}} | fields
@@ -53,7 +53,7 @@ class Server:
     def fetch(self, path, body=None, headers=()):
         request = urllib.request.Request(self.url + path, body, dict(headers))
         try:
-            response = urllib.request.urlopen(request, timeout=PATIENCE_S)
+            response = urllib.request.urlopen(request, timeout=TIMEOUT_S)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -392,6 +392,6 @@ def test_a_shutdown_ends_streams_with_an_error_and_returns_the_unspent_budget(pl
 def test_half_a_configuration_is_refused_rather_than_replaced():
     settings = environment(HALTGATE_URL=f"http://127.0.0.1:{free_port()}")
     command = [QUICKSTART, "serve", "--listen", "127.0.0.1:0"]
-    ended = subprocess.run(command, env=settings, capture_output=True, timeout=PATIENCE_S)
+    ended = subprocess.run(command, env=settings, capture_output=True, timeout=TIMEOUT_S)
     assert (ended.returncode, ended.stdout) == (1, b"")
     assert b"set HALTGATE_TOKEN or HALTGATE_TOKEN_FILE" in ended.stderr

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, TimeoutError
 
 import pytest
 import torch
-from harness import MODEL, PATIENCE_S, until
+from harness import MODEL, TIMEOUT_S, until
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -186,7 +186,7 @@ def test_a_revoked_row_releases_nothing_more_and_the_other_finishes(
 def test_a_lone_revoked_row_ends_its_text_stream_and_its_compute(
     model, tokenizer, grants, permits, ungated, background
 ):
-    text = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=PATIENCE_S)
+    text = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=TIMEOUT_S)
     steps = Steps(3, lambda: grants[0].act("revoke"))
     arguments = {"streamer": text, "logits_processor": [steps], "max_new_tokens": 100}
     inputs = tokenizer(PROMPTS[0], return_tensors="pt")
@@ -239,7 +239,7 @@ def test_a_pause_holds_the_batch_and_resumes_with_the_same_text(
         result.result(timeout=0.5)
     assert (steps.count, streamer.row(0), streamer.row(1)) == (3, ungated[0][:2], ungated[1][:2])
     grants[0].act("resume")
-    assert [row.tokens for row in result.result(PATIENCE_S)] == ungated
+    assert [row.tokens for row in result.result(TIMEOUT_S)] == ungated
     assert spent(gate, grants) == [count + LENGTH for count in prompt_tokens]
 
 
@@ -254,7 +254,7 @@ def test_a_row_revoked_during_anothers_pause_is_stopped_at_once(
     assert until(lambda: stops, "the stop") == [(revoked, "revoked")]
     until(lambda: plane.call(receipt)["gates"][0]["open"] == 0, "the request to end")
     grants[paused].act("resume")
-    rows = result.result(PATIENCE_S)
+    rows = result.result(TIMEOUT_S)
     assert (rows[paused].tokens, rows[revoked].released) == (ungated[paused], ungated[revoked][:2])
     assert spent(gate, grants)[revoked] == prompt_tokens[revoked] + 2
 
@@ -304,7 +304,7 @@ def test_an_outage_inside_the_grace_releases_nothing_and_loses_nothing(
 ):
     with (
         ThreadPoolExecutor(1) as pool,
-        haltgate.Gate.connect(plane.url, plane.gate_token, 30, outage_grace=PATIENCE_S) as gate,
+        haltgate.Gate.connect(plane.url, plane.gate_token, 30, outage_grace=TIMEOUT_S) as gate,
     ):
         steps = Steps(2, lambda: go_down(plane, gate))
         result = pool.submit(run, [admit(gate, grant) for grant in grants], steps)
@@ -313,7 +313,7 @@ def test_an_outage_inside_the_grace_releases_nothing_and_loses_nothing(
             result.result(timeout=0.5)
         assert streamer.row(0) == ungated[0][:2]
         plane.start()
-        assert [row.tokens for row in result.result(PATIENCE_S)] == ungated
+        assert [row.tokens for row in result.result(TIMEOUT_S)] == ungated
 
 
 def test_an_outage_past_the_grace_stops_every_row(run, plane, gate, permits, streamer, ungated):

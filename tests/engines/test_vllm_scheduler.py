@@ -4,7 +4,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from harness import PATIENCE_S, until
+from harness import TIMEOUT_S, until
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -198,7 +198,7 @@ def test_a_new_gate_ends_the_old_ones_requests_and_serves_new_ones(plane, gate, 
     released = loop.tokens("running")
     gate.close()
     loop.add("queued", old)
-    with haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S) as replacement:
+    with haltgate.Gate.connect(plane.url, plane.gate_token, TIMEOUT_S) as replacement:
         loop.scheduler.replace_gate(replacement)
         loop.add("new", new, max_tokens=2)
         drain(loop)
@@ -213,7 +213,7 @@ def test_with_every_request_paused_a_step_waits_for_a_change(plane, loop, stamp,
     grant.act("pause")
     for _ in range(3):
         loop.step()
-    monkeypatch.setattr(loop.scheduler, "_idle_wait_s", PATIENCE_S)
+    monkeypatch.setattr(loop.scheduler, "_idle_wait_s", TIMEOUT_S)
     with ThreadPoolExecutor() as pool:
         step = pool.submit(loop.scheduler.schedule)
         assert not wait([step], timeout=0.2).done
@@ -224,8 +224,8 @@ def test_with_every_request_paused_a_step_waits_for_a_change(plane, loop, stamp,
 @pytest.mark.parametrize("overlapping", [False, True])
 def test_an_outage_keeps_memory_for_the_grace_and_then_ends_the_request(plane, overlapping):
     grant, loops = plane.grant(), []
-    for grace in (PATIENCE_S * 2, 0.5):
-        gate = haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace)
+    for grace in (TIMEOUT_S * 2, 0.5):
+        gate = haltgate.Gate.connect(plane.url, plane.gate_token, TIMEOUT_S, outage_grace=grace)
         loop = Loop(functools.partial(scheduler.gated, gate), overlapping)
         permit = gate.admit(grant.key)
         loop.add("a", Stamp(permit.ticket()).encode(), max_tokens=10)

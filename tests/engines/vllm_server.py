@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 import openai
-from harness import MODEL, PATIENCE_S, free_port, until
+from harness import MODEL, TIMEOUT_S, free_port, until
 from prometheus_client.parser import text_string_to_metric_families
 
 MIDDLEWARE = ["--middleware", "haltgate.vllm.Middleware"]
@@ -44,7 +44,7 @@ class Server:
         self.log = Path(log)
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S)
+        self.http = httpx.Client(base_url=self.url, timeout=TIMEOUT_S)
         command = [Path(sys.executable).with_name("vllm"), "serve", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "m", "alias"]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in ENGINE.items()]
@@ -86,7 +86,7 @@ class Server:
         return self.process.poll() is None
 
     def client(self, grant):
-        options = {"max_retries": 0, "timeout": PATIENCE_S}
+        options = {"max_retries": 0, "timeout": TIMEOUT_S}
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=grant.key, **options)
 
     def request(self, method, path, key=None, **options):
@@ -147,7 +147,7 @@ class Stream(threading.Thread):
         return self
 
     def ended(self):
-        self.join(PATIENCE_S)
+        self.join(TIMEOUT_S)
         assert not self.is_alive()
         return self
 

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import uvicorn
-from harness import PATIENCE_S, free_port, until
+from harness import TIMEOUT_S, free_port, until
 from mcp.server.mcpserver import MCPServer
 from starlette.responses import Response
 
@@ -38,7 +38,7 @@ class ToolServer:
 
     def __exit__(self, *_):
         self._server.should_exit = True
-        self._thread.join(PATIENCE_S)
+        self._thread.join(TIMEOUT_S)
 
     @property
     def flags(self):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import harness
 import pytest
-from harness import PATIENCE_S, ROOT, TARGET, Plane
+from harness import ROOT, TARGET, TIMEOUT_S, Plane
 
 PROFILE = os.environ.get("PACKAGE_PROFILE", "dev")
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("HALTGATE_")} | {
@@ -96,7 +96,7 @@ def test_the_installed_command_stops_a_stream_of_the_installed_package(
             assert stream.stdout.readline() == b"flowing\n"
             revoked = subprocess.check_output([command, "revoke", "agent", "--json"], env=env)
             revoked_ns = time.monotonic_ns()
-            end = json.loads(stream.communicate(timeout=PATIENCE_S)[0])
+            end = json.loads(stream.communicate(timeout=TIMEOUT_S)[0])
         finally:
             stream.kill()
 

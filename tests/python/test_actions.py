@@ -6,7 +6,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PATIENCE_S, until
+from harness import TIMEOUT_S, until
 
 import haltgate
 from haltgate.client import Conflict, Forbidden, Invalid, LimitExceeded
@@ -91,12 +91,12 @@ def test_change_before_the_claim_voids_the_approval(agent, admin, changed):
 def test_wait_outlasts_a_restart(plane, agent, admin, pool):
     action = agent.request_action("deploy", {})
     plane.kill()
-    waiting = pool.submit(action.wait, PATIENCE_S)
+    waiting = pool.submit(action.wait, TIMEOUT_S)
     with pytest.raises(haltgate.client.Unreachable):
         action.wait(timeout=0.01)
     plane.start()
     admin.approve(action.id)
-    assert waiting.result(PATIENCE_S)
+    assert waiting.result(TIMEOUT_S)
     assert action.claim().resumed
 
 
@@ -128,7 +128,7 @@ def test_argument_that_cannot_be_shown_exactly_is_refused(agent, value):
 def test_decorated_function_runs_only_once_approved(agent, admin, pool):
     ran = []
 
-    @agent.guard(environment=HERE, timeout=PATIENCE_S)
+    @agent.guard(environment=HERE, timeout=TIMEOUT_S)
     def deploy(service, replicas=2):
         ran.append(service)
         return 1 / replicas
@@ -138,12 +138,12 @@ def test_decorated_function_runs_only_once_approved(agent, admin, pool):
     assert request.action.tool == "deploy"
     assert (request.action.arguments, ran) == ({"service": "cart", "replicas": 2}, [])
     admin.approve(request.id)
-    assert call.result(PATIENCE_S) == 0.5
+    assert call.result(TIMEOUT_S) == 0.5
     assert admin.approval(request.id).state == "succeeded"
 
     call = pool.submit(deploy, "till", 0)
     failed = admin.approve(pending(admin).id).id
-    assert isinstance(call.exception(PATIENCE_S), ZeroDivisionError)
+    assert isinstance(call.exception(TIMEOUT_S), ZeroDivisionError)
     assert (admin.approval(failed).state, admin.approval(failed).detail) == (
         "failed",
         "ZeroDivisionError",
@@ -151,15 +151,15 @@ def test_decorated_function_runs_only_once_approved(agent, admin, pool):
 
     call = pool.submit(deploy, "vault")
     admin.reject(pending(admin).id)
-    assert denial(lambda: call.result(PATIENCE_S)) == ("rejected", False)
+    assert denial(lambda: call.result(TIMEOUT_S)) == ("rejected", False)
     assert ran == ["cart", "till"]
 
 
 def test_decorated_function_is_ruled_on_again_under_a_new_policy(plane, agent, admin, pool):
-    call = pool.submit(agent.guard("search", timeout=PATIENCE_S)(lambda: "found"))
+    call = pool.submit(agent.guard("search", timeout=TIMEOUT_S)(lambda: "found"))
     first = pending(admin)
     plane.call("policy", {"text": "[tools.search]\ntier = 'automatic'"})
-    assert call.result(PATIENCE_S) == "found"
+    assert call.result(TIMEOUT_S) == "found"
     assert admin.approval(first.id).void_because == "policy_changed"
 
 
@@ -183,7 +183,7 @@ def test_decorated_function_neither_runs_nor_asks_again_once_its_approval_is_tak
 ):
     ran, reads = [], []
     lead = plane.call("tokens", {"name": "lead", "role": "approver"})["key"]
-    deploy = agent.guard("deploy", environment=lambda: reads.append(1), timeout=PATIENCE_S)
+    deploy = agent.guard("deploy", environment=lambda: reads.append(1), timeout=TIMEOUT_S)
     call = pool.submit(deploy(lambda: ran.append(1)))
     request = pending(admin)
     grant.act("pause")
@@ -196,7 +196,7 @@ def test_decorated_function_neither_runs_nor_asks_again_once_its_approval_is_tak
         plane.call("tokens/lead/revoke", {})
     grant.act("resume")
 
-    assert denial(lambda: call.result(PATIENCE_S)) == (cause, False)
+    assert denial(lambda: call.result(TIMEOUT_S)) == (cause, False)
     assert ([it.id for it in admin.approvals()], ran) == ([request.id], [])
 
 

@@ -10,7 +10,7 @@ import httpx
 import pytest
 import uvicorn
 import websockets
-from harness import PATIENCE_S
+from harness import TIMEOUT_S
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
@@ -80,7 +80,7 @@ async def serving(app, **options):
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
         running = asyncio.create_task(server.serve([listener]))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        async with httpx.AsyncClient(base_url=url, timeout=PATIENCE_S) as client:
+        async with httpx.AsyncClient(base_url=url, timeout=TIMEOUT_S) as client:
             yield client
         server.should_exit = True
         await running

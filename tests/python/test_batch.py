@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from harness import PATIENCE_S
+from harness import TIMEOUT_S
 
 import haltgate
 
@@ -55,12 +55,12 @@ def test_a_batchs_charge_counts_as_the_permits_own(plane, gate):
     assert batch.spend({"a": 0}) == {}
     assert permit.needs_charge
     while "a" in batch.spend():
-        assert permit.wait(PATIENCE_S)
+        assert permit.wait(TIMEOUT_S)
     assert not permit.needs_charge
 
 
 def test_strangers_are_denied(plane, batch, grants):
-    with haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S) as other:
+    with haltgate.Gate.connect(plane.url, plane.gate_token, TIMEOUT_S) as other:
         batch["foreign"] = other.admit(grants["a"].key)
         assert reasons(batch.spend({"absent": 1})) == {"absent": "internal", "foreign": "internal"}
 
@@ -78,7 +78,7 @@ def test_a_request_that_sits_a_step_out_keeps_its_place_for_a_refill(plane, gate
     batch["large"] = permit = gate.admit(plane.grant(budget=1_000_000).key)
     assert reasons(batch.spend({"large": 900_000})) == {"large": "refilling"}
     assert batch.spend({}) == {}
-    assert permit.wait(PATIENCE_S)
+    assert permit.wait(TIMEOUT_S)
     assert batch.spend({"large": 900_000}) == {}
 
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, timedelta, timezone
 
 import pytest
-from harness import HALTGATE, PATIENCE_S, Plane, free_port
+from harness import HALTGATE, TIMEOUT_S, Plane, free_port
 
 import haltgate
 from haltgate import client as api
@@ -95,12 +95,12 @@ def test_each_stop_has_reached_the_gate_when_it_returns(admin, gate):
     admin.pause("a")
     assert permit.check().reason == "paused"
     admin.resume("a")
-    assert permit.wait(PATIENCE_S)
+    assert permit.wait(TIMEOUT_S)
     switch = admin.pause_all()
     assert admin.fleet().paused
     assert not permit.check()
     admin.resume_all(if_version=switch.version)
-    assert permit.wait(PATIENCE_S)
+    assert permit.wait(TIMEOUT_S)
 
     receipt = admin.revoke("a", reason="looping")
     assert permit.check().reason == "revoked"

@@ -9,7 +9,7 @@ import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import PATIENCE_S, free_port
+from harness import TIMEOUT_S, free_port
 
 import haltgate
 from haltgate import client as api
@@ -92,7 +92,7 @@ def call(request):
 def test_a_write_whose_answer_is_lost_is_repeated_and_applied_once(call, serve, plane):
     def forward(handler):
         request = urllib.request.Request(plane.url + handler.path, handler.body, handler.headers)
-        with urllib.request.urlopen(request, timeout=PATIENCE_S) as response:
+        with urllib.request.urlopen(request, timeout=TIMEOUT_S) as response:
             return response.read()
 
     grant = plane.grant(budget=10)
@@ -129,7 +129,7 @@ def test_the_ledgers_refusal_settles_an_earlier_doubt(call, serve):
 
 def test_a_write_that_times_out_is_in_doubt_and_not_repeated(call, serve):
     over = threading.Event()
-    server = serve(lambda _: over.wait(PATIENCE_S))
+    server = serve(lambda _: over.wait(TIMEOUT_S))
     try:
         with pytest.raises(api.OutcomeUnknown):
             call(server.url, "revoke", "a", timeout="200ms")
@@ -223,7 +223,7 @@ def posts(*servers):
 
 def test_dead_unready_and_silent_replicas_are_passed_over(serve, call):
     released = threading.Event()
-    silent = serve(lambda _: released.wait(PATIENCE_S))
+    silent = serve(lambda _: released.wait(TIMEOUT_S))
     unready, sound = serve(refuse(503, "unavailable")), serve(READY, answer(200, RECEIPT))
     urls = f"http://127.0.0.1:{free_port()}, {unready.url},{silent.url}/,{sound.url},"
 

@@ -10,21 +10,21 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PATIENCE_S, free_port, until
+from harness import TIMEOUT_S, free_port, until
 
 import haltgate
 
 
 def spend(permit, tokens):
     while (verdict := permit.spend(tokens)).held:
-        permit.wait(PATIENCE_S)
+        permit.wait(TIMEOUT_S)
     return verdict
 
 
 def run(plane, script, *arguments):
     command = [sys.executable, "-c", script, *arguments]
     env = os.environ | plane.gate_env
-    return subprocess.run(command, env=env, check=True, timeout=PATIENCE_S, capture_output=True)
+    return subprocess.run(command, env=env, check=True, timeout=TIMEOUT_S, capture_output=True)
 
 
 def test_only_allow_is_true(plane, gate):
@@ -81,7 +81,7 @@ def test_bad_arguments_raise_and_charge_nothing(plane, gate):
 
 def test_connecting_fails_with_the_cause(plane, monkeypatch):
     with pytest.raises(haltgate.ConnectError, match="refused the token") as raised:
-        haltgate.Gate.connect(plane.url, plane.admin_token, timeout=PATIENCE_S)
+        haltgate.Gate.connect(plane.url, plane.admin_token, timeout=TIMEOUT_S)
     assert plane.admin_token not in str(raised.value)
     with pytest.raises(haltgate.ConnectError, match="no lease"):
         haltgate.Gate.connect(f"http://127.0.0.1:{free_port()}", "token", timeout=0.1)
@@ -95,12 +95,12 @@ def test_settings_come_from_the_environment(plane, monkeypatch, text, seconds):
     monkeypatch.delenv("HALTGATE_TOKEN", raising=False)
     monkeypatch.setenv("HALTGATE_TOKEN_FILE", str(plane.folder / "gate.token"))
     monkeypatch.setenv("HALTGATE_OUTAGE_GRACE", text)
-    with haltgate.Gate.connect(plane.url, timeout=PATIENCE_S) as gate:
+    with haltgate.Gate.connect(plane.url, timeout=TIMEOUT_S) as gate:
         permit = gate.admit(plane.grant().key)
         assert permit.grace_remaining is None
         plane.kill()
         until(lambda: permit.check().reason == "stale", "the lease to end")
-        assert seconds - PATIENCE_S <= permit.grace_remaining <= seconds
+        assert seconds - TIMEOUT_S <= permit.grace_remaining <= seconds
         assert (permit.check().held, permit.check().final) == (False, False)
 
 
@@ -120,7 +120,7 @@ def test_a_final_verdict_ends_a_request_and_a_hold_does_not(plane, gate):
 
 @pytest.mark.parametrize(("grace", "must_end"), [(0, True), (3600, False)])
 def test_an_outage_ends_a_request_only_past_its_grace(plane, grace, must_end):
-    with haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace) as gate:
+    with haltgate.Gate.connect(plane.url, plane.gate_token, TIMEOUT_S, outage_grace=grace) as gate:
         permit = gate.admit(plane.grant().key)
         plane.kill()
         until(lambda: permit.check().reason == "stale", "the lease to end")
@@ -130,10 +130,10 @@ def test_an_outage_ends_a_request_only_past_its_grace(plane, grace, must_end):
 def test_a_ticket_carries_the_grant_to_another_gate(plane, gate):
     grant = plane.grant(models=["m"])
     ticket = gate.admit_ignoring_scope(grant.key).ticket()
-    with haltgate.Gate.connect(plane.url, plane.gate_token, timeout=PATIENCE_S) as other:
+    with haltgate.Gate.connect(plane.url, plane.gate_token, timeout=TIMEOUT_S) as other:
         attached = other.attach(ticket, "m")
-        assert attached.wait(PATIENCE_S)
-        assert other.attach(ticket, "other").wait(PATIENCE_S).reason == "out_of_scope"
+        assert attached.wait(TIMEOUT_S)
+        assert other.attach(ticket, "other").wait(TIMEOUT_S).reason == "out_of_scope"
         grant.act("revoke")
         assert attached.check().reason == "revoked"
 
@@ -158,7 +158,7 @@ def test_handles_neither_pickle_nor_show_a_secret(plane, gate):
 
 def test_leaving_a_block_closes_the_permit_and_then_the_gate(plane):
     key = plane.grant().key
-    with haltgate.Gate.connect(plane.url, plane.gate_token, timeout=PATIENCE_S) as gate:
+    with haltgate.Gate.connect(plane.url, plane.gate_token, timeout=TIMEOUT_S) as gate:
         with gate.admit(key) as first:
             second = gate.admit(key)
         assert (first.check().reason, second.check().reason) == ("closed", None)
@@ -167,7 +167,7 @@ def test_leaving_a_block_closes_the_permit_and_then_the_gate(plane):
 
 def test_a_permit_keeps_its_gate_open(plane):
     grant = plane.grant()
-    permit = haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S).admit(grant.key)
+    permit = haltgate.Gate.connect(plane.url, plane.gate_token, TIMEOUT_S).admit(grant.key)
     gc.collect()
     assert permit.spend(2)
     del permit
@@ -195,7 +195,7 @@ def test_a_wait_lets_other_threads_run_and_ends_at_the_resume(plane, gate):
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(permit.wait)
         grant.act("resume")
-        assert waiting.result(PATIENCE_S)
+        assert waiting.result(TIMEOUT_S)
 
 
 def test_a_signal_interrupts_a_wait(plane, gate, request):
@@ -212,7 +212,7 @@ def test_a_signal_interrupts_a_wait(plane, gate, request):
 
 def test_64_streams_on_three_gates_share_a_budget_exactly(plane):
     grant = plane.grant(budget=1000)
-    gates = [haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S) for _ in range(3)]
+    gates = [haltgate.Gate.connect(plane.url, plane.gate_token, TIMEOUT_S) for _ in range(3)]
 
     def stream(index):
         with gates[index % 3].admit(grant.key) as permit:

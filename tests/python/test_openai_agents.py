@@ -19,7 +19,7 @@ from agents import (
 )
 from agents.run_config import ToolExecutionConfig
 from agents.testing import ScriptedModel, assistant_message, function_call
-from harness import PATIENCE_S, ROOT, until
+from harness import ROOT, TIMEOUT_S, until
 
 import haltgate
 from haltgate.client import Forbidden, Invalid, Unauthenticated
@@ -125,7 +125,7 @@ def test_decision_holds_when_agent_and_plane_are_killed_and_another_person_decid
     assert shop.refunds() == []
     getattr(second, decision)(id, reason="checked the order")
 
-    said = [it.communicate(timeout=PATIENCE_S)[0] for it in resumed]
+    said = [it.communicate(timeout=TIMEOUT_S)[0] for it in resumed]
     assert [it.returncode for it in resumed] == [0, 0]
     approval = shop.admin.approval(id)
     assert approval.decided_by == "second"

@@ -8,7 +8,7 @@ import subprocess
 import httpx
 import jsonschema
 import openapi_spec_validator
-from harness import PATIENCE_S, until
+from harness import TIMEOUT_S, until
 
 import haltgate
 
@@ -17,7 +17,7 @@ class CheckedCaller:
     """Calls routes by their documented paths, and checks each exchange against the document."""
 
     def __init__(self, plane):
-        self.http = httpx.Client(base_url=plane.url, trust_env=False, timeout=PATIENCE_S)
+        self.http = httpx.Client(base_url=plane.url, trust_env=False, timeout=TIMEOUT_S)
         self.token = plane.admin_token
         self.document = self.http.get("/v1/openapi.json").json()
         paths = self.document["paths"]
@@ -103,7 +103,7 @@ def test_metrics_pass_promtool_and_follow_the_fleet(plane, gate):
             admin.pause(grant.name, wait=wait, idempotency_key="once")
 
     def scrape():
-        return httpx.get(f"{plane.url}/metrics", trust_env=False, timeout=PATIENCE_S).text
+        return httpx.get(f"{plane.url}/metrics", trust_env=False, timeout=TIMEOUT_S).text
 
     text = until(lambda: 'haltgate_gates{state="live"} 1' in (it := scrape()) and it, "a lease")
 

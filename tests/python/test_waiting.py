@@ -4,7 +4,7 @@ import asyncio
 import os
 import selectors
 
-from harness import PATIENCE_S
+from harness import TIMEOUT_S
 
 import haltgate
 
@@ -46,10 +46,8 @@ async def test_a_wait_covers_the_refill(plane, gate):
 async def test_ended_sits_out_the_grace_and_no_longer(plane):
     key = plane.grant().key
     long_grace, short_grace = (
-        haltgate.Gate.connect(plane.url, plane.gate_token, PATIENCE_S, outage_grace=grace).admit(
-            key
-        )
-        for grace in (PATIENCE_S * 2, 0.2)
+        haltgate.Gate.connect(plane.url, plane.gate_token, TIMEOUT_S, outage_grace=grace).admit(key)
+        for grace in (TIMEOUT_S * 2, 0.2)
     )
     surviving = await started(long_grace.ended())
     plane.kill()

@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from harness import HALTGATE, PATIENCE_S, Plane, until
+from harness import HALTGATE, TIMEOUT_S, Plane, until
 from standardwebhooks import Webhook, WebhookVerificationError
 
 import haltgate
@@ -136,7 +136,7 @@ def test_stop_overtakes_a_backlog_of_requests(plane, receiver):
 @pytest.mark.parametrize("url", ["hooks.example/s3cret", "ftp://localhost/s3cret"])
 def test_malformed_url_is_refused_without_being_repeated(tmp_path, url):
     command = [HALTGATE, "serve", "--data", tmp_path, "--listen", "127.0.0.1:0", "--webhook", url]
-    refused = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    refused = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
     assert refused.returncode == 1
     assert "webhook" in refused.stderr
     assert "s3cret" not in refused.stderr
