@@ -1,6 +1,7 @@
-"""Lists the installed package's public names, and compares such lists. Run, it writes the baseline.
+"""Lists the package's names, and compares such lists. Run, it writes the baseline.
 
-A line is `NAME`, `NAME(PARAMETERS)`, `NAME(PARAMETERS) async`, or `CLASS extends BASE`.
+The baseline has the names that the user docs show. A line is `NAME`, `NAME(PARAMETERS)`,
+`NAME(PARAMETERS) async`, or `CLASS extends BASE`.
 """
 
 import dataclasses
@@ -18,7 +19,11 @@ from typing import Any
 import haltgate
 
 BASELINE = Path(__file__).with_name("baseline") / "python.txt"
-PROTOCOLS = "aenter aexit bool call contains delitem enter exit getitem iter len setitem"
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = ("agents", "python", "python-client", "transformers", "vllm")
+#: The docs call this the gate's reference.
+STUB = ROOT / "gate-python/python/haltgate/_native.pyi"
+PROTOCOLS = "aenter aexit bool contains delitem enter exit getitem len setitem"
 SPECIAL = {f"__{name}__" for name in PROTOCOLS.split()}
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -29,15 +34,33 @@ def installed() -> list[str]:
     return describe(map(importlib.import_module, ["haltgate", *names]))
 
 
+def documented() -> list[str]:
+    """The installed lines whose every name is in the docs' code, and the fields of the results."""
+    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in PAGES) + STUB.read_text()
+    code = [text for _, text in re.findall(r"(`+)(.+?)\1", pages, re.DOTALL)]
+    stub = re.findall(r"(?:class|def) (\w+)", STUB.read_text())
+    # An `action` shows the class `Action`, and `AsyncAction` is said to have the same calls.
+    words = {*re.findall(r"\w+", " ".join(code)), *stub, *SPECIAL}
+    words |= {prefix + word.capitalize() for word in words for prefix in ("", "Async")}
+
+    def is_shown(line: str) -> bool:
+        *owner, name = re.split(r"[( ]", line)[0].split(".")
+        is_field = dataclasses.is_dataclass(pkgutil.resolve_name(".".join(owner)))
+        return is_field or {owner[-1], name} <= words
+
+    return list(filter(is_shown, installed()))
+
+
 def describe(modules: Iterable[ModuleType]) -> list[str]:
-    exports = [(module, name) for module in modules for name in module.__all__]
+    """What several modules export is listed under the first."""
+    paths: dict[int, tuple[str, Any]] = {}
+    for module in modules:
+        for name in module.__all__:
+            thing = getattr(module, name)
+            paths.setdefault(id(thing), (f"{module.__name__}.{name}", thing))
     lines: set[str] = set()
-    public = [getattr(module, name) for module, name in exports]
-    for (module, name), thing in zip(exports, public, strict=True):
-        path = f"{module.__name__}.{name}"
-        lines.update(
-            _class(path, thing, public) if inspect.isclass(thing) else [_line(path, thing)]
-        )
+    for path, thing in paths.values():
+        lines.update(_class(path, thing) if inspect.isclass(thing) else [_line(path, thing)])
     return sorted(lines)
 
 
@@ -52,14 +75,14 @@ def breaks(baseline: Iterable[str], current: Iterable[str]) -> list[str]:
     return broken
 
 
-def _class(path: str, kind: type, public: list[Any]) -> Iterator[str]:
-    # Only the client builds its results and errors, so they may gain required fields.
-    is_answer = dataclasses.is_dataclass(kind) or issubclass(kind, Exception)
-    yield path if is_answer and kind.__module__.startswith("haltgate.client") else _line(path, kind)
+def _class(path: str, kind: type) -> Iterator[str]:
+    # Only the client builds its results, actions and errors, so they may gain required fields.
+    is_answer = path.startswith("haltgate.client.")
+    yield path if is_answer else _line(path, kind)
     for base in kind.__mro__[:-1]:
-        if base is not kind and (base.__module__ == "builtins" or base in public):
-            yield f"{path} extends {base.__name__}"
         if base.__module__.startswith("haltgate"):
+            if base is not kind and issubclass(kind, Exception):
+                yield f"{path} extends {base.__name__}"
             for name in {*vars(base), *inspect.get_annotations(base), *_set_by_init(base)}:
                 if not name.startswith("_") or name in SPECIAL:
                     yield _line(f"{path}.{name}", getattr(kind, name, None))
@@ -131,4 +154,4 @@ def _parse(text: str) -> tuple[list[Parameter], str]:
 
 
 if __name__ == "__main__":
-    BASELINE.write_text("".join(f"{line}\n" for line in installed()))
+    BASELINE.write_text("".join(f"{line}\n" for line in documented()))

@@ -3,7 +3,7 @@
 from types import ModuleType
 
 import pytest
-from python_names import BASELINE, breaks, describe, installed
+from python_names import BASELINE, breaks, describe, documented, installed
 
 SAMPLE = """
 from dataclasses import dataclass
@@ -39,6 +39,10 @@ def test_the_package_keeps_its_baseline():
     baseline = BASELINE.read_text().splitlines()
     assert "haltgate.Gate.admit(key, model=None)" in baseline
     assert breaks(baseline, installed()) == []
+
+
+def test_the_baseline_has_only_what_the_docs_show():
+    assert breaks(BASELINE.read_text().splitlines(), documented()) == []
 
 
 @pytest.mark.parametrize(
