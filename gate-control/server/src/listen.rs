@@ -188,7 +188,7 @@ async fn receive(
         Some(_) => Class::Guest,
         None => Class::Stranger,
     };
-    let _serving = connection.serve(class, caller.as_ref().map_or(0, Handle::party));
+    let _serving = connection.serve(class, caller.as_ref().map_or(0, Handle::caller));
     let response = next.run(request).await;
     let status = response.status();
     let is_slowed = match status {

@@ -38,8 +38,8 @@ impl From<Problem> for Refusal {
             Code::Conflict | Code::Denied => StatusCode::CONFLICT,
             Code::VersionMismatch => StatusCode::PRECONDITION_FAILED,
             Code::Busy => StatusCode::TOO_MANY_REQUESTS,
-            Code::OutcomeUnknown => StatusCode::INTERNAL_SERVER_ERROR,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self { status, problem }
     }

@@ -53,7 +53,7 @@ impl Engine for Member {
         while let point = PointInTime::take(&kv).unwrap()
             && point.manifest.head != point.head
         {
-            let outcome = compactor.renew(&point, true);
+            let outcome = compactor.snapshot_and_prune(&point, true);
             assert!(began.elapsed() < TIMEOUT, "{outcome:?}");
         }
         compactor.sweep(&PointInTime::take(&kv).unwrap()).unwrap();
@@ -98,7 +98,7 @@ fn a_lock_whose_holder_died_is_taken_over_and_cannot_be_used_again() {
     let anything = Compare::version(kv.keys.turn(), CompareOp::Equal, 0);
     let abandoned = lock::MaintenanceLock::take(&kv, 0, anything).unwrap().unwrap();
     let renew = |compactor: &mut Compactor| {
-        compactor.renew(&PointInTime::take(&kv).unwrap(), true).unwrap();
+        compactor.snapshot_and_prune(&PointInTime::take(&kv).unwrap(), true).unwrap();
         PointInTime::take(&kv).unwrap().manifest.head.0
     };
     assert_eq!(renew(&mut compactor), 0);
