@@ -52,9 +52,9 @@ test-quickstart:
 	cargo test --locked -p quickstart
 	cargo run --locked -p quickstart
 
-# What others build on: the wire format, the C header, the Python names and the alert rules.
+# What others build on: the wire format, the C header, the Python names and the alert rules. Also the crates' layers.
 test-contracts: engines $(TOOLS)/installed
-	$(PYTEST) tests/compatibility
+	$(PYTEST) tests/architecture tests/compatibility
 	promtool check rules deploy/alerts.yml
 	promtool test rules tests/metrics/alerts.yml
 

@@ -82,7 +82,7 @@ def test_the_installed_command_stops_a_stream_of_the_installed_package(
     repository, command, plane, tmp_path, package
 ):
     # Cargo goes by dates, so it would take an earlier build for that of a source distribution.
-    ours = ["-p", "gate-core", "-p", "gate-control", "-p", "gate-python"]
+    ours = ["-p", "gate-protocol", "-p", "gate-core", "-p", "gate-control", "-p", "gate-python"]
     run("cargo", "clean", "--profile", PROFILE, *ours, cwd=ROOT)
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv)
@@ -110,7 +110,12 @@ def test_the_installed_command_stops_a_stream_of_the_installed_package(
     assert licence.read_text() == (ROOT / "LICENSE").read_text()
 
 
-@pytest.mark.parametrize("crate", ["gate-core", "gate-control", "gate-ffi"])
+LAYERS = [f"gate-control-{it.parent.name}" for it in ROOT.glob("gate-control/*/Cargo.toml")]
+
+
+@pytest.mark.parametrize(
+    "crate", ["gate-protocol", "gate-core", "gate-control", "gate-ffi", *sorted(LAYERS)]
+)
 def test_a_crate_carries_the_licence(repository, crate):
     listed = run("cargo", "package", "--locked", "--list", "-p", crate, cwd=repository)
     assert "LICENSE" in listed.splitlines()

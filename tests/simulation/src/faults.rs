@@ -192,9 +192,9 @@ impl World {
                 }
             }
             Fault::CutAfterRenewal => gate.cut_after_next_lease = true,
-            Fault::Crash => self.set_trap(server, Injection::Crash),
-            Fault::Stall => self.set_trap(server, Injection::Stall(time)),
-            Fault::StoreError => self.set_trap(server, Injection::Error),
+            Fault::Crash => self.plan_injection(server, Injection::Crash),
+            Fault::Stall => self.plan_injection(server, Injection::Stall(time)),
+            Fault::StoreError => self.plan_injection(server, Injection::Error),
             Fault::FullDisk => self.deployment.full_until = until,
             Fault::ShortOfRoom => self.deployment.short_of_room_until = until,
             Fault::RollBack => self.roll_back(),
@@ -254,7 +254,7 @@ impl World {
         }
     }
 
-    fn set_trap(&mut self, server: usize, injection: Injection) {
+    fn plan_injection(&mut self, server: usize, injection: Injection) {
         let fits = |site: &Site| site.is_in_store() || !matches!(injection, Injection::Error);
         let site = self.pick(&Vec::from_iter(Site::ALL.into_iter().filter(fits)));
         let skips = self.rng.u32(..if site == Site::Clock { 40 } else { 2 });

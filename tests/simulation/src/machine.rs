@@ -276,7 +276,7 @@ impl Storage for Machine<'_> {
             self.sleep(SYNC_TIME);
             let injection = self.take_injection(Site::BeforeAppend);
             if self.is_shared() && matches!(injection, Some(Injection::Crash | Injection::Error)) {
-                self.world().send_straggler(head, entries);
+                self.world().send_late_append(head, entries);
             }
             self.inject(Site::BeforeAppend, injection)?;
             self.check_room()?;

@@ -139,6 +139,23 @@ fn an_expiry_that_has_fallen_due_reaches_the_gate_before_its_next_lease() {
 }
 
 #[test]
+fn with_no_room_for_a_deadline_gates_go_stale_and_a_stop_is_still_stored() {
+    let mut sim = Simulation::serving(1, &[(TEAM, None), (AGENT, None)]);
+    let in_an_hour = sim.world().deployment.wall(3600 * SECOND);
+    sim.order(On(AGENT, GrantChange::Extend(in_an_hour)));
+    let (request, head) = (sim.admit(0, AGENT), sim.world().disk.head());
+    sim.world().step_wall_clock(SignedDuration::from_hours(1));
+    for _ in 0..4 {
+        sim.world().apply_fault(Fault::ShortOfRoom, 0, LEASE);
+        sim.run_for(LEASE / 2);
+    }
+    assert_eq!(sim.world().check(0, request), Verdict::Deny(Reason::Stale));
+    assert_eq!(sim.world().disk.head(), head);
+    sim.world().apply_fault(Fault::ShortOfRoom, 0, LEASE);
+    assert!(sim.order(On(TEAM, Pause)).complete);
+}
+
+#[test]
 fn a_healthy_gate_is_never_stale_whatever_the_wall_clock_does() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     let request = sim.admit(0, TEAM);

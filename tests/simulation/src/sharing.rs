@@ -1,4 +1,4 @@
-//! What a store that replicas share adds: events that are late or lost, and appends that land_late_append.
+//! What a store that replicas share adds: events that are late or lost, and appends that land late.
 
 use state::ledger::Entry;
 use store::{Head, PeerEvent};
@@ -36,14 +36,14 @@ impl World {
         }
     }
 
-    pub(super) fn send_straggler(&mut self, head: Head, entries: &[Entry]) {
+    pub(super) fn send_late_append(&mut self, head: Head, entries: &[Entry]) {
         let window = self.pick(&[1, 10, 200]) * self.deployment.lease() / 100;
         self.plan_within(window, Event::LateAppend(head, entries.to_vec(), self.deployment.swaps));
     }
 
     pub(super) fn land_late_append(&mut self, head: Head, entries: &[Entry], swaps: u32) {
         if (head, swaps) == (self.disk.head(), self.deployment.swaps) {
-            self.trace.count(Seen::AppendStraggled);
+            self.trace.count(Seen::AppendLandedLate);
             self.append(None, entries);
         }
     }

@@ -84,7 +84,7 @@ seen! {
     OldBudgetSpentExactly,
     AccountsExact,
     AppendOvertaken,
-    AppendStraggled,
+    AppendLandedLate,
     ConfirmedOnAnotherReplica,
     GateMovedWithinItsLease,
 }
