@@ -44,8 +44,9 @@ test-engines: control-plane engines quickstart
 	$(PYTEST_IN_PAIRS) tests/engines
 
 # vLLM's part of `test-engines`.
+VLLM_TESTS ?= *
 test-vllm: control-plane engines
-	$(PYTEST_IN_PAIRS) tests/engines/test_vllm_*.py
+	$(PYTEST_IN_PAIRS) $(foreach part,$(VLLM_TESTS),tests/engines/test_vllm_$(part).py)
 
 # Downloads the model, and fails if any token follows a stop.
 test-quickstart:
