@@ -31,12 +31,14 @@ pub(super) struct Failover {
     /// Streams that have ended since the last renewal.
     failures: usize,
     leave_at: Option<Instant>,
+    /// Whether a heartbeat has been sent since the last progress.
+    has_asked: bool,
 }
 
 impl Failover {
     pub(super) fn new(replicas: usize) -> Self {
         let last_errors = vec![None; replicas.max(1)].into();
-        Self { current: 0, last_errors, failures: 0, leave_at: None }
+        Self { current: 0, last_errors, failures: 0, leave_at: None, has_asked: false }
     }
 
     /// When to try the next replica, unless this one makes progress first.
@@ -47,6 +49,14 @@ impl Failover {
     /// The stream has opened, or come nearer to a lease, of which `left` remains.
     pub(super) fn progressed(&mut self, now: Instant, lease: Duration, left: Duration) {
         self.leave_at = self.timeout(lease, left).map(|timeout| now + timeout);
+        self.has_asked = false;
+    }
+
+    /// A heartbeat is being sent. If this gate's own timer was late, the replica still gets its time.
+    pub(super) fn asked(&mut self, now: Instant, lease: Duration) {
+        if !std::mem::replace(&mut self.has_asked, true) {
+            self.leave_at = self.leave_at.map(|at| at.max(now + lease / 20));
+        }
     }
 
     pub(super) fn renewed(&mut self) {

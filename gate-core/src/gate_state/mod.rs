@@ -94,7 +94,10 @@ impl GateState {
         let heartbeat = (self.stream.as_mut().filter(|stream| stream.welcome.is_some()))
             .and_then(|stream| self.renewal.poll_heartbeat(&mut stream.heartbeats, now));
         let heartbeat_due = heartbeat.is_some();
-        self.outbox.extend(heartbeat.map(up::Kind::Heartbeat));
+        if let Some(heartbeat) = heartbeat {
+            self.outbox.push_back(up::Kind::Heartbeat(heartbeat));
+            self.failover.asked(now, self.renewal.lease_length());
+        }
         let synced = self.stream.as_ref().is_some_and(|stream| stream.synced);
         self.permits.maintain(now, heartbeat_due || !synced);
         if synced {

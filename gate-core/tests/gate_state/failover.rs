@@ -48,6 +48,13 @@ fn silent_replica_is_left_after_a_third_of_the_lease() {
 }
 
 #[test]
+fn replica_is_not_blamed_for_a_heartbeat_that_the_gate_sent_late() {
+    let mut plane = serving(2, LEASE_MS);
+    plane.advance(LEASE / 2);
+    assert_eq!(stay_silent(&mut plane), LEASE / 20);
+}
+
+#[test]
 fn replica_that_renews_is_kept() {
     let mut plane = serving(2, LEASE_MS);
     for _ in 0..20 {
