@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 
 def markup(field):
-    return f"<img src=x onerror=alert(1)><b>{field}</b>&amp;"
+    return f"<img src=x onerror=alert(1)><b>{field}</b>&amp"
 
 
 def expect_text_only(place, *fields):

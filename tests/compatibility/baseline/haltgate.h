@@ -7,7 +7,7 @@
 //     haltgate_permit_spend(permit, prompt_tokens, &reason);        before the prefill
 //     if (haltgate_permit_spend(permit, 1, &reason))                for each token, or
 //         release the token;                                        haltgate_gate_spend_batch
-//     else if (haltgate_reason_is_final(reason) || !haltgate_permit_grace_remaining_ms(permit))
+//     else if (haltgate_permit_must_end(permit, reason))
 //         end the request;
 //     else
 //         keep the token, and spend again after haltgate_permit_wait or a wake-up;
@@ -62,7 +62,7 @@
 // Room for any ticket and its NUL.
 #define HALTGATE_TICKET_SIZE 128
 
-// A replica of the grants and a lease on it, kept fresh by a thread of its own.
+// A copy of the grants and a lease on it, kept fresh by a thread of its own.
 typedef struct haltgate_gate haltgate_gate;
 
 // The right of one request to generate, for as long as its checks allow.
@@ -283,9 +283,23 @@ haltgate_verdict haltgate_permit_wait(const haltgate_permit *permit,
                                       uint64_t timeout_ms,
                                       haltgate_reason *reason);
 
-// How much longer to keep a request through an outage. At 0, end it. `HALTGATE_FOREVER` while the
-// gate has a lease.
+// Whether the request must end after `reason`, which a check, a spend, a wait or a batch gave for
+// this permit: it is final, or it is `stale` and the outage grace has run out. True for NULL.
+//
+// False is no verdict: after any other refusal, keep the request and spend again. Takes no lock,
+// allocates nothing and does no I/O.
+HALTGATE_MUST_USE
+bool haltgate_permit_must_end(const haltgate_permit *permit,
+                              haltgate_reason reason);
+
+// What is left of the outage grace, or `HALTGATE_FOREVER` while the gate has a lease. No wake-up
+// marks its end, so wait no longer than this before asking `haltgate_permit_must_end` again.
 uint64_t haltgate_permit_grace_remaining_ms(const haltgate_permit *permit);
+
+// The id of the grant's root, which is the same on every gate. Salt caches with it. An attached
+// permit gives its grant's own id while it holds as `syncing`, or if its ticket was refused: no
+// other tree has that id. 0 for NULL.
+uint64_t haltgate_permit_tree(const haltgate_permit *permit);
 
 // Copies out a ticket, which names this grant for `haltgate_gate_attach` in another process.
 size_t haltgate_permit_ticket(const haltgate_permit *permit, char *buffer, size_t capacity);
@@ -308,7 +322,7 @@ const char *haltgate_reason_description(haltgate_reason reason);
 bool haltgate_reason_is_final(haltgate_reason reason);
 
 // Whether the request should be kept, and checked again later. `stale` is neither held nor
-// final: see `haltgate_permit_grace_remaining_ms`.
+// final: see `haltgate_permit_must_end`.
 bool haltgate_reason_is_held(haltgate_reason reason);
 
 // The status with which an HTTP server answers for this reason.
