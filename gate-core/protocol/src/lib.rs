@@ -15,6 +15,9 @@ pub const VERSION: u32 = 1;
 pub const MAX_DEPTH: usize = 16;
 /// The most uncommitted stops that a gate holds for at a time.
 pub const MAX_HOLDS: usize = 256;
+/// The most models that one account names, and the longest name. The rest counts as unnamed.
+pub const MAX_ACCOUNT_MODELS: usize = 32;
+pub const MAX_MODEL_BYTES: usize = 256;
 /// The longest lease that a gate accepts.
 pub const MAX_LEASE: std::time::Duration = std::time::Duration::from_secs(60);
 /// The largest budget, and the most that one gate holds of it: exact in any JSON reader.
