@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use serde::{Deserialize, Serialize};
 use state::ledger::{Digest, Ledger};
 
-use super::{Head, Result, Storage, StoreError, StoreIdentity};
+use super::{Head, Reader, Result, StoreError, StoreIdentity};
 use crate::Folder;
 use crate::revoked_tokens::RevokedTokens;
 
@@ -62,7 +62,7 @@ impl KnownHead {
     }
 
     /// Refuses the ledger that was just loaded from `store`, unless it has all that was known.
-    pub fn check(&self, store: &dyn Storage, ledger: &Ledger) -> Result<()> {
+    pub fn check(&self, store: &dyn Reader, ledger: &Ledger) -> Result<()> {
         let (Some(known), loaded) = (self.lock().note, StoreIdentity::of(ledger)) else {
             return Ok(());
         };

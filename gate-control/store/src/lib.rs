@@ -1,4 +1,5 @@
-//! The durable log, its snapshot and the receipts: on SQLite, or on etcd for several replicas.
+//! The durable log, the journal of accounts, and what is derived from them: on SQLite, or on etcd for
+//! several replicas.
 //!
 //! It keeps what the ledger has decided, and decides nothing. It knows nothing of gates' streams or
 //! of HTTP.
@@ -16,10 +17,14 @@ mod identity;
 mod known_head;
 mod life_cycle;
 pub mod records;
+mod retention;
 mod revoked_tokens;
 mod seal;
 mod sqlite;
 mod storage;
+mod unsaved;
+mod usage;
+mod verify;
 
 use state::ledger::Digest;
 
@@ -32,12 +37,17 @@ pub use self::known_head::KnownHead;
 pub use self::life_cycle::{
     Location, OpenError, OpenStore, Restored, lock, restore, restore_to_etcd,
 };
+pub use self::retention::Retention;
 pub use self::seal::Sealed;
-pub use self::sqlite::Sqlite;
-pub use self::storage::{Appended, PeerEvent, Storage};
+pub use self::sqlite::{ServedSqlite, Sqlite};
+pub use self::storage::{
+    Appended, Found, Listener, PeerEvent, Position, Reader, SnapshotNeed, Storage,
+};
+pub use self::usage::UsageRow;
+pub use self::verify::verify_page;
 
-const FORMAT: i64 = 1;
-/// One read of the log stops at whichever comes first, so that it cannot delay a heartbeat.
+const FORMAT: i64 = 2;
+/// One read of the log stops at whichever comes first, so that it is soon over.
 const PAGE_ENTRIES: u64 = 256;
 const PAGE_BYTES: usize = 128 << 10;
 

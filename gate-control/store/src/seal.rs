@@ -3,7 +3,7 @@
 //! The body holds each text's digest, not the text. Every text is salted, so once it is erased its
 //! digest says nothing, and the chain still verifies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use model::secret;
 use serde::{Deserialize, Serialize};
@@ -97,14 +97,19 @@ impl Sealed {
         if self.texts.iter().any(|(slot, text)| texts.get(slot) != Some(&Digest::of(text))) {
             return broken("has text that was altered");
         }
-        let may_be_absent = |slot: usize| match slot.checked_sub(NOTE_SLOT + 1) {
-            None => events.iter().filter_map(Event::grant).any(&is_erased),
-            Some(index) => events.get(index).and_then(Event::grant).is_some_and(&is_erased),
-        };
+        let may_be_absent = |slot: usize| owners(&events, slot).into_iter().any(&is_erased);
         if texts.keys().any(|slot| !self.texts.contains_key(slot) && !may_be_absent(*slot)) {
             return broken("has lost text that was never erased");
         }
         Ok(())
+    }
+
+    /// The grants that [`Self::verify`] may ask about, in order and each once.
+    pub fn grants_without_text(&self) -> Result<Vec<GrantId>, StoreError> {
+        let Body { events, texts, .. } = serde_json::from_str(&self.body)?;
+        let absent = texts.keys().filter(|slot| !self.texts.contains_key(slot));
+        let grants = BTreeSet::from_iter(absent.flat_map(|slot| owners(&events, *slot)));
+        Ok(Vec::from_iter(grants))
     }
 
     pub(super) fn size(&self) -> usize {
@@ -136,7 +141,15 @@ pub(super) fn unsalt<T: Stored>(bytes: &[u8]) -> Result<T, StoreError> {
     Ok(serde_json::from_slice::<Salted<AsRecord<T>>>(bytes)?.text.0)
 }
 
-fn salt(text: &impl Stored) -> Result<Vec<u8>, StoreError> {
+/// The grants whose erasure takes the text in that slot.
+fn owners(events: &[Event], slot: usize) -> Vec<GrantId> {
+    match slot.checked_sub(NOTE_SLOT + 1) {
+        None => events.iter().flat_map(Event::subjects).collect(),
+        Some(index) => Vec::from_iter(events.get(index).and_then(Event::grant)),
+    }
+}
+
+pub(super) fn salt(text: &impl Stored) -> Result<Vec<u8>, StoreError> {
     Ok(serde_json::to_vec(&Salted { salt: secret::random()?, text: AsRecord(text) })?)
 }
 

@@ -8,18 +8,19 @@ mod start;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use self::error::OpenError;
 pub use self::restore::{Restored, restore, restore_to_etcd};
 pub use self::start::lock;
 #[cfg(feature = "etcd")]
 use crate::etcd::{self, Etcd};
-use crate::{EtcdOptions, Folder, KnownHead, Sqlite, StoreError};
+use crate::{EtcdOptions, Folder, KnownHead, Reader, Retention, ServedSqlite, Sqlite, StoreError};
 
 /// Where a store is.
 #[derive(Debug)]
 pub enum Location {
-    Sqlite(PathBuf),
+    Sqlite(PathBuf, Retention),
     #[cfg(feature = "etcd")]
     Etcd(Box<EtcdOptions>),
 }
@@ -27,9 +28,20 @@ pub enum Location {
 #[derive(Debug)]
 #[cfg_attr(feature = "etcd", allow(clippy::large_enum_variant, reason = "a process has one"))]
 pub enum OpenStore {
-    Sqlite(Sqlite),
+    Sqlite(ServedSqlite),
     #[cfg(feature = "etcd")]
     Etcd(Etcd),
+}
+
+impl OpenStore {
+    /// For any thread. Its reads never wait for the driver's.
+    pub fn shared_reader(&self) -> Arc<dyn Reader + Send + Sync> {
+        match self {
+            Self::Sqlite(store) => store.shared_reader(),
+            #[cfg(feature = "etcd")]
+            Self::Etcd(store) => store.shared_reader(),
+        }
+    }
 }
 
 impl Location {
@@ -41,22 +53,31 @@ impl Location {
         etcd.check().map_err(OpenError::Etcd)
     }
 
-    /// On etcd if there are options for it, and otherwise in the folder.
-    pub fn new(folder: &Folder, etcd: Option<EtcdOptions>) -> Result<Self, OpenError> {
+    /// On etcd if there are options for it, and otherwise in the folder. On etcd, a limit that
+    /// `retention` does not set is that of the options.
+    pub fn new(
+        folder: &Folder,
+        etcd: Option<EtcdOptions>,
+        retention: Retention,
+    ) -> Result<Self, OpenError> {
         match etcd {
             #[cfg(feature = "etcd")]
-            Some(etcd) => Ok(Self::Etcd(Box::new(etcd))),
+            Some(etcd) => Ok(Self::Etcd(Box::new(EtcdOptions {
+                audit_max_bytes: retention.max_bytes.unwrap_or(etcd.audit_max_bytes),
+                audit_max_age: retention.max_age.or(etcd.audit_max_age),
+                ..etcd
+            }))),
             #[cfg(not(feature = "etcd"))]
             Some(_) => Err(OpenError::BuiltWithoutEtcd),
-            None => Ok(Self::Sqlite(folder.store())),
+            None => Ok(Self::Sqlite(folder.store(), retention)),
         }
     }
 
     /// Opens the store for serving, and founds it at the first start.
     pub fn open(&self, folder: &Folder) -> Result<(OpenStore, KnownHead), OpenError> {
         match self {
-            Self::Sqlite(_) => {
-                start::open(folder).map(|(it, known)| (OpenStore::Sqlite(it), known))
+            Self::Sqlite(_, retention) => {
+                start::open(folder, *retention).map(|(it, known)| (OpenStore::Sqlite(it), known))
             }
             #[cfg(feature = "etcd")]
             Self::Etcd(etcd) => {
@@ -68,7 +89,7 @@ impl Location {
     /// What to tell an operator of this failure at a start.
     pub fn unusable(&self, error: StoreError) -> OpenError {
         match self {
-            Self::Sqlite(path) => OpenError::at(path, error),
+            Self::Sqlite(path, _) => OpenError::at(path, error),
             #[cfg(feature = "etcd")]
             Self::Etcd(etcd) => join::unusable(etcd)(error),
         }
@@ -79,7 +100,7 @@ impl Location {
     pub fn back_up(&self, scratch: &Path) -> Result<File, StoreError> {
         Folder::blank(scratch)?;
         let copied = match self {
-            Self::Sqlite(path) => Sqlite::copy(path, scratch),
+            Self::Sqlite(path, _) => Sqlite::copy(path, scratch),
             #[cfg(feature = "etcd")]
             Self::Etcd(options) => etcd::back_up(options, scratch),
         };

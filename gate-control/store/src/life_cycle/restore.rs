@@ -14,7 +14,7 @@ use state::plane::with_drift;
 use super::OpenError;
 use super::start::{finish, history_now, issue_token, lock};
 use crate::revoked_tokens::RevokedTokens;
-use crate::{EtcdOptions, Folder, Head, Sqlite, Storage, StoreError};
+use crate::{EtcdOptions, Folder, Position, Reader, Sqlite, StoreError, verify_page};
 
 /// What [`restore`] did.
 #[derive(Clone, Debug, Serialize)]
@@ -82,13 +82,12 @@ fn prepare(backup: &Path, data: &Path) -> Result<(Folder, u64, Restored), OpenEr
     let copied = Folder::blank(&draft).and_then(|mut file| io::copy(&mut source, &mut file));
     copied.map_err(|error| unusable(error.into()))?;
     let loaded = Sqlite::copy_wal(backup, &draft).and_then(|()| load_verified(&draft));
-    let (store, mut ledger, head) = loaded.map_err(|error| {
+    let (store, mut ledger, position) = loaded.map_err(|error| {
         _ = Folder::discard(&draft);
         OpenError::at(backup, error)
     })?;
 
-    let current = Sqlite::open(&folder.store()).and_then(|store| store.load());
-    let current = current.ok().map(|(ledger, ..)| ledger);
+    let current = Sqlite::peek(&folder.store()).ok();
     let metas = || current.iter().chain([&ledger]).map(Ledger::meta);
     // Gates follow only a later history than their own, which may be that of the current store.
     let history = metas().map(|meta| meta.history + 1).fold(history_now(), u64::max);
@@ -109,7 +108,7 @@ fn prepare(backup: &Path, data: &Path) -> Result<(Folder, u64, Restored), OpenEr
         admin_token = Some(path);
     }
     let tokens = live.iter().map(|token| token.name.clone()).collect();
-    finish(store, &mut ledger, head, events).map_err(unusable)?;
+    finish(store, &mut ledger, position, events).map_err(unusable)?;
     // Gates that enrolled after the backup are in no log now, so their leases are waited out here.
     thread::sleep(with_drift(lease));
 
@@ -132,14 +131,14 @@ fn sort_tokens<'a>(
     })
 }
 
-fn load_verified(path: &Path) -> Result<(Sqlite, Ledger, Head), StoreError> {
+fn load_verified(path: &Path) -> Result<(Sqlite, Ledger, Position), StoreError> {
     let store = Sqlite::open(path)?;
-    let (ledger, head, _) = store.load()?;
+    let (ledger, position) = store.load()?;
     let mut verified = store.start()?;
-    while verified.0 < head.0 {
-        store.verify_page(&mut verified, &ledger)?;
+    while verified.0 < position.head.0 {
+        verify_page(&store, &mut verified, &ledger)?;
     }
-    Ok((store, ledger, head))
+    Ok((store, ledger, position))
 }
 
 /// Moves the current store and its journals out of the way, deleting nothing.

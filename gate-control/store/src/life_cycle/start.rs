@@ -11,7 +11,7 @@ use model::secret;
 use state::ledger::{Digest, Event, Ledger};
 
 use super::OpenError;
-use crate::{Folder, Head, KnownHead, Sqlite, Storage, StoreError};
+use crate::{Folder, KnownHead, Position, Retention, ServedSqlite, Sqlite, StoreError};
 
 /// Each gets a token, in a file named after it, at the first start.
 pub(super) const FIRST_ROLES: [Role; 2] = [Role::Admin, Role::Gate];
@@ -25,7 +25,10 @@ pub fn lock(data: &Path) -> Result<Folder, OpenError> {
 }
 
 /// Opens the folder's store, founding one at the first start.
-pub(super) fn open(folder: &Folder) -> Result<(Sqlite, KnownHead), OpenError> {
+pub(super) fn open(
+    folder: &Folder,
+    retention: Retention,
+) -> Result<(ServedSqlite, KnownHead), OpenError> {
     if !folder.store().exists() {
         if folder.origin().exists() {
             return Err(OpenError::OnEtcd(folder.path().to_owned()));
@@ -40,13 +43,13 @@ pub(super) fn open(folder: &Folder) -> Result<(Sqlite, KnownHead), OpenError> {
     Folder::discard(&folder.backup()).map_err(|error| OpenError::at(folder.path(), error))?;
     let unusable = |error| OpenError::at(&folder.store(), error);
     let known = KnownHead::read(folder).map_err(unusable)?;
-    Ok((Sqlite::serve(&folder.store()).map_err(unusable)?, known))
+    Ok((ServedSqlite::open(&folder.store(), retention).map_err(unusable)?, known))
 }
 
 fn found(folder: &Folder) -> Result<(), StoreError> {
     Folder::blank(&folder.draft())?;
     let store = Sqlite::create(&folder.draft())?;
-    finish(store, &mut Ledger::default(), Head::default(), first_events(folder)?)?;
+    finish(store, &mut Ledger::default(), Position::default(), first_events(folder)?)?;
     Folder::journals(&folder.store()).try_for_each(|journal| Folder::discard(&journal))?;
     Folder::discard(&folder.known_head())?;
     folder.adopt(&folder.draft())?;
@@ -85,12 +88,12 @@ pub(super) fn issue_token(
 pub(super) fn finish(
     mut store: Sqlite,
     ledger: &mut Ledger,
-    head: Head,
+    position: Position,
     events: Vec<Event>,
 ) -> Result<(), StoreError> {
     let entry = ledger.record(Timestamp::now(), events.into_iter().map(Into::into).collect());
-    store.append(head, &[entry])?;
-    store.snapshot(ledger.take_dirty_rows())?;
+    store.append(position, &vec![entry].into())?;
+    store.write_snapshot(ledger.take_snapshot())?;
     store.close()
 }
 

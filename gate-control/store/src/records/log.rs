@@ -1,6 +1,7 @@
 //! The records of an entry: its header, its events, and the texts beside them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use model::ids::{ApprovalId, Digest, GateId, GrantId};
@@ -8,9 +9,10 @@ use model::{api, ruling};
 use serde::{Deserialize, Serialize};
 use state::ledger;
 
-use super::{Stored, records_of};
+use super::{Stored, id_runs, records_of};
 
 records_of!(ledger: Header, Actor, Write, Idempotency, Event, Review, Account, Details, Note);
+records_of!(ledger: TaskPlan, TaskAction);
 records_of!(api: Role);
 
 #[derive(Serialize, Deserialize)]
@@ -132,6 +134,19 @@ enum Event {
     Erased {
         grant: GrantId,
     },
+    Evicted {
+        #[serde(with = "id_runs")]
+        grants: Vec<GrantId>,
+    },
+    TaskBegun {
+        #[serde(with = "Stored")]
+        plan: Arc<ledger::TaskPlan>,
+    },
+    TaskAdvanced {
+        task: u64,
+        done: usize,
+        is_last: bool,
+    },
     ImportAccepted {
         grants: u64,
     },
@@ -146,6 +161,9 @@ enum Event {
         name: String,
         #[serde(default)]
         stream: u64,
+    },
+    GateLapsed {
+        gate: GateId,
     },
     GateStruckOff {
         gate: GateId,
@@ -187,6 +205,29 @@ enum Event {
     CaseRemoved {
         case: String,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ledger::TaskPlan")]
+struct TaskPlan {
+    #[serde(with = "Stored")]
+    action: ledger::TaskAction,
+    top: Vec<GrantId>,
+    #[serde(with = "id_runs")]
+    grants: Vec<GrantId>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ledger::TaskAction", rename_all = "snake_case")]
+enum TaskAction {
+    Pause,
+    Resume,
+    Revoke,
+    Release,
+    Transfer,
+    Meter,
+    Archive,
+    Erase,
 }
 
 #[derive(Serialize, Deserialize)]

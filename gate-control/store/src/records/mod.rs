@@ -7,14 +7,20 @@
 //! The audit trail shows events as they are stored, since an auditor checks them against the hashes.
 
 mod approvals;
+mod batch;
+mod id_runs;
 mod log;
 mod receipts;
 mod rows;
 #[cfg(test)]
 mod tests;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use std::sync::Arc;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use state::ledger::{Details, Digest, EvictedGrant};
+
+pub use self::batch::{decode_batch, encode_batch};
 use crate::error::Result;
 
 /// A value that has a record. A field of one takes `#[serde(with = "Stored")]`.
@@ -36,6 +42,21 @@ pub fn decode<T: Stored>(json: impl AsRef<[u8]>) -> Result<T> {
     Ok(serde_json::from_slice::<AsRecord<T>>(json.as_ref())?.0)
 }
 
+/// The record holds no text, so `details` are the store's own copy: the default, once erased.
+pub fn decode_evicted(
+    json: impl AsRef<[u8]>,
+    details: impl FnOnce(&EvictedGrant) -> Result<Details>,
+) -> Result<EvictedGrant> {
+    let mut evicted: EvictedGrant = decode(json)?;
+    evicted.grant.details = details(&evicted)?;
+    evicted.name_digest = Digest::of(&evicted.grant.details.name);
+    Ok(evicted)
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
 impl<T: Stored> Serialize for AsRecord<&T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         Stored::serialize(self.0, serializer)
@@ -49,6 +70,16 @@ impl<'de, T: Stored> Deserialize<'de> for AsRecord<T> {
 }
 
 impl<T: Stored> Stored for Box<T> {
+    fn serialize<S: Serializer>(value: &Self, serializer: S) -> Result<S::Ok, S::Error> {
+        T::serialize(value, serializer)
+    }
+
+    fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        T::deserialize(deserializer).map(Self::new)
+    }
+}
+
+impl<T: Stored> Stored for Arc<T> {
     fn serialize<S: Serializer>(value: &Self, serializer: S) -> Result<S::Ok, S::Error> {
         T::serialize(value, serializer)
     }

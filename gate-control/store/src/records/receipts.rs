@@ -5,7 +5,7 @@ use model::ids::GrantId;
 use serde::{Deserialize, Serialize};
 use state::plane;
 
-use super::{Stored, records_of};
+use super::{Stored, is_zero, records_of};
 
 records_of!(plane: ReceiptRecord);
 records_of!(api: GateOutcome, Outcome);
@@ -21,6 +21,8 @@ struct ReceiptRecord {
     tokens_spent: u64,
     #[serde(with = "Stored")]
     gates: Vec<api::GateOutcome>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    gates_unlisted: u64,
 }
 
 #[derive(Serialize, Deserialize)]

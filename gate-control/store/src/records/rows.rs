@@ -1,16 +1,18 @@
 //! The records of a snapshot.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use model::api;
 use model::ids::{Digest, GateId, GrantId};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use state::ledger;
 
-use super::{Stored, records_of};
+use super::{Stored, is_zero, records_of};
 
 records_of!(ledger: Row, Meta, Grant, Stage, Ending, Usage, Token, Gate, Standing, Stamp);
+records_of!(ledger: Task, EvictedGrant);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ledger::Row", rename_all = "snake_case")]
@@ -20,6 +22,9 @@ enum Row {
     Token(#[serde(with = "Stored")] ledger::Token),
     Gate(#[serde(with = "Stored")] ledger::Gate),
     Account(GateId, GrantId, #[serde(with = "Stored")] ledger::Account),
+    Reading(#[serde(with = "Stored")] ledger::Reading),
+    Usage(GrantId, #[serde(with = "usage_counts")] ledger::Usage),
+    Task(#[serde(with = "Stored")] ledger::Task),
     Write(u64, #[serde(with = "Stored")] ledger::Idempotency),
     StampedWrite(
         u64,
@@ -49,6 +54,12 @@ struct Meta {
     decided_at: u64,
     rules_changed_at: u64,
     grants_created: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    batches: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    evicted_at: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    task_ended_at: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +81,8 @@ struct Grant {
     #[serde(default, with = "Stored")]
     ending: Option<ledger::Ending>,
     paused: bool,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    paused_at: u64,
     quarantined: bool,
     expires_at: Option<Timestamp>,
     expired: bool,
@@ -80,6 +93,9 @@ struct Grant {
     budget: Option<u64>,
     #[serde(with = "Stored")]
     usage: ledger::Usage,
+    /// A load counts them again.
+    #[serde(skip)]
+    live_below: u64,
     metered_at: u64,
     changed_at: u64,
     stopped_at: u64,
@@ -144,4 +160,66 @@ struct Stamp {
     #[serde(with = "Stored")]
     caller: ledger::Actor,
     at: Timestamp,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ledger::Task")]
+struct Task {
+    revision: u64,
+    #[serde(with = "Stored")]
+    actor: ledger::Actor,
+    #[serde(with = "Stored")]
+    plan: Arc<ledger::TaskPlan>,
+    done: usize,
+}
+
+/// Read it with [`super::decode_evicted`], which gives it its text.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ledger::EvictedGrant")]
+struct EvictedGrant {
+    #[serde(with = "Stored")]
+    grant: ledger::Grant,
+    path: Vec<GrantId>,
+    #[serde(skip)]
+    name_digest: Digest,
+}
+
+/// Each snapshot rewrites every busy account, so this record names no field:
+/// `[gate, grant, [lent, returned, spent, unmetered], [[model, prompt, output], ...]]`.
+type Reading<Model> = (GateId, GrantId, [u64; 4], Vec<(Model, u64, u64)>);
+
+impl Stored for ledger::Reading {
+    fn serialize<S: Serializer>(value: &Self, to: S) -> Result<S::Ok, S::Error> {
+        let Self { gate, grant, account, models } = value;
+        let ledger::Account { lent, returned, spent, unmetered } = *account;
+        let models = models.iter().map(|it| (&*it.model, it.tokens.prompt, it.tokens.output));
+        let counts = [lent, returned, spent, unmetered];
+        Reading::<&str>::serialize(&(*gate, *grant, counts, models.collect()), to)
+    }
+
+    fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let (gate, grant, counts, models) = Reading::<String>::deserialize(from)?;
+        let [lent, returned, spent, unmetered] = counts;
+        let models = models.into_iter().map(|(model, prompt, output)| ledger::ModelUsage {
+            model,
+            tokens: ledger::Tokens { prompt, output },
+        });
+        let account = ledger::Account { lent, returned, spent, unmetered };
+        Ok(Self { gate, grant, account, models: models.collect() })
+    }
+}
+
+/// For the same reason, `[spent, lent, unaccounted]`.
+mod usage_counts {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+    use state::ledger::Usage;
+
+    pub(super) fn serialize<S: Serializer>(usage: &Usage, to: S) -> Result<S::Ok, S::Error> {
+        [usage.spent, usage.lent, usage.unaccounted].serialize(to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Usage, D::Error> {
+        let [spent, lent, unaccounted] = Deserialize::deserialize(from)?;
+        Ok(Usage { spent, lent, unaccounted })
+    }
 }

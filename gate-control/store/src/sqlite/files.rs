@@ -10,14 +10,19 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rusqlite::Connection;
 use state::plane::Room;
 
+use super::readers::Readers;
 use crate::{Folder, Result, StoreError};
 
 /// Twice this is allocated. That holds the log between two checkpoints, and needs no larger index.
 const RESERVE_BYTES: u64 = 8_000_000;
+/// The write-ahead log is moved into the database once it is this long.
+const CHECKPOINT_BYTES: u64 = 4 << 20;
+const REWRITE_BYTES: usize = 256 << 10;
 /// These three are from SQLite's file format.
 const WAL_HEADER_BYTES: u64 = 32;
 const FRAME_HEADER_BYTES: usize = 24;
@@ -26,6 +31,7 @@ const WRITE_VERSION_AT: usize = 18;
 #[derive(Debug)]
 pub(super) struct Files {
     pub(super) database: PathBuf,
+    pub(super) readers: Arc<Readers>,
     /// As last seen. The database only ever grows.
     seen: Metadata,
     wal: File,
@@ -35,6 +41,8 @@ pub(super) struct Files {
     allocated: u64,
     /// Its checksum covers every frame before it.
     last_frame: Option<[u8; FRAME_HEADER_BYTES]>,
+    /// Set once a write could not be accounted for.
+    is_suspect: bool,
 }
 
 impl Files {
@@ -54,7 +62,7 @@ impl Files {
     }
 
     /// `db` has that database open.
-    pub(super) fn watch(database: &Path, db: &Connection) -> Result<Self> {
+    pub(super) fn watch(database: &Path, db: &Connection, readers: Arc<Readers>) -> Result<Self> {
         // The first read creates the write-ahead log.
         let page_bytes: u64 =
             db.query_row("SELECT page_size FROM pragma_page_size, sqlite_schema", [], |it| {
@@ -62,12 +70,14 @@ impl Files {
             })?;
         let mut files = Self {
             database: database.to_owned(),
+            readers,
             seen: fs::metadata(database)?,
             wal: File::options().read(true).write(true).open(wal_of(database))?,
             frame_bytes: FRAME_HEADER_BYTES as u64 + page_bytes,
             used: 0,
             allocated: 0,
             last_frame: None,
+            is_suspect: false,
         };
         files.note_write(db).map(|()| files)
     }
@@ -77,7 +87,7 @@ impl Files {
         self.check_database()?;
         let wal = self.wal.metadata()?;
         let is_in_place = fs::metadata(wal_of(&self.database)).is_ok_and(|it| is_same(&it, &wal));
-        Ok(is_in_place && self.read_last_frame() == self.last_frame)
+        Ok(is_in_place && !self.is_suspect && self.read_last_frame() == self.last_frame)
     }
 
     /// A file that is missing may come back, so that is only an outage.
@@ -92,22 +102,47 @@ impl Files {
 
     /// Call after each write, and acknowledge it only if this succeeds.
     pub(super) fn note_write(&mut self, db: &Connection) -> Result<()> {
-        let frames: u64 = db.query_row("PRAGMA wal_checkpoint(NOOP)", [], |row| row.get(1))?;
-        self.used = WAL_HEADER_BYTES + frames * self.frame_bytes;
-        (self.allocated, self.last_frame) = (self.wal.metadata()?.len(), self.read_last_frame());
-        self.keep_reserve();
-        let changed =
-            || StoreError::Damaged("another program has changed its write-ahead log".into());
-        self.is_wal_unchanged()?.then_some(()).ok_or_else(changed)
+        let noted = self.measure(db);
+        self.is_suspect |= noted.is_err();
+        noted
+    }
+
+    pub(super) fn seen(&self) -> Metadata {
+        self.seen.clone()
+    }
+
+    pub(super) fn is_checkpoint_due(&self) -> bool {
+        self.used >= CHECKPOINT_BYTES
+    }
+
+    pub(super) fn is_wal_empty(&self) -> bool {
+        self.used == WAL_HEADER_BYTES
+    }
+
+    /// Writes every frame over itself, and syncs. It takes no new room. Call with the write lock.
+    pub(super) fn rewrite_wal(&self) -> io::Result<()> {
+        let (mut buffer, mut at) = (vec![0; REWRITE_BYTES], 0);
+        while at < self.used
+            && let length @ 1.. = self.wal.read_at(&mut buffer, at)?
+        {
+            self.wal.write_all_at(&buffer[..length], at)?;
+            at += length as u64;
+        }
+        self.wal.sync_data()
+    }
+
+    /// Whether the disk has room beyond the reserve, which could then be given up and taken again.
+    pub(super) fn has_spare_room(&self) -> io::Result<bool> {
+        let more = (self.wal.metadata()?.len() + self.frame_bytes).max(2 * RESERVE_BYTES);
+        Ok(!allocate(&self.wal, more).is_err_and(|error| is_full(&error)))
     }
 
     /// Returns how much of the reserve is there. A file system that cannot keep one counts as roomy.
     pub(super) fn keep_reserve(&mut self) -> Room {
         if self.allocated < self.used + RESERVE_BYTES {
             let wanted = self.used + 2 * RESERVE_BYTES;
-            match allocate(&self.wal, wanted).map_err(|error| error.kind()) {
-                Err(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {}
-                _ => self.allocated = wanted,
+            if !allocate(&self.wal, wanted).is_err_and(|error| is_full(&error)) {
+                self.allocated = wanted;
             }
         }
         match self.allocated.saturating_sub(self.used) {
@@ -115,6 +150,16 @@ impl Files {
             left if left >= RESERVE_BYTES / 2 => Room::StopsAndDeadlines,
             _ => Room::Stops,
         }
+    }
+
+    fn measure(&mut self, db: &Connection) -> Result<()> {
+        let frames: u64 = db.query_row("PRAGMA wal_checkpoint(NOOP)", [], |row| row.get(1))?;
+        self.used = WAL_HEADER_BYTES + frames * self.frame_bytes;
+        (self.allocated, self.last_frame) = (self.wal.metadata()?.len(), self.read_last_frame());
+        self.keep_reserve();
+        let changed =
+            || StoreError::Damaged("another program has changed its write-ahead log".into());
+        self.is_wal_unchanged()?.then_some(()).ok_or_else(changed)
     }
 
     fn read_last_frame(&self) -> Option<[u8; FRAME_HEADER_BYTES]> {
@@ -138,7 +183,11 @@ fn may_have_a_wal(database: &Path) -> io::Result<bool> {
     Ok(header.get(WRITE_VERSION_AT) != Some(&1))
 }
 
-fn is_same(one: &Metadata, other: &Metadata) -> bool {
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+pub(super) fn is_same(one: &Metadata, other: &Metadata) -> bool {
     (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
