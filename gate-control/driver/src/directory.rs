@@ -1,7 +1,7 @@
 //! Which secrets and names the ledger knows, readable without the driver's thread.
 //!
-//! It turns strangers away and decides who waits for whom. It permits nothing: a rotated key stays
-//! listed until the next start, and the ledger authorizes every read and write itself.
+//! It turns strangers away and decides who waits for whom. It permits nothing, since the ledger
+//! authorizes every read and write itself.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -10,8 +10,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use gate_protocol::Instant;
 use model::api::Role;
 use model::limits;
-use state::ledger::{Digest, GrantId, Ledger, Permission};
+use state::ledger::{Digest, GrantId, Permission};
+use state::plane::Plane;
 use tokio::sync::Semaphore;
+
+/// Enough for one busy caller's writes to share a sync, and few enough to keep no other waiting.
+const QUEUED_PER_CALLER: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct Directory {
@@ -29,6 +33,8 @@ struct Listing {
     keys: HashMap<u64, GrantId>,
     /// From the hash of each grant's name.
     names: HashMap<u64, GrantId>,
+    /// Where each grant is in those two.
+    grants: HashMap<GrantId, (u64, u64)>,
     shares: HashMap<CallerId, Arc<Share>>,
 }
 
@@ -37,6 +43,15 @@ struct Listing {
 enum CallerId {
     Token(Digest),
     Tree(GrantId),
+}
+
+/// What a secret is good for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) enum Holder {
+    #[default]
+    Nobody,
+    Token(Role),
+    Agent,
 }
 
 /// What one caller may have under way.
@@ -51,7 +66,19 @@ pub(super) struct Share {
 impl Default for Share {
     fn default() -> Self {
         let requests = || Arc::new(Semaphore::new(limits::OPEN_REQUESTS.count()));
-        Self { turn: Arc::new(Semaphore::new(1)), reads: requests(), writes: requests() }
+        Self { turn: Arc::new(Semaphore::new(QUEUED_PER_CALLER)), reads: requests(), writes: requests() }
+    }
+}
+
+impl Listing {
+    fn unlist(&mut self, id: GrantId) {
+        if let Some((key, name)) = self.grants.remove(&id) {
+            self.keys.remove(&key);
+            // An erased grant's name may be another's by now.
+            if self.names.get(&name) == Some(&id) {
+                self.names.remove(&name);
+            }
+        }
     }
 }
 
@@ -61,7 +88,8 @@ impl Directory {
     }
 
     /// Catches up with a committed ledger. Call before any secret that it has issued is revealed.
-    pub fn follow(&self, ledger: &Ledger) {
+    pub fn follow(&self, plane: &Plane) {
+        let ledger = plane.ledger();
         let (mut listing, tree) = (self.lock(), ledger.tree());
         let listed = std::mem::replace(&mut listing.revision, ledger.meta().revision);
         if listed == listing.revision {
@@ -71,14 +99,22 @@ impl Directory {
         listing.tokens.extend(tokens);
         drop(listing);
         // Locked for one grant at a time, so that an import keeps no stop waiting.
+        for id in plane.evicted_after(listed) {
+            let listing = &mut *self.lock();
+            listing.unlist(id);
+            listing.shares.remove(&CallerId::Tree(id));
+        }
         for grant in tree.changed_after((listed, GrantId::MAX)) {
-            let Listing { keys, names, .. } = &mut *self.lock();
-            keys.insert(grant.digest.prefix(), grant.root);
-            names.insert(names.hasher().hash_one(&grant.details.name), grant.id);
+            let listing = &mut *self.lock();
+            listing.unlist(grant.id);
+            let (key, name) = (grant.digest.prefix(), listing.names.hasher().hash_one(&grant.details.name));
+            listing.keys.insert(key, grant.root);
+            listing.names.insert(name, grant.id);
+            listing.grants.insert(grant.id, (key, name));
         }
     }
 
-    /// The grant that has, or last had, that path or `id:HEX`.
+    /// The grant that has that path or `id:HEX`.
     pub(super) fn grant_named(&self, name: &str) -> Option<GrantId> {
         if let Some(id) = name.strip_prefix("id:") {
             return GrantId::try_from(id.to_owned()).ok();
@@ -92,12 +128,12 @@ impl Directory {
         role.is_some_and(|role| Permission::Operate.roles().contains(&role))
     }
 
-    /// The role of a live token, and the share of anyone who is listed.
-    pub(super) fn find(&self, credential: &Digest) -> Option<(Option<Role>, Arc<Share>)> {
+    /// What anyone who is listed is, and their share.
+    pub(super) fn find(&self, credential: &Digest) -> Option<(Holder, Arc<Share>)> {
         let mut listing = self.lock();
         let (role, caller) = match listing.tokens.get(credential) {
-            Some(&role) => (role, CallerId::Token(*credential)),
-            None => (None, CallerId::Tree(*listing.keys.get(&credential.prefix())?)),
+            Some(&role) => (role.map_or(Holder::Nobody, Holder::Token), CallerId::Token(*credential)),
+            None => (Holder::Agent, CallerId::Tree(*listing.keys.get(&credential.prefix())?)),
         };
         Some((role, Arc::clone(listing.shares.entry(caller).or_default())))
     }

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::deferred_stops::DeferredStops;
 use super::directory::Directory;
-use super::early_holds::EarlyHolds;
+use super::renewals::Renewals;
 use super::handle::Handle;
 use super::host::{CompletedStop, Host, Inbox, Input, Progress};
 use super::jobs::{Job, outcome_unknown, unavailable};
@@ -32,7 +32,7 @@ pub struct Driver<S> {
     settings: Settings,
     state: State,
     deferred: DeferredStops,
-    early_holds: Arc<EarlyHolds>,
+    renewals: Arc<Renewals>,
 }
 
 enum State {
@@ -49,28 +49,28 @@ impl<S: Storage> Driver<S> {
         settings: Settings,
         now: impl Fn() -> Now,
     ) -> Result<Self, StoreError> {
-        let early_holds = Arc::default();
-        let steps = StepLoop::begin(&mut store, &known, settings, &early_holds, &[], now)?;
+        let renewals = Arc::default();
+        let steps = StepLoop::begin(&mut store, &known, settings, &renewals, &[], now)?;
         let state = State::Serving(Box::new(steps));
-        Ok(Self { store, known, settings, state, deferred: DeferredStops::default(), early_holds })
+        Ok(Self { store, known, settings, state, deferred: DeferredStops::default(), renewals })
     }
 
     /// The longest lease that a gate may hold, from this run or an earlier one.
     pub fn longest_lease(&self) -> Duration {
         match &self.state {
-            State::Serving(steps) => Duration::from_millis(steps.ledger().meta().longest_lease_ms),
+            State::Serving(steps) => Duration::from_millis(steps.plane().ledger().meta().longest_lease_ms),
             State::Failed(_) => MAX_LEASE,
         }
     }
 
-    pub fn early_holds(&self) -> Arc<EarlyHolds> {
-        Arc::clone(&self.early_holds)
+    pub fn renewals(&self) -> Arc<Renewals> {
+        Arc::clone(&self.renewals)
     }
 
     /// `None` while the store has failed.
     pub fn view(&self, now: Now) -> Option<View<'_>> {
         match &self.state {
-            State::Serving(steps) => Some(steps.view(&self.store, now)),
+            State::Serving(steps) => Some(steps.view(now)),
             State::Failed(_) => None,
         }
     }
@@ -86,11 +86,11 @@ impl<S: Storage> Driver<S> {
         self.store.listen(Box::new(move |event| _ = peer_sender.try_send(event)));
         let directory = Arc::new(Directory::new(self.store.is_shared()));
         if let State::Serving(steps) = &self.state {
-            directory.follow(steps.ledger());
+            directory.follow(steps.plane());
         }
         let (publisher, head) = watch::channel(Progress::default());
         let handle =
-            Handle::new(senders, Arc::clone(&directory), self.early_holds(), head, runtime.clone());
+            Handle::new(senders, Arc::clone(&directory), self.renewals(), head, runtime.clone());
         let on_stop = Box::new(on_stop);
         (handle, Inbox { jobs, traffic, peer_events, directory, head: publisher, runtime, on_stop })
     }
@@ -115,20 +115,21 @@ impl<S: Storage> Driver<S> {
             Ok(flow) => return flow,
             Err(error) => error,
         };
+        self.renewals.pause();
         tracing::error!(%error, "the store failed; gates will deny everything until it recovers");
         let flow = if steps.is_stopping() { Break(()) } else { Continue(()) };
         self.deferred = steps.deferred_stops();
         // Dropping the step loop ends every stream.
         self.fail(&error, None, host.now());
-        self.early_holds.abandon_all();
+        self.renewals.early_holds().abandon_all();
         flow
     }
 
     /// Forgets all that is not in the store, apart from the stops that are waiting for it.
     pub fn restart(&mut self, now: impl Fn() -> Now) -> Result<(), StoreError> {
-        let Self { store, known, settings, early_holds, deferred, .. } = self;
+        let Self { store, known, settings, renewals, deferred, .. } = self;
         store.reopen()?;
-        let steps = StepLoop::begin(store, known, *settings, early_holds, &deferred.requests, now)?;
+        let steps = StepLoop::begin(store, known, *settings, renewals, &deferred.requests, now)?;
         (self.state, self.deferred) = (State::Serving(Box::new(steps)), DeferredStops::default());
         Ok(())
     }

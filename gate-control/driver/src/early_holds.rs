@@ -9,34 +9,33 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gate_protocol::MAX_HOLDS;
 use gate_protocol::wire::{self, down};
-use model::api::{ActionRequest, Code};
+use model::api::Code;
 use model::problem::Result;
 use state::ledger::{Command, Entry, Event, Request};
-use state::plane::{Dismissal, Frame};
-use tokio::sync::mpsc::WeakSender;
 
 use super::directory::Directory;
-use super::traffic::Downlink;
+use super::traffic::{Downlink, WeakDownlink, offer};
 
 #[derive(Debug, Default)]
 pub struct EarlyHolds(Mutex<State>);
 
 #[derive(Debug, Default)]
 struct State {
-    /// Weak, since a stream ends when the driver lets go of it.
-    listeners: Vec<WeakSender<Result<Frame, Dismissal>>>,
-    pending: BTreeMap<u64, HoldState>,
+    listeners: Vec<WeakDownlink>,
+    pending: BTreeMap<u64, PendingStop>,
     /// No longer pending, and yet to be settled.
     finished: Vec<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum HoldState {
-    MayCommit,
-    Abandoned,
+#[derive(Debug)]
+struct PendingStop {
+    /// `None` if no one hold covers it.
+    hold: Option<wire::Hold>,
+    was_sent: bool,
+    is_abandoned: bool,
 }
 
-/// A stop that gates are holding for. Drop it only once the stop is committed or refused, or when
+/// A stop that gates may be holding for. Drop it only once the stop is committed or refused, or when
 /// the store has failed.
 #[derive(Debug)]
 pub struct EarlyHold {
@@ -45,22 +44,44 @@ pub struct EarlyHold {
 }
 
 impl EarlyHolds {
-    /// Tells the gates, if this is a stop that is all but certain to be applied.
+    /// Notes an operator's stop, and tells the gates if it is all but certain to be applied.
     pub fn push(self: &Arc<Self>, directory: &Directory, request: &Request) -> Option<EarlyHold> {
-        let hold = hold_for(directory, request)?;
-        let State { listeners, pending, .. } = &mut *self.lock();
-        if pending.len() >= MAX_HOLDS || pending.contains_key(&hold.operation) {
+        if !request.command.is_stop() || !directory.may_operate(&request.credential) {
             return None;
         }
-        // The other half of the room is the driver's, which ends a stream that has none.
-        let links = listeners.iter().filter_map(WeakSender::upgrade);
-        let told = links
-            .filter(|link| link.capacity() > link.max_capacity() / 2)
-            .filter_map(|link| link.try_send(Ok(down::Kind::Hold(hold).into())).ok());
-        (told.count() > 0).then(|| {
-            pending.insert(hold.operation, HoldState::MayCommit);
-            EarlyHold { early_holds: Arc::clone(self), operation: hold.operation }
-        })
+        // The nonce is random, so no other replica or later run has the same operation.
+        let operation = request.nonce.prefix();
+        let hold = |grant| Some(wire::Hold { operation, grant });
+        // A rotation that keeps its permits holds them too: a hold ends no request, and nothing
+        // narrower keeps the old key out until the commit.
+        let (hold, if_version) = match &request.command {
+            Command::Act { name, request, .. } => {
+                (hold(Some(directory.grant_named(name)?.0)), request.if_version)
+            }
+            Command::Fleet { request, .. } => (hold(None), request.if_version),
+            Command::Approval { .. } => return None,
+            _ => (None, None),
+        };
+        let State { listeners, pending, .. } = &mut *self.lock();
+        if pending.contains_key(&operation) {
+            return None;
+        }
+        let hold = hold.filter(|_| pending.len() < MAX_HOLDS);
+        // A conditional stop is meant to do nothing if its condition fails, so only a lease that would
+        // otherwise be withheld carries it.
+        let was_sent = hold.filter(|_| if_version.is_none()).is_some_and(|hold| {
+            listeners.iter().filter(|link| offer(link, down::Kind::Hold(hold))).count() > 0
+        });
+        pending.insert(operation, PendingStop { hold, was_sent, is_abandoned: false });
+        Some(EarlyHold { early_holds: Arc::clone(self), operation })
+    }
+
+    /// The holds of all the stops that are pending, for a lease to carry. `None` if one has no hold.
+    pub(super) fn all(&self) -> Option<Vec<wire::Hold>> {
+        let pending = &mut self.lock().pending;
+        let holds = pending.values().map(|stop| stop.hold).collect::<Option<_>>()?;
+        pending.values_mut().for_each(|stop| stop.was_sent = true);
+        Some(holds)
     }
 
     /// The stream must be one on which every later operation will be settled.
@@ -86,7 +107,7 @@ impl EarlyHolds {
     pub(super) fn observe(&self, entry: &Entry) {
         for change in &entry.changes {
             if let Event::HoldAbandoned { operation } = change.event {
-                self.lock().pending.entry(operation).and_modify(|it| *it = HoldState::Abandoned);
+                self.lock().pending.entry(operation).and_modify(|it| it.is_abandoned = true);
             }
         }
     }
@@ -96,7 +117,7 @@ impl EarlyHolds {
     pub(super) fn abandon_all(&self) {
         let state = &mut *self.lock();
         state.finished.clear();
-        state.pending.values_mut().for_each(|hold| *hold = HoldState::Abandoned);
+        state.pending.values_mut().for_each(|stop| stop.is_abandoned |= stop.was_sent);
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -108,7 +129,7 @@ impl EarlyHold {
     /// Refuses a stop whose holds another replica may have ended. Call before each attempt at it.
     pub(super) fn check(&self) -> Result<()> {
         match self.early_holds.lock().pending.get(&self.operation) {
-            Some(HoldState::MayCommit) => Ok(()),
+            Some(PendingStop { is_abandoned: false, .. }) => Ok(()),
             _ => Err(Code::Unavailable.because("the stop was held up, and not applied; try again")),
         }
     }
@@ -117,24 +138,8 @@ impl EarlyHold {
 impl Drop for EarlyHold {
     fn drop(&mut self) {
         let state = &mut *self.early_holds.lock();
-        state.pending.remove(&self.operation);
-        state.finished.push(self.operation);
-    }
-}
-
-/// A conditional stop gets no early hold, since it is meant to do nothing if its condition fails.
-///
-/// A rotation that keeps its permits holds them too: a hold ends no request, and nothing narrower
-/// keeps the old key out until the commit.
-fn hold_for(directory: &Directory, request: &Request) -> Option<wire::Hold> {
-    let grant = match Some(&request.command).filter(|command| command.is_stop())? {
-        Command::Act { name, request: ActionRequest { if_version: None, .. }, .. } => {
-            Some(directory.grant_named(name)?.0)
+        if state.pending.remove(&self.operation).is_some_and(|stop| stop.was_sent) {
+            state.finished.push(self.operation);
         }
-        Command::Fleet { request: ActionRequest { if_version: None, .. }, .. } => None,
-        _ => return None,
-    };
-    // The nonce is random, so no other replica or later run has the same operation.
-    let hold = wire::Hold { operation: request.nonce.prefix(), grant };
-    directory.may_operate(&request.credential).then_some(hold)
+    }
 }

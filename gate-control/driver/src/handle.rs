@@ -4,21 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use model::api::{ImportRow, Role};
+use model::api::ImportRow;
 use model::limits;
 use model::problem::{Result, refuse};
 use state::ledger::{Digest, Permission, Request};
 use state::plane::{Now, Plane, SessionId};
 use tokio::runtime;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-use super::directory::{Directory, Share};
-use super::early_holds::EarlyHolds;
+use super::directory::{Directory, Holder, Share};
+use super::renewals::Renewals;
+use super::jobs::find_evicted;
+use store::Reader;
+use super::relay::Relay;
 use super::host::Progress;
 use super::jobs::{Committed, Job, PendingWrite, outcome_unknown, unavailable};
 use super::queues::Senders;
-use super::traffic::{GATE_WINDOW, Traffic};
 use super::view::View;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,31 +31,23 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct Handle {
     senders: Senders,
     directory: Arc<Directory>,
-    early_holds: Arc<EarlyHolds>,
+    renewals: Arc<Renewals>,
     head: watch::Receiver<Progress>,
     runtime: runtime::Handle,
     /// These two are the caller's, in a handle that acts for one.
-    role: Option<Role>,
+    holder: Holder,
     share: Arc<Share>,
-}
-
-/// One gate's way to the driver.
-#[derive(Debug)]
-pub struct Relay {
-    senders: Senders,
-    session: SessionId,
-    window: Arc<Semaphore>,
 }
 
 impl Handle {
     pub(super) fn new(
         senders: Senders,
         directory: Arc<Directory>,
-        early_holds: Arc<EarlyHolds>,
+        renewals: Arc<Renewals>,
         head: watch::Receiver<Progress>,
         runtime: runtime::Handle,
     ) -> Self {
-        Self { senders, directory, early_holds, head, runtime, role: None, share: Arc::default() }
+        Self { senders, directory, renewals, head, runtime, holder: Holder::Nobody, share: Arc::default() }
     }
 
     /// As [`Self::acting_for`], but it knows a secret that another replica issued a moment ago.
@@ -76,18 +70,18 @@ impl Handle {
 
     /// A handle whose jobs wait their turn as that caller's. A stranger costs the driver nothing.
     pub fn acting_for(&self, credential: &Digest) -> Result<Self> {
-        let Some((role, share)) = self.directory.find(credential) else {
+        let Some((holder, share)) = self.directory.find(credential) else {
             refuse!(
                 Unauthenticated,
                 "unknown token; use one that this control plane issued, such as admin.token in its \
                  data folder or, for a gate, gate.token"
             );
         };
-        Ok(Self { role, share, ..self.clone() })
+        Ok(Self { holder, share, ..self.clone() })
     }
 
     pub fn is_operator(&self) -> bool {
-        self.has_role_for(Permission::Operate)
+        self.is_listed_for(Permission::Operate)
     }
 
     /// The same for every secret of one caller.
@@ -103,7 +97,7 @@ impl Handle {
 
     /// Refuses a caller before it costs any more. What it then asks for is authorized again.
     pub async fn recognize(&self, credential: Digest, permission: Permission) -> Result<()> {
-        if !self.has_role_for(permission) {
+        if !self.is_listed_for(permission) {
             self.read(move |view| view.ledger.recognize(&credential, permission)).await?;
         }
         Ok(())
@@ -114,7 +108,7 @@ impl Handle {
         &self,
         request: Request,
         wait: Option<Duration>,
-        present: fn(Committed<'_>) -> T,
+        present: impl FnOnce(Committed<'_>) -> T + Send + 'static,
     ) -> Result<T> {
         let arrived = Instant::now();
         let give_up_at = wait.map(|wait| arrived + wait);
@@ -123,7 +117,7 @@ impl Handle {
             if self.is_operator() {
                 // The place comes first, so that no gate holds for a stop that is not on its way.
                 let place = self.senders.urgent.reserve().await.map_err(|_| unavailable())?;
-                write.early_hold = self.early_holds.push(&self.directory, &write.request);
+                write.early_hold = self.renewals.early_holds().push(&self.directory, &write.request);
                 place.send(Job::Write(write));
             } else {
                 self.submit(Job::Write(write)).await?;
@@ -140,21 +134,25 @@ impl Handle {
         earlier: usize,
         rows: Vec<(ImportRow, Digest)>,
     ) -> Result<()> {
-        self.change(move |plane, now| plane.handle_rows(&credential, earlier, &rows, now)).await
+        self.change(move |plane, store, now| {
+            let evicted = find_evicted(store, &plane.ledger().evicted_keys_of_rows(&rows))?;
+            plane.handle_rows(&credential, earlier, &rows, &evicted, now)
+        })
+        .await
     }
 
     /// Has the staged rows published if `accept` succeeds, and otherwise discarded.
     pub async fn end_rows(&self, accept: Result<Request>) -> Result<()> {
-        self.change(move |plane, now| {
+        self.change(move |plane, _, now| {
             plane.handle_rows_ended(accept.as_ref().map_err(Clone::clone), now).map(drop)
         })
         .await
     }
 
-    /// Puts all the usage that gates have reported into the log.
-    pub async fn log_usage(&self) -> Result<()> {
-        self.change(|plane, now| {
-            plane.log_usage(now);
+    /// Puts all the usage that gates have reported into the store.
+    pub async fn post_usage(&self) -> Result<()> {
+        self.change(|plane, _, now| {
+            plane.post_usage(now);
             Ok(())
         })
         .await
@@ -174,8 +172,7 @@ impl Handle {
     }
 
     pub fn relay(&self, session: SessionId) -> Relay {
-        let window = Arc::new(Semaphore::new(GATE_WINDOW as usize));
-        Relay { senders: self.senders.clone(), session, window }
+        Relay::spawn(&self.runtime, self.senders.clone(), Arc::clone(&self.renewals), session)
     }
 
     /// The runtime that serves only the driver and the gates.
@@ -203,19 +200,23 @@ impl Handle {
         self.ended().await;
     }
 
-    fn has_role_for(&self, permission: Permission) -> bool {
-        self.role.is_some_and(|role| permission.roles().contains(&role))
+    fn is_listed_for(&self, permission: Permission) -> bool {
+        match self.holder {
+            Holder::Nobody => false,
+            Holder::Token(role) => permission.roles().contains(&role),
+            Holder::Agent => permission.is_open_to_agents(),
+        }
     }
 
     /// Runs `change` inside a step, and returns once that step is committed. It has no time-out,
     /// since an import that skipped a step would leave its rows staged. It may run more than once.
     async fn change<T: Send + 'static>(
         &self,
-        change: impl Fn(&mut Plane, Now) -> Result<T> + Send + 'static,
+        change: impl Fn(&mut Plane, &dyn Reader, Now) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, mut answer) = mpsc::channel(1);
-        self.submit(Job::PlaneEdit(Box::new(move |plane, now| {
-            let (outcome, reply) = (change(plane, now), reply.clone());
+        self.submit(Job::PlaneEdit(Box::new(move |plane, store, now| {
+            let (outcome, reply) = (change(plane, store, now), reply.clone());
             Box::new(move |committed| _ = reply.try_send(committed.and(outcome)))
         })))
         .await?;
@@ -225,17 +226,5 @@ impl Handle {
     async fn submit(&self, job: Job) -> Result<()> {
         let turn = Arc::clone(&self.share.turn).acquire_owned().await.map_err(|_| unavailable())?;
         self.senders.shared.send((job, turn)).await.map_err(|_| unavailable())
-    }
-}
-
-impl Relay {
-    /// Waits while the driver has yet to take this gate's earlier messages.
-    pub async fn send(&self, traffic: Traffic) {
-        for piece in traffic.into_pieces() {
-            let room = Arc::clone(&self.window).acquire_many_owned(piece.weight()).await;
-            let Ok(room) = room else { return };
-            // If the driver has ended, it has dropped the downlink, which ends the stream.
-            _ = self.senders.traffic.send(((self.session, piece), room)).await;
-        }
     }
 }

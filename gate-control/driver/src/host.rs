@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use gate_protocol::Instant;
 use jiff::Timestamp;
-use state::ledger::Ledger;
-use state::plane::{Now, SessionId};
+use state::plane::{Now, Plane, SessionId};
 use store::PeerEvent;
 use tokio::runtime;
 use tokio::sync::{mpsc, watch};
@@ -33,8 +32,8 @@ pub struct Progress {
 /// How many gates confirmed a stop and how many were fenced, and how long that took.
 #[derive(Clone, Copy, Debug)]
 pub struct CompletedStop {
-    pub confirmed: usize,
-    pub fenced: usize,
+    pub confirmed: u64,
+    pub fenced: u64,
     pub took: Duration,
 }
 
@@ -67,8 +66,8 @@ pub trait Host {
     /// Tells those who wait how far the log has come.
     fn publish_head(&mut self, progress: Progress);
 
-    /// Tells those who screen callers which secrets this committed ledger knows.
-    fn publish_secrets(&mut self, _ledger: &Ledger) {}
+    /// Tells those who screen callers which secrets this plane has committed.
+    fn publish_secrets(&mut self, _plane: &Plane) {}
 
     /// Once for each stop, when its receipt is complete, even if its caller has stopped waiting.
     fn note_stop(&self, _stop: CompletedStop) {}
@@ -133,8 +132,8 @@ impl Host for Inbox {
         self.peer_events.try_recv().ok()
     }
 
-    fn publish_secrets(&mut self, ledger: &Ledger) {
-        self.directory.follow(ledger);
+    fn publish_secrets(&mut self, plane: &Plane) {
+        self.directory.follow(plane);
     }
 
     fn note_stop(&self, stop: CompletedStop) {

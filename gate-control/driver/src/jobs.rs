@@ -1,5 +1,7 @@
 //! What callers ask of the driver, and how it answers them.
 
+use store::Reader;
+use state::ledger::{ApprovalAction, Command, EvictedGrant, EvictedKey};
 use gate_protocol::Instant;
 use model::limits;
 use model::problem::{Code, Problem, Result};
@@ -14,7 +16,7 @@ use super::view::View;
 pub type Reply = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// It runs again whenever another replica appends first, and only its last reply is called.
-pub type PlaneEdit = Box<dyn FnMut(&mut Plane, Now) -> Reply + Send>;
+pub type PlaneEdit = Box<dyn FnMut(&mut Plane, &dyn Reader, Now) -> Reply + Send>;
 type WriteReply = Box<dyn FnOnce(Result<Committed<'_>>) + Send>;
 pub type Read = Box<dyn FnOnce(&View<'_>) + Send>;
 
@@ -53,7 +55,7 @@ impl PendingWrite {
         request: Request,
         arrived: Instant,
         give_up_at: Option<Instant>,
-        answer: fn(Committed<'_>) -> T,
+        answer: impl FnOnce(Committed<'_>) -> T + Send + 'static,
     ) -> (Box<Self>, oneshot::Receiver<Result<T>>) {
         let (sender, receiver) = oneshot::channel();
         let reply =
@@ -66,9 +68,18 @@ impl PendingWrite {
     }
 
     /// One attempt at it, within a step.
-    pub(super) fn apply(&self, plane: &mut Plane, now: Now) -> Result<Written> {
+    pub(super) fn apply(&self, plane: &mut Plane, store: &dyn Reader, now: Now) -> Result<Written> {
         self.early_hold.as_ref().map_or(Ok(()), EarlyHold::check)?;
-        plane.handle_write(&self.request, now)
+        let evicted = find_evicted(store, &plane.ledger().evicted_keys(&self.request))?;
+        plane.handle_write(&self.request, &evicted, now)
+    }
+
+    /// Whether it may hold a megabyte, so that no more should be synced with it.
+    pub(super) fn is_large(&self) -> bool {
+        matches!(
+            self.request.command,
+            Command::Rules(_) | Command::Approval { wanted: ApprovalAction::SaveRun(_), .. }
+        )
     }
 
     /// Writes pile up while a gate is silent, and the last places are kept for tokens. That is just
@@ -85,6 +96,10 @@ impl PendingWrite {
         }
         Ok(())
     }
+}
+
+pub(super) fn find_evicted(store: &dyn Reader, keys: &[EvictedKey]) -> Result<Vec<EvictedGrant>> {
+    Ok(if keys.is_empty() { Vec::new() } else { store.evicted(keys)? })
 }
 
 pub fn unavailable() -> Problem {

@@ -1,7 +1,7 @@
 //! The order in which the driver is given work, so that no sender can crowd out another.
 //!
-//! Gates come first, then operators' writes. Everything else gets one job into each step, and its
-//! callers take turns. A sender that has used its room waits in its own task, and not in a queue.
+//! Gates come first, then operators' writes. All other callers take turns at what
+//! is left of each step. A sender that has used its room waits in its own task, and not in a queue.
 
 use state::plane::SessionId;
 use tokio::sync::mpsc::error::TryRecvError;
@@ -28,7 +28,6 @@ pub(super) struct Senders {
 pub(super) struct Jobs {
     urgent: mpsc::Receiver<Job>,
     shared: mpsc::Receiver<Queued<Job>>,
-    has_shared: bool,
     urgent_taken: usize,
 }
 
@@ -40,34 +39,30 @@ pub(super) fn open() -> (Senders, Jobs, Uplinks) {
         (mpsc::channel(CAPACITY), mpsc::channel(CAPACITY), mpsc::channel(CAPACITY));
     (
         Senders { urgent: urgent.0, shared: shared.0, traffic: traffic.0 },
-        Jobs { urgent: urgent.1, shared: shared.1, has_shared: false, urgent_taken: 0 },
+        Jobs { urgent: urgent.1, shared: shared.1, urgent_taken: 0 },
         Uplinks(traffic.1),
     )
 }
 
 impl Jobs {
     pub(super) fn begin_step(&mut self) {
-        (self.has_shared, self.urgent_taken) = (false, 0);
+        self.urgent_taken = 0;
     }
 
     pub(super) async fn recv(&mut self) -> Option<Job> {
         tokio::select! {
             biased;
             job = self.urgent.recv() => job,
-            Some((job, _turn)) = self.shared.recv() => {
-                self.has_shared = true;
-                Some(job)
-            }
+            Some((job, _turn)) = self.shared.recv() => Some(job),
         }
     }
 
     pub(super) fn try_recv(&mut self) -> Result<Job, TryRecvError> {
         let is_shared_due = self.urgent.is_empty() || self.urgent_taken >= URGENT_RUN;
         if is_shared_due
-            && !self.has_shared
             && let Ok((job, _turn)) = self.shared.try_recv()
         {
-            self.has_shared = true;
+            self.urgent_taken = 0;
             return Ok(job);
         }
         self.urgent_taken += 1;

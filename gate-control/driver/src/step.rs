@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use model::problem::Result;
 use state::plane::{Notice, Now, Plane, SessionId, Written};
-use store::PeerEvent;
+use store::{PeerEvent, Reader};
 
 use super::jobs::{Job, PendingWrite, PlaneEdit, Read, Reply};
 use super::{Host, Input, Traffic};
 
 /// Writes that share one sync of the log.
-const WRITES_PER_STEP: usize = 32;
+const WRITES_PER_STEP: usize = 64;
+const QUEUED_READS: usize = 64;
 const PEER_EVENTS_PER_STEP: usize = 256;
 
 #[derive(Default)]
@@ -20,9 +21,11 @@ pub(super) struct Step {
     pub(super) notices: Vec<Notice>,
     /// The furthest that another replica is known to have taken the log.
     pub(super) grown_to: u64,
+    /// The same, for the batches of accounts.
+    pub(super) batches: u64,
     pub(super) writes: Vec<PendingWrite>,
     pub(super) change: Option<PlaneEdit>,
-    pub(super) read: Option<Read>,
+    pub(super) reads: Vec<Read>,
     pub(super) must_stop: bool,
 }
 
@@ -34,8 +37,8 @@ pub(super) struct Outcomes {
 }
 
 impl Step {
-    /// Waits for one input, then takes what else is queued, up to the first change or read.
-    pub(super) fn gather(host: &mut dyn Host, timeout: Duration, linger: Duration) -> Self {
+    /// Waits for one input, then takes what else is queued. `reads` are left from earlier steps.
+    pub(super) fn gather(host: &mut dyn Host, timeout: Duration, linger: Duration, reads: usize) -> Self {
         let mut step = Self::default();
         step.take(host.next(timeout));
         if !step.traffic.is_empty() && !linger.is_zero() {
@@ -45,8 +48,9 @@ impl Step {
         (0..PEER_EVENTS_PER_STEP)
             .map_while(|_| host.try_peer_event())
             .for_each(|event| step.take_peer_event(event));
-        while step.read.is_none()
+        while (step.reads.is_empty() || reads + step.reads.len() < QUEUED_READS)
             && step.change.is_none()
+            && !step.writes.last().is_some_and(PendingWrite::is_large)
             && step.writes.len() < WRITES_PER_STEP
             && let Some(job) = host.try_job()
         {
@@ -56,17 +60,17 @@ impl Step {
     }
 
     pub(super) fn has_callers(&self) -> bool {
-        !self.writes.is_empty() || self.change.is_some() || self.read.is_some()
+        !self.writes.is_empty() || self.change.is_some() || !self.reads.is_empty()
     }
 
     pub(super) fn has_hello(&self) -> bool {
         self.traffic.iter().any(|(_, traffic)| matches!(traffic, Traffic::Hello { .. }))
     }
 
-    pub(super) fn attempt(&mut self, plane: &mut Plane, now: Now) -> Outcomes {
+    pub(super) fn attempt(&mut self, plane: &mut Plane, store: &dyn Reader, now: Now) -> Outcomes {
         Outcomes {
-            writes: self.writes.iter().map(|write| write.apply(plane, now)).collect(),
-            change: self.change.as_mut().map(|change| change(plane, now)),
+            writes: self.writes.iter().map(|write| write.apply(plane, store, now)).collect(),
+            change: self.change.as_mut().map(|change| change(plane, store, now)),
         }
     }
 
@@ -93,14 +97,16 @@ impl Step {
         match job {
             Job::Write(write) => self.writes.push(*write),
             Job::PlaneEdit(change) => self.change = Some(change),
-            Job::Read(read) => self.read = Some(read),
+            Job::Read(read) => self.reads.push(read),
             Job::Stop => self.must_stop = true,
         }
     }
 
     fn take_peer_event(&mut self, event: PeerEvent) {
         match event {
-            PeerEvent::Grew(revision) => self.grown_to = self.grown_to.max(revision),
+            PeerEvent::Grew { revision, batches } => {
+                (self.grown_to, self.batches) = (self.grown_to.max(revision), self.batches.max(batches));
+            }
             PeerEvent::Notice(bytes) => match serde_json::from_slice::<Notice>(&bytes) {
                 Ok(notice) => {
                     self.grown_to = self.grown_to.max(notice.revision);

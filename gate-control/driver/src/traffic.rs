@@ -1,16 +1,27 @@
 //! What passes between a gate's stream and the driver.
 
-use gate_protocol::wire::{self, Report, Up, up};
+use gate_protocol::wire::{self, Report, Up, down, up};
 use state::ledger::Digest;
 use state::plane::{Dismissal, Frame};
 use tokio::sync::mpsc;
 
 /// The most weight that one gate has queued: one full piece of a report, or 16 small messages.
 pub(super) const GATE_WINDOW: u32 = 1024;
+/// And behind that, while the driver is held up: ten seconds of a busy gate's reports.
+pub(super) const GATE_BACKLOG: u32 = 64 * GATE_WINDOW;
 const PIECE_ACCOUNTS: usize = 512;
 const PIECE_IMPACTS: usize = 32;
 
 pub type Downlink = mpsc::Sender<Result<Frame, Dismissal>>;
+/// A stream ends when the driver lets go of it, so others keep only this.
+pub(super) type WeakDownlink = mpsc::WeakSender<Result<Frame, Dismissal>>;
+
+/// Sends from outside the driver, and says whether it could. The other half of the room is the
+/// driver's, which ends a stream that has none.
+pub(super) fn offer(link: &WeakDownlink, message: down::Kind) -> bool {
+    let link = link.upgrade().filter(|link| link.capacity() > link.max_capacity() / 2);
+    link.is_some_and(|link| link.try_send(Ok(message.into())).is_ok())
+}
 
 #[derive(Debug)]
 pub enum Traffic {
@@ -34,6 +45,11 @@ impl Traffic {
             }
             whole => vec![whole],
         }
+    }
+
+    /// Whether it can change which of a gate's streams is its latest, or end that one's lease.
+    pub(super) fn moves_a_lease(&self) -> bool {
+        matches!(self, Self::Hello { .. } | Self::Message(Up { kind: Some(up::Kind::Goodbye(_)) }))
     }
 
     /// Roughly its cost to the driver, in accounts. An impact reads and writes the store.

@@ -4,23 +4,15 @@ use gate_protocol::Instant;
 use jiff::Timestamp;
 use state::ledger::{Entry, Ledger};
 use state::plane::{GateStatus, Now, Plane, ReceiptRecord};
-use store::{Head, Sealed, Storage, StoreError};
+use store::Head;
 
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a> {
     pub ledger: &'a Ledger,
-    pub trail: Trail<'a>,
+    pub head: Head,
     pub fleet: Fleet<'a>,
     pub now: Timestamp,
     pub is_stopping: bool,
-}
-
-/// The log, and the receipts beside it.
-#[derive(Clone, Copy, Debug)]
-pub struct Trail<'a> {
-    plane: &'a Plane,
-    store: &'a dyn Storage,
-    head: Head,
 }
 
 /// The gates, as this replica sees them.
@@ -33,49 +25,28 @@ pub struct Fleet<'a> {
 impl<'a> View<'a> {
     pub(super) fn new(
         plane: &'a Plane,
-        store: &'a dyn Storage,
         head: Head,
         now: Now,
         is_stopping: bool,
     ) -> Self {
-        let (trail, fleet) = (Trail { plane, store, head }, Fleet { plane, now: now.clock });
-        Self { ledger: plane.ledger(), trail, fleet, now: now.wall, is_stopping }
-    }
-}
-
-impl Trail<'_> {
-    /// Where the log stood before the oldest entry that is still kept.
-    pub fn start(self) -> Result<Head, StoreError> {
-        self.store.start()
-    }
-
-    pub fn head(self) -> Head {
-        self.head
-    }
-
-    pub fn entry(self, revision: u64) -> Result<Option<Entry>, StoreError> {
-        self.store.entry(revision)
-    }
-
-    /// The next page of entries after that revision. Empty at the end.
-    pub fn page(self, after: u64) -> Result<Vec<Sealed>, StoreError> {
-        self.store.read(after)
-    }
-
-    /// Checks the page after `verified`, and moves that along as far as it is sound.
-    pub fn verify_page(self, verified: &mut Head) -> Result<(), StoreError> {
-        self.store.verify_page(verified, self.plane.ledger())
-    }
-
-    /// What gates have made of that write, whether or not it still waits for some.
-    pub fn receipt(self, revision: u64) -> Result<Option<ReceiptRecord>, StoreError> {
-        Ok(self.store.receipt(revision)?.or_else(|| self.plane.unfinished(revision)))
+        let fleet = Fleet { plane, now: now.clock };
+        Self { ledger: plane.ledger(), head, fleet, now: now.wall, is_stopping }
     }
 }
 
 impl Fleet<'_> {
     pub fn gates(self) -> Vec<GateStatus> {
         self.plane.gates(self.now)
+    }
+
+    /// The receipt so far, of a write that waits for gates on this replica.
+    pub fn unfinished(self, revision: u64) -> Option<ReceiptRecord> {
+        self.plane.unfinished(revision)
+    }
+
+    /// Whether a write that does not wait here binds every gate.
+    pub fn is_binding(self, entry: &Entry) -> bool {
+        self.plane.is_binding(entry)
     }
 
     /// Writes that are committed, and wait for a gate.

@@ -49,6 +49,11 @@ id! {
     ApprovalId
 }
 
+impl GateId {
+    pub const MIN: Self = Self(0);
+    pub const MAX: Self = Self(u64::MAX);
+}
+
 impl GrantId {
     pub const MIN: Self = Self(0);
     pub const MAX: Self = Self(u64::MAX);

@@ -26,13 +26,15 @@ limits! {
     DEPTH "depth" = gate_protocol::MAX_DEPTH as u64;
     /// Children of one grant that have not been revoked or completed.
     CHILDREN "children" = 10_000;
-    /// Grants under one root that have not been archived.
+    /// Grants under one root that have not ended.
     TREE_GRANTS "tree_grants" = 250_000;
+    /// Past this, those that ended first leave memory and lists. They stay in the store.
+    KEPT_ENDED_GRANTS "kept_ended_grants" = 10_000;
     BUDGET_TOKENS "budget_tokens" = gate_protocol::MAX_TOKENS;
     IDEMPOTENCY_KEY_BYTES "idempotency_key_bytes" = 256;
     /// Keys within their time: of one token, of one tree's grants, and of all trees.
     TOKEN_IDEMPOTENCY_KEYS "token_idempotency_keys" = 500_000;
-    TREE_IDEMPOTENCY_KEYS "tree_idempotency_keys" = 250_000;
+    TREE_IDEMPOTENCY_KEYS "tree_idempotency_keys" = 150_000;
     AGENT_IDEMPOTENCY_KEYS "agent_idempotency_keys" = 500_000;
     BODY_BYTES "body_bytes" = 64 << 10;
     /// An import's file, and its request.

@@ -14,7 +14,9 @@ mod metrics;
 pub mod present;
 mod socket;
 mod tls;
+mod trail;
 mod webhooks;
+mod workers;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -24,7 +26,7 @@ use std::{io, thread};
 use driver::{Driver, Handle, Settings, read_clocks};
 use gate_protocol::MAX_LEASE;
 pub use state::plane::with_drift;
-pub use store::{EtcdLogin, EtcdOptions, OpenError, Restored, restore, restore_to_etcd};
+pub use store::{EtcdLogin, EtcdOptions, OpenError, Restored, Retention, restore, restore_to_etcd};
 use store::{Folder, KnownHead, Location, OpenStore, Storage};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -36,6 +38,8 @@ use self::listen::Port;
 #[doc(hidden)]
 pub use self::metrics::Metrics;
 pub use self::tls::TlsFiles;
+#[doc(hidden)]
+pub use self::trail::Trail;
 use self::webhooks::{Endpoint, WebhookSender};
 
 pub const DEFAULT_LEASE: Duration = Duration::from_millis(500);
@@ -57,6 +61,8 @@ pub struct Options {
     pub insecure_allow_plaintext: bool,
     /// Keeps the store on etcd, with any other replicas, and not in the folder.
     pub etcd: Option<EtcdOptions>,
+    /// How much of the audit trail SQLite keeps. On etcd, [`EtcdOptions`] says that.
+    pub retention: Retention,
     /// A URL that is told of pending approvals and of stops.
     pub webhook: Option<String>,
 }
@@ -71,6 +77,7 @@ impl Options {
             tls: None,
             insecure_allow_plaintext: false,
             etcd: None,
+            retention: Retention::default(),
             webhook: None,
         }
     }
@@ -93,7 +100,7 @@ pub struct Server {
 impl Server {
     /// Returns once the port is open and the store is loaded.
     pub fn start(options: Options) -> Result<Self, StartError> {
-        let Options { data, listen, lease, tls, insecure_allow_plaintext, etcd, webhook } = options;
+        let Options { data, listen, lease, tls, insecure_allow_plaintext, etcd, retention, webhook } = options;
         check_lease(lease)?;
         etcd.as_ref().map_or(Ok(()), Location::check)?;
         if tls.is_none() && !insecure_allow_plaintext && !listen.ip().is_loopback() {
@@ -123,7 +130,7 @@ impl Server {
             listener.local_addr()?
         );
 
-        let location = Location::new(&folder, etcd)?;
+        let location = Location::new(&folder, etcd, retention)?;
         let start = DriverStart {
             lease,
             folder: &folder,
@@ -131,16 +138,18 @@ impl Server {
             runtime: runtime.handle(),
             metrics: &metrics,
         };
-        let (handle, driver) = match location.open(&folder)? {
+        let opened = location.open(&folder)?;
+        let trail = Trail::new(opened.0.shared_reader());
+        let (handle, driver) = match opened {
             (OpenStore::Sqlite(store), known) => start.spawn(store, known)?,
             #[cfg(feature = "etcd")]
             (OpenStore::Etcd(store), known) => start.spawn(store, known)?,
         };
         let port = Port { listener, tls, api_runtime: api_runtime.handle().clone() };
         if let Some(sender) = sender {
-            api_runtime.spawn(sender.run(handle.clone()));
+            api_runtime.spawn(sender.run(handle.clone(), trail.clone()));
         }
-        let router = router(handle.clone(), metrics, location, folder.backup())
+        let router = router(handle.clone(), trail, metrics, location, folder.backup())
             .merge(grpc::router(handle.clone()));
 
         let (stop, runtime_handle) = (CancellationToken::new(), runtime.handle().clone());
@@ -175,12 +184,18 @@ impl Server {
         drop(self);
     }
 
-    /// Calls `ready` once SIGTERM and SIGINT are handled, then serves until one arrives.
+    /// Calls `ready` once SIGTERM and SIGINT are handled, then serves until one arrives. A closed
+    /// terminal or a rotated log must not stop a fleet, so SIGHUP does nothing.
     pub fn run_until_signal(mut self, ready: impl FnOnce(&str)) -> Result<(), StartError> {
-        let (mut terminate, mut interrupt) = {
+        let (mut terminate, mut interrupt, mut hang_up) = {
             let _context = self.runtime.enter();
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?)
         };
+        self.runtime.spawn(async move {
+            while hang_up.recv().await.is_some() {
+                tracing::info!("ignored SIGHUP; stop the control plane with SIGTERM");
+            }
+        });
         let stop = self.stop.clone();
         self.runtime.spawn(async move {
             tokio::select! {

@@ -95,9 +95,9 @@ fn set_gauges(view: &View<'_>) {
     gauge!("haltgate_approval_longest_wait_seconds").set(waits.fold(0.0, f64::max));
 }
 
-fn count_gates(confirmed: usize, fenced: usize) {
+fn count_gates(confirmed: u64, fenced: u64) {
     for (outcome, gates) in [("confirmed", confirmed), ("fenced", fenced)] {
-        counter!("haltgate_stop_gates_total", "outcome" => outcome).increment(gates as u64);
+        counter!("haltgate_stop_gates_total", "outcome" => outcome).increment(gates);
     }
 }
 
@@ -116,7 +116,7 @@ fn describe() {
         ("haltgate_revision", "The log's last revision."),
         ("haltgate_lease_seconds", "The length of a lease."),
         ("haltgate_fleet_paused", "1 while the fleet-wide switch is on."),
-        ("haltgate_grants", "Grants in the store, whatever their state."),
+        ("haltgate_grants", "Grants in memory: those that are live, and the latest to have ended."),
         ("haltgate_gates", "Gates, by state."),
         ("haltgate_writes_waiting", "Writes that are committed, and wait for a gate."),
         ("haltgate_approvals_pending", "Requests that wait for a person."),

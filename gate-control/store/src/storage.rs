@@ -1,69 +1,91 @@
-//! What the driver needs of a store, whichever engine keeps it.
+//! What the driver and the API need of a store, whichever engine keeps it.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use state::ledger::{Digest, Entry, Ledger, Row, RowKey, Stage};
+use state::ledger::{
+    AccountBatch, Commit, Digest, Entry, EvictedGrant, EvictedKey, GrantId, Ledger, Snapshot,
+    TrailKey,
+};
 use state::plane::{ReceiptRecord, Room};
 
-use super::{Head, Result, Sealed, StoreError};
+use super::{Head, Result, Sealed};
+
+/// How far the log and the journal of accounts have come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub head: Head,
+    /// The number of the last batch of accounts.
+    pub batches: u64,
+}
 
 /// What became of an append.
 #[derive(Debug)]
 #[cfg_attr(not(any(test, feature = "etcd")), allow(dead_code, reason = "SQLite is never shared"))]
 pub enum Appended {
-    /// The log now ends here.
-    At(Head),
-    /// Another replica got there first, so nothing was appended, and nothing of it ever will be.
-    /// These are all the entries that follow the given head, up to one that was read after the call
-    /// began. They end with a whole append.
-    Overtaken { entries: Vec<Entry>, head: Head },
+    /// The store now ends here.
+    At(Position),
+    /// Another replica got there first, so none of the entries was appended, or ever will be. This is
+    /// all that follows the given position, up to one that was read after the call began. A commit
+    /// that was only a batch may be among it, which is harmless, since its counts are cumulative.
+    Overtaken { batches: Vec<AccountBatch>, entries: Vec<Entry>, position: Position },
 }
 
 /// An event from another replica. It may be late or lost.
 #[derive(Debug)]
 #[cfg_attr(not(any(test, feature = "etcd")), allow(dead_code, reason = "SQLite is never shared"))]
 pub enum PeerEvent {
-    /// The log has reached this revision.
-    Grew(u64),
+    Grew { revision: u64, batches: u64 },
     Notice(Vec<u8>),
 }
 
 /// Called on any thread. It never blocks.
 pub type Listener = Box<dyn Fn(PeerEvent) + Send + Sync>;
 
-/// An ordered, durable log with a conditional append, a snapshot of it, and the receipts.
+/// Whether a store would take a snapshot from the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SnapshotNeed {
+    /// It makes its own.
+    Never,
+    /// It is still writing the last one.
+    Busy,
+    WhenDue,
+    /// Its retention waits for one.
+    Now,
+}
+
+/// A part of the log, for a search.
+#[derive(Debug, Default)]
+pub struct Found {
+    /// In order. They include every entry up to `through` that has the key, and may include others.
+    pub entries: Vec<Sealed>,
+    /// Where the next search goes on from. At the log's end, it is no further than the last one began.
+    pub through: u64,
+}
+
+/// An ordered, durable log with a conditional append, the journal of accounts beside it, and what is
+/// derived from them.
 ///
-/// Each write is atomic, and one that fails may still have happened. An append is durable once it
-/// returns; the latest snapshot and receipts may be lost with the machine.
+/// An append is atomic, and durable once it returns. One that fails may still have happened. Snapshots
+/// and receipts are written aside: a failure there is retried and logged, and the latest may be lost.
 pub trait Storage: Debug {
-    /// The snapshot with the log's tail replayed over it, and the snapshot's revision.
-    fn load(&self) -> Result<(Ledger, Head, u64)>;
+    /// The snapshot, with the later entries and batches replayed over it. A snapshot that is still to
+    /// be written for an earlier ledger is either part of this one, or never written.
+    fn load(&mut self) -> Result<(Ledger, Position)>;
 
-    /// Appends only if the log ends at `head`. With no entries, this is a fresh read of the head.
-    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended>;
+    /// Appends only if the store ends at `position`. With an empty commit, this is a fresh read of that.
+    fn append(&mut self, position: Position, commit: &Commit) -> Result<Appended>;
 
-    /// Where the log stood before the oldest entry that is still kept.
-    fn start(&self) -> Result<Head> {
-        Ok(Head::default())
-    }
+    /// For the few look-ups that a decision needs.
+    fn reader(&self) -> &dyn Reader;
 
-    fn entry(&self, revision: u64) -> Result<Option<Entry>>;
+    fn snapshot_need(&self) -> SnapshotNeed;
 
-    fn hash_at(&self, revision: u64) -> Result<Option<Digest>>;
+    /// It holds what has changed since the last one, or the load, up to the store's position.
+    fn snapshot(&mut self, snapshot: Snapshot);
 
-    /// The next page of the log after that revision. Empty at the end.
-    fn read(&self, after: u64) -> Result<Vec<Sealed>>;
-
-    /// The rows must describe the ledger at a revision that is already in the log.
-    fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<()>;
-
-    fn receipt(&self, revision: u64) -> Result<Option<ReceiptRecord>>;
-
-    fn save_receipts(&mut self, receipts: &BTreeMap<u64, ReceiptRecord>) -> Result<()>;
-
-    /// Removes what copies of erased text remain. Called after every step.
-    fn scrub(&mut self) -> Result<()>;
+    /// Readers see them at once.
+    fn save_receipts(&mut self, receipts: BTreeMap<u64, ReceiptRecord>);
 
     /// What there is still room for. A shared store keeps no reserve.
     fn room(&mut self) -> Room {
@@ -86,26 +108,35 @@ pub trait Storage: Debug {
     /// From now on, tells `listener` what the other replicas append and post.
     fn listen(&mut self, _listener: Listener) {}
 
-    /// Ends its use in good order.
+    /// Finishes what it is writing aside, and ends its use in good order.
     fn close(self) -> Result<()>
     where
         Self: Sized,
     {
         Ok(())
     }
+}
 
-    /// Checks the page of the log after `verified`, and moves that along as far as it is sound.
-    fn verify_page(&self, verified: &mut Head, ledger: &Ledger) -> Result<()> {
-        let page = self.read(verified.0)?;
-        if page.is_empty() {
-            return Err(StoreError::Damaged(format!("revision {} is missing", verified.0 + 1)));
-        }
-        for sealed in page {
-            sealed.verify(*verified, |id| {
-                ledger.tree().get(id).is_none_or(|grant| grant.stage == Stage::Erased)
-            })?;
-            *verified = (sealed.revision, sealed.hash);
-        }
-        Ok(())
-    }
+/// Reads of a store. Each is bounded, and sees every append that has returned.
+pub trait Reader: Debug {
+    /// Where the log stood before the oldest entry that is still kept.
+    fn start(&self) -> Result<Head>;
+
+    /// The next page of the log after that revision. Empty at the end.
+    fn read(&self, after: u64) -> Result<Vec<Sealed>>;
+
+    /// The same, skipping what the index rules out.
+    fn find(&self, key: TrailKey, after: u64) -> Result<Found>;
+
+    fn entry(&self, revision: u64) -> Result<Option<Entry>>;
+
+    fn hash_at(&self, revision: u64) -> Result<Option<Digest>>;
+
+    fn receipt(&self, revision: u64) -> Result<Option<ReceiptRecord>>;
+
+    /// Those that are found, with their text. One that is also in memory may be out of date.
+    fn evicted(&self, keys: &[EvictedKey]) -> Result<Vec<EvictedGrant>>;
+
+    /// Up to `most` of those that are not erased, and whose path begins with `path`.
+    fn evicted_under(&self, path: &[GrantId], most: usize) -> Result<Vec<EvictedGrant>>;
 }

@@ -1,8 +1,9 @@
 //! Makes a step durable, however often another replica appends first.
 
-use state::ledger::{Entry, Event};
+use state::ledger::Actor;
+use state::ledger::{AccountBatch, Commit, Entry, Event};
 use state::plane::{Now, Plane};
-use store::{Appended, Head, Storage, StoreError};
+use store::{Appended, Position, Reader, Storage, StoreError};
 
 use super::{Result, StepLoop};
 
@@ -17,38 +18,38 @@ pub(super) enum Freshness {
 }
 
 impl StepLoop {
-    /// Returns the entries of the last attempt, which are then in the log.
+    /// Returns the entries of the last attempt, which are then in the log. Renewals are left paused.
     pub(super) fn commit(
         &mut self,
         store: &mut dyn Storage,
         mut freshness: Freshness,
         now: impl Fn() -> Now,
-        mut attempt: impl FnMut(&mut Plane, Now),
+        mut attempt: impl FnMut(&mut Plane, &dyn Reader, Now),
     ) -> Result<Vec<Entry>> {
         loop {
             let began = now();
             self.plane.begin_attempt(began);
-            attempt(&mut self.plane, began);
-            let entries = self.plane.prepare(began);
+            attempt(&mut self.plane, store.reader(), began);
+            let chunk = self.plane.ledger().bounds.chunk;
+            let evicted = self.plane.wants_evicted_under(began.clock);
+            let evicted = evicted.map(|path| store.reader().evicted_under(path, chunk)).transpose()?;
+            let commit = self.plane.prepare(&evicted.unwrap_or_default(), began);
             let must_read_head = match freshness {
                 Freshness::Enough => self.plane.needs_head(),
                 Freshness::MustReadHead => true,
                 Freshness::HasReadHead => false,
             };
-            if must_read_head || !entries.is_empty() {
-                self.head_read_at = began.clock;
-                match store.append(self.head, &entries)? {
-                    Appended::At(head) => self.advance_to(head),
-                    Appended::Overtaken { entries, head } => {
-                        self.follow(&entries, head, now())?;
-                        freshness = Freshness::HasReadHead;
-                        continue;
-                    }
+            if must_read_head || !commit.is_empty() {
+                self.renewals.begin_append(self.plane.holds_for(&commit));
+                if !self.append(store, &commit, began, &now)? {
+                    freshness = Freshness::HasReadHead;
+                    continue;
                 }
             }
-            self.plane.committed(&entries, self.head.1, now().clock);
-            entries.iter().for_each(|entry| self.early_holds.observe(entry));
-            return Ok(entries);
+            self.pause_renewals();
+            self.plane.committed(&commit.entries, self.position.head.1, now().clock);
+            commit.entries.iter().for_each(|entry| self.renewals.early_holds().observe(entry));
+            return Ok(commit.entries);
         }
     }
 
@@ -57,31 +58,44 @@ impl StepLoop {
         store: &mut dyn Storage,
         now: impl Fn() -> Now,
     ) -> Result<()> {
-        self.head_read_at = now().clock;
-        match store.append(self.head, &[])? {
-            Appended::At(_) => Ok(()),
-            Appended::Overtaken { entries, head } => self.follow(&entries, head, now()),
-        }
+        self.append(store, &Commit::default(), now(), now).map(drop)
     }
 
-    fn follow(&mut self, entries: &[Entry], head: Head, now: Now) -> Result<()> {
-        let revisions = entries.iter().map(|entry| entry.header.revision);
+    /// Returns false if another replica came first. What that one appended has then been followed.
+    fn append(
+        &mut self,
+        store: &mut dyn Storage,
+        commit: &Commit,
+        began: Now,
+        now: impl Fn() -> Now,
+    ) -> Result<bool> {
+        let (position, has_won) = match store.append(self.position, commit)? {
+            Appended::At(position) => (position, true),
+            Appended::Overtaken { batches, entries, position } => {
+                self.check_goes_on(&batches, &entries, position)?;
+                self.plane.follow(&batches, &entries, position.head.1, now().clock);
+                entries.iter().for_each(|entry| self.renewals.early_holds().observe(entry));
+                (position, false)
+            }
+        };
+        (self.position, self.head_read_at) = (position, began.clock);
+        self.known.advance(self.plane.ledger(), position.head);
+        Ok(has_won)
+    }
+
+    fn check_goes_on(&self, batches: &[AccountBatch], entries: &[Entry], to: Position) -> Result<()> {
+        let (from, revisions) = (self.position, entries.iter().map(|entry| entry.header.revision));
+        let goes_on = to != from
+            && to.head.0 >= from.head.0
+            && revisions.eq(from.head.0 + 1..=to.head.0)
+            && batches.iter().map(|batch| batch.number).eq(from.batches + 1..=to.batches);
         // No stream may outlive its history, so a new one takes a new start.
         let begins_a_history = (entries.iter().flat_map(|entry| &entry.changes))
             .any(|change| matches!(change.event, Event::Founded { .. } | Event::Restored { .. }));
-        let goes_on = head.0 > self.head.0 && revisions.eq(self.head.0 + 1..=head.0);
         if !self.plane.is_shared() || !goes_on || begins_a_history {
             return Err(StoreError::Damaged("another program has changed the log".to_owned()));
         }
-        self.plane.follow(entries, head.1, now.clock);
-        entries.iter().for_each(|entry| self.early_holds.observe(entry));
-        self.advance_to(head);
         Ok(())
-    }
-
-    fn advance_to(&mut self, head: Head) {
-        self.head = head;
-        self.known.advance(self.plane.ledger(), head);
     }
 }
 
@@ -89,7 +103,11 @@ impl StepLoop {
 pub(super) fn trace(entry: &Entry) {
     let revision = entry.header.revision;
     if let Some(write) = &entry.header.write {
-        tracing::info!(revision, action = write.action, "committed a write");
+        match entry.header.actor {
+            // Agents make thousands a second.
+            Actor::Grant(_) => tracing::debug!(revision, action = write.action, "committed a write"),
+            _ => tracing::info!(revision, action = write.action, "committed a write"),
+        }
     }
     for change in &entry.changes {
         match &change.event {

@@ -3,31 +3,35 @@
 mod commit;
 mod late_impacts;
 mod outputs;
+mod traffic;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gate_protocol::{Instant, wire};
-use state::ledger::{Entry, Ledger, Request};
-use state::plane::{FeedLimits, Now, Plane, ResumeCheck, Room, SessionId, WaitId};
-use store::{Head, KnownHead, Storage, StoreError};
+use gate_protocol::Instant;
+use state::ledger::{Bounds, Entry, Request};
+use state::plane::{FeedLimits, Now, Plane, Room, SessionId, WaitId};
+use store::{KnownHead, Position, Reader, SnapshotNeed, Storage, StoreError};
 
 use self::commit::Freshness;
 use self::late_impacts::LateImpacts;
-use self::outputs::Receipts;
+use self::outputs::{Awaited, Receipts};
 use super::deferred_stops::DeferredStops;
-use super::early_holds::EarlyHolds;
+use super::renewals::Renewals;
+use super::jobs::Read;
 use super::jobs::{PendingWrite, outcome_unknown, unavailable};
 use super::step::{Outcomes, Step};
 use super::traffic::Downlink;
-use super::{Host, Progress, Traffic, View};
+use super::{Host, Progress, View};
 
 /// How long a stop lets waiting writes finish.
 const DRAIN: Duration = Duration::from_secs(5);
-/// An idle replica reads the head this often, since events about the others' appends may be lost.
-const HEAD_PERIOD: Duration = Duration::from_secs(1);
+/// After this much of a step's reads, the rest wait for the next.
+const READ_TIME: Duration = Duration::from_millis(2);
+/// Work over many grants waits while this many snapshots' worth of it is unsaved.
+const UNSAVED_SNAPSHOTS: usize = 32;
 
 type Result<T> = std::result::Result<T, StoreError>;
 
@@ -35,28 +39,30 @@ type Result<T> = std::result::Result<T, StoreError>;
 pub struct Settings {
     pub lease: Duration,
     pub feed_limits: FeedLimits,
-    /// A snapshot follows this many entries or changed rows, which bounds it and the next replay.
-    pub snapshot_after: u64,
+    pub bounds: Bounds,
+    /// A snapshot follows no fewer events than this.
+    pub snapshot_after: usize,
 }
 
 impl Settings {
     pub fn new(lease: Duration) -> Self {
-        Self { lease, feed_limits: FeedLimits::default(), snapshot_after: 256 }
+        Self { lease, feed_limits: FeedLimits::default(), bounds: Bounds::default(), snapshot_after: 256 }
     }
 }
 
 pub(super) struct StepLoop {
     plane: Plane,
-    head: Head,
+    position: Position,
     known: KnownHead,
+    /// When the last append, or read of the head, that succeeded began.
     head_read_at: Instant,
-    snapshot_at: u64,
-    snapshot_after: u64,
+    snapshot_after: usize,
     downlinks: HashMap<SessionId, Downlink>,
-    early_holds: Arc<EarlyHolds>,
+    renewals: Arc<Renewals>,
+    /// Those that are fresh enough, and have yet to run.
+    reads: VecDeque<Read>,
     waiting: BTreeMap<WaitId, (Entry, PendingWrite)>,
-    /// When each stop arrived whose receipt is not yet complete.
-    stops: BTreeMap<WaitId, Instant>,
+    awaited: BTreeMap<WaitId, Awaited>,
     /// The latest receipts that this replica made. Only it updates them, so no update is lost.
     own_receipts: BTreeSet<u64>,
     late_impacts: LateImpacts,
@@ -70,35 +76,37 @@ impl StepLoop {
         store: &mut dyn Storage,
         known: &KnownHead,
         settings: Settings,
-        early_holds: &Arc<EarlyHolds>,
+        renewals: &Arc<Renewals>,
         deferred_stops: &[Request],
         now: impl Fn() -> Now,
     ) -> Result<Self> {
-        let Settings { lease, feed_limits, snapshot_after } = settings;
-        let (ledger, head, snapshot_at) = store.load()?;
-        known.check(store, &ledger)?;
+        let Settings { lease, feed_limits, bounds, snapshot_after } = settings;
+        let (mut ledger, position) = store.load()?;
+        known.check(store.reader(), &ledger)?;
+        ledger.bounds = bounds;
         let began = now();
-        let plane = Plane::new(ledger, head.1, lease, feed_limits, began);
+        let plane = Plane::new(ledger, position.head.1, lease, feed_limits, began);
         let (downlinks, waiting, own_receipts, stop_at, unstored) = Default::default();
         let mut steps = Self {
             plane: if store.is_shared() { plane.among_peers(began.clock) } else { plane },
-            head,
+            position,
             known: known.clone(),
             head_read_at: began.clock,
-            snapshot_at,
             snapshot_after,
             downlinks,
-            early_holds: Arc::clone(early_holds),
+            renewals: Arc::clone(renewals),
+            reads: VecDeque::new(),
             waiting,
-            stops: BTreeMap::new(),
+            awaited: BTreeMap::new(),
             own_receipts,
             late_impacts: LateImpacts::default(),
             stop_at,
             unstored,
         };
         steps.note_room(store);
-        let entries = steps.commit(store, Freshness::Enough, now, |plane, now| {
-            for problem in deferred_stops.iter().filter_map(|it| plane.handle_write(it, now).err()) {
+        let entries = steps.commit(store, Freshness::Enough, now, |plane, _, now| {
+            // One that names an evicted grant has nothing to stop.
+            for problem in deferred_stops.iter().filter_map(|it| plane.handle_write(it, &[], now).err()) {
                 tracing::debug!(code = ?problem.code, "refused a stop that had waited for the store");
             }
         })?;
@@ -120,16 +128,17 @@ impl StepLoop {
         // These are committed, whatever has happened since.
         self.answer_unfinished(|_| true);
         outcome?;
-        self.commit(store, Freshness::Enough, || host.now(), Plane::log_usage)?;
-        self.snapshot(store).map(ControlFlow::Break)
+        self.commit(store, Freshness::Enough, || host.now(), |plane, _, now| plane.post_usage(now))?;
+        self.save_snapshot(store, true);
+        Ok(ControlFlow::Break(()))
     }
 
-    pub(super) fn view<'a>(&'a self, store: &'a dyn Storage, now: Now) -> View<'a> {
-        View::new(&self.plane, store, self.head, now, self.is_stopping())
+    pub(super) fn view(&self, now: Now) -> View<'_> {
+        View::new(&self.plane, self.position.head, now, self.is_stopping())
     }
 
-    pub(super) fn ledger(&self) -> &Ledger {
-        self.plane.ledger()
+    pub(super) fn plane(&self) -> &Plane {
+        &self.plane
     }
 
     /// Call after an error. A replica defers nothing: its callers turn to another, and a stop that
@@ -147,7 +156,7 @@ impl StepLoop {
 
     fn step(&mut self, store: &mut dyn Storage, host: &mut dyn Host) -> Result<()> {
         let timeout = self.timeout(host.now());
-        let mut step = Step::gather(host, timeout, self.plane.linger());
+        let mut step = Step::gather(host, timeout, self.plane.linger(), self.reads.len());
         step.screen_writes(|write| match self.stop_at {
             Some(_) => Err(unavailable()),
             None => write.check_room(&self.plane),
@@ -158,7 +167,7 @@ impl StepLoop {
         self.note_room(store);
         let mut outcomes = Outcomes::default();
         let committed = self.listen(store, host, &mut step).and_then(|freshness| {
-            let attempt = |plane: &mut Plane, now| outcomes = step.attempt(plane, now);
+            let attempt = |plane: &mut Plane, store: &dyn Reader, now| outcomes = step.attempt(plane, store, now);
             self.commit(store, freshness, || host.now(), attempt)
         });
         if let Some(reply) = outcomes.change {
@@ -174,93 +183,45 @@ impl StepLoop {
 
         // Gates hear first; everything about receipts can wait those microseconds.
         step.writes.iter_mut().for_each(|write| write.early_hold = None);
-        self.plane.settle(&self.early_holds.take_finished());
+        self.plane.settle(&self.renewals.early_holds().take_finished());
         let mut receipts = Receipts::default();
-        self.deliver(store, host.now().clock, &mut receipts)?;
-        host.publish_secrets(self.plane.ledger());
+        self.deliver(host, &mut receipts);
+        host.publish_secrets(&self.plane);
         if !step.writes.is_empty() {
             for (write, written) in step.writes.into_iter().zip(outcomes.writes) {
-                self.await_gates(store, &entries, write, written, host.now().clock)?;
+                self.await_gates(store.reader(), &entries, write, written, host.now().clock)?;
             }
-            self.deliver(store, host.now().clock, &mut receipts)?;
+            self.deliver(host, &mut receipts);
         }
         self.tell_peers(store, host.now().clock)?;
-        self.add_late_impacts(store, &mut receipts)?;
-        let now = self.issue(store, host, receipts)?;
+        self.issue(store, host, receipts)?;
         let decided_at = self.plane.ledger().meta().decided_at;
-        host.publish_head(Progress { revision: self.head.0, decided_at });
+        host.publish_head(Progress { revision: self.position.head.0, decided_at });
         entries.iter().for_each(commit::trace);
 
-        if let Some(read) = step.read {
-            read(&self.view(store, now));
+        self.reads.extend(step.reads);
+        self.run_reads(host);
+        self.save_snapshot(store, false);
+        Ok(())
+    }
+
+    fn run_reads(&mut self, host: &dyn Host) {
+        let mut began = None;
+        while let Some(read) = self.reads.pop_front() {
+            let now = host.now();
+            read(&self.view(now));
+            if now.clock.since(*began.get_or_insert(now.clock)) >= READ_TIME {
+                break;
+            }
         }
-        let backlog = (self.head.0 - self.snapshot_at).max(self.plane.ledger().dirty_rows() as u64);
-        if backlog >= self.snapshot_after {
-            self.snapshot(store)?;
-        }
-        store.scrub()
     }
 
     fn timeout(&self, now: Now) -> Duration {
-        if !self.late_impacts.is_empty() {
+        if !self.late_impacts.is_empty() || !self.reads.is_empty() {
             return Duration::ZERO;
         }
         let deadlines = self.waiting.values().filter_map(|(_, write)| write.give_up_at);
         deadlines.map(|at| at.since(now.clock)).fold(self.plane.poll_timeout(now), Duration::min)
-    }
-
-    /// Takes in what gates and other replicas have said.
-    fn listen(
-        &mut self,
-        store: &mut dyn Storage,
-        host: &dyn Host,
-        step: &mut Step,
-    ) -> Result<Freshness> {
-        let mut freshness = Freshness::Enough;
-        if self.plane.is_shared() {
-            // A gate that comes from another replica may know more of the log than this one does.
-            if step.has_hello() || step.grown_to > self.head.0 {
-                self.catch_up(store, || host.now())?;
-                freshness = Freshness::HasReadHead;
-            } else if step.has_callers() || host.now().clock >= self.head_read_at + HEAD_PERIOD {
-                freshness = Freshness::MustReadHead;
-            }
-        }
-        for (id, traffic) in step.traffic.drain(..) {
-            self.take_traffic(store, host.now(), id, traffic)?;
-        }
-        for notice in step.notices.drain(..) {
-            self.plane.handle_notice(notice, host.now().clock);
-        }
-        Ok(freshness)
-    }
-
-    fn take_traffic(
-        &mut self,
-        store: &dyn Storage,
-        now: Now,
-        id: SessionId,
-        traffic: Traffic,
-    ) -> Result<()> {
-        match traffic {
-            // Dropping its downlink sends the gate on to the next replica.
-            Traffic::Hello { .. } if self.is_stopping() && self.plane.is_shared() => {}
-            Traffic::Hello { credential, hello, downlink } => {
-                let resume_check = check_resume(store, &hello)?;
-                self.downlinks.insert(id, downlink);
-                self.plane.handle_hello(id, &credential, &hello, resume_check, now.clock);
-                if self.plane.has_session(id) {
-                    let orphans = self.early_holds.orphans(&hello.holds);
-                    match self.plane.is_shared() {
-                        true => self.plane.abandon(&orphans),
-                        false => self.plane.settle(&orphans),
-                    }
-                }
-            }
-            Traffic::Message(message) => self.plane.handle_message(id, message, now),
-            Traffic::Disconnected => self.disconnect(id),
-        }
-        Ok(())
     }
 
     /// A replica lets its gates go at once, while most of each lease is left to move in.
@@ -285,25 +246,19 @@ impl StepLoop {
         }
     }
 
-    fn snapshot(&mut self, store: &mut dyn Storage) -> Result<()> {
-        if self.plane.room != Room::Plenty {
-            return Ok(());
+    /// Hands the store what has changed, if it is time. The store writes it aside.
+    fn save_snapshot(&mut self, store: &mut dyn Storage, is_last: bool) {
+        let (has_room, need) = (self.plane.room == Room::Plenty, store.snapshot_need());
+        let ledger = self.plane.ledger_mut();
+        let is_due = is_last || need == SnapshotNeed::Now || ledger.is_snapshot_due(self.snapshot_after);
+        match need {
+            SnapshotNeed::Never => drop(ledger.take_derived()),
+            SnapshotNeed::WhenDue | SnapshotNeed::Now if is_due && has_room => {
+                store.snapshot(ledger.take_snapshot());
+            }
+            _ => {}
         }
-        self.snapshot_at = self.head.0;
-        store.snapshot(self.plane.ledger_mut().take_dirty_rows())
+        self.plane.is_store_behind = need == SnapshotNeed::Busy
+            && ledger.unsaved_changes() >= UNSAVED_SNAPSHOTS * self.snapshot_after;
     }
-
-    fn disconnect(&mut self, id: SessionId) {
-        self.downlinks.remove(&id);
-        self.plane.handle_disconnected(id);
-    }
-}
-
-fn check_resume(store: &dyn Storage, hello: &wire::Hello) -> Result<ResumeCheck> {
-    let Some(position) = &hello.position else { return Ok(ResumeCheck::Absent) };
-    Ok(match store.hash_at(position.revision)? {
-        Some(hash) => ResumeCheck::Hash(hash),
-        None if position.revision < store.start()?.0 => ResumeCheck::Pruned,
-        None => ResumeCheck::Absent,
-    })
 }

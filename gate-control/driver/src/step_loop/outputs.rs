@@ -6,8 +6,8 @@ use gate_protocol::Instant;
 use model::api::{Code, Outcome};
 use model::problem;
 use state::ledger::Entry;
-use state::plane::{Dismissal, Now, Output, ReceiptRecord, Room, WaitId, Written};
-use store::{Storage, StoreError};
+use state::plane::{Dismissal, Output, ReceiptRecord, Room, WaitId, Written};
+use store::{Reader, Storage, StoreError};
 
 use super::{Result, StepLoop};
 use crate::Host;
@@ -16,26 +16,21 @@ use crate::jobs::{Committed, PendingWrite, outcome_unknown};
 
 const OWN_RECEIPTS: usize = 4096;
 
-/// What one step learned about receipts.
-#[derive(Default)]
-pub(super) struct Receipts {
-    changed: BTreeMap<u64, ReceiptRecord>,
-    completed: Vec<(WaitId, ReceiptRecord)>,
-}
+/// The waits that have ended in one step.
+pub(super) type Receipts = Vec<(WaitId, ReceiptRecord)>;
 
-impl Receipts {
-    fn earlier(&mut self, store: &dyn Storage, revision: u64) -> Result<Option<ReceiptRecord>> {
-        self.changed
-            .remove(&revision)
-            .map_or_else(|| store.receipt(revision), |record| Ok(Some(record)))
-    }
+/// What the driver knows of a write until its receipt is complete, even if its caller has left.
+pub(super) struct Awaited {
+    written: Written,
+    /// When it arrived, if it is a stop and no repeat.
+    stop_arrived: Option<Instant>,
 }
 
 impl StepLoop {
     /// `entries` are this step's. A repeat's entry is an earlier one.
     pub(super) fn await_gates(
         &mut self,
-        store: &dyn Storage,
+        store: &dyn Reader,
         entries: &[Entry],
         write: PendingWrite,
         written: problem::Result<Written>,
@@ -49,7 +44,7 @@ impl StepLoop {
             Ok((entry, written)) => {
                 let is_new_stop = entry.is_stop() && !written.is_repeat;
                 let id = self.plane.await_gates(&entry, written, write.arrived, now);
-                self.stops.extend(is_new_stop.then_some((id, write.arrived)));
+                self.awaited.insert(id, Awaited { written, stop_arrived: is_new_stop.then_some(write.arrived) });
                 self.waiting.insert(id, (entry, write));
             }
             Err(problem) => write.refuse(problem),
@@ -57,13 +52,10 @@ impl StepLoop {
         Ok(())
     }
 
-    pub(super) fn deliver(
-        &mut self,
-        store: &dyn Storage,
-        now: Instant,
-        receipts: &mut Receipts,
-    ) -> Result<()> {
-        for output in self.plane.poll_outputs(now) {
+    /// Sends gates all that is committed. Only then do renewals go on.
+    pub(super) fn deliver(&mut self, host: &dyn Host, receipts: &mut Receipts) {
+        self.pause_renewals();
+        for output in self.plane.poll_outputs(host.now()) {
             match output {
                 Output::Send(id, message) => {
                     // After a message that did not fit, nothing more may follow on that stream.
@@ -77,7 +69,7 @@ impl StepLoop {
                 }
                 Output::Synced(id) => {
                     if let Some(link) = self.downlinks.get(&id) {
-                        self.early_holds.listen(link);
+                        self.renewals.early_holds().listen(link);
                     }
                 }
                 Output::Dismiss(id, dismissal) => {
@@ -88,20 +80,9 @@ impl StepLoop {
                         _ = link.try_send(Err(dismissal));
                     }
                 }
-                Output::Complete(id, record) => {
-                    // A repeat gets the first receipt, if that was ever completed.
-                    let earlier = receipts.earlier(store, record.revision)?;
-                    if earlier.is_none() {
-                        self.own(record.revision);
-                    }
-                    let record = earlier.unwrap_or(record);
-                    if self.may_update(record.revision) {
-                        receipts.changed.insert(record.revision, record.clone());
-                    }
-                    receipts.completed.push((id, record));
-                }
+                Output::Complete(id, record) => receipts.push((id, record)),
                 Output::Impact(gate, impact) => {
-                    let is_known = impact.revision <= self.head.0;
+                    let is_known = impact.revision <= self.position.head.0;
                     if is_known
                         && self.may_update(impact.revision)
                         && self.plane.room != Room::Stops
@@ -111,21 +92,7 @@ impl StepLoop {
                 }
             }
         }
-        Ok(())
-    }
-
-    pub(super) fn add_late_impacts(
-        &mut self,
-        store: &dyn Storage,
-        receipts: &mut Receipts,
-    ) -> Result<()> {
-        for (revision, impacts) in self.late_impacts.take_some() {
-            if let Some(mut record) = receipts.earlier(store, revision)? {
-                record.note_impacts(impacts);
-                receipts.changed.insert(revision, record);
-            }
-        }
-        Ok(())
+        self.resume_renewals();
     }
 
     pub(super) fn tell_peers(&mut self, store: &mut dyn Storage, now: Instant) -> Result<()> {
@@ -135,27 +102,58 @@ impl StepLoop {
         Ok(())
     }
 
-    /// Answers the callers whose wait is over, and returns when that was.
+    /// Answers the callers whose wait is over.
     pub(super) fn issue(
         &mut self,
         store: &mut dyn Storage,
         host: &dyn Host,
-        Receipts { changed, completed }: Receipts,
-    ) -> Result<Now> {
-        // Stored first, so that the caller can read its receipt back.
-        let saved = if changed.is_empty() { Ok(()) } else { store.save_receipts(&changed) };
-        let now = host.now();
+        mut completed: Receipts,
+    ) -> Result<()> {
+        // Handed over first, so that the caller can read its receipt back.
+        let changed = self.changed_receipts(store.reader(), &mut completed);
+        let saved = changed.map(|all| (!all.is_empty()).then(|| store.save_receipts(all)));
+        let now = host.now().clock;
         for (id, record) in completed {
-            let fenced = record.gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
-            let confirmed = record.gates.len() - fenced;
-            self.answer(id, record);
-            if let Some(arrived) = self.stops.remove(&id) {
-                host.note_stop(CompletedStop { confirmed, fenced, took: now.clock.since(arrived) });
+            if let Some(arrived) = self.awaited.remove(&id).and_then(|it| it.stop_arrived) {
+                let fenced = record.gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
+                let confirmed = (record.gates.len() - fenced) as u64 + record.gates_unlisted;
+                host.note_stop(CompletedStop { confirmed, fenced: fenced as u64, took: now.since(arrived) });
             }
+            self.answer(id, record);
         }
         saved?;
-        self.answer_unfinished(|write| write.give_up_at.is_some_and(|at| now.clock >= at));
-        Ok(now)
+        self.answer_unfinished(|write| write.give_up_at.is_some_and(|at| now >= at));
+        Ok(())
+    }
+
+    /// The receipts to store. A repeat in `completed` is given the first receipt, if there is one.
+    fn changed_receipts(
+        &mut self,
+        store: &dyn Reader,
+        completed: &mut Receipts,
+    ) -> Result<BTreeMap<u64, ReceiptRecord>> {
+        let mut changed = BTreeMap::<_, ReceiptRecord>::new();
+        let known = |changed: &BTreeMap<_, ReceiptRecord>, revision| match changed.get(&revision) {
+            None => store.receipt(revision),
+            record => Ok(record.cloned()),
+        };
+        for (id, record) in completed {
+            let Some(&Awaited { written, .. }) = self.awaited.get(id) else { continue };
+            if written.is_repeat && let Some(first) = known(&changed, record.revision)? {
+                *record = first;
+            } else if written.concerns_gates() || self.plane.is_shared() {
+                // Any other says nothing that a lone control plane cannot work out again.
+                self.own(record.revision);
+                changed.insert(record.revision, record.clone());
+            }
+        }
+        for (revision, impacts) in self.late_impacts.take_some() {
+            if let Some(mut record) = known(&changed, revision)? {
+                record.note_impacts(impacts);
+                changed.insert(revision, record);
+            }
+        }
+        Ok(changed)
     }
 
     /// Answers with the receipt so far. The plane goes on waiting, and the receipt is kept.
@@ -210,7 +208,7 @@ impl StepLoop {
 }
 
 fn find_entry(
-    store: &dyn Storage,
+    store: &dyn Reader,
     entries: &[Entry],
     revision: u64,
 ) -> Result<problem::Result<Entry>> {

@@ -40,6 +40,10 @@ pub struct NewApproval {
     /// Any name for the process that asks. It only serves to count resumptions.
     #[serde(default)]
     pub process: Option<String>,
+    /// Claims it in the same write if it needs no person. The action may then run if, and only if, the
+    /// answer's state is `unknown`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub claim: bool,
 }
 
 /// The body of `POST /v1/approvals/{id}/claim`.

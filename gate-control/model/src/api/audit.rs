@@ -20,7 +20,7 @@ pub struct AuditQuery {
     /// A date or timestamp, or a duration ago.
     pub since: Option<String>,
     pub until: Option<String>,
-    /// Include entries that only record loans and usage.
+    /// Include routine entries: evictions, and the loans and usage that the first release logged.
     pub usage: bool,
     /// At the end of the log, wait up to this long (30 s at most) for it to grow.
     pub wait_ms: u64,

@@ -1,5 +1,6 @@
 //! Approvals, for the people who read and decide them.
 
+use driver::Committed;
 use std::time::Duration;
 
 use axum::Json;
@@ -105,13 +106,12 @@ pub(super) async fn advance_then(
     wait: Wait,
     check: fn(&Ledger, &Approval) -> Result<()>,
 ) -> Answer<Json<ShownApproval>> {
-    attempt.write(Command::Approval { id: id.clone(), wanted }, wait).await?;
-    let show = move |ledger: &Ledger, principal| {
-        let approval = ledger.find_approval(&principal, &id)?;
-        Ok(check(ledger, approval).map(|()| Json(present::approval(ledger, approval))))
+    let command = Command::Approval { id: id.clone(), wanted };
+    let show = move |&Committed { ledger, .. }: &Committed<'_>| {
+        let approval = ledger.approvals().get(id.try_into().ok()?)?;
+        Some(check(ledger, approval).map(|()| Json(present::approval(ledger, approval))))
     };
-    let shown = attempt.caller.read_even_if_stopped(Permission::Identify, show).await;
-    Ok(shown.map_err(|_| unreadable())??)
+    Ok(attempt.write_and_show(command, wait, show).await?.1.ok_or_else(unreadable)??)
 }
 
 pub(super) fn unreadable() -> types::Problem {

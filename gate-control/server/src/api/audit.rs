@@ -1,9 +1,11 @@
 //! The log as an audit trail, and the receipts kept beside it.
 
+use crate::present::Done;
+use crate::trail::Names;
 use std::time::Duration;
 
 use axum::Json;
-use driver::{Trail, View};
+use driver::View;
 use jiff::Timestamp;
 use model::api::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, Role, Verification};
 use model::problem::Result;
@@ -11,9 +13,9 @@ use model::time;
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use state::ledger::{Change, Details, Entry, Event, GrantId, Ledger, Permission, Principal};
+use state::ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal, TrailKey};
 use store::records::AsRecord;
-use store::{Head, StoreError};
+use store::{Found, Head, Reader, Sealed, StoreError};
 
 use super::caller::Caller;
 use super::http::{Answer, MAX_WAIT, Path, Query};
@@ -24,13 +26,18 @@ use crate::present;
 const DIGEST_FIELDS: [&str; 2] = ["digest", "process"];
 
 pub(super) async fn receipt(caller: Caller, Path(id): Path<u64>) -> Answer<Json<Receipt>> {
-    Ok(Json(
-        caller
-            .read_view(Permission::ReadFleet, move |view, _| {
-                present::stored_receipt(view.ledger, view.trail, id)
-            })
-            .await?,
-    ))
+    // Looked at first, since a receipt is handed to the store as its wait ends.
+    let waiting = move |view: &View<'_>, _| Ok((view.head.0, view.fleet.unfinished(id)));
+    let (head, waiting) = caller.read_view(Permission::ReadFleet, waiting).await?;
+    let (entry, stored) = caller.trail.read(move |store| Ok((store.entry(id)?, store.receipt(id)?))).await?;
+    let Some(entry) = entry.filter(|entry| id <= head && entry.header.write.is_some()) else {
+        let message = format!("there is no receipt {id}; a receipt's id is its write's revision in `haltgate audit`");
+        return Err(Code::NotFound.because(message).into());
+    };
+    let show = move |view: &View<'_>| Ok(present::stored_receipt(view, &entry, stored.or(waiting)));
+    let Done { mut receipt, evicted, .. } = caller.driver.read(show).await?;
+    caller.trail.name_evicted(&mut receipt, evicted).await;
+    Ok(Json(receipt))
 }
 
 /// Following is a long poll. Each page is authorized afresh, so a revoked token stops following.
@@ -38,30 +45,24 @@ pub(super) async fn list(
     caller: Caller,
     Query(query): Query<AuditQuery>,
 ) -> Answer<Json<AuditPage>> {
-    let read = || {
-        let query = query.clone();
-        caller
-            .read_view(Permission::ReadFleet, move |view, principal| page(view, &principal, &query))
-    };
-    let mut page = read().await?;
-    if page.head <= query.after && query.wait_ms > 0 {
+    let mut found = page(&caller, &query).await?;
+    if found.head <= query.after && query.wait_ms > 0 {
         let timeout = Duration::from_millis(query.wait_ms).min(MAX_WAIT);
         _ = tokio::time::timeout(timeout, caller.driver.passed(query.after)).await;
-        page = read().await?;
+        found = page(&caller, &query).await?;
     }
-    Ok(Json(page))
+    Ok(Json(found))
 }
 
 pub(super) async fn verify(caller: Caller) -> Answer<Json<Verification>> {
-    let span = caller.read_view(Permission::ReadFleet, |view, _| {
-        Ok((view.trail.start()?, view.ledger.revision()))
-    });
-    let (start, end) = span.await?;
+    let end = caller.read_view(Permission::ReadFleet, |view, _| Ok(view.head)).await?;
+    let start = caller.trail.read(|store| store.start()).await?;
     let (mut verified, mut problem) = (start, None);
-    while problem.is_none() && verified.0 < end {
-        (verified, problem) = caller
-            .read_view(Permission::ReadFleet, move |view, _| verify_page(view.trail, verified))
-            .await?;
+    while problem.is_none() && verified.0 < end.0 {
+        problem = verify_page(&caller, &mut verified, end).await?;
+    }
+    if problem.is_some() && caller.trail.read(|store| store.start()).await?.0 > verified.0 {
+        return Err(Code::Unavailable.because("the trail was pruned meanwhile; try again").into());
     }
     Ok(Json(Verification {
         valid: problem.is_none(),
@@ -72,104 +73,131 @@ pub(super) async fn verify(caller: Caller) -> Answer<Json<Verification>> {
     }))
 }
 
-fn verify_page(trail: Trail<'_>, mut verified: Head) -> Result<(Head, Option<String>)> {
-    let problem = match trail.verify_page(&mut verified) {
-        Ok(()) if verified.0 >= trail.head().0 && verified != trail.head() => {
-            Some("the log does not end where the running control plane left it".to_owned())
-        }
-        Ok(()) => None,
-        Err(StoreError::Damaged(_)) if trail.start()?.0 > verified.0 => {
-            return Err(Code::Unavailable.because("the trail was pruned meanwhile; try again"));
-        }
-        Err(StoreError::Damaged(problem)) => Some(problem),
-        Err(error) => return Err(error.into()),
+/// Moves `verified` along as far as the next page is sound, and says what is wrong after that.
+async fn verify_page(caller: &Caller, verified: &mut Head, end: Head) -> Result<Option<String>> {
+    caller.read(Permission::ReadFleet, |_, _| Ok(())).await?;
+    let after = verified.0;
+    let read = caller.trail.read(move |store| match store.read(after) {
+        Err(StoreError::Damaged(problem)) => Ok(Err(problem)),
+        page => page.map(Ok),
+    });
+    let page = match read.await? {
+        Ok(page) if page.is_empty() => return Ok(Some(format!("revision {} is missing", after + 1))),
+        Ok(page) => page,
+        Err(problem) => return Ok(Some(problem)),
     };
-    Ok((verified, problem))
+    // A body that cannot be read fails its check below.
+    let textless = page.iter().flat_map(|sealed| sealed.grants_without_text().unwrap_or_default());
+    let names = caller.trail.names(&caller.driver, textless.collect()).await?;
+    for sealed in page.iter().take_while(|sealed| sealed.revision <= end.0) {
+        if let Err(problem) = sealed.verify(*verified, |id| names.is_erased(id)) {
+            return Ok(Some(problem.to_string()));
+        }
+        *verified = (sealed.revision, sealed.hash);
+    }
+    let ends_elsewhere = verified.0 == after || (verified.0 == end.0 && *verified != end);
+    Ok(ends_elsewhere.then(|| "the log does not end where the running control plane left it".into()))
 }
 
-fn page(view: &View<'_>, principal: &Principal, query: &AuditQuery) -> Result<AuditPage> {
-    let filter = Filter::new(view, principal, query)?;
-    let sees_digests = matches!(principal, Principal::Token { role: Role::Admin, .. });
-    let (read, head) = (view.trail.page(query.after)?, view.ledger.revision());
-    let pruned = read.first().map_or(head, |first| first.revision - 1).saturating_sub(query.after);
-    let mut page = AuditPage { entries: Vec::new(), next: head, head, pruned };
-    for sealed in read {
-        page.next = sealed.revision;
-        let entry = sealed.open()?;
-        let actor = present::actor(view.ledger, &entry.header.actor);
-        if filter.passes(view.ledger, &entry, &actor) {
-            let mut events = Vec::from_iter(
-                entry.changes.iter().map(|change| describe(view.ledger, &entry, change)),
-            );
+async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
+    let (filter, after) = (Filter::new(caller, query).await?, query.after);
+    let key = filter.grant.map(TrailKey::grant).or(filter.kind.map(TrailKey::kind));
+    let head = filter.head;
+    let read = move |store: &dyn Reader| {
+        let Found { entries, through } = match key {
+            Some(key) => store.find(key, after)?,
+            None => store.read(after).map(|entries| {
+                Found { through: entries.last().map_or(after, |last| last.revision), entries }
+            })?,
+        };
+        let known = entries.into_iter().filter(|sealed| sealed.revision <= head);
+        let opened = known.map(|sealed| Ok((sealed.open()?, sealed)));
+        Ok((opened.collect::<Result<Vec<_>, StoreError>>()?, through, store.start()?.0))
+    };
+    let (found, through, start) = caller.trail.read(read).await?;
+    let named = found.iter().flat_map(|(entry, _)| Names::needed_by(entry));
+    let names = caller.trail.names(&caller.driver, named.collect()).await?;
+    let show = |(entry, sealed): (Entry, Sealed)| {
+        let actor = present::actor_named(&entry.header.actor, |id| names.of(id));
+        filter.passes(&names, &entry, &actor).then(|| {
+            let mut events = Vec::from_iter(entry.changes.iter().map(|it| describe(&names, &entry, it)));
             for event in events.iter_mut().filter_map(Value::as_object_mut) {
-                event.retain(|field, _| sees_digests || !DIGEST_FIELDS.contains(&field.as_str()));
+                event.retain(|field, _| filter.sees_digests || !DIGEST_FIELDS.contains(&field.as_str()));
             }
-            if query
-                .kind
-                .as_ref()
-                .is_none_or(|kind| events.iter().any(|event| event["kind"] == **kind))
-            {
-                page.entries.push(AuditEntry {
-                    revision: sealed.revision,
-                    at: entry.header.at,
-                    actor,
-                    reason: entry.note.and_then(|note| note.reason),
-                    events,
-                    has_receipt: entry.header.write.is_some(),
-                    // The hash tests no guess without it: a body that depends on a chosen key also
-                    // holds a random nonce or a salted digest, which nothing else shows.
-                    body: if sees_digests { sealed.body } else { String::new() },
-                    hash: sealed.hash.to_string(),
-                });
+            AuditEntry {
+                revision: sealed.revision,
+                at: entry.header.at,
+                actor,
+                reason: entry.note.and_then(|note| note.reason),
+                events,
+                has_receipt: entry.header.write.is_some(),
+                // The hash tests no guess without it: a body that depends on a chosen key also holds a
+                // random nonce or a salted digest, which nothing else shows.
+                body: if filter.sees_digests { sealed.body } else { String::new() },
+                hash: sealed.hash.to_string(),
             }
-        }
-    }
-    Ok(page)
+        })
+    };
+    let next = if through > after { through.min(head) } else { head };
+    let entries = found.into_iter().filter_map(show).collect();
+    Ok(AuditPage { entries, next, head, pruned: start.saturating_sub(after) })
 }
 
 struct Filter<'a> {
+    head: u64,
+    sees_digests: bool,
     grant: Option<GrantId>,
     actor: Option<&'a str>,
+    kind: Option<&'a str>,
     times: std::ops::RangeInclusive<Timestamp>,
-    usage: bool,
+    shows_routine: bool,
 }
 
 impl<'a> Filter<'a> {
-    fn new(view: &View<'_>, principal: &Principal, query: &'a AuditQuery) -> Result<Self> {
+    async fn new(caller: &Caller, query: &'a AuditQuery) -> Result<Self> {
+        let named = query.grant.clone();
+        let look = move |view: &View<'_>, principal| {
+            let grant = named.map(|name| view.ledger.find(&principal, &name).map(|it| it.id));
+            Ok((view.head.0, view.now, principal, grant))
+        };
+        let (head, now, principal, grant) = caller.read_view(Permission::ReadFleet, look).await?;
+        let grant = match grant.zip(query.grant.as_ref()) {
+            Some((Err(absent), name)) => Some(caller.find_evicted(name, absent).await?.id),
+            found => found.and_then(|(id, _)| id.ok()),
+        };
         let time = |field, text: &Option<String>| {
-            text.as_ref().map(|text| time::before(view.now, field, text)).transpose()
+            text.as_ref().map(|text| time::before(now, field, text)).transpose()
         };
         let (since, until) = (time("since", &query.since)?, time("until", &query.until)?);
         Ok(Self {
-            grant: query
-                .grant
-                .as_ref()
-                .map(|name| view.ledger.find(principal, name))
-                .transpose()?
-                .map(|grant| grant.id),
+            head,
+            sees_digests: matches!(principal, Principal::Token { role: Role::Admin, .. }),
+            grant,
             actor: query.actor.as_deref(),
+            kind: query.kind.as_deref(),
             times: since.unwrap_or(Timestamp::MIN)..=until.unwrap_or(Timestamp::MAX),
-            usage: query.usage || query.kind.as_deref() == Some("accounted"),
+            shows_routine: query.usage || query.kind.is_some(),
         })
     }
 
     /// A grant's trail includes the grants below it.
-    fn passes(&self, ledger: &Ledger, entry: &Entry, actor: &str) -> bool {
+    fn passes(&self, names: &Names, entry: &Entry, actor: &str) -> bool {
         let events = || entry.changes.iter().map(|change| &change.event);
-        let is_under =
-            |top| events().filter_map(Event::grant).any(|id| ledger.tree().is_within(id, top));
+        let is_under = |top| events().filter_map(Event::grant).any(|id| names.is_within(id, top));
         let is_actor = |wanted| {
             actor == wanted || actor.split_once(':').is_some_and(|(_, name)| name == wanted)
         };
+        let is_routine = |event: &Event| matches!(event, Event::Accounted { .. } | Event::Evicted { .. });
         self.times.contains(&entry.header.at)
             && self.actor.is_none_or(is_actor)
+            && self.kind.is_none_or(|kind| events().any(|event| event.kind() == kind))
             && self.grant.is_none_or(is_under)
-            && (self.usage || !events().all(|event| matches!(event, Event::Accounted { .. })))
+            && (self.shows_routine || !events().all(is_routine))
     }
 }
 
 /// The event as it is stored, with its grant's name and the text that it set.
-fn describe(ledger: &Ledger, entry: &Entry, change: &Change) -> Value {
+fn describe(names: &Names, entry: &Entry, change: &Change) -> Value {
     #[derive(Serialize)]
     struct Described<'a> {
         #[serde(flatten)]
@@ -193,7 +221,7 @@ fn describe(ledger: &Ledger, entry: &Entry, change: &Change) -> Value {
         details: change.details().map(AsRecord),
         action: said.and_then(|said| serde_json::from_str(&said.request.as_ref()?.json).ok()),
         remark: said.and_then(|said| said.reason.as_ref().or(said.detail.as_ref())),
-        name: change.event.grant().map(|id| ledger.name_of(id)),
+        name: change.event.grant().map(|id| names.of(id)),
         selector: entry.note.as_ref().and_then(|note| note.selector.as_ref()),
     };
     serde_json::to_value(described).unwrap_or_default()

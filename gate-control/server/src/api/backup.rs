@@ -25,7 +25,7 @@ pub(super) type Backups = Arc<Mutex<(Location, PathBuf)>>;
 pub(super) async fn download(State(backups): State<Backups>, caller: Caller) -> Answer<Response> {
     caller.read(Permission::Administer, |_, _| Ok(())).await?;
     // So that the copy has all the usage that gates have reported.
-    caller.driver.log_usage().await?;
+    caller.driver.post_usage().await?;
     let paths = backups.lock_owned().await;
     let copied = tokio::task::spawn_blocking(move || paths.0.back_up(&paths.1));
     let file = copied.await.map_err(failed)?.map_err(failed)?;

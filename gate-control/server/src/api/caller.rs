@@ -1,5 +1,6 @@
 //! Who is calling. Every read and write goes through a [`Caller`], which names its permission.
 
+use state::ledger::{EvictedKey, Grant};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,8 @@ use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
-use driver::{Handle, View};
+use driver::{Committed, Handle, View};
+use crate::trail::Trail;
 use hmac::{Hmac, KeyInit, Mac};
 use model::api::{Code, IDEMPOTENCY_KEY, Problem, Wait};
 use model::limits::{self, Limit};
@@ -28,6 +30,7 @@ use crate::present::Done;
 #[derive(Clone)]
 pub(super) struct Caller {
     pub(super) driver: Handle,
+    pub(super) trail: Trail,
     pub(super) credential: Digest,
     /// It is never stored.
     secret: Arc<str>,
@@ -79,6 +82,7 @@ impl FromRequestParts<Api> for Caller {
         Ok(Self {
             _open: Arc::new((!is_stop).then(|| driver.open_request(is_write)).transpose()?),
             driver,
+            trail: api.trail.clone(),
             credential,
             secret: secret.into(),
             metrics: api.metrics.clone(),
@@ -100,7 +104,7 @@ impl Caller {
         self.read_view(permission, |view, principal| read(view.ledger, principal)).await
     }
 
-    /// For a read that needs more than the ledger: the trail, the gates or the time.
+    /// For a read that needs more than the ledger: the gates, or the time.
     pub(super) async fn read_view<T: Send + 'static>(
         &self,
         permission: Permission,
@@ -123,6 +127,18 @@ impl Caller {
                 read(ledger, ledger.recognize(&credential, permission)?)
             })
             .await
+    }
+
+    /// The grant that has left memory under that name, if the caller may see it. Call when the ledger
+    /// has no such grant, with what it said.
+    pub(super) async fn find_evicted(&self, name: &str, absent: Problem) -> Result<Grant> {
+        if !matches!(absent.code, Code::NotFound | Code::Forbidden) {
+            return Err(absent);
+        }
+        let own = self.read(Permission::ReadGrants, |_, principal| Ok(principal.agent())).await?;
+        let found = self.trail.evicted(vec![EvictedKey::named(name)]).await?.pop();
+        let found = found.filter(|it| own.is_none_or(|own| it.path.contains(&own)));
+        found.map(|it| it.grant).ok_or(absent)
     }
 
     /// An imported key can have any shape, so the caller's own is looked for too.
@@ -203,17 +219,24 @@ impl Caller {
 impl Attempt {
     /// Commits the command, and waits for the gates. The receipt has any secret that it issued.
     pub(super) async fn write(&self, command: Command, wait: Wait) -> Result<Done> {
-        let prefix = command.issues();
-        let request = self.request(command);
-        let done = self.caller.driver.write(
-            request,
-            wait.wait_ms.map(Duration::from_millis),
-            present::done,
-        );
-        let mut done = done.await.map_err(|problem| self.caller.name_supplied_key(problem))?;
+        Ok(self.write_and_show(command, wait, |_| ()).await?.0)
+    }
+
+    /// The same, with what `show` sees once the wait is over.
+    pub(super) async fn write_and_show<T: Send + 'static>(
+        &self,
+        command: Command,
+        wait: Wait,
+        show: impl FnOnce(&Committed<'_>) -> T + Send + 'static,
+    ) -> Result<(Done, T)> {
+        let (prefix, wait) = (command.issues(), wait.wait_ms.map(Duration::from_millis));
+        let present = |committed: Committed<'_>| (show(&committed), present::done(committed));
+        let written = self.caller.driver.write(self.request(command), wait, present).await;
+        let (shown, mut done) = written.map_err(|problem| self.caller.name_supplied_key(problem))?;
         self.caller.metrics.note_write(done.receipt.action.clone());
+        self.caller.trail.name_evicted(&mut done.receipt, std::mem::take(&mut done.evicted)).await;
         done.receipt.key = prefix.map(|prefix| self.secret(prefix, done.nonce, 0));
-        Ok(done)
+        Ok((done, shown))
     }
 
     pub(super) fn request(&self, command: Command) -> Request {

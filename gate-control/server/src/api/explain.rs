@@ -1,10 +1,10 @@
 //! Why gates would refuse a key, from the state that they replicate.
 
+use state::ledger::{Entry, EvictedKey, Ledger};
 use axum::Json;
 use axum::body::Body;
 use driver::View;
 use model::api::{Code, Explanation, KeyQuestion, State};
-use model::problem::Result;
 use state::ledger::{Digest, Grant, Permission};
 use state::plane::GateHealth;
 
@@ -18,15 +18,37 @@ pub(super) async fn explain(caller: Caller, body: Body) -> Answer<Json<Explanati
     let mut digest = Digest::default();
     hex::decode_to_slice(key_sha256, &mut digest.0)
         .map_err(|_| Code::Invalid.because("`key_sha256` must be 64 hexadecimal digits"))?;
-    let explain = move |view: &View<'_>, _| explanation(view, &digest, model.as_deref());
-    Ok(Json(attempt.caller.read_view(Permission::ReadFleet, explain).await?))
+    let caller = attempt.caller;
+    let stops = move |ledger: &Ledger, _| {
+        let grant = ledger.tree().with_digest(&digest).map(|grant| grant.id);
+        let stopped_at = grant.map(|id| ledger.state(id).1.map(|from| from.stopped_at));
+        Ok(stopped_at.map(|at| at.unwrap_or(ledger.meta().fleet_stopped_at)))
+    };
+    let stop = match caller.read(Permission::ReadFleet, stops).await? {
+        Some(revision) => caller.trail.read(move |store| store.entry(revision)).await?,
+        None if let Some(it) = caller.trail.evicted(vec![EvictedKey::Key(digest)]).await?.pop() => {
+            return Ok(Json(Explanation {
+                reason: Some("unknown_key".to_owned()),
+                cause: dropped(it.grant.state()),
+                grant: Some(present::evicted_grant(&it.grant)),
+                gates_without_lease: Vec::new(),
+            }));
+        }
+        None => None,
+    };
+    let explain = move |view: &View<'_>, _| Ok(explanation(view, &digest, model.as_deref(), stop.as_ref()));
+    Ok(Json(caller.read_view(Permission::ReadFleet, explain).await?))
 }
 
-fn explanation(view: &View<'_>, digest: &Digest, model: Option<&str>) -> Result<Explanation> {
+fn dropped(state: State) -> String {
+    format!("Its grant has ended and is {}, so gates have dropped it.", state.as_str())
+}
+
+fn explanation(view: &View<'_>, digest: &Digest, model: Option<&str>, stop: Option<&Entry>) -> Explanation {
     let ledger = view.ledger;
     let grant = ledger.tree().with_digest(digest).filter(|grant| !grant.is_staged());
     let finding = match grant {
-        Some(grant) => refusal(view, grant, model)?,
+        Some(grant) => refusal(view, grant, model, stop),
         None if ledger.tokens().any(|token| token.digest == *digest) => {
             Some(("unknown_key", "This is an access token. Engines take a grant's key.".to_owned()))
         }
@@ -38,7 +60,7 @@ fn explanation(view: &View<'_>, digest: &Digest, model: Option<&str>) -> Result<
     };
     let gates = view.fleet.gates().into_iter();
     let (reason, cause) = finding.unzip();
-    Ok(Explanation {
+    Explanation {
         reason: reason.map(str::to_owned),
         cause: cause.unwrap_or_else(|| "Nothing restricts this key.".to_owned()),
         grant: grant.map(|grant| present::grant(view.ledger, grant)),
@@ -46,7 +68,7 @@ fn explanation(view: &View<'_>, digest: &Digest, model: Option<&str>) -> Result<
             .filter(|it| it.health != GateHealth::Live)
             .map(|it| it.name)
             .collect(),
-    })
+    }
 }
 
 /// A gate's reason, with its cause and its cure.
@@ -54,38 +76,37 @@ fn refusal(
     view: &View<'_>,
     grant: &Grant,
     model: Option<&str>,
-) -> Result<Option<(&'static str, String)>> {
+    stop: Option<&Entry>,
+) -> Option<(&'static str, String)> {
     let (ledger, models) = (view.ledger, &grant.details.models);
     let (state, from) = ledger.state(grant.id);
     if matches!(state, State::Archived | State::Erased) {
-        let cause =
-            format!("Its grant has ended and is {}, so gates have dropped it.", state.as_str());
-        return Ok(Some(("unknown_key", cause)));
+        return Some(("unknown_key", dropped(state)));
     }
     let is_outside = |model| !models.is_empty() && !models.iter().any(|it| it == model);
     if !state.is_denied() && model.is_some_and(is_outside) {
         let cause = format!("{} covers only these models: {}.", grant.name(), models.join(", "));
-        return Ok(Some(("out_of_scope", cause)));
+        return Some(("out_of_scope", cause));
     }
     let Some(from) = from else {
-        let who = author(view, ledger.meta().fleet_stopped_at)?;
+        let who = author(view, stop, ledger.meta().fleet_stopped_at);
         let cause = format!("The whole fleet is paused{who}. `haltgate resume --all` ends that.");
-        return Ok(Some(("paused", cause)));
+        return Some(("paused", cause));
     };
     let name = from.name();
     let cure = match state {
         State::Active => {
             let empty = ledger.tree().ancestors(grant.id).find(|it| it.available() == Some(0));
-            return Ok(empty.map(Grant::name).map(|name| {
+            return empty.map(Grant::name).map(|name| {
                 (
                     "exhausted",
                     format!("{name} has no budget left. `haltgate grant top-up` adds some."),
                 )
-            }));
+            });
         }
         State::AwaitingApproval => {
             let list = format!("`haltgate approval list --grant {name}` shows it");
-            return Ok(Some((state.as_str(), format!("{name} is held for a decision. {list}."))));
+            return Some((state.as_str(), format!("{name} is held for a decision. {list}.")));
         }
         State::Paused => format!("`haltgate resume {name}` ends that"),
         State::ReviewDue => format!("`haltgate grant renew {name}` ends that"),
@@ -93,19 +114,18 @@ fn refusal(
         State::Expired => format!("`haltgate grant extend {name}` gives it a new expiry"),
         _ => "That is final".to_owned(),
     };
-    let who = author(view, from.stopped_at)?;
-    Ok(Some((state.as_str(), format!("{name} is {}{who}. {cure}.", state.as_str()))))
+    let who = author(view, stop, from.stopped_at);
+    Some((state.as_str(), format!("{name} is {}{who}. {cure}.", state.as_str())))
 }
 
 /// The latest restriction need not be the tightest, so it is named for what it was.
-fn author(view: &View<'_>, revision: u64) -> Result<String> {
-    let entry = view.trail.entry(revision)?;
-    let Some((write, entry)) = entry.as_ref().and_then(|it| Some((it.header.write.as_ref()?, it)))
-    else {
-        return Ok(String::new());
+fn author(view: &View<'_>, stop: Option<&Entry>, revision: u64) -> String {
+    let stop = stop.filter(|entry| entry.header.revision == revision);
+    let Some((write, entry)) = stop.and_then(|it| Some((it.header.write.as_ref()?, it))) else {
+        return String::new();
     };
     let reason = entry.note.as_ref().and_then(|note| note.reason.as_ref());
     let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
     let (actor, at) = (present::actor(view.ledger, &entry.header.actor), entry.header.at);
-    Ok(format!(" ({} by {actor} at {at:.0}, receipt {revision}{reason})", write.action))
+    format!(" ({} by {actor} at {at:.0}, receipt {revision}{reason})", write.action)
 }

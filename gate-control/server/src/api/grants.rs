@@ -1,5 +1,8 @@
 //! Creating, reading and changing grants.
 
+use driver::Committed;
+use crate::present::Done;
+use state::ledger::EvictedKey;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
@@ -26,14 +29,18 @@ pub(super) async fn create(
     body: Body,
 ) -> Answer<Response> {
     let (attempt, new) = caller.attempt(Permission::CreateAndEnd, body).await?;
-    let done = attempt.write(Command::Create(new), wait).await?;
-    let (receipt, id) = (done.receipt, done.grant);
-    let show = move |&View { ledger, .. }: &View<'_>| {
-        Ok(id.and_then(|id| ledger.tree().get(id)).map(|grant| present::grant(ledger, grant)))
+    let show = |&Committed { ledger, entry, .. }: &Committed<'_>| {
+        let id = entry.changes.first()?.event.grant()?;
+        Some(ledger.tree().get(id).map(|grant| present::grant(ledger, grant)).ok_or(id))
     };
-    let Ok(Some(grant)) = attempt.caller.driver.read(show).await else {
-        let message = "the grant was created, but cannot be read back; repeat the request under the same idempotency key";
-        return Err(Code::OutcomeUnknown.because(message).into());
+    let (Done { receipt, .. }, grant) = attempt.write_and_show(Command::Create(new), wait, show).await?;
+    let unreadable = || Code::OutcomeUnknown.because("the grant was created, but cannot be read back; repeat the request under the same idempotency key");
+    let grant = match grant.ok_or_else(unreadable)? {
+        Ok(grant) => grant,
+        Err(id) => {
+            let found = attempt.caller.trail.evicted(vec![EvictedKey::Id(id)]).await;
+            present::evicted_grant(&found.ok().and_then(|mut it| it.pop()).ok_or_else(unreadable)?.grant)
+        }
     };
     let created =
         CreatedGrant { key: receipt.key, grant, complete: receipt.complete, receipt: receipt.id };
@@ -41,10 +48,14 @@ pub(super) async fn create(
 }
 
 pub(super) async fn show(caller: Caller, Path(name): Path<String>) -> Answer<Json<types::Grant>> {
+    let named = name.clone();
     let show = move |ledger: &Ledger, principal| {
-        Ok(present::grant(ledger, ledger.find(&principal, &name)?))
+        Ok(present::grant(ledger, ledger.find(&principal, &named)?))
     };
-    Ok(Json(caller.read(Permission::ReadGrants, show).await?))
+    Ok(Json(match caller.read(Permission::ReadGrants, show).await {
+        Ok(grant) => grant,
+        Err(absent) => present::evicted_grant(&caller.find_evicted(&name, absent).await?),
+    }))
 }
 
 pub(super) async fn act(

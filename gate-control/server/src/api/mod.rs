@@ -20,8 +20,8 @@ mod routes;
 mod runs;
 mod scrape;
 mod tokens;
-mod workers;
 
+use crate::trail::Trail;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -39,7 +39,7 @@ use self::http::Refusal;
 use self::import::ImportLock;
 use self::policy::Policies;
 use self::scrape::LastScrape;
-use self::workers::Workers;
+use crate::workers::Workers;
 use crate::metrics::Metrics;
 
 /// Declares what handlers share. Each takes only the parts that it needs, as `State<Part>`.
@@ -60,6 +60,7 @@ macro_rules! shared {
 
 shared! {
     driver: Handle,
+    trail: Trail,
     metrics: Metrics,
     backups: Backups,
     import_lock: ImportLock,
@@ -70,7 +71,7 @@ shared! {
 }
 
 /// Every route but the gates'. A backup of `store` is built at `scratch`.
-pub fn router(driver: Handle, metrics: Metrics, store: Location, scratch: PathBuf) -> Router {
+pub fn router(driver: Handle, trail: Trail, metrics: Metrics, store: Location, scratch: PathBuf) -> Router {
     openapi::router(routes::all())
         .route("/healthz", get(health::alive))
         .route("/readyz", get(health::ready))
@@ -80,6 +81,7 @@ pub fn router(driver: Handle, metrics: Metrics, store: Location, scratch: PathBu
         .method_not_allowed_fallback(async || http::wrong_method())
         .with_state(Api {
             driver,
+            trail,
             metrics,
             backups: Arc::new(Mutex::new((store, scratch))),
             import_lock: ImportLock::default(),

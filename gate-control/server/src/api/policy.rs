@@ -17,7 +17,7 @@ use state::ledger::{Command, Ledger, Permission, PolicyVersion, RulesChange};
 use super::approvals::unreadable;
 use super::caller::{Attempt, Caller};
 use super::http::{Answer, Query};
-use super::workers::Workers;
+use crate::workers::Workers;
 use super::{binding, http};
 use crate::present;
 

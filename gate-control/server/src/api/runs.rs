@@ -20,7 +20,7 @@ use state::ledger::{Approval, ApprovalAction, ApprovalId, Ledger, Permission};
 use super::approvals::advance;
 use super::caller::Caller;
 use super::http::{Answer, Path, Query};
-use super::workers::Workers;
+use crate::workers::Workers;
 use super::{binding, http};
 use crate::present::ShownApproval;
 

@@ -112,7 +112,7 @@ pub(super) fn stopped_actions(ledger: &Ledger, stop: &Entry) -> StoppedActions {
     }
     let events = stop.events();
     let is_fleet_wide = matches!(events[..], [Event::FleetPaused]);
-    let named = HashSet::<_>::from_iter(events.iter().filter_map(|event| event.grant()));
+    let named = HashSet::<_>::from_iter(events.iter().flat_map(|event| event.subjects()));
     for it in earlier {
         let was_claimed = it.claim.is_some_and(|claim| claim.revision < revision);
         let list = match (it.state, it.void_because) {
@@ -126,7 +126,7 @@ pub(super) fn stopped_actions(ledger: &Ledger, stop: &Entry) -> StoppedActions {
             (ApprovalState::Unknown, _) if was_claimed => &mut stopped.under_way,
             _ if was_claimed => &mut stopped.done,
             (_, Some(VoidCause::GrantStopped | VoidCause::KeyRotated))
-                if it.state_at == revision =>
+                if it.state_at == revision || (stop.plan().is_some() && it.state_at > revision) =>
             {
                 &mut stopped.cancelled
             }

@@ -5,17 +5,33 @@ mod receipts;
 
 use model::api as types;
 use model::time::millis;
-use state::ledger::{Actor, Grant, Ledger};
+use state::ledger::{Actor, Grant, GrantId, Ledger};
 use state::plane::{GateHealth, GateStatus};
 
 pub(crate) use self::approvals::{ShownApproval, StoredAction, approval, approval_stats};
 pub use self::receipts::{Done, done, stored_receipt};
 
 pub(crate) fn actor(ledger: &Ledger, actor: &Actor) -> String {
+    actor_named(actor, |id| ledger.name_of(id))
+}
+
+pub(crate) fn actor_named(actor: &Actor, name_of: impl Fn(GrantId) -> String) -> String {
     match actor {
         Actor::System => "system".to_owned(),
         Actor::Token(name) => format!("token:{name}"),
-        Actor::Grant(id) => format!("grant:{}", ledger.name_of(*id)),
+        Actor::Grant(id) => format!("grant:{}", name_of(*id)),
+    }
+}
+
+/// Its ancestors may have left memory too, so nothing is taken from them.
+pub(crate) fn evicted_grant(evicted: &Grant) -> types::Grant {
+    let parent = evicted.details.name.rsplit_once('/').map(|(parent, _)| parent.to_owned());
+    types::Grant {
+        parent: parent.or(evicted.parent.map(|id| format!("id:{id}"))),
+        state: evicted.state(),
+        state_from: None,
+        remaining: evicted.available(),
+        ..grant(&Ledger::default(), evicted)
     }
 }
 

@@ -1,9 +1,8 @@
 //! A write's receipt: its entry, and what gates made of it.
 
-use driver::{Committed, Trail};
+use driver::{Committed, View};
 use model::api::Receipt;
-use model::problem::{Result, refuse};
-use state::ledger::{Digest, Entry, Event, GrantId, Ledger};
+use state::ledger::{Actor, Digest, Entry, Event, GrantId, Ledger, TaskAction};
 use state::plane::ReceiptRecord;
 
 use super::actor;
@@ -15,27 +14,26 @@ pub struct Done {
     pub receipt: Receipt,
     /// From the write's first attempt.
     pub nonce: Digest,
-    /// The grant of its first event.
-    pub grant: Option<GrantId>,
+    /// The grants that it shows by id, since they have left memory.
+    pub(crate) evicted: Vec<GrantId>,
 }
 
 pub fn done(Committed { ledger, entry, record, nonce }: Committed<'_>) -> Done {
-    let grant = entry.changes.first().and_then(|change| change.event.grant());
-    Done { receipt: receipt(ledger, entry, record), nonce, grant }
+    let actor = if let Actor::Grant(id) = entry.header.actor { Some(id) } else { None };
+    let named = record.grants.iter().copied().chain(actor);
+    let evicted = named.filter(|id| ledger.tree().get(*id).is_none()).collect();
+    Done { receipt: receipt(ledger, entry, record), nonce, evicted }
 }
 
-/// A receipt as it now stands. If the control plane stopped while the write was waiting, no
-/// gate's outcome is known, and the receipt stays incomplete.
-pub fn stored_receipt(ledger: &Ledger, trail: Trail<'_>, id: u64) -> Result<Receipt> {
-    let Some(entry) = trail.entry(id)?.filter(|entry| entry.header.write.is_some()) else {
-        refuse!(
-            NotFound,
-            "there is no receipt {id}; a receipt's id is its write's revision in `haltgate audit`"
-        );
-    };
-    let record = trail.receipt(id)?;
-    let record = record.unwrap_or_else(|| ReceiptRecord::draft(ledger, id, &entry.events()));
-    Ok(receipt(ledger, &entry, record))
+/// A write's receipt as it now stands. If its control plane stopped while it was waiting, no gate's
+/// outcome is known, and it is complete once every lease from before it has run out.
+pub fn stored_receipt(view: &View<'_>, entry: &Entry, stored: Option<ReceiptRecord>) -> Done {
+    let (ledger, revision) = (view.ledger, entry.header.revision);
+    let record = stored.or_else(|| view.fleet.unfinished(revision)).unwrap_or_else(|| ReceiptRecord {
+        complete: view.fleet.is_binding(entry),
+        ..ReceiptRecord::draft(ledger, revision, &entry.events())
+    });
+    done(Committed { ledger, entry, record, nonce: Digest::default() })
 }
 
 fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
@@ -51,6 +49,7 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
         version: record.version,
         tokens_spent: record.tokens_spent,
         gates: record.gates,
+        gates_unlisted: record.gates_unlisted,
         actions: entry.is_stop().then(|| stopped_actions(ledger, entry)),
         notice: entry.changes.first().and_then(|first| notice(&first.event)).map(str::to_owned),
         key: None,
@@ -59,16 +58,13 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
 
 /// What a write does not do, though its name may suggest it.
 fn notice(event: &Event) -> Option<&'static str> {
-    match event {
-        Event::Paused { .. }
-        | Event::Revoked { .. }
-        | Event::Completed { .. }
-        | Event::Rotated { .. }
-        | Event::FleetPaused => Some(
+    match (TaskAction::of(event), event) {
+        (Some(TaskAction::Pause | TaskAction::Revoke), _)
+        | (_, Event::Completed { .. } | Event::Rotated { .. } | Event::FleetPaused) => Some(
             "Output that was already delivered is not recalled, and output allowed just before \
              this stop may still be on its way.",
         ),
-        Event::Erased { .. } => Some(
+        (Some(TaskAction::Erase), _) => Some(
             "The text remains in earlier backups and exports, and in any replaced-*.db that a \
              restore left in the data folder. The reason for this erasure is kept.",
         ),

@@ -1,6 +1,8 @@
 //! Which entries of the log are events, and what a receiver is told. It is never told arguments.
 
-use driver::View;
+use driver::Handle;
+use crate::trail::{Names, Trail};
+use state::ledger::{GrantId, Header};
 use jiff::{SignedDuration, Timestamp};
 use model::problem::Result;
 use serde::{Deserialize, Serialize};
@@ -42,29 +44,38 @@ impl Event {
 }
 
 /// Without a cursor in this history, it begins at the latest start.
-pub(super) fn page(view: &View<'_>, after: Option<Cursor>) -> Result<Page> {
-    let meta = view.ledger.meta();
+pub(super) async fn page(driver: &Handle, trail: &Trail, after: Option<Cursor>) -> Result<Page> {
+    let meta = driver.read(|view| Ok(view.ledger.meta().clone())).await?;
     let after = after.filter(|it| it.history == meta.history && it.revision <= meta.revision);
-    let (mut events, mut revision) = (Vec::new(), meta.revision);
-    for sealed in view.trail.page(after.map_or(meta.started_at, |cursor| cursor.revision))? {
-        let (entry, at_hash) = (sealed.open()?, sealed.hash.prefix());
-        revision = sealed.revision;
-        let at = entry.header.at;
-        events.extend(describe(view.ledger, &entry).map(|(index, kind, data)| Event {
-            id: format!("msg_{revision}_{at_hash:016x}_{index}"),
-            body: json!({ "type": kind, "timestamp": at, "data": data }).to_string(),
-            revision,
-            is_stop: kind == STOP,
-            at,
-        }));
-    }
-    events.retain(|event| event.is_worth_sending(view.now));
+    let (after, head) = (after.map_or(meta.started_at, |cursor| cursor.revision), meta.revision);
+    let read = trail.read(move |store| {
+        let known = store.read(after)?.into_iter().filter(|sealed| sealed.revision <= head);
+        known.map(|sealed| Ok((sealed.open()?, sealed.hash.prefix()))).collect()
+    });
+    let entries: Vec<(Entry, u64)> = read.await?;
+    let revision = entries.last().map_or(head, |(entry, _)| entry.header.revision);
+    let stops = entries.iter().map(|(entry, _)| entry).filter(|entry| entry.is_stop());
+    let named = stops.flat_map(|entry| stopped(entry).into_iter().chain(Names::needed_by(entry)));
+    let names = trail.names(driver, named.collect()).await?;
+    let events = driver.read(move |view| {
+        let events = entries.iter().flat_map(|(entry, at_hash)| {
+            let Header { revision, at, .. } = entry.header;
+            describe(view.ledger, &names, entry).map(move |(index, kind, data)| Event {
+                id: format!("msg_{revision}_{at_hash:016x}_{index}"),
+                body: json!({ "type": kind, "timestamp": at, "data": data }).to_string(),
+                revision,
+                is_stop: kind == STOP,
+                at,
+            })
+        });
+        Ok(events.filter(|event| event.is_worth_sending(view.now)).collect())
+    });
     let end = Cursor { history: meta.history, revision };
-    Ok(Page { events, end, has_more: revision < meta.revision })
+    Ok(Page { events: events.await?, end, has_more: revision < head })
 }
 
 /// With the index of the change behind each.
-fn describe(ledger: &Ledger, entry: &Entry) -> impl Iterator<Item = (usize, &'static str, Value)> {
+fn describe(ledger: &Ledger, names: &Names, entry: &Entry) -> impl Iterator<Item = (usize, &'static str, Value)> {
     let approvals = entry.changes.iter().enumerate().filter_map(|(index, change)| {
         let ledger::Event::Approval { approval, step, .. } = &change.event else { return None };
         let kind = match step {
@@ -87,20 +98,24 @@ fn describe(ledger: &Ledger, entry: &Entry) -> impl Iterator<Item = (usize, &'st
     });
     // A withdrawal has a type of its own.
     let is_stop = entry.is_stop() && !entry.events().is_empty();
-    is_stop.then(|| (0, STOP, stop(ledger, entry))).into_iter().chain(approvals)
+    is_stop.then(|| (0, STOP, stop(names, entry))).into_iter().chain(approvals)
 }
 
-fn stop(ledger: &Ledger, entry: &Entry) -> Value {
-    let events = entry.events();
-    let named = Vec::from_iter(events.iter().filter_map(|it| it.grant()).take(NAMED_GRANTS));
+fn stopped(entry: &Entry) -> Vec<GrantId> {
+    entry.events().into_iter().flat_map(ledger::Event::subjects).take(NAMED_GRANTS).collect()
+}
+
+fn stop(names: &Names, entry: &Entry) -> Value {
+    let mut grants = Vec::from_iter(stopped(entry).into_iter().map(|id| names.of(id)));
+    grants.sort();
     // A request is a stop when it repeats a rejected action once too often.
     let action = entry.header.write.as_ref().map(|write| write.action.as_str());
     let action = action.filter(|action| Command::is_stop_named(action)).unwrap_or("pause");
     json!({
         "receipt": entry.header.revision,
         "action": action,
-        "actor": present::actor(ledger, &entry.header.actor),
+        "actor": present::actor_named(&entry.header.actor, |id| names.of(id)),
         "reason": entry.note.as_ref().and_then(|note| note.reason.as_ref()),
-        "grants": ledger.names_of(&named),
+        "grants": grants,
     })
 }

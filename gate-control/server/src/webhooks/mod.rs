@@ -6,6 +6,7 @@
 mod endpoint;
 mod events;
 
+use crate::trail::Trail;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -59,9 +60,9 @@ impl WebhookSender {
         Ok(Self { endpoint, metrics, cursor_file, noted, read_to: noted, stops, approvals })
     }
 
-    pub(crate) async fn run(mut self, driver: Handle) {
+    pub(crate) async fn run(mut self, driver: Handle, trail: Trail) {
         loop {
-            let is_behind = self.stops.len() < BACKLOG && self.read(&driver).await;
+            let is_behind = self.stops.len() < BACKLOG && self.read(&driver, &trail).await;
             let has_tried = self.deliver().await;
             self.metrics.note_backlog(self.stops.len() + self.approvals.len());
             self.note_cursor(has_tried).await;
@@ -76,9 +77,8 @@ impl WebhookSender {
     }
 
     /// Queues one page's events, and says whether the log has more.
-    async fn read(&mut self, driver: &Handle) -> bool {
-        let after = self.read_to;
-        let Ok(page) = driver.read(move |view| events::page(view, after)).await else {
+    async fn read(&mut self, driver: &Handle, trail: &Trail) -> bool {
+        let Ok(page) = events::page(driver, trail, self.read_to).await else {
             return false;
         };
         for event in page.events {

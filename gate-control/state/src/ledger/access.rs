@@ -163,15 +163,11 @@ impl Ledger {
 
     /// The grant with that path or `id:HEX`. An agent learns nothing of what is outside its subtree.
     pub fn find(&self, principal: &Principal, name: &str) -> Result<&Grant> {
-        let found = match name.strip_prefix("id:") {
-            Some(id) => GrantId::try_from(id.to_owned()).ok().and_then(|id| self.tree.get(id)),
-            None => self.tree.named(name),
-        };
-        let found = found.filter(|grant| !grant.is_staged());
+        let found = self.tree.find(name).filter(|grant| !grant.is_staged());
         if let Some(own) = principal.agent() {
             let own_name = self.name_of(own);
             let below = || name.strip_prefix(&own_name).is_some_and(|rest| rest.starts_with('/'));
-            if !found.map_or_else(below, |grant| self.tree.is_within(grant.id, own)) {
+            if !found.map_or_else(below, |grant| self.path_to(grant.id).contains(&own)) {
                 refuse!(Forbidden, "this key reaches only {own_name} and the grants below it");
             }
         }

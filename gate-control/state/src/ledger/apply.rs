@@ -1,14 +1,32 @@
 //! Events become state. Nothing here can fail or refuse, so a replay always reaches the same state.
 
+use super::TaskAction;
 use super::grant::{Ending, Grant, Stage, Usage};
 use super::{Change, Entry, Event, GrantId, Header, Ledger, RowKey, Standing, Token};
 
 const RECENT_STOPS: usize = 100;
 
+/// The write that an entry's events belong to.
+#[derive(Clone, Copy)]
+pub(super) struct Cause {
+    /// For a chunk of a task, that of the entry which began it.
+    revision: u64,
+    /// Whether a task does the rest of it.
+    has_task: bool,
+}
+
+impl Cause {
+    pub(super) fn of(header: &Header) -> Self {
+        Self { revision: header.revision, has_task: false }
+    }
+}
+
 impl Ledger {
     pub fn apply(&mut self, entry: &Entry) {
+        let revision = entry.continues().unwrap_or(entry.header.revision);
+        let cause = Cause { revision, has_task: entry.plan().is_some() };
         for change in &entry.changes {
-            self.apply_change(&entry.header, change);
+            self.apply_change(&entry.header, cause, change);
         }
         self.settle_approvals(entry);
         if entry.is_stop() {
@@ -17,21 +35,23 @@ impl Ledger {
                 .recent_stops
                 .drain(..self.meta.recent_stops.len().saturating_sub(RECENT_STOPS));
         }
-        self.conclude(&entry.header);
+        self.conclude(entry);
     }
 
-    pub(super) fn conclude(&mut self, header: &Header) {
-        self.meta.revision = header.revision;
-        self.update_kept_writes(header);
+    pub(super) fn conclude(&mut self, entry: &Entry) {
+        self.meta.revision = entry.header.revision;
+        self.update_kept_writes(&entry.header);
+        self.index(entry);
+        self.tail.changes += entry.changes.len().max(1);
     }
 
-    pub(super) fn apply_change(&mut self, header: &Header, change: &Change) {
+    pub(super) fn apply_change(&mut self, header: &Header, cause: Cause, change: &Change) {
         let revision = header.revision;
         match change.event {
             Event::Founded { origin, history } => {
                 (self.meta.origin, self.meta.history) = (origin, history)
             }
-            Event::Restored { history } => self.restore(revision, history),
+            Event::Restored { history } => self.restore(revision, cause, history),
             Event::Started { lease_ms } => {
                 (self.meta.lease_ms, self.meta.started_at) = (lease_ms, revision);
                 self.meta.longest_lease_ms = self.meta.longest_lease_ms.max(lease_ms);
@@ -92,6 +112,7 @@ impl Ledger {
                     },
                     ending: None,
                     paused: false,
+                    paused_at: 0,
                     quarantined: false,
                     expires_at,
                     expired: false,
@@ -100,28 +121,32 @@ impl Ledger {
                     approval_holds: 0,
                     budget,
                     usage: Usage::default(),
+                    live_below: 0,
                     metered_at: 0,
                     changed_at: revision,
                     stopped_at: 0,
                 });
+                self.count_live_under(parent, 1);
             }
-            Event::Paused { grant } => self.stop(revision, grant, |it| it.paused = true),
+            Event::Paused { grant } => self.stop(revision, cause, grant, |it| {
+                (it.paused, it.paused_at) = (true, it.paused_at.max(cause.revision));
+            }),
             Event::Resumed { grant } => self.amend(revision, grant, |it| it.paused = false),
-            Event::Revoked { grant } => self.end(revision, grant, Ending::Revoked),
-            Event::Completed { grant } => self.end(revision, grant, Ending::Completed),
-            Event::Rotated { grant, digest, keep_permits } => self.stop(revision, grant, |it| {
+            Event::Revoked { grant } => self.end(revision, cause, grant, Ending::Revoked),
+            Event::Completed { grant } => self.end(revision, cause, grant, Ending::Completed),
+            Event::Rotated { grant, digest, keep_permits } => self.stop(revision, cause, grant, |it| {
                 it.digest = digest;
                 it.generation = it.generation.saturating_add((!keep_permits).into());
             }),
-            Event::Expired { grant } => self.stop(revision, grant, |it| it.expired = true),
+            Event::Expired { grant } => self.stop(revision, cause, grant, |it| it.expired = true),
             Event::Extended { grant, expires_at } => {
                 self.amend(revision, grant, |it| (it.expires_at, it.expired) = (expires_at, false));
             }
-            Event::ReviewDue { grant } => self.stop(revision, grant, |it| it.review_due = true),
+            Event::ReviewDue { grant } => self.stop(revision, cause, grant, |it| it.review_due = true),
             Event::Renewed { grant, review } => {
                 self.amend(revision, grant, |it| (it.review, it.review_due) = (review, false));
             }
-            Event::BudgetSet { grant, budget } => self.set_budget(revision, grant, budget),
+            Event::BudgetSet { grant, budget } => self.set_budget(revision, cause, grant, budget),
             Event::Transferred { grant } => {
                 let details = change.details().cloned().unwrap_or_default();
                 self.amend(revision, grant, |it| it.details.merge(details));
@@ -129,6 +154,11 @@ impl Ledger {
             Event::Released { grant } => self.amend(revision, grant, |it| it.quarantined = false),
             Event::Archived { grant } => self.retire(revision, grant, Stage::Archived),
             Event::Erased { grant } => self.retire(revision, grant, Stage::Erased),
+
+            Event::Evicted { ref grants } => self.apply_eviction(revision, grants),
+
+            Event::TaskBegun { ref plan } => self.begin_task(header, plan),
+            Event::TaskAdvanced { task, done, is_last } => self.advance_task(revision, task, done, is_last),
 
             Event::ImportAccepted { .. } => self.meta.import_accepted = true,
             Event::ImportPublished { grants } => {
@@ -139,7 +169,9 @@ impl Ledger {
             }
             Event::ImportDiscarded { grant } => {
                 self.will_change(RowKey::Grant(grant));
-                self.tree.remove(grant);
+                if let Some(gone) = self.tree.remove(grant) {
+                    self.count_live_under(gone.parent, -gone.live_weight().cast_signed());
+                }
             }
 
             Event::GateEnrolled { gate, ref name, .. } => self.enrol(gate, name, header.at),
@@ -149,8 +181,8 @@ impl Ledger {
             Event::GateLost { gate } => self.set_standing(gate, Standing::Lost, header.at),
             Event::GateClosed { gate } => self.remove_gate(gate, true),
             Event::GateForgotten { gate } => self.remove_gate(gate, false),
-            Event::HoldAbandoned { .. } => {}
-            Event::Accounted { gate, grant, account } => self.account_for(gate, grant, account),
+            Event::GateLapsed { .. } | Event::HoldAbandoned { .. } => {}
+            Event::Accounted { gate, grant, account } => self.apply_accounted(gate, grant, account),
 
             Event::Approval { grant, approval, ref step } => {
                 self.apply_step(header, (grant, approval), step, change.approval_text());
@@ -180,22 +212,36 @@ impl Ledger {
         });
     }
 
-    fn stop(&mut self, revision: u64, id: GrantId, edit: impl FnOnce(&mut Grant)) {
+    fn stop(&mut self, revision: u64, cause: Cause, id: GrantId, edit: impl FnOnce(&mut Grant)) {
         self.amend(revision, id, |grant| {
             let before = (grant.restrictions(), grant.generation);
             edit(grant);
             // What gates cut belongs on the receipt of the stop that did it, not on a repeat's.
             if before != (grant.restrictions(), grant.generation) {
-                grant.stopped_at = revision;
+                grant.stopped_at = cause.revision;
             }
         });
     }
 
-    fn end(&mut self, revision: u64, id: GrantId, ending: Ending) {
-        self.stop(revision, id, |grant| _ = grant.ending.get_or_insert(ending));
+    fn end(&mut self, revision: u64, cause: Cause, id: GrantId, ending: Ending) {
+        if let Some(grant) = self.tree.get(id) {
+            self.count_live_under(grant.parent, -grant.live_weight().cast_signed());
+        }
+        self.stop(revision, cause, id, |grant| _ = grant.ending.get_or_insert(ending));
     }
 
-    fn set_budget(&mut self, revision: u64, id: GrantId, budget: Option<u64>) {
+    /// Adds to the `live_below` of `parent`, and above it as far as a grant that has ended.
+    fn count_live_under(&mut self, mut parent: Option<GrantId>, more: i64) {
+        while let Some(id) = parent.take().filter(|_| more != 0) {
+            self.will_change(RowKey::Grant(id));
+            self.tree.edit(id, |grant| {
+                grant.live_below = grant.live_below.saturating_add_signed(more);
+                parent = grant.parent.filter(|_| grant.ending.is_none());
+            });
+        }
+    }
+
+    fn set_budget(&mut self, revision: u64, cause: Cause, id: GrantId, budget: Option<u64>) {
         let was_metered = self.tree.is_metered(id);
         self.amend(revision, id, |grant| {
             if grant.budget.is_none() {
@@ -203,7 +249,7 @@ impl Ledger {
             }
             grant.budget = budget;
         });
-        if was_metered != self.tree.is_metered(id) {
+        if was_metered != self.tree.is_metered(id) && !cause.has_task {
             let below = self.tree.subtree(id).filter(|grant| grant.is_current());
             for id in below.map(|grant| grant.id).collect::<Vec<_>>() {
                 self.touch(revision, id, |_| {});
@@ -213,23 +259,26 @@ impl Ledger {
 
     fn retire(&mut self, revision: u64, id: GrantId, stage: Stage) {
         self.close_accounts_of(id);
-        self.amend(revision, id, |grant| {
-            grant.stage = stage;
-            if stage == Stage::Erased {
-                grant.details = Default::default();
-            }
-        });
+        self.amend(revision, id, |grant| grant.stage = stage);
+        if stage == Stage::Erased {
+            self.tree.erase_text(id);
+        }
     }
 
-    fn restore(&mut self, revision: u64, history: u64) {
+    fn restore(&mut self, revision: u64, cause: Cause, history: u64) {
         self.meta.history = history;
+        // It would lift the quarantine that begins here.
+        let releases = self.tasks.values().filter(|it| it.plan.action == TaskAction::Release);
+        for task in Vec::from_iter(releases.map(|it| it.revision)) {
+            self.advance_task(revision, task, 0, true);
+        }
         for gate in self.gates.keys().copied().collect::<Vec<_>>() {
             self.remove_gate(gate, false);
         }
         let exposed = self.tree.iter().filter(|grant| grant.ending.is_none());
         let exposed = exposed.filter(|grant| grant.is_current() || grant.is_staged());
         for id in exposed.map(|grant| grant.id).collect::<Vec<_>>() {
-            self.stop(revision, id, |grant| grant.quarantined = true);
+            self.stop(revision, cause, id, |grant| grant.quarantined = true);
         }
     }
 }

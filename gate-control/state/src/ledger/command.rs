@@ -127,6 +127,11 @@ impl Ledger {
         }
         let mut note = command.note()?;
         let changes = self.decide(&principal, command, request.fresh_digest, now)?;
+        let top = match command {
+            Command::Act { name, .. } => self.tree.find(name).map(|grant| grant.id),
+            _ => None,
+        };
+        let changes = self.bounded(changes, top);
         let pauses = |change: &Change| matches!(change.event, Event::Paused { .. });
         if matches!(command, Command::Ask(_)) && changes.iter().any(pauses) {
             let reason = "it kept asking for an action that a person had rejected";

@@ -1,5 +1,6 @@
 //! Decides whether a grant may be created. A child is never wider than its ancestors.
 
+use super::apply::Cause;
 use jiff::Timestamp;
 use model::api::{Code, ImportRow, NewGrant, Problem, State};
 use model::problem::{Result, refuse};
@@ -26,12 +27,13 @@ impl Ledger {
             let change = self.create(&principal, grant, *digest, true, now);
             let change =
                 change.map_err(|problem| problem.code.because(format!("row {row}: {problem}")))?;
-            self.apply_change(&header, &change);
+            self.apply_change(&header, Cause::of(&header), &change);
             changes.push(change);
             Ok(())
         });
-        self.conclude(&header);
-        Ok((Entry { header, changes, note: None }, outcome.err()))
+        let entry = Entry { header, changes, note: None };
+        self.conclude(&entry);
+        Ok((entry, outcome.err()))
     }
 
     pub(super) fn create(
@@ -160,8 +162,8 @@ impl Ledger {
         limits::DEPTH
             .check("the depth of delegation", self.tree.ancestors(parent.id).count() + 1)?;
         limits::CHILDREN.check("the number of children", self.tree.live_children(parent.id) + 1)?;
-        limits::TREE_GRANTS
-            .check("the number of grants in this tree", self.tree.tree_size(parent.root) + 1)
+        let live = self.tree.get(parent.root).map_or(0, |root| root.live_below);
+        limits::TREE_GRANTS.check("the number of grants in this tree", live + 1)
     }
 
     fn digest_for(&self, principal: &Principal, new: &NewGrant, fresh: Digest) -> Result<Digest> {

@@ -3,6 +3,8 @@
 //! Events hold no text about a grant. That travels beside them, in [`Text`] and [`Note`], so that
 //! it can be erased without breaking the hash chain.
 
+use std::sync::Arc;
+use super::{TaskAction, TaskPlan};
 use jiff::{SignedDuration, Timestamp};
 use model::api::{Case, Labels, Role};
 use model::ruling::Language;
@@ -114,7 +116,8 @@ pub struct Review {
     pub every: SignedDuration,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Event {
     Founded {
         origin: u64,
@@ -199,6 +202,22 @@ pub enum Event {
         grant: GrantId,
     },
 
+    /// They have ended, and leave the memory of gates and of the control plane. Children come first.
+    Evicted {
+        grants: Vec<GrantId>,
+    },
+
+    /// The rest of this write is applied by later entries.
+    TaskBegun {
+        plan: Arc<TaskPlan>,
+    },
+    /// The first event of each of those. `task` is the write's revision.
+    TaskAdvanced {
+        task: u64,
+        done: usize,
+        is_last: bool,
+    },
+
     /// The point of no return: every staged grant will be published.
     ImportAccepted {
         grants: u64,
@@ -219,6 +238,11 @@ pub enum Event {
         /// The gate's own count of its streams, or 0 if it keeps none.
         stream: u64,
     },
+    /// The replica that enrolled its stream has seen the last lease that it granted run out. That
+    /// stream gets no other until it is enrolled again.
+    GateLapsed {
+        gate: GateId,
+    },
     GateStruckOff {
         gate: GateId,
     },
@@ -237,7 +261,7 @@ pub enum Event {
     HoldAbandoned {
         operation: u64,
     },
-    /// A loan or a report, as cumulative counts.
+    /// A loan or a report, as cumulative counts. Only a log from store format 1 has these.
     Accounted {
         gate: GateId,
         grant: GrantId,
@@ -263,7 +287,44 @@ pub enum Event {
     },
 }
 
+impl Entry {
+    /// The revision of the write that this entry is a chunk of.
+    pub fn continues(&self) -> Option<u64> {
+        match self.changes.first()?.event {
+            Event::TaskAdvanced { task, .. } => Some(task),
+            _ => None,
+        }
+    }
+
+    /// The task that it begins.
+    pub fn plan(&self) -> Option<&TaskPlan> {
+        match &self.changes.last()?.event {
+            Event::TaskBegun { plan } => Some(plan),
+            _ => None,
+        }
+    }
+}
+
 impl Event {
+    /// As the audit trail spells it.
+    pub fn kind(&self) -> &'static str {
+        self.into()
+    }
+
+    /// The grants whose erasure also erases the note of an entry with this event. An erasure's own
+    /// note is kept.
+    pub fn subjects(&self) -> impl Iterator<Item = GrantId> {
+        let listed = match self {
+            Self::TaskBegun { plan }
+                if !matches!(plan.action, TaskAction::Erase | TaskAction::Meter) =>
+            {
+                &plan.grants[..]
+            }
+            _ => &[],
+        };
+        self.grant().into_iter().chain(listed.iter().copied())
+    }
+
     pub fn approval(&self) -> Option<ApprovalId> {
         if let Self::Approval { approval, .. } = *self { Some(approval) } else { None }
     }

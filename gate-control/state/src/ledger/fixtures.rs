@@ -61,6 +61,7 @@ pub fn assert_same(one: &Ledger, other: &Ledger) {
     assert_eq!((&one.tokens, &one.gates), (&other.tokens, &other.gates));
     assert_eq!((&one.accounts, &one.slices), (&other.accounts, &other.slices));
     assert_eq!((&one.approvals, &one.rules), (&other.approvals, &other.rules));
+    assert_eq!(one.tasks, other.tasks);
     assert_eq!((&one.writes, &one.claimed), (&other.writes, &other.claimed));
 }
 
@@ -68,7 +69,7 @@ pub fn assert_same(one: &Ledger, other: &Ledger) {
 pub fn ask(grant: &str, tool: &str, call_id: &str) -> Request {
     let fingerprints = [Digest::of(tool); 2];
     let (json, call_id) = ("{}".into(), call_id.into());
-    let asking = ApprovalRequest {
+    let asking = ApprovalRequest { claims: false,
         text: RequestText { tool: tool.into(), call_id, json, fingerprints, ..Default::default() },
         digest: Digest::of(tool),
         process: None,

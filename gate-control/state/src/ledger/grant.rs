@@ -1,5 +1,6 @@
-//! One grant's own state. What it inherits is worked out from its lineage.
+//! One grant's own state. What it inherits is worked out from its ancestors.
 
+use super::Event;
 use gate_protocol::restriction;
 use jiff::Timestamp;
 use model::api::State;
@@ -21,6 +22,8 @@ pub struct Grant {
     pub stage: Stage,
     pub ending: Option<Ending>,
     pub paused: bool,
+    /// The revision of the last write that paused it, even if it was paused already.
+    pub paused_at: u64,
     pub quarantined: bool,
     pub expires_at: Option<Timestamp>,
     pub expired: bool,
@@ -30,6 +33,8 @@ pub struct Grant {
     pub approval_holds: u32,
     pub budget: Option<u64>,
     pub usage: Usage,
+    /// The grants below it that have not ended, unless with it. A load counts them again.
+    pub live_below: u64,
     /// The revision at which it went from no budget to one, or 0.
     pub metered_at: u64,
     /// The revision of the last change that gates must hear of.
@@ -115,6 +120,19 @@ impl Grant {
         let review = self.review.filter(|_| !self.review_due).map(|review| review.at);
         let running = self.is_current() && self.ending.is_none();
         expiry.into_iter().chain(review).min().filter(|_| running)
+    }
+
+    pub(super) fn due(&self, now: Timestamp) -> impl Iterator<Item = Event> + use<> {
+        let (grant, is_timed) = (self.id, self.next_due().is_some());
+        let expires = is_timed && !self.expired && self.expires_at.is_some_and(|at| at <= now);
+        let lapses = is_timed && !self.review_due && self.review.is_some_and(|it| it.at <= now);
+        let events = [(expires, Event::Expired { grant }), (lapses, Event::ReviewDue { grant })];
+        events.into_iter().filter_map(|(is_due, event)| is_due.then_some(event))
+    }
+
+    /// What it adds to the `live_below` of its parent.
+    pub(super) fn live_weight(&self) -> u64 {
+        if self.ending.is_none() { 1 + self.live_below } else { 0 }
     }
 
     /// What its own budget still allows: the free tokens, and those that can be recalled.

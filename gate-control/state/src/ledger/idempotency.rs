@@ -1,7 +1,8 @@
 //! The idempotency keys of earlier writes.
 //!
-//! A key is kept for a stated time, whatever anyone writes meanwhile: a caller that has too many is
-//! refused. The time is that of the log's entries, so a replay forgets the same keys.
+//! A key is kept for a stated time, whatever other callers write meanwhile. A token that has too many
+//! is refused. A tree loses its own oldest instead, since none of an agent's writes can take effect
+//! twice. The time is that of the log's entries, so a replay forgets the same keys.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -12,7 +13,7 @@ use model::problem::{Result, refuse};
 use super::{Actor, Digest, Header, Idempotency, Ledger, Request, Row, RowKey};
 
 /// When all trees together are at their limit, each may still hold an even share, or this many.
-const ASSURED_TREE_KEYS: u64 = 256;
+const ASSURED_TREE_KEYS: usize = 256;
 /// This many of the newest in each pool are kept past their time.
 const ALWAYS_KEPT: usize = 100_000;
 /// More than an entry adds, so that a pool shrinks, and few enough to delay nothing.
@@ -25,7 +26,7 @@ pub(super) struct KeptWrites {
     by_key: HashMap<Digest, u64>,
     /// For each [`Pool`], the times and revisions of its keys.
     pools: [BTreeSet<(Timestamp, u64)>; 2],
-    counts: HashMap<Actor, u64>,
+    by_caller: HashMap<Actor, BTreeSet<(Timestamp, u64)>>,
 }
 
 /// Who used a key, and when.
@@ -48,7 +49,6 @@ impl Pool {
         if matches!(caller, Actor::Grant(_)) { Self::Agents } else { Self::Tokens }
     }
 
-    /// Agents write far more, and none of their writes can take effect twice.
     fn kept_for(self) -> SignedDuration {
         SignedDuration::from_mins(if self == Self::Agents { 10 } else { 24 * 60 })
     }
@@ -89,15 +89,23 @@ impl Ledger {
     /// Keeps the entry's key, and forgets a few that are past their time.
     pub(super) fn update_kept_writes(&mut self, header: &Header) {
         if let Some(idempotency) = header.write.as_ref().and_then(|write| write.idempotency) {
-            let stamp = Stamp { caller: self.caller_of(&header.actor), at: header.at };
+            let caller = self.caller_of(&header.actor);
             self.will_change(RowKey::Write(header.revision));
+            let stamp = Stamp { caller: caller.clone(), at: header.at };
             self.writes.insert(header.revision, idempotency, Some(stamp));
+            for _ in 0..FORGOTTEN_PER_ENTRY {
+                self.forget_write(self.writes.past_share(&caller));
+            }
         }
         for pool in [[Pool::Tokens, Pool::Agents]; FORGOTTEN_PER_ENTRY].into_iter().flatten() {
-            if let Some(revision) = self.writes.surplus(pool, header.at) {
-                self.will_change(RowKey::Write(revision));
-                self.writes.remove(revision);
-            }
+            self.forget_write(self.writes.surplus(pool, header.at));
+        }
+    }
+
+    fn forget_write(&mut self, revision: Option<u64>) {
+        if let Some(revision) = revision {
+            self.will_change(RowKey::Write(revision));
+            self.writes.remove(revision);
         }
     }
 
@@ -127,7 +135,7 @@ impl KeptWrites {
         *latest = revision.max(*latest);
         if let Some(Stamp { caller, at }) = &stamp {
             self.pools[Pool::of(caller) as usize].insert((*at, revision));
-            *self.counts.entry(caller.clone()).or_default() += 1;
+            self.by_caller.entry(caller.clone()).or_default().insert((*at, revision));
         }
         self.by_revision.insert(revision, (idempotency, stamp));
     }
@@ -139,30 +147,33 @@ impl KeptWrites {
         }
         if let Some(Stamp { caller, at }) = stamp {
             self.pools[Pool::of(&caller) as usize].remove(&(at, revision));
-            let left = self.counts.remove(&caller).unwrap_or(0).saturating_sub(1);
-            self.counts.extend((left > 0).then_some((caller, left)));
+            let mut left = self.by_caller.remove(&caller).unwrap_or_default();
+            left.remove(&(at, revision));
+            self.by_caller.extend((!left.is_empty()).then_some((caller, left)));
         }
     }
 
-    /// Refuses a caller that is at `times` a limit.
+    /// Refuses a token that is at `times` its limit, unless its entry will forget a key.
     fn check_room(&self, caller: &Actor, times: u64, now: Timestamp) -> Result<()> {
-        let (pool, own) = (Pool::of(caller), self.counts.get(caller).copied().unwrap_or(0));
-        let all = self.pools[pool as usize].len() as u64;
-        let share = AGENT_IDEMPOTENCY_KEYS.max / self.counts.len().max(1) as u64;
-        let limit = match pool {
-            // Its entry will forget a key, so the pool does not grow.
-            _ if self.surplus(pool, now).is_some() => return Ok(()),
-            Pool::Tokens if own >= times * TOKEN_IDEMPOTENCY_KEYS.max => TOKEN_IDEMPOTENCY_KEYS,
-            Pool::Agents if own >= times * TREE_IDEMPOTENCY_KEYS.max => TREE_IDEMPOTENCY_KEYS,
-            Pool::Agents
-                if own >= share.max(ASSURED_TREE_KEYS)
-                    && all >= times * AGENT_IDEMPOTENCY_KEYS.max =>
-            {
-                AGENT_IDEMPOTENCY_KEYS
-            }
-            _ => return Ok(()),
-        };
-        Err(limit.reached("the number of idempotency keys that are kept"))
+        let own = self.by_caller.get(caller).map_or(0, BTreeSet::len) as u64;
+        if Pool::of(caller) == Pool::Tokens
+            && own >= times * TOKEN_IDEMPOTENCY_KEYS.max
+            && self.surplus(Pool::Tokens, now).is_none()
+        {
+            return Err(TOKEN_IDEMPOTENCY_KEYS.reached("the number of idempotency keys that are kept"));
+        }
+        Ok(())
+    }
+
+    /// A tree's oldest key, if it has more than its share.
+    fn past_share(&self, caller: &Actor) -> Option<u64> {
+        let own = self.by_caller.get(caller).filter(|_| Pool::of(caller) == Pool::Agents)?;
+        let mut share = TREE_IDEMPOTENCY_KEYS.count();
+        if self.pools[Pool::Agents as usize].len() > AGENT_IDEMPOTENCY_KEYS.count() {
+            let even = AGENT_IDEMPOTENCY_KEYS.count() / self.by_caller.len();
+            share = share.min(even.max(ASSURED_TREE_KEYS));
+        }
+        own.first().filter(|_| own.len() > share).map(|(_, revision)| *revision)
     }
 
     /// The pool's oldest key, if that may be forgotten.
@@ -251,30 +262,35 @@ mod tests {
     }
 
     #[test]
-    fn a_caller_with_too_many_keys_is_refused_until_their_time_is_up_and_can_still_stop() {
+    fn a_tree_with_too_many_keys_loses_its_own_oldest_and_no_other() {
         const FIRST: u64 = 1000;
         let (mut ledger, most) = (ledger(), TREE_IDEMPOTENCY_KEYS.max);
+        let is_kept = |ledger: &Ledger, number| ledger.earlier_write(Some(key(number))) != Ok(None);
+        run(&mut ledger, &delegate("c", 1)).unwrap();
         fill(&mut ledger, "a", FIRST, most);
 
-        let refusal = run(&mut ledger, &delegate("a/sub", 1)).unwrap_err();
-        assert!(refusal.code == Code::Busy && refusal.message.contains(TREE_IDEMPOTENCY_KEYS.name));
         run(&mut ledger, &delegate("b", 2)).unwrap();
-        run(&mut ledger, &end_sub(3)).unwrap();
-        assert!(ledger.earlier_write(Some(key(3))).unwrap().is_some());
+        assert!(is_kept(&ledger, FIRST));
+        ledger.execute(&delegate("a/sub", 3), START + SignedDuration::from_secs(1)).unwrap();
+        let kept = [FIRST, FIRST + 1, 1, 2, 3].map(|number| is_kept(&ledger, number));
+        assert_eq!(kept, [false, true, true, true, true]);
 
-        fill(&mut ledger, "a", FIRST + most, most);
-        run(&mut ledger, &end_sub(4)).unwrap();
-        assert_eq!(ledger.earlier_write(Some(key(4))), Ok(None));
-        run(&mut ledger, &delegate("c", 5)).unwrap();
-        fill(&mut ledger, "b", FIRST + 2 * most, most / 2);
-        run(&mut ledger, &delegate("b", 8)).unwrap();
-        fill(&mut ledger, "b", FIRST + 3 * most, most / 4);
-        let refusal = run(&mut ledger, &delegate("b", 6)).unwrap_err();
-        assert!(refusal.message.contains(AGENT_IDEMPOTENCY_KEYS.name), "{refusal}");
+        let (time_up, before) = (START + Pool::Agents.kept_for(), ledger.writes.by_key.len());
+        ledger.execute(&delegate("b", 4), time_up + SignedDuration::from_secs(1)).unwrap();
+        assert!(ledger.writes.by_key.len() < before);
+    }
 
-        let (time_up, kept) = (START + Pool::Agents.kept_for(), ledger.writes.by_key.len());
-        assert!(ledger.execute(&delegate("a", 7), time_up).is_err());
-        ledger.execute(&delegate("a", 7), time_up + SignedDuration::from_secs(1)).unwrap();
-        assert!(ledger.writes.by_key.len() < kept);
+    #[test]
+    fn a_token_with_too_many_keys_is_refused_and_can_still_stop() {
+        let mut ledger = ledger();
+        let stamp = Stamp { caller: Actor::Token("admin".to_owned()), at: START };
+        for number in 1000..1000 + TOKEN_IDEMPOTENCY_KEYS.max {
+            ledger.writes.insert(number, key(number), Some(stamp.clone()));
+        }
+
+        let refusal = run(&mut ledger, &keyed(1, create("d", None))).unwrap_err();
+        assert!(refusal.code == Code::Busy && refusal.message.contains(TOKEN_IDEMPOTENCY_KEYS.name));
+        run(&mut ledger, &keyed(2, act("b", Action::Pause, ActionRequest::default()))).unwrap();
+        assert!(ledger.earlier_write(Some(key(2))).unwrap().is_some());
     }
 }

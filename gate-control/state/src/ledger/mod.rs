@@ -7,8 +7,11 @@ mod apply;
 mod approvals;
 mod change;
 mod command;
+mod commit;
 mod create;
+mod derived;
 mod entry;
+mod eviction;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
 mod grant;
@@ -17,10 +20,13 @@ mod rules;
 mod selector;
 mod snapshot;
 mod stops;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod tree;
 
+use model::limits;
+use self::snapshot::Tail;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
@@ -35,14 +41,18 @@ pub use self::approvals::{
 };
 use self::approvals::{ApprovalIndex, ClaimedCalls};
 pub use self::command::{Command, Decision, Request};
+pub use self::commit::{AccountBatch, Commit, ModelUsage, Reading, Tokens};
+pub use self::derived::{Derived, TrailKey, UsageKey};
 pub use self::entry::*;
+pub use self::eviction::{EvictedGrant, EvictedKey};
 pub use self::grant::{Ending, Grant, Stage, Usage};
 use self::idempotency::KeptWrites;
 pub use self::idempotency::Stamp;
 use self::rules::Rules;
 pub use self::rules::{PolicyVersion, RulesChange};
 pub use self::selector::Selector;
-pub use self::snapshot::{Row, RowKey};
+pub use self::snapshot::{Row, RowKey, Snapshot};
+pub use self::tasks::{Task, TaskAction, TaskPlan};
 use self::tree::Tree;
 
 #[derive(Debug, Default)]
@@ -51,17 +61,38 @@ pub struct Ledger {
     tree: Tree,
     tokens: BTreeMap<String, Token>,
     gates: BTreeMap<GateId, Gate>,
-    accounts: BTreeMap<(GateId, GrantId), Account>,
+    accounts: BTreeMap<(GrantId, GateId), Reading>,
     /// The accounts that have tokens out.
     slices: BTreeSet<(GateId, GrantId)>,
     approvals: ApprovalIndex,
     claimed: ClaimedCalls,
     rules: Rules,
     writes: KeptWrites,
+    tasks: BTreeMap<u64, Task>,
+    pub bounds: Bounds,
+    /// The evicted grants that are in memory while one write is decided.
+    loaded: Vec<EvictedGrant>,
     /// What the next snapshot must write.
     dirty: BTreeSet<RowKey>,
+    derived: Derived,
+    /// The work that a replay would have to do since the last snapshot.
+    tail: Tail,
     /// During an attempt, each row that has changed, as it was before.
     undo: Option<BTreeMap<RowKey, Option<Row>>>,
+}
+
+/// How much one entry does, and how much memory keeps. They bear on decisions, and on no replay.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// The most grants that one entry changes. Gates apply that many between two heartbeats.
+    pub chunk: usize,
+    pub kept_ended: usize,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { chunk: 256, kept_ended: limits::KEPT_ENDED_GRANTS.count() }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -84,6 +115,11 @@ pub struct Meta {
     pub decided_at: u64,
     pub rules_changed_at: u64,
     pub grants_created: u64,
+    /// The number of the last batch of accounts.
+    pub batches: u64,
+    /// The revisions of the latest eviction, and of the last entry of the latest task to end.
+    pub evicted_at: u64,
+    pub task_ended_at: u64,
 }
 
 impl Ledger {
@@ -136,18 +172,25 @@ impl Ledger {
         grant.into_iter().chain(self.approvals.timers().next().map(|(due, _)| due)).min()
     }
 
-    /// Every expiry, review and escalation that has fallen due.
+    /// What has fallen due: every escalation, and a chunk of expiries and reviews.
     pub fn due(&self, now: Timestamp) -> Vec<Change> {
-        let mut changes = Vec::from_iter(self.approvals_due(now));
-        for (_, grant) in self.tree.timers().take_while(|(due, _)| *due <= now) {
-            if !grant.expired && grant.expires_at.is_some_and(|at| at <= now) {
-                changes.push(Event::Expired { grant: grant.id }.into());
-            }
-            if !grant.review_due && grant.review.is_some_and(|review| review.at <= now) {
-                changes.push(Event::ReviewDue { grant: grant.id }.into());
-            }
-        }
-        changes
+        let timers = self.tree.timers().take_while(|(due, _)| *due <= now).take(self.bounds.chunk);
+        let grants = timers.flat_map(|(_, grant)| grant.due(now)).map(Change::from);
+        self.approvals_due(now).chain(grants).collect()
+    }
+
+    /// The part of that on which a write's decision can rest, however much else is due.
+    pub(crate) fn due_before(&self, request: &Request, now: Timestamp) -> Vec<Change> {
+        let named = match &request.command {
+            Command::Act { name, .. } => Some(name.as_str()),
+            Command::Create(new) => new.name.rsplit_once('/').map(|it| it.0).or(new.parent.as_deref()),
+            _ => None,
+        };
+        let own = self.tree.with_digest(&request.credential);
+        let grants = own.into_iter().chain(named.and_then(|name| self.tree.find(name)));
+        let above = grants.flat_map(|it| self.tree.ancestors(it.id)).map(|it| (it.id, it));
+        let grants = BTreeMap::from_iter(above).into_values().flat_map(|grant| grant.due(now));
+        self.approvals_due(now).chain(grants.map(Change::from)).collect()
     }
 
     /// Applies changes that the control plane makes of its own accord.

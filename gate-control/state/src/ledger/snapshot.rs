@@ -1,6 +1,7 @@
 //! The ledger as rows. A snapshot rewrites only the rows that changed since the last, so it is
 //! quick however large the ledger is, and a start replays only the log's tail.
 
+use super::{Derived, Reading, Task, Tree, Usage};
 use std::collections::HashMap;
 use std::fmt;
 
@@ -11,13 +12,37 @@ use super::{
     Ledger, Meta, PolicyVersion, Stage, Stamp, Token,
 };
 
+/// Replaying an event takes about as long as this many readings.
+const READINGS_PER_CHANGE: usize = 16;
+/// Writing a row, likewise.
+const READINGS_PER_ROW: usize = 8;
+
+/// What has changed since the last snapshot.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    /// `None` deletes a row. There is always one for [`RowKey::Meta`].
+    pub rows: Vec<(RowKey, Option<Row>)>,
+    pub derived: Derived,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Tail {
+    pub(super) changes: usize,
+    pub(super) readings: usize,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Row {
     Meta(Meta),
     Grant(Box<Grant>),
     Token(Token),
     Gate(Gate),
+    /// How store format 1 kept an account.
     Account(GateId, GrantId, Account),
+    Reading(Reading),
+    /// It overrides the usage in the grant's own row, which spending then need not rewrite.
+    Usage(GrantId, Usage),
+    Task(Task),
     Write(u64, Idempotency),
     StampedWrite(u64, Idempotency, Stamp),
     Approval(Box<Approval>),
@@ -33,6 +58,8 @@ pub enum RowKey {
     Token(String),
     Gate(GateId),
     Account(GateId, GrantId),
+    Usage(GrantId),
+    Task(u64),
     Write(u64),
     Approval(ApprovalId),
     Claims(ClaimsPage),
@@ -48,6 +75,8 @@ impl fmt::Display for RowKey {
             Self::Token(name) => write!(f, "token/{name}"),
             Self::Gate(id) => write!(f, "gate/{id}"),
             Self::Account(gate, grant) => write!(f, "account/{gate}/{grant}"),
+            Self::Usage(id) => write!(f, "usage/{id}"),
+            Self::Task(revision) => write!(f, "task/{revision:016x}"),
             Self::Write(revision) => write!(f, "write/{revision:016x}"),
             Self::Approval(id) => write!(f, "approval/{id}"),
             Self::Claims(page) => write!(f, "claims/{}/{:08x}", page.grant, page.number),
@@ -59,17 +88,22 @@ impl fmt::Display for RowKey {
 
 impl Ledger {
     pub fn from_rows(rows: Vec<Row>, mut details: HashMap<GrantId, Details>) -> Self {
-        let mut ledger = Self::default();
-        for mut row in rows {
-            if let Row::Grant(grant) = &mut row {
-                grant.details = details.remove(&grant.id).unwrap_or_default();
+        let (mut grants, mut others) = (Vec::with_capacity(details.len()), Vec::new());
+        for row in rows {
+            match row {
+                Row::Grant(grant) => {
+                    let details = details.remove(&grant.id).unwrap_or_default();
+                    grants.push(Grant { details, ..*grant });
+                }
+                other => others.push(other),
             }
-            ledger.put(row);
         }
+        let mut ledger = Self { tree: Tree::of(grants), ..Self::default() };
+        others.into_iter().for_each(|row| ledger.put(row));
         ledger
     }
 
-    /// Every row, with its text. Serializing a row leaves that out.
+    /// Enough rows to make the ledger again, with their text. Serializing a row leaves that out.
     pub fn rows(&self) -> impl Iterator<Item = Row> {
         self.keyed_rows().map(|(_, row)| row)
     }
@@ -79,7 +113,8 @@ impl Ledger {
             .chain(self.tree.iter().map(|grant| RowKey::Grant(grant.id)))
             .chain(self.tokens.keys().cloned().map(RowKey::Token))
             .chain(self.gates.keys().copied().map(RowKey::Gate))
-            .chain(self.accounts.keys().map(|&(gate, grant)| RowKey::Account(gate, grant)))
+            .chain(self.accounts.keys().map(|&(grant, gate)| RowKey::Account(gate, grant)))
+.chain(self.tasks.keys().copied().map(RowKey::Task))
             .chain(self.writes.revisions().map(RowKey::Write))
             .chain(self.approvals.iter().map(|approval| RowKey::Approval(approval.id)))
             .chain(self.claimed.pages().map(RowKey::Claims))
@@ -98,14 +133,30 @@ impl Ledger {
         grant.map(|grant| grant.id).or_else(asker)
     }
 
-    pub fn dirty_rows(&self) -> usize {
-        self.dirty.len()
+    /// How many events a start would replay.
+    pub fn unsaved_changes(&self) -> usize {
+        self.tail.changes
     }
 
-    /// The rows that changed since the last call. `None` deletes one.
-    pub fn take_dirty_rows(&mut self) -> Vec<(RowKey, Option<Row>)> {
-        let keys = std::mem::take(&mut self.dirty).into_iter().chain([RowKey::Meta]);
-        keys.map(|key| (key.clone(), self.row(key))).collect()
+    /// Whether a start would replay that many events, or their worth in readings, and a snapshot would
+    /// cost less than that. So busy accounts are written seldom, however many entries go by.
+    pub fn is_snapshot_due(&self, changes: usize) -> bool {
+        let replay = self.tail.changes * READINGS_PER_CHANGE + self.tail.readings;
+        replay >= (changes * READINGS_PER_CHANGE).max(self.dirty.len() * READINGS_PER_ROW)
+    }
+
+    /// Takes all that has changed since the last call, or the rows that the ledger was made from.
+    pub fn take_snapshot(&mut self) -> Snapshot {
+        self.dirty.insert(RowKey::Meta);
+        let keys = std::mem::take(&mut self.dirty).into_iter();
+        let rows = keys.map(|key| (key.clone(), self.row(key))).collect();
+        Snapshot { rows, derived: self.take_derived() }
+    }
+
+    /// For a store whose snapshots hold every row, or are made elsewhere.
+    pub fn take_derived(&mut self) -> Derived {
+        (self.dirty, self.tail) = Default::default();
+        std::mem::take(&mut self.derived)
     }
 
     /// From here, changes can be rolled back, for an append that another replica may win.
@@ -141,7 +192,10 @@ impl Ledger {
             Row::Grant(grant) => self.tree.insert(*grant),
             Row::Token(token) => _ = self.tokens.insert(token.name.clone(), token),
             Row::Gate(gate) => _ = self.gates.insert(gate.id, gate),
-            Row::Account(gate, grant, account) => self.file(gate, grant, Some(account)),
+            Row::Account(gate, grant, account) => self.file(Reading::unnamed(gate, grant, account)),
+            Row::Reading(reading) => self.file(reading),
+            Row::Usage(id, usage) => self.tree.usage_mut(id).into_iter().for_each(|it| *it = usage),
+            Row::Task(task) => _ = self.tasks.insert(task.revision, task),
             Row::Write(revision, key) => self.writes.insert(revision, key, None),
             Row::StampedWrite(revision, key, stamp) => {
                 self.writes.insert(revision, key, Some(stamp))
@@ -159,7 +213,9 @@ impl Ledger {
             RowKey::Grant(id) => _ = self.tree.remove(*id),
             RowKey::Token(name) => _ = self.tokens.remove(name),
             RowKey::Gate(id) => _ = self.gates.remove(id),
-            RowKey::Account(gate, grant) => self.file(*gate, *grant, None),
+            RowKey::Account(gate, grant) => self.unfile(*gate, *grant),
+            RowKey::Usage(id) => self.put(Row::Usage(*id, Usage::default())),
+            RowKey::Task(revision) => _ = self.tasks.remove(revision),
             RowKey::Write(revision) => self.writes.remove(*revision),
             RowKey::Approval(id) => _ = self.approvals.remove(*id),
             RowKey::Claims(page) => _ = self.claimed.remove(*page),
@@ -174,9 +230,9 @@ impl Ledger {
             RowKey::Grant(id) => Row::Grant(Box::new(self.tree.get(id)?.clone())),
             RowKey::Token(name) => Row::Token(self.tokens.get(&name)?.clone()),
             RowKey::Gate(id) => Row::Gate(self.gates.get(&id)?.clone()),
-            RowKey::Account(gate, grant) => {
-                Row::Account(gate, grant, *self.accounts.get(&(gate, grant))?)
-            }
+            RowKey::Account(gate, grant) => Row::Reading(self.accounts.get(&(grant, gate))?.clone()),
+            RowKey::Usage(id) => Row::Usage(id, self.tree.get(id)?.usage),
+            RowKey::Task(revision) => Row::Task(self.tasks.get(&revision)?.clone()),
             RowKey::Write(revision) => self.writes.row(revision)?,
             RowKey::Approval(id) => Row::Approval(Box::new(self.approvals.get(id)?.clone())),
             RowKey::Claims(page) => Row::Claims(page, self.claimed.get(page)?.clone()),

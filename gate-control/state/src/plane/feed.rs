@@ -6,13 +6,13 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use gate_protocol::Instant;
 use gate_protocol::wire::{self, down};
-use model::time::millis;
 
 use super::frame::{Frame, Grants};
 use super::session::Session;
-use super::{Output, Plane, with_drift};
+use super::{Now, Output, Plane};
+use super::renewal::nanos;
+use super::tombstones::Tombstones;
 use crate::ledger::{Digest, Grant, GrantId, Ledger};
 
 /// A gate that asks for tokens may wait this much longer.
@@ -31,6 +31,8 @@ pub struct FeedLimits {
     /// How long a step waits for more of the gates' messages, for each gate. Every step looks at
     /// every gate, so a large fleet would otherwise keep the driver busy with one heartbeat each.
     pub linger_per_gate: Duration,
+    /// How many evictions a gate can miss, and still resume.
+    pub tombstones: usize,
 }
 
 impl Default for FeedLimits {
@@ -40,6 +42,7 @@ impl Default for FeedLimits {
             window: 16,
             sync_grants_per_step: 2048,
             linger_per_gate: Duration::from_micros(10),
+            tombstones: 65_536,
         }
     }
 }
@@ -50,11 +53,14 @@ struct Part {
     grants: Grants,
     count: usize,
     /// The last that it covers, if more follow.
-    breaks_at: Option<(u64, GrantId)>,
+    breaks_at: Option<Place>,
 }
 
 /// Those made in this step, by their first grant and the revision to which archived ones are left out.
-type Parts = HashMap<((u64, GrantId), u64), Part>;
+type Parts = HashMap<(Place, u64), Part>;
+
+/// In the order of changes.
+type Place = (u64, GrantId);
 
 impl Plane {
     /// How long gates' messages may wait for others. Zero in a small fleet.
@@ -67,18 +73,14 @@ impl Plane {
             .unwrap_or_default()
     }
 
-    pub(super) fn feed(&mut self, now: Instant) {
-        let head = self.ledger.meta().revision;
+    pub(super) fn feed(&mut self, now: Now) {
+        let head = self.ledger.revision();
         let (mut sync_grants, mut parts) = (0, Parts::new());
-        let last_change = self.ledger.tree().last_change();
+        let changes = Changes { ledger: &self.ledger, tombstones: &self.tombstones };
+        let last_change = self.ledger.tree().last_change().max(self.tombstones.last());
         for (&id, session) in &mut self.sessions {
-            let mut send = |frame| self.outputs.push_back(Output::Send(id, frame));
-            let wants_lease = session.heartbeat.is_some()
-                && !self.is_overdue
-                && session.is_latest
-                && self.ledger.is_enrolled(session.gate);
             session.behind |= session.sent < self.awaited
-                || (wants_lease && session.sent < head)
+                || (std::mem::take(&mut session.wants_head) && session.sent < head)
                 || !session.slices.is_empty()
                 || !session.settled.is_empty()
                 || last_change > Some(session.cursor);
@@ -89,24 +91,52 @@ impl Plane {
                     || last_change <= Some(session.cursor)
                     || sync_grants < self.feed_limits.sync_grants_per_step)
             {
-                let part = session.next_grants(&self.ledger, self.feed_limits, &mut parts);
+                let part = session.next_grants(changes, self.feed_limits, &mut parts);
                 sync_grants += if enrolled { 0 } else { part.count };
-                send(session.frame(part, &self.ledger, self.hash));
-            }
-            // Only behind every change that was committed before the heartbeat arrived.
-            if wants_lease
-                && !session.behind
-                && let Some((nonce, tracked)) =
-                    session.heartbeat.take().zip(self.roster.get_mut(&session.gate))
-            {
-                tracked.leased(now, now + with_drift(self.lease));
-                let lease = wire::Lease { nonce, revision: head, lease_ms: millis(self.lease) };
-                send(down::Kind::Lease(lease).into());
+                let frame = session.frame(part, &self.ledger, self.hash);
+                self.outputs.push_back(Output::Send(id, frame));
             }
             if !session.behind && !std::mem::replace(&mut session.is_synced, true) {
                 self.outputs.push_back(Output::Synced(id));
             }
         }
+        self.answer_heartbeats(now);
+    }
+
+    /// Only behind every change that was committed before they arrived.
+    fn answer_heartbeats(&mut self, now: Now) {
+        if self.sessions.values().all(|session| session.heartbeat.is_none()) {
+            return;
+        }
+        let terms = self.lease_terms();
+        let answers = self.renewable().filter_map(|stream| {
+            let nonce = self.sessions.get(&stream.session)?.heartbeat?;
+            Some((stream, terms.lease(stream, nonce, now.wall, Vec::new())?))
+        });
+        for (stream, lease) in Vec::from_iter(answers) {
+            self.note_lease(stream, lease.nonce, now.clock);
+            self.send(stream.session, down::Kind::Lease(lease));
+        }
+    }
+}
+
+/// The ledger's order of changes, with the evictions in their places.
+#[derive(Clone, Copy)]
+struct Changes<'a> {
+    ledger: &'a Ledger,
+    tombstones: &'a Tombstones,
+}
+
+impl<'a> Changes<'a> {
+    /// Up to `most`, each with its grant unless that is evicted.
+    fn after(self, cursor: Place, most: usize) -> Vec<(Place, Option<&'a Grant>)> {
+        let grants = self.ledger.tree().changed_after(cursor).take(most);
+        let grants = grants.map(|grant| ((grant.changed_at, grant.id), Some(grant)));
+        let evicted = self.tombstones.after(cursor).take(most).map(|place| (place, None));
+        let mut all = Vec::from_iter(grants.chain(evicted));
+        all.sort_by_key(|(place, _)| *place);
+        all.truncate(most);
+        all
     }
 }
 
@@ -115,22 +145,23 @@ impl Session {
         self.behind && self.in_flight.len() < feed_limits.window
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        !self.behind && self.in_flight.is_empty()
-    }
-
-    fn next_grants(&self, ledger: &Ledger, feed_limits: FeedLimits, parts: &mut Parts) -> Part {
-        let mut changed = ledger.tree().changed_after(self.cursor).peekable();
-        let Some(first) = changed.peek().copied().map(place) else { return Part::default() };
+    fn next_grants(&self, changes: Changes<'_>, limits: FeedLimits, parts: &mut Parts) -> Part {
+        let [(first, _)] = changes.after(self.cursor, 1)[..] else { return Part::default() };
         // Gates that came before the part's first change all get the same.
         let skips_to = self.skips_archived_to.max(first.0.saturating_sub(1));
         let make = || {
-            let covered = Vec::from_iter(changed.by_ref().take(feed_limits.grants_per_part));
-            let sent = covered.iter().filter(|it| it.is_current() || it.changed_at > skips_to);
+            let mut covered = changes.after(self.cursor, limits.grants_per_part + 1);
+            let has_more = covered.drain(covered.len().min(limits.grants_per_part)..).count() > 0;
+            let sent = covered.iter().filter_map(|&((revision, id), grant)| {
+                match grant.filter(|it| it.is_current()) {
+                    Some(grant) => Some(record(changes.ledger, grant)),
+                    None => (revision > skips_to).then(|| forgetting(id, grant)),
+                }
+            });
             Part {
-                grants: Grants::encode(sent.map(|grant| record(ledger, grant)).collect()),
+                grants: Grants::encode(sent.collect()),
                 count: covered.len(),
-                breaks_at: changed.next().and(covered.last().copied()).map(place),
+                breaks_at: covered.last().filter(|_| has_more).map(|(place, _)| *place),
             }
         };
         parts.entry((first, skips_to)).or_insert_with(make).clone()
@@ -157,20 +188,23 @@ impl Session {
     }
 }
 
-/// In the order of changes.
-fn place(grant: &Grant) -> (u64, GrantId) {
-    (grant.changed_at, grant.id)
+/// Tells a gate to forget a grant. A request that it still has for it ends.
+fn forgetting(id: GrantId, grant: Option<&Grant>) -> wire::Grant {
+    let known = grant.map(|it| (it.generation, it.restrictions(), it.stopped_at));
+    let (generation, restrictions, stopped_at) = known.unwrap_or_default();
+    wire::Grant { id: id.0, generation, restrictions, stopped_at, ..wire::Grant::default() }
 }
 
 fn record(ledger: &Ledger, grant: &Grant) -> wire::Grant {
     wire::Grant {
         id: grant.id.0,
         parent: grant.parent.map(|parent| parent.0),
-        key_digest: if grant.is_current() { grant.digest.0.to_vec() } else { Vec::new() },
+        key_digest: grant.digest.0.to_vec(),
         generation: grant.generation,
         restrictions: grant.restrictions(),
         models: grant.details.models.clone(),
         metered: ledger.tree().is_metered(grant.id),
         stopped_at: grant.stopped_at,
+        deadline_ns: grant.next_due().map(nanos),
     }
 }

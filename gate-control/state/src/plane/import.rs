@@ -1,10 +1,11 @@
 //! Takes an import through its steps: rows are staged, then all published or all discarded.
 
+use crate::ledger::EvictedGrant;
 use gate_protocol::Instant;
 use model::api::ImportRow;
 use model::problem::{Result, refuse};
 
-use super::{Now, Plane, Room, Written};
+use super::{Now, Plane, Written};
 use crate::ledger::{Digest, Entry, Event, Request};
 
 /// The most grants that one step of an import handles, so that it delays no heartbeat or stop.
@@ -28,6 +29,7 @@ impl Plane {
         credential: &Digest,
         earlier: usize,
         rows: &[(ImportRow, Digest)],
+        evicted: &[EvictedGrant],
         now: Now,
     ) -> Result<()> {
         self.check_room()?;
@@ -38,7 +40,7 @@ impl Plane {
             refuse!(Unavailable, "another import is under way; try again when it has finished");
         }
         self.importer = Importer::Caller;
-        let (entry, problem) = self.ledger.stage(credential, rows, now.wall)?;
+        let (entry, problem) = self.with_evicted(evicted, |ledger| ledger.stage(credential, rows, now.wall))?;
         self.log(entry);
         problem.map_or(Ok(()), Err)
     }
@@ -50,7 +52,7 @@ impl Plane {
             self.importer = Importer::Nobody;
         }
         let accept = accept?;
-        uninterrupted.and_then(|()| self.handle_write(accept, now))
+        uninterrupted.and_then(|()| self.handle_write(accept, &[], now))
     }
 
     pub(super) fn follow_import(&mut self, entry: &Entry, now: Instant) {
@@ -68,25 +70,17 @@ impl Plane {
         }
     }
 
-    /// An import goes at the pace of the slowest gate, whose heartbeats queue behind it.
-    pub(super) fn import_can_advance(&self, now: Instant) -> bool {
+    pub(super) fn import_is_ready(&self, now: Instant) -> bool {
         let is_unattended = match self.importer {
             Importer::Nobody => true,
             Importer::Caller => false,
             Importer::Peer { until } => now >= until,
         };
-        is_unattended
-            && self.room == Room::Plenty
-            && self.ledger.tree().staged().len() > 0
-            && self
-                .sessions
-                .values()
-                .all(|session| session.is_idle() || !self.ledger.is_enrolled(session.gate))
-            && self.peers_gates_have_confirmed(self.published_at, now)
+        is_unattended && self.has_room_for_bulk() && self.ledger.tree().staged().len() > 0
     }
 
     pub(super) fn advance_import(&mut self, now: Now) {
-        if !self.import_can_advance(now.clock) {
+        if !self.import_is_ready(now.clock) {
             return;
         }
         let staged = self.ledger.tree().staged();

@@ -1,8 +1,12 @@
 //! Lends slices of budgets to gates, recalls them, and says when a budget is exhausted.
 //!
-//! A loan is debited from every budgeted ancestor, and is in the log before its gate hears of it.
+//! A loan is debited from every budgeted ancestor, and is in the store before its gate hears of it.
 //! Only a gate's own report frees it again. So no crash, loss or repeat can lend a token twice.
 
+use gate_protocol::{MAX_ACCOUNT_MODELS, MAX_MODEL_BYTES};
+use model::secret;
+use super::Now;
+use crate::ledger::{AccountBatch, ModelUsage, Reading, Tokens};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -16,6 +20,9 @@ use crate::ledger::{Account, Entry, Event, GateId, Grant, GrantId};
 /// How long another replica's waiter keeps its place here. That replica repeats it several times.
 const PEER_WAITER_LIFETIME: Duration = Duration::from_millis(500);
 
+/// Each loan costs a sync of the store, so those that nobody waits for gather for this long.
+const LOAN_PERIOD: Duration = Duration::from_millis(25);
+
 pub(super) type AccountKey = (GateId, GrantId);
 
 #[derive(Clone, Debug, Default)]
@@ -23,6 +30,10 @@ pub(super) struct Lending {
     requests: BTreeMap<AccountKey, LoanRequest>,
     next_place: u64,
     has_new_waiter: bool,
+    /// Since the requests were last looked at.
+    has_new_request: bool,
+    /// When loans that nobody waits for, and returns, are next posted.
+    gathers_until: Instant,
     /// Slices that have been asked back since their last loan.
     recalled: BTreeSet<AccountKey>,
     /// What this step will tell each holder, once it is committed.
@@ -92,9 +103,10 @@ impl Plane {
     pub(super) fn take_account(
         &mut self,
         gate: GateId,
-        reported: &wire::Account,
+        reported: wire::Account,
+        names_models: bool,
     ) -> Result<(), Dismissal> {
-        let wire::Account { grant, lent, returned, spent, unmetered, need, want } = *reported;
+        let wire::Account { grant, lent, returned, spent, unmetered, need, want, models } = reported;
         let (grant, key) = (GrantId(grant), (gate, GrantId(grant)));
         if !self.ledger.tree().get(grant).is_some_and(Grant::is_current) {
             return Ok(());
@@ -104,8 +116,19 @@ impl Plane {
         if lent > before.lent || after.returned.saturating_add(after.spent) > before.lent {
             return Err(Dismissal::Violation("it accounted for more than it was lent"));
         }
-        if after != before && self.ledger.gate(gate).is_some() {
-            self.take_reading(key, before, after);
+        if models.len() > MAX_ACCOUNT_MODELS || models.iter().any(|it| it.model.len() > MAX_MODEL_BYTES) {
+            return Err(Dismissal::Violation("it named too many models, or too long a one"));
+        }
+        if (after != before || !models.is_empty()) && self.ledger.gate(gate).is_some() {
+            let usage = |wire::ModelUsage { model, prompt, output }| ModelUsage {
+                model: secret::redact(model),
+                tokens: Tokens { prompt, output },
+            };
+            let reading = match names_models {
+                true => Reading { gate, grant, account: after, models: models.into_iter().map(usage).collect() },
+                false => Reading::unnamed(gate, grant, after),
+            };
+            self.take_reading(before, reading);
         }
 
         let earlier = self.lending.requests.remove(&key).filter(|earlier| earlier.need > 0);
@@ -113,6 +136,7 @@ impl Plane {
         if want > 0 && lent == before.lent {
             self.lending.next_place += 1;
             let place = earlier.map_or(self.lending.next_place, |earlier| earlier.place);
+            self.lending.has_new_request = true;
             self.lending.has_new_waiter |= need > 0 && earlier.is_none();
             self.lending
                 .requests
@@ -121,15 +145,30 @@ impl Plane {
         Ok(())
     }
 
+    /// When loans or returns that are gathering fall due.
+    pub(super) fn next_loans_at(&self) -> Option<Instant> {
+        (self.usage.has_urgent() || self.lending.has_new_request).then_some(self.lending.gathers_until)
+    }
+
     /// Answers the requests in order. One that must wait holds up those behind it on the same budget.
-    pub(super) fn lend(&mut self, now: Instant) {
-        self.lending.requests.retain(|_, request| request.lapses_at.is_none_or(|at| now < at));
+    pub(super) fn lend(&mut self, now: Now) {
+        let is_due = self.is_shared()
+            || now.clock >= self.lending.gathers_until
+            || !self.readings.is_empty()
+            || !self.journal.entries.is_empty()
+            || self.lending.requests.values().any(|request| request.need > 0);
+        if !is_due {
+            return;
+        }
+        self.lending.has_new_request = false;
+        self.lending.requests.retain(|_, request| request.lapses_at.is_none_or(|at| now.clock < at));
+        let confirmed = if self.lending.requests.is_empty() { 0 } else { self.confirmed_by_all() };
         let mut requests =
             Vec::from_iter(self.lending.requests.iter().map(|(key, request)| (*key, *request)));
         requests.sort_by_key(|(_, request)| (request.need == 0, request.place));
         let mut contended = BTreeSet::new();
         for ((gate, grant), request) in requests {
-            match self.decide_loan(gate, grant, request, &contended) {
+            match self.decide_loan(gate, grant, request, confirmed, &contended) {
                 LoanDecision::Wait(short) => {
                     contended.extend(short);
                     continue;
@@ -149,6 +188,10 @@ impl Plane {
             self.lending.requests.remove(&(gate, grant));
         }
         self.recall_under(&contended, Recall::Idle);
+        if self.usage.has_urgent() && !self.is_shared() {
+            self.lending.gathers_until = now.clock + LOAN_PERIOD;
+        }
+        self.post_urgent(now);
     }
 
     pub(super) fn hand_out_slices(&mut self) {
@@ -162,18 +205,12 @@ impl Plane {
         }
     }
 
-    /// The accounts that another replica's entry is about to change, as they are now.
-    pub(super) fn accounts_before(&self, entry: &Entry) -> Vec<(AccountKey, Account)> {
-        let keys = entry.changes.iter().filter_map(|change| match change.event {
-            Event::Accounted { gate, grant, .. } => Some((gate, grant)),
-            _ => None,
-        });
-        keys.map(|key| (key, self.ledger.account(key.0, key.1))).collect()
-    }
-
     /// Any replica may lend to any gate, and the gate hears of it from its own.
-    pub(super) fn follow_accounts(&mut self, before: Vec<(AccountKey, Account)>) {
-        for ((gate, grant), before) in before {
+    pub(super) fn follow_batch(&mut self, batch: &AccountBatch) {
+        let before = batch.readings.iter().map(|it| self.ledger.account(it.gate, it.grant));
+        let before = Vec::from_iter(before);
+        self.ledger.apply_batch(batch);
+        for (&Reading { gate, grant, .. }, before) in batch.readings.iter().zip(before) {
             let after = self.ledger.account(gate, grant);
             if after.lent != before.lent {
                 self.queue_loan_update(gate, grant);
@@ -209,14 +246,16 @@ impl Plane {
     }
 
     fn recall_under(&mut self, tops: &BTreeSet<GrantId>, recall: Recall) {
-        if tops.is_empty() {
-            return;
-        }
-        let is_under =
-            |grant| self.ledger.tree().ancestors(grant).any(|above| tops.contains(&above.id));
-        for (gate, grant) in
-            self.ledger.slices().filter(|(_, grant)| is_under(*grant)).collect::<Vec<_>>()
-        {
+        let tree = self.ledger.tree();
+        let has_slices = |top: &&Grant| top.usage.lent > 0 || top.usage.unaccounted > 0;
+        let tops = tops.iter().filter_map(|top| tree.get(*top)).filter(has_slices);
+        // Most are sub-agents that end, and then there is no need to look at every slice.
+        let (leaves, trees): (BTreeSet<_>, BTreeSet<_>) =
+            tops.map(|top| top.id).partition(|top| tree.children(*top).next().is_none());
+        let own = |&grant: &GrantId| self.ledger.holders_of(grant).map(move |gate| (gate, grant));
+        let below = (self.ledger.slices().take_while(|_| !trees.is_empty()))
+            .filter(|(_, grant)| tree.ancestors(*grant).any(|above| trees.contains(&above.id)));
+        for (gate, grant) in Vec::from_iter(leaves.iter().flat_map(own).chain(below)) {
             if recall == Recall::All || self.lending.recalled.insert((gate, grant)) {
                 self.recall(gate, grant, recall);
             }
@@ -228,6 +267,7 @@ impl Plane {
         gate: GateId,
         grant: GrantId,
         request: LoanRequest,
+        confirmed_by_all: u64,
         contended: &BTreeSet<GrantId>,
     ) -> LoanDecision {
         let budgets = Vec::from_iter(
@@ -244,7 +284,8 @@ impl Plane {
             return LoanDecision::Ignore;
         }
         // Until every gate knows of a new budget, some may still be spending without asking.
-        let settled = budgets.iter().all(|budget| self.all_have_confirmed(budget.metered_at));
+        let settled = !self.ledger.is_metering(grant)
+            && self.ledger.tree().ancestors(grant).all(|it| it.metered_at <= confirmed_by_all);
         if !settled || !self.ledger.is_enrolled(gate) {
             return LoanDecision::Wait(Vec::new());
         }
@@ -263,7 +304,7 @@ impl Plane {
             free.saturating_add(holding) / (2 * self.ledger.leaseholders().count().max(1) as u64);
         match request.want.min(share.saturating_sub(holding)) {
             tokens if request.need > 0 => LoanDecision::Lend(tokens.max(request.need)),
-            // Each loan costs a sync of the log, so none is made for a trickle.
+            // None is made for a trickle.
             tokens if !queued && tokens > holding / 4 => LoanDecision::Lend(tokens),
             _ => LoanDecision::Ignore,
         }

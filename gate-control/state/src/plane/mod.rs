@@ -2,10 +2,11 @@
 //! messages and receipts out. It does no I/O.
 //!
 //! A driver repeats one step: the gates' messages, [`Plane::begin_attempt`], the writes,
-//! [`Plane::prepare`], a durable append of those entries, [`Plane::committed`], and then the `poll_*`
+//! [`Plane::prepare`], a durable append of that commit, [`Plane::committed`], and then the `poll_*`
 //! calls. The ledger runs ahead of the store only inside a step, and nothing leaves the plane until
 //! the store has caught up. If the append fails, the plane is thrown away and rebuilt from the store.
 
+mod bulk;
 mod feed;
 mod frame;
 mod holds;
@@ -14,12 +15,16 @@ mod leases;
 mod lending;
 mod peers;
 mod receipts;
+mod renewal;
 mod roster;
 mod session;
 mod sharing;
 mod status;
+mod tombstones;
 mod usage;
+mod waits;
 
+use crate::ledger::{Commit, EvictedGrant, GrantId, Reading};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -35,18 +40,24 @@ use self::import::Importer;
 use self::lending::Lending;
 pub use self::peers::Notice;
 use self::peers::Peers;
-use self::receipts::Wait;
-pub use self::receipts::{ReceiptRecord, WaitId};
+use self::bulk::Pace;
+pub use self::receipts::ReceiptRecord;
+pub use self::renewal::{LeaseTerms, Renewable};
+use self::tombstones::Tombstones;
+use self::waits::{Settled, Wait};
+pub use self::waits::WaitId;
 use self::roster::TrackedGate;
 use self::session::Session;
 pub use self::session::{Dismissal, ResumeCheck, SessionId};
 use self::sharing::BeforeAttempt;
 pub use self::status::{GateHealth, GateStatus};
-use self::usage::UnloggedUsage;
+use self::usage::UnpostedUsage;
 use crate::ledger::{Change, Decision, Digest, Entry, Event, GateId, Ledger, Request};
 
 /// Housekeeping runs at least this often.
-const TICK: Duration = Duration::from_millis(100);
+pub const TICK: Duration = Duration::from_millis(100);
+/// How often to look whether the store has caught up.
+const STORE_POLL: Duration = Duration::from_millis(5);
 
 /// Leases and fences use `clock`. Only expiries, reviews and the audit trail use `wall`.
 #[derive(Clone, Copy, Debug)]
@@ -96,15 +107,18 @@ pub struct Plane {
     /// The chain's hash at the last commit.
     hash: Digest,
     /// Applied to the ledger, and not yet handed to the store.
-    journal: Vec<Entry>,
+    journal: Commit,
+    readings: Vec<Reading>,
     /// The length that the latest start has logged, on whichever replica.
     lease: Duration,
     /// This replica's own, until its start is logged.
     starting: Option<Duration>,
     feed_limits: FeedLimits,
     pub room: Room,
-    /// Whether a grant's deadline has passed that there was no room to log. No lease is then granted.
-    is_overdue: bool,
+    /// Whether the store has much to save that it cannot take yet.
+    pub is_store_behind: bool,
+    /// When the plane last ran, to tell its own stalls from gates' silence.
+    ran_at: Instant,
     /// When every lease from before the latest start has run out.
     inherited_fence: Instant,
     /// Gates are sent at least this revision at once, because a write waits for them.
@@ -114,18 +128,25 @@ pub struct Plane {
     session_ids: BTreeMap<GateId, SessionId>,
     roster: BTreeMap<GateId, TrackedGate>,
     lending: Lending,
-    usage: UnloggedUsage,
+    usage: UnpostedUsage,
     waits: BTreeMap<WaitId, Wait>,
     next_wait: u64,
+    settled: Settled,
+    tombstones: Tombstones,
     /// Operations that gates hold for, and that the log has yet to abandon.
     orphans: BTreeSet<u64>,
     importer: Importer,
-    /// The revision at which an import last published grants.
-    published_at: u64,
+    pace: Pace,
     /// Absent if no other replica can use the store.
     peers: Option<Peers>,
     before_attempt: Option<BeforeAttempt>,
     outputs: VecDeque<Output>,
+}
+
+impl Written {
+    pub fn concerns_gates(self) -> bool {
+        self.through.is_some()
+    }
 }
 
 impl Plane {
@@ -142,25 +163,29 @@ impl Plane {
         let tracked = |gate| TrackedGate::inherited(gate, now.clock, inherited_fence);
         Self {
             roster: ledger.gates().map(|gate| (gate.id, tracked(gate))).collect(),
+            tombstones: Tombstones::new(ledger.meta().evicted_at),
             ledger,
             hash,
-            journal: Vec::new(),
+            journal: Commit::default(),
+            readings: Vec::new(),
             lease,
             starting: Some(lease),
             feed_limits,
             room: Room::Plenty,
-            is_overdue: false,
+            is_store_behind: false,
+            ran_at: now.clock,
             inherited_fence,
             awaited: 0,
             sessions: BTreeMap::new(),
             session_ids: BTreeMap::new(),
             lending: Lending::default(),
-            usage: UnloggedUsage::new(now.clock),
+            usage: UnpostedUsage::new(now.clock),
             waits: BTreeMap::new(),
             next_wait: 0,
+            settled: Settled::default(),
             orphans: BTreeSet::new(),
             importer: Importer::Nobody,
-            published_at: 0,
+            pace: Pace::default(),
             peers: None,
             before_attempt: None,
             outputs: VecDeque::new(),
@@ -183,36 +208,50 @@ impl Plane {
         &mut self.ledger
     }
 
-    pub fn handle_write(&mut self, request: &Request, now: Now) -> Result<Written> {
+    /// The grants that have been evicted since that revision, as far as they are remembered.
+    pub fn evicted_after(&self, revision: u64) -> impl Iterator<Item = GrantId> {
+        self.tombstones.after((revision, GrantId::MAX)).map(|(_, id)| id)
+    }
+
+    /// `evicted` is what the store has for [`Ledger::evicted_keys`].
+    pub fn handle_write(
+        &mut self,
+        request: &Request,
+        evicted: &[EvictedGrant],
+        now: Now,
+    ) -> Result<Written> {
         let is_agent = self.ledger.tree().with_digest(&request.credential).is_some();
         if is_agent || !request.command.is_stop() {
             self.check_room()?;
         }
-        self.record_due(now);
-        self.log_usage_before(&request.command, now);
-        let decision = self.ledger.execute(request, now.wall)?;
-        let head = self.ledger.meta().revision;
+        self.record(now, self.ledger.due_before(request, now.wall));
+        self.post_usage_before(&request.command, now);
+        let (decision, version) = self.with_evicted(evicted, |ledger| {
+            let decision = ledger.execute(request, now.wall)?;
+            let version = match &decision {
+                Decision::Applied(entry) => ledger.version_after(entry, &request.command),
+                Decision::Repeat(_) => None,
+            };
+            Result::Ok((decision, version))
+        })?;
+        let head = self.ledger.revision();
         let is_repeat = matches!(decision, Decision::Repeat(_));
-        let (revision, version, through) = match decision {
-            Decision::Repeat(revision) => (revision, None, Some(head)),
+        let (revision, through) = match decision {
+            Decision::Repeat(revision) => (revision, Some(head)),
             Decision::Applied(entry) => {
-                let version = self.ledger.version_after(&entry, &request.command);
                 let through = self.ledger.concerns_gates(&entry).then_some(head);
                 self.log(entry);
-                (head, version, through)
+                (head, through)
             }
         };
         self.awaited = through.unwrap_or(self.awaited);
         Ok(Written { revision, through, version, is_repeat })
     }
 
-    /// Does what has fallen due, and returns the entries to append.
-    pub fn prepare(&mut self, now: Now) -> Vec<Entry> {
-        if self.room != Room::Stops {
-            self.record_due(now);
-        }
-        self.is_overdue =
-            self.ledger.tree().timers().next().is_some_and(|(due, _)| due <= now.wall);
+    /// Does what has fallen due, and returns what to append. `evicted` is what the store has for
+    /// [`Self::wants_evicted_under`].
+    pub fn prepare(&mut self, evicted: &[EvictedGrant], now: Now) -> Commit {
+        self.advance_bulk_work(evicted, now);
         if self.starting.is_none()
             && self.ledger.meta().longest_lease_ms > millis(self.lease)
             && now.clock >= self.inherited_fence
@@ -220,18 +259,24 @@ impl Plane {
             self.record(now, [Event::LeaseSettled]);
         }
         if self.room == Room::Plenty {
+            self.post_round(now);
+            // Before any gate is enrolled or removed, since a replay applies the loans first.
+            self.lend(now);
             self.review_roster(now);
             self.record_orphans(now);
-            self.advance_import(now);
-            self.lend(now.clock);
-            self.log_usage_due(now);
         }
-        std::mem::take(&mut self.journal)
+        let mut commit = std::mem::take(&mut self.journal);
+        if !self.readings.is_empty() {
+            let after = self.ledger.revision() - commit.entries.len() as u64;
+            let readings = std::mem::take(&mut self.readings);
+            commit.batch = Some(self.ledger.seal_batch(after, now.wall, readings));
+        }
+        commit
     }
 
-    /// Whether a heartbeat is waiting. It may be answered only if this step reads the store's head.
+    /// Whether a heartbeat is waiting that may be answered only if this step reads the store's head.
     pub fn needs_head(&self) -> bool {
-        self.sessions.values().any(|session| session.heartbeat.is_some())
+        self.is_shared() && self.sessions.values().any(|session| session.heartbeat.is_some())
     }
 
     /// The store holds these entries, and this is its hash. `now` must have been read since.
@@ -239,33 +284,48 @@ impl Plane {
         (self.hash, self.starting, self.before_attempt) = (hash, None, None);
         self.ledger.end_attempt();
         self.usage.committed();
+        self.discount_stall(now);
         entries.iter().for_each(|entry| self.observe(entry, now));
         entries.iter().for_each(|entry| self.accept_enrolled_streams(entry, now));
         self.dismiss_unfit(now);
         self.hand_out_slices();
     }
 
-    /// Everything that may now leave the plane, in order.
-    pub fn poll_outputs(&mut self, now: Instant) -> VecDeque<Output> {
+    /// Everything that may now leave the plane, in order. `now` must have been read after every
+    /// heartbeat so far had arrived, and every lease so far was [noted](Self::note_lease).
+    pub fn poll_outputs(&mut self, now: Now) -> VecDeque<Output> {
+        self.await_ended_tasks(now.clock);
         self.feed(now);
-        self.finish_waits(now);
+        self.finish_waits(now.clock);
         std::mem::take(&mut self.outputs)
     }
 
     /// How long the driver may sleep if nothing arrives.
     pub fn poll_timeout(&self, now: Now) -> Duration {
-        if self.import_can_advance(now.clock)
+        let has_room = self.room == Room::Plenty;
+        if self.has_bulk_work(now.clock)
+            || (has_room && self.usage.is_in_round())
             || self.sessions.values().any(|session| session.can_continue(self.feed_limits))
         {
             return Duration::ZERO;
         }
-        let timer = self
-            .ledger
-            .next_due()
-            .filter(|_| self.room != Room::Stops)
+        let timer = (self.ledger.next_due().filter(|_| self.may_record_due(now.clock)))
             .map(|due| due.duration_since(now.wall).try_into().unwrap_or_default());
+        let loans = self.next_loans_at().filter(|_| has_room).map(|at| at.since(now.clock));
         let fences = self.waits.values().map(|wait| wait.review_at.since(now.clock));
-        fences.chain(timer).fold(TICK, Duration::min)
+        let store = self.is_store_behind.then_some(STORE_POLL);
+        fences.chain(timer).chain(loans).chain(store).fold(TICK, Duration::min)
+    }
+
+    /// Has `decide` see those grants as this step has left them, and stores what it changes.
+    fn with_evicted<T>(&mut self, found: &[EvictedGrant], decide: impl FnOnce(&mut Ledger) -> T) -> T {
+        let latest = found.iter().map(|stored| {
+            let rewritten = self.journal.rewritten.iter().rfind(|it| it.grant.id == stored.grant.id);
+            rewritten.unwrap_or(stored).clone()
+        });
+        let (outcome, changed) = self.ledger.with_evicted(&Vec::from_iter(latest), decide);
+        self.journal.rewritten.extend(changed);
+        outcome
     }
 
     fn check_room(&self) -> Result<()> {
@@ -286,7 +346,7 @@ impl Plane {
 
     /// Notes a committed entry, whichever replica made it. `now` is no earlier than its commit.
     fn observe(&mut self, entry: &Entry, now: Instant) {
-        let mut moves_usage = false;
+        let (mut moves_usage, mut reached) = (false, BTreeSet::new());
         for change in &entry.changes {
             match change.event {
                 Event::Started { lease_ms } => {
@@ -295,23 +355,20 @@ impl Plane {
                     self.lease = Duration::from_millis(lease_ms);
                 }
                 Event::HoldAbandoned { operation } => self.settle_abandoned(operation),
-                Event::ImportPublished { .. } => self.published_at = entry.header.revision,
-                Event::BudgetSet { .. }
-                | Event::Paused { .. }
-                | Event::Revoked { .. }
-                | Event::Completed { .. }
-                | Event::FleetPaused => moves_usage = true,
+                Event::Evicted { ref grants } => {
+                    self.tombstones.add(entry.header.revision, grants, self.feed_limits.tombstones);
+                }
+                Event::BudgetSet { grant, .. }
+                | Event::Paused { grant }
+                | Event::Revoked { grant }
+                | Event::Completed { grant } => moves_usage |= reached.insert(grant),
+                Event::FleetPaused => moves_usage = true,
                 ref event => self.observe_standing(event, entry.header.revision, now),
             }
         }
         if moves_usage && self.is_shared() {
-            self.mark_readings_urgent();
+            self.mark_readings_urgent(&reached);
         }
-    }
-
-    fn record_due(&mut self, now: Now) {
-        let due = self.ledger.due(now.wall);
-        self.record(now, due);
     }
 
     fn record(&mut self, now: Now, changes: impl IntoIterator<Item = impl Into<Change>>) {
@@ -324,7 +381,7 @@ impl Plane {
 
     fn log(&mut self, entry: Entry) {
         self.recall_for(&entry);
-        self.journal.push(entry);
+        self.journal.entries.push(entry);
     }
 }
 

@@ -1,6 +1,8 @@
 //! Which gates may hold a lease. A gate is in the log before its first, and stays there until its
 //! last has certainly run out.
 
+use super::TICK;
+use std::collections::BTreeSet;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -22,13 +24,15 @@ const FORGET_AFTER: SignedDuration = SignedDuration::from_hours(7 * 24);
 #[derive(Debug, Default)]
 pub(super) struct TrackedGate {
     /// When it was last enrolled, leased or struck off, or else when this run began.
-    since: Instant,
+    pub(super) since: Instant,
     pub(super) leased_at: Option<Instant>,
     /// By any of its streams, so no stop may rest on it.
     pub(super) confirmed: Option<u64>,
     pub(super) leases: Leases,
     /// The revision that last enrolled it, or 0 if that was before this run.
     pub(super) enrolled_at: u64,
+    /// Among replicas, present while its latest stream is this one's: when that stream's lease ends.
+    own_lease_until: Option<Instant>,
     /// Whether its latest stream has said goodbye.
     is_closing: bool,
     /// When another replica last said that it has this gate.
@@ -46,6 +50,7 @@ impl TrackedGate {
     pub(super) fn leased(&mut self, now: Instant, until: Instant) {
         (self.since, self.leased_at) = (now, Some(now));
         self.leases.grant(until);
+        self.own_lease_until = self.own_lease_until.map(|before| before.max(until));
     }
 
     pub(super) fn begin_stream(&mut self, fence: Instant) {
@@ -68,22 +73,21 @@ impl Plane {
         (self.lease * SILENT_LEASES).max(MIN_SILENCE_LIMIT)
     }
 
-    /// Whether every gate that may hold a lease has applied that revision.
-    pub(super) fn all_have_confirmed(&self, revision: u64) -> bool {
-        revision == 0
-            || self.ledger.leaseholders().all(|gate| self.has_confirmed(gate.id, revision))
+    /// The latest revision that every gate which may hold a lease has applied.
+    pub(super) fn confirmed_by_all(&self) -> u64 {
+        let confirmed = |gate: &Gate| self.roster.get(&gate.id)?.confirmed;
+        self.ledger.leaseholders().map(|it| confirmed(it).unwrap_or(0)).min().unwrap_or(u64::MAX)
     }
 
-    fn has_confirmed(&self, gate: GateId, revision: u64) -> bool {
-        self.roster.get(&gate).is_some_and(|tracked| tracked.confirmed >= Some(revision))
-    }
-
-    pub(super) fn peers_gates_have_confirmed(&self, revision: u64, now: Instant) -> bool {
-        self.roster.iter().all(|(&gate, tracked)| {
-            tracked.confirmed >= Some(revision)
-                || !tracked.is_connected_elsewhere(self.lease, now)
-                || !self.ledger.is_enrolled(gate)
-        })
+    /// Time in which the plane did not run is no gate's silence.
+    pub(super) fn discount_stall(&mut self, now: Instant) {
+        let gap = now.since(std::mem::replace(&mut self.ran_at, now));
+        if gap > 2 * TICK {
+            let sessions = self.sessions.values_mut().map(|session| &mut session.progress_at);
+            for at in self.roster.values_mut().map(|tracked| &mut tracked.since).chain(sessions) {
+                *at = (*at + gap).min(now).max(*at);
+            }
+        }
     }
 
     /// Another replica has this gate. That only ever puts off striking it off, or giving it up.
@@ -113,10 +117,14 @@ impl Plane {
         let departures = Vec::from_iter(others.filter_map(|gate| self.departure(gate, now)));
         let enrol = |(gate, (name, stream))| Event::GateEnrolled { gate, name, stream };
         self.record(now, ready.into_iter().map(enrol));
-        if !departures.is_empty() {
-            self.log_usage(now);
-            self.record(now, departures);
+        let removed = BTreeSet::from_iter(departures.iter().filter_map(|event| match *event {
+            Event::GateClosed { gate } | Event::GateForgotten { gate } => Some(gate),
+            _ => None,
+        }));
+        if !removed.is_empty() {
+            self.post_where(now, |_, (gate, _)| removed.contains(&gate));
         }
+        self.record(now, departures);
     }
 
     /// Times count from when a change of standing was seen to be committed. Until its commit,
@@ -126,11 +134,17 @@ impl Plane {
         match *event {
             Event::GateEnrolled { gate, .. } => {
                 let tracked = self.roster.entry(gate).or_default();
-                (tracked.since, tracked.enrolled_at) = (now, revision);
+                (tracked.since, tracked.enrolled_at, tracked.own_lease_until) = (now, revision, None);
                 tracked.begin_stream(fence);
                 if is_shared {
                     tracked.leases.grant_unseen();
                 }
+            }
+            Event::GateLapsed { gate } => {
+                let tracked = self.roster.entry(gate).or_default();
+                tracked.leases.end_by(now);
+                tracked.own_lease_until = None;
+                self.session_of(gate).into_iter().for_each(|session| session.is_latest = false);
             }
             Event::GateStruckOff { gate } => {
                 let tracked = self.roster.entry(gate).or_default();
@@ -151,6 +165,8 @@ impl Plane {
     /// Call for each of this replica's own entries, once it has been observed.
     pub(super) fn accept_enrolled_streams(&mut self, entry: &Entry, now: Instant) {
         for (gate, _) in enrolments(entry) {
+            let first_lease_due = self.is_shared().then(|| now + self.lease);
+            self.roster.entry(gate).and_modify(|it| it.own_lease_until = first_lease_due);
             let Some(session) = self.session_of(gate) else { continue };
             session.is_latest = true;
             if let Some(revision) = session.confirmed {
@@ -173,7 +189,11 @@ impl Plane {
 
     /// The gate's next step towards leaving the roster, if one is due.
     fn departure(&self, gate: &Gate, now: Now) -> Option<Event> {
-        let &TrackedGate { since, is_closing, ref leases, .. } = self.roster.get(&gate.id)?;
+        let &TrackedGate { since, is_closing, own_lease_until, ref leases, .. } = self.roster.get(&gate.id)?;
+        let is_asking = || {
+            let session = self.session_ids.get(&gate.id).and_then(|id| self.sessions.get(id));
+            session.is_some_and(|it| it.heartbeat.is_some() && !it.behind)
+        };
         match gate.standing {
             // It stays in the log for as long as an earlier stream may hold a lease.
             _ if is_closing && now.clock >= leases.end() => {
@@ -181,6 +201,10 @@ impl Plane {
             }
             Standing::Enrolled if now.clock.since(since) >= self.silence_limit() => {
                 Some(Event::GateStruckOff { gate: gate.id })
+            }
+            // Other replicas cannot see that, and each of their writes would wait a lease for it.
+            Standing::Enrolled if own_lease_until.is_some_and(|at| now.clock >= at) && !is_asking() => {
+                Some(Event::GateLapsed { gate: gate.id })
             }
             Standing::StruckOff if now.clock >= self.fence(since) => {
                 Some(Event::GateLost { gate: gate.id })

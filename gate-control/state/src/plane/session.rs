@@ -58,6 +58,11 @@ pub(super) struct Session {
     pub(super) confirmed: Option<u64>,
     /// The nonce of the latest heartbeat not yet answered.
     pub(super) heartbeat: Option<u64>,
+    pub(super) answered: Option<u64>,
+    /// A heartbeat also brings the gate's position up to date.
+    pub(super) wants_head: bool,
+    /// False for a gate of the first release, which also names no models.
+    pub(super) obeys_lease_terms: bool,
     pub(super) slices: BTreeMap<GrantId, wire::Slice>,
     /// Whether it has been sent a whole update.
     pub(super) is_synced: bool,
@@ -66,7 +71,7 @@ pub(super) struct Session {
     /// Operations for the next conclusion to settle.
     pub(super) settled: Vec<u64>,
     /// When the gate last showed that it is keeping up.
-    progress_at: Instant,
+    pub(super) progress_at: Instant,
 }
 
 impl Plane {
@@ -82,7 +87,7 @@ impl Plane {
             Ok(session) => session,
             Err(dismissal) => return self.dismiss(id, dismissal),
         };
-        let gate = session.gate;
+        let (gate, starts_over) = (session.gate, hello.position.is_some() && session.sent == 0);
         if self.session_of(gate).is_some_and(|other| other.number > session.number) {
             return self.dismiss(id, Dismissal::Replaced);
         }
@@ -101,7 +106,7 @@ impl Plane {
             history: meta.history,
             lease_ms: millis(self.lease),
             known: self.ledger.gate(gate).is_some(),
-            starts_over: resume_check == ResumeCheck::Pruned,
+            starts_over,
         };
         self.send(id, down::Kind::Welcome(welcome));
         // A budget may have shrunk while the gate was away, so it settles before its first lease.
@@ -134,7 +139,8 @@ impl Plane {
                 let message = "this token was revoked; ask an admin for a new one";
                 return Some((id, Dismissal::Unauthorized(message.to_owned())));
             }
-            (now.since(session.progress_at) >= self.silence_limit())
+            let told_to = session.sent.max(session.skips_archived_to);
+            (now.since(session.progress_at) >= self.silence_limit() || !self.tombstones.reach(told_to))
                 .then_some((id, Dismissal::Silent))
         });
         for (id, dismissal) in unfit.collect::<Vec<_>>() {
@@ -199,7 +205,7 @@ impl Plane {
                 if own.history == meta.history
                     && matches!(resume_check, ResumeCheck::Hash(hash) if own.hash == hash.0) =>
             {
-                Some(own.revision)
+                Some(own.revision).filter(|revision| self.tombstones.reach(*revision))
             }
             Some(_) => {
                 return incompatible(
@@ -222,6 +228,9 @@ impl Plane {
             in_flight: VecDeque::new(),
             confirmed: None,
             heartbeat: None,
+            answered: None,
+            wants_head: false,
+            obeys_lease_terms: hello.obeys_lease_terms,
             slices: BTreeMap::new(),
             is_synced: false,
             holds: hello.holds.clone(),
@@ -232,10 +241,11 @@ impl Plane {
 
     fn receive(&mut self, id: SessionId, message: wire::Up, now: Now) -> Result<(), Dismissal> {
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
-        let Session { gate, is_latest, .. } = *session;
+        let Session { gate, is_latest, obeys_lease_terms: names_models, .. } = *session;
         match message.kind {
             Some(up::Kind::Heartbeat(wire::Heartbeat { nonce })) => {
-                session.heartbeat = Some(nonce);
+                session.heartbeat = Some(nonce).filter(|nonce| Some(*nonce) > session.answered);
+                session.wants_head = true;
                 if session.in_flight.is_empty() {
                     session.progress_at = now.clock;
                 }
@@ -253,7 +263,7 @@ impl Plane {
                 }
             }
             Some(up::Kind::Report(wire::Report { accounts, impacts })) => {
-                accounts.iter().try_for_each(|account| self.take_account(gate, account))?;
+                accounts.into_iter().try_for_each(|it| self.take_account(gate, it, names_models))?;
                 impacts.into_iter().for_each(|impact| self.take_impact(gate, impact));
             }
             Some(up::Kind::Goodbye(_)) => {

@@ -4,6 +4,8 @@
 //! replica's entries are followed, and the step runs again. So every entry is decided on the whole
 //! log before it: budgets are exact and timers fire once, however many replicas there are.
 
+use super::bulk::Pace;
+use crate::ledger::AccountBatch;
 use gate_protocol::Instant;
 use model::time::millis;
 
@@ -20,6 +22,7 @@ pub(super) struct BeforeAttempt {
     lending: Lending,
     schedule: Schedule,
     importer: Importer,
+    pace: Pace,
 }
 
 impl Plane {
@@ -29,6 +32,7 @@ impl Plane {
 
     /// Call after the gates' messages, and before the step's writes.
     pub fn begin_attempt(&mut self, now: Now) {
+        self.discount_stall(now.clock);
         if self.is_shared() {
             self.ledger.begin_attempt();
             self.before_attempt = Some(BeforeAttempt {
@@ -36,6 +40,7 @@ impl Plane {
                 lending: self.lending.clone(),
                 schedule: self.usage.schedule.clone(),
                 importer: self.importer,
+                pace: self.pace,
             });
             self.apply_urgent_readings();
         }
@@ -44,28 +49,30 @@ impl Plane {
 
     /// Undoes any attempt, and applies what other replicas have appended. `now` must have been read
     /// after those entries were.
-    pub fn follow(&mut self, entries: &[Entry], hash: Digest, now: Instant) {
-        if let Some(BeforeAttempt { awaited, lending, schedule, importer }) =
+    pub fn follow(&mut self, batches: &[AccountBatch], entries: &[Entry], hash: Digest, now: Instant) {
+        if let Some(BeforeAttempt { awaited, lending, schedule, importer, pace }) =
             self.before_attempt.take()
         {
             self.ledger.roll_back();
             (self.awaited, self.lending, self.importer) = (awaited, lending, importer);
-            self.usage.schedule = schedule;
+            (self.usage.schedule, self.pace) = (schedule, pace);
         }
+        let mut batches = batches.iter().peekable();
         for entry in entries {
-            let accounts = self.accounts_before(entry);
+            while let Some(batch) = batches.next_if(|it| it.after < entry.header.revision) {
+                self.follow_batch(batch);
+            }
             self.ledger.apply(entry);
-            self.follow_accounts(accounts);
             self.recall_for(entry);
             self.follow_import(entry, now);
+            self.follow_bulk_work(entry, now);
             self.observe(entry, now);
             self.yield_enrolled_streams(entry);
-            let is_publication = |event: &&Event| matches!(event, Event::ImportPublished { .. });
-            let is_awaited = entry.header.write.is_some() && self.ledger.concerns_gates(entry);
-            if is_awaited || entry.events().iter().any(is_publication) {
+            if entry.header.write.is_some() && self.ledger.concerns_gates(entry) {
                 self.await_for_peers(entry.header.revision);
             }
         }
+        batches.for_each(|batch| self.follow_batch(batch));
         self.hash = hash;
     }
 }

@@ -1,7 +1,7 @@
-//! What gates have reported and is not yet in the log.
+//! What gates have reported and is not yet in the journal of accounts.
 //!
-//! With a store of its own, the plane puts each reading into the ledger at once. With a shared one
-//! the ledger must stay what the log says, so a reading waits here until its turn to be logged.
+//! With a store of its own, the plane puts each reading's totals into the ledger at once. With a shared
+//! one the ledger must stay what the store says, so a reading waits here until it is posted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,134 +11,174 @@ use model::api::{Action, State};
 
 use super::lending::AccountKey;
 use super::{Now, Plane};
-use crate::ledger::{Account, Command, Event, GateId, Grant, GrantId, Ledger};
+use crate::ledger::{Account, Command, GateId, Grant, GrantId, Ledger, Reading};
 
-/// Mere spending frees nothing, and gates repeat it on each new stream, so it is logged only this often.
+/// Mere spending frees nothing, and gates repeat it on each new stream, so it is posted only this often.
 const USAGE_PERIOD: Duration = Duration::from_secs(5);
+const READINGS_PER_STEP: usize = 2048;
 
 #[derive(Debug)]
-pub(super) struct UnloggedUsage {
-    unlogged: BTreeMap<AccountKey, Account>,
+pub(super) struct UnpostedUsage {
+    readings: BTreeMap<(GrantId, GateId), Reading>,
     pub(super) schedule: Schedule,
 }
 
 /// The part that an attempt changes.
 #[derive(Clone, Debug)]
 pub(super) struct Schedule {
-    /// The accounts that this step must log.
+    /// The accounts that must be posted before, or with, the next loan.
     urgent: BTreeSet<AccountKey>,
-    /// Those that it has logged.
-    logged: BTreeSet<AccountKey>,
-    logged_at: Instant,
+    /// Those that this step has posted.
+    posted: BTreeSet<AccountKey>,
+    /// Where the round of all readings goes on, while one is under way.
+    round: Option<(GrantId, GateId)>,
+    round_began_at: Instant,
 }
 
-impl UnloggedUsage {
+impl UnpostedUsage {
     pub(super) fn new(now: Instant) -> Self {
-        let (unlogged, urgent, logged) = Default::default();
-        Self { unlogged, schedule: Schedule { urgent, logged, logged_at: now } }
+        let (readings, urgent, posted) = Default::default();
+        Self { readings, schedule: Schedule { urgent, posted, round: None, round_began_at: now } }
     }
 
     /// The latest that is known of an account.
-    pub(super) fn account(&self, ledger: &Ledger, key @ (gate, grant): AccountKey) -> Account {
-        ledger.account(gate, grant).merged(self.unlogged.get(&key).copied().unwrap_or_default())
+    pub(super) fn account(&self, ledger: &Ledger, (gate, grant): AccountKey) -> Account {
+        let unposted = self.readings.get(&(grant, gate)).map(|it| it.account);
+        ledger.account(gate, grant).merged(unposted.unwrap_or_default())
     }
 
     pub(super) fn mark_urgent(&mut self, key: AccountKey) {
         self.schedule.urgent.insert(key);
     }
 
+    pub(super) fn has_urgent(&self) -> bool {
+        !self.schedule.urgent.is_empty()
+    }
+
+    pub(super) fn is_in_round(&self) -> bool {
+        self.schedule.round.is_some()
+    }
+
     pub(super) fn committed(&mut self) {
-        for key in std::mem::take(&mut self.schedule.logged) {
-            self.unlogged.remove(&key);
+        for (gate, grant) in std::mem::take(&mut self.schedule.posted) {
+            self.readings.remove(&(grant, gate));
         }
     }
 
     /// If the gate comes back, it counts from zero.
     pub(super) fn forget(&mut self, gate: GateId) {
-        self.unlogged.retain(|key, _| key.0 != gate);
+        self.readings.retain(|key, _| key.1 != gate);
+    }
+
+    fn keys(&self) -> impl Iterator<Item = AccountKey> {
+        self.readings.keys().map(|&(grant, gate)| (gate, grant))
     }
 }
 
 impl Plane {
-    /// Logs every reading.
-    pub fn log_usage(&mut self, now: Now) {
-        let UnloggedUsage { unlogged, schedule } = &mut self.usage;
-        schedule.logged_at = now.clock;
-        schedule.urgent.extend(unlogged.keys().filter(|key| !schedule.logged.contains(key)));
-        self.log_urgent(now);
+    /// Posts every reading.
+    pub fn post_usage(&mut self, now: Now) {
+        self.post_where(now, |_, _| true);
     }
 
-    /// These commands build on usage, so a replay must find it in the log before them.
-    pub(super) fn log_usage_before(&mut self, command: &Command, now: Now) {
+    /// These commands build on usage or close accounts, so the store must have that first.
+    pub(super) fn post_usage_before(&mut self, command: &Command, now: Now) {
         if let Command::Act {
-            action: Action::SetBudget | Action::Archive | Action::Erase, ..
+            action: Action::SetBudget | Action::Archive | Action::Erase, name, ..
         } = command
+            && let Some(top) = self.ledger.tree().find(name).map(|grant| grant.id)
         {
-            self.log_usage(now);
+            self.post_where(now, |ledger, (_, grant)| ledger.tree().is_within(grant, top));
         }
     }
 
-    pub(super) fn log_usage_due(&mut self, now: Now) {
-        if now.clock.since(self.usage.schedule.logged_at) >= USAGE_PERIOD {
-            self.log_usage(now);
-        }
-        self.log_urgent(now);
+    pub(super) fn post_usage_of(&mut self, grants: impl Iterator<Item = GrantId>, now: Now) {
+        let of = |grant| self.usage.readings.range((grant, GateId::MIN)..=(grant, GateId::MAX));
+        let keys = Vec::from_iter(grants.flat_map(of).map(|(&(grant, gate), _)| (gate, grant)));
+        self.post(keys, now);
     }
 
-    pub(super) fn take_reading(
-        &mut self,
-        key @ (_, grant): AccountKey,
-        before: Account,
-        after: Account,
-    ) {
-        self.usage.unlogged.insert(key, after);
+    pub(super) fn post_where(&mut self, now: Now, wanted: impl Fn(&Ledger, AccountKey) -> bool) {
+        let keys = Vec::from_iter(self.usage.keys().filter(|key| wanted(&self.ledger, *key)));
+        self.post(keys, now);
+    }
+
+    pub(super) fn post_urgent(&mut self, now: Now) {
+        let urgent = std::mem::take(&mut self.usage.schedule.urgent);
+        self.post(urgent, now);
+    }
+
+    /// Once in each period, posts all the readings, a share in each step.
+    pub(super) fn post_round(&mut self, now: Now) {
+        let UnpostedUsage { readings, schedule } = &mut self.usage;
+        if schedule.round.is_none() && now.clock.since(schedule.round_began_at) >= USAGE_PERIOD {
+            (schedule.round, schedule.round_began_at) = (Some((GrantId::MIN, GateId::MIN)), now.clock);
+        }
+        let Some(first) = schedule.round else { return };
+        let mut rest = readings.range(first..).map(|(key, _)| *key);
+        let share = rest.by_ref().take(READINGS_PER_STEP).map(|(grant, gate)| (gate, grant));
+        let share = Vec::from_iter(share);
+        schedule.round = rest.next();
+        self.post(share, now);
+    }
+
+    /// `reading` has the latest of every count, and `before` is what was known until now.
+    pub(super) fn take_reading(&mut self, before: Account, reading: Reading) {
+        let Reading { gate, grant, account: after, .. } = reading;
+        self.usage.readings.insert((grant, gate), reading);
         let moves_a_budget = after.returned != before.returned
             || (after.unmetered != before.unmetered && self.ledger.tree().is_metered(grant));
-        if moves_a_budget || (self.is_shared() && matters_elsewhere(&self.ledger, grant)) {
-            self.usage.mark_urgent(key);
+        if moves_a_budget
+            || (self.is_shared() && after != before && matters_elsewhere(&self.ledger, grant))
+        {
+            self.usage.mark_urgent((gate, grant));
         }
         if !self.is_shared() {
-            self.apply_reading(key);
+            self.apply_totals((gate, grant), after);
         }
     }
 
-    /// Brings the ledger up to the readings that this step will log, so that loans can build on them.
+    /// Brings the ledger up to the readings that this step will post, so that loans can build on them.
     pub(super) fn apply_urgent_readings(&mut self) {
         for key in self.usage.schedule.urgent.clone() {
-            self.apply_reading(key);
+            self.apply_totals(key, self.usage.account(&self.ledger, key));
         }
     }
 
     /// Call when a stop or a budget has been committed to a shared store.
-    pub(super) fn mark_readings_urgent(&mut self) {
-        let UnloggedUsage { unlogged, schedule } = &mut self.usage;
-        let waiting = unlogged.keys().filter(|(_, grant)| matters_elsewhere(&self.ledger, *grant));
-        schedule.urgent.extend(waiting);
+    pub(super) fn mark_readings_urgent(&mut self, tops: &BTreeSet<GrantId>) {
+        let is_reached = |&(_, grant): &AccountKey| {
+            self.ledger.meta().fleet_paused
+                || self.ledger.tree().ancestors(grant).any(|it| tops.contains(&it.id))
+        };
+        let reached = Vec::from_iter(self.usage.keys().filter(is_reached));
+        self.usage.schedule.urgent.extend(reached);
     }
 
-    fn apply_reading(&mut self, key @ (gate, grant): AccountKey) {
-        let (before, after) =
-            (self.ledger.account(gate, grant), self.usage.account(&self.ledger, key));
+    fn apply_totals(&mut self, (gate, grant): AccountKey, after: Account) {
+        let before = self.ledger.account(gate, grant);
         self.ledger.account_for(gate, grant, after);
         if after.unmetered != before.unmetered {
             self.recall_overdrafts(grant);
         }
     }
 
-    fn log_urgent(&mut self, now: Now) {
-        let urgent = std::mem::take(&mut self.usage.schedule.urgent);
-        let is_open = |&&(gate, grant): &&AccountKey| {
-            self.ledger.gate(gate).is_some()
+    /// A replay applies a step's readings before its entries. That gives the same state as long as
+    /// each is posted before whatever closes its account.
+    fn post(&mut self, keys: impl IntoIterator<Item = AccountKey>, now: Now) {
+        for key @ (gate, grant) in keys {
+            self.usage.schedule.posted.insert(key);
+            if self.ledger.gate(gate).is_some()
                 && self.ledger.tree().get(grant).is_some_and(Grant::is_current)
-        };
-        let event = |&key @ (gate, grant): &AccountKey| Event::Accounted {
-            gate,
-            grant,
-            account: self.usage.account(&self.ledger, key),
-        };
-        let events = Vec::from_iter(urgent.iter().filter(is_open).map(event));
-        self.usage.schedule.logged.extend(urgent);
-        self.record(now, events);
+            {
+                let unposted = self.usage.readings.get(&(grant, gate));
+                let models = unposted.map(|it| it.models.clone()).unwrap_or_default();
+                let account = self.usage.account(&self.ledger, key);
+                let reading = Reading { gate, grant, account, models };
+                self.ledger.apply_reading(&reading, now.wall);
+                self.readings.push(reading);
+            }
+        }
     }
 }
 

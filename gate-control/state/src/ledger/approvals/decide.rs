@@ -21,6 +21,8 @@ pub struct ApprovalRequest {
     pub process: Option<Digest>,
     pub ruling: Ruling,
     pub policy_version: u64,
+    /// Whether to claim it too, if it needs no person.
+    pub claims: bool,
 }
 
 /// What can be done to a request.
@@ -71,16 +73,15 @@ impl Ledger {
     }
 
     /// The request that already answers for this very call.
-    pub fn standing_request(&self, grant: GrantId, asking: &ApprovalRequest) -> Option<&Approval> {
-        let latest = self.approvals.calls(grant, &asking.text.call_id).next()?;
+    pub fn standing_request(&self, grant: GrantId, call: &str, digest: Digest) -> Option<&Approval> {
+        let latest = self.approvals.calls(grant, call).next()?;
         let has_lapsed = matches!(latest.state, ApprovalState::Void | ApprovalState::Expired);
-        (latest.terms.digest == asking.digest && !has_lapsed).then_some(latest)
+        (latest.terms.digest == digest && !has_lapsed).then_some(latest)
     }
 
     /// The newest request for this very call, whatever has become of it.
-    pub fn latest_request(&self, grant: GrantId, asking: &ApprovalRequest) -> Option<&Approval> {
-        let mut calls = self.approvals.calls(grant, &asking.text.call_id);
-        calls.find(|it| it.terms.digest == asking.digest)
+    pub fn latest_request(&self, grant: GrantId, call: &str, digest: Digest) -> Option<&Approval> {
+        self.approvals.calls(grant, call).find(|it| it.terms.digest == digest)
     }
 
     /// A hold for approvals bars nothing, or one pending request would block every other.
@@ -99,8 +100,14 @@ impl Ledger {
         grant: GrantId,
         asking: &ApprovalRequest,
     ) -> Result<Vec<Change>> {
-        if self.standing_request(grant, asking).is_some() {
-            return Ok(Vec::new());
+        let claim = ApprovalStep::Claimed { process: asking.process };
+        match self.standing_request(grant, &asking.text.call_id, asking.digest) {
+            Some(it) if asking.claims && it.state.is_claimed() => return Err(it.denial()),
+            Some(it) if asking.claims && it.terms.answer == Disposition::Automatic => {
+                return self.check_may_act(grant).map(|()| vec![it.event(claim).into()]);
+            }
+            Some(_) => return Ok(Vec::new()),
+            None => {}
         }
         let family = self.family_of(grant);
         let rejection =
@@ -137,7 +144,7 @@ impl Ledger {
             _ => {}
         }
 
-        let ApprovalRequest { mut text, digest, process, ruling, policy_version } = asking.clone();
+        let ApprovalRequest { mut text, digest, process, ruling, policy_version, claims } = asking.clone();
         let bytes = text.json.len() as u64;
         let answer = if let Some(rejection) = rejection {
             (text.why, text.rule) = ("a person has rejected this action already".to_owned(), None);
@@ -147,11 +154,13 @@ impl Ledger {
             self.claimed.check_room(root)?;
             ruling.ask.map_or(Disposition::Automatic, Disposition::Ask)
         };
+        let claim = (claims && answer == Disposition::Automatic).then_some(claim);
         let (valid_for, supersedes) = (ruling.valid_for, earlier.map(|it| it.id));
         let terms = Terms { digest, process, bytes, policy_version, valid_for, answer, supersedes };
         let (approval, step) = (self.next_approval_id(), ApprovalStep::Requested(Box::new(terms)));
         let text = ApprovalText { request: Some(text), ..ApprovalText::default() };
         changes.push(with_text(Event::Approval { grant, approval, step }, text));
+        changes.extend(claim.map(|step| Event::Approval { grant, approval, step }.into()));
         Ok(changes)
     }
 

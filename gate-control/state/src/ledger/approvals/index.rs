@@ -71,6 +71,10 @@ impl ApprovalIndex {
         calls.filter_map(|(.., revision)| self.approvals.get(revision))
     }
 
+    pub(in crate::ledger) fn has_any_of(&self, grant: GrantId) -> bool {
+        self.calls.range((grant, String::new(), 0)..).next().is_some_and(|it| it.0 == grant)
+    }
+
     pub(super) fn rejection(&self, family: GrantId, fingerprint: Digest) -> Option<&Approval> {
         let key = |revision| (family, fingerprint, revision);
         self.approvals.get(&self.rejections.range(key(0)..=key(u64::MAX)).next()?.2)

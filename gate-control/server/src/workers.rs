@@ -1,7 +1,7 @@
-//! Runs the work that grows with a caller's JSON, a little at a time.
+//! Runs work that would keep a thread of the API from a stop, a little at a time.
 //!
-//! Parsed JSON can take a hundred times its length in memory, and a ruling takes milliseconds. Here
-//! neither piles up, nor keeps a thread of the API from a stop.
+//! Parsed JSON can take a hundred times its length in memory, a ruling takes milliseconds, and a read of
+//! the store may wait for the disk. Here none of them piles up.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 const AT_ONCE: usize = 4;
 
 #[derive(Clone, Debug)]
-pub(super) struct Workers(Arc<Semaphore>);
+pub(crate) struct Workers(Arc<Semaphore>);
 
 impl Default for Workers {
     fn default() -> Self {
@@ -22,7 +22,7 @@ impl Default for Workers {
 }
 
 impl Workers {
-    pub(super) async fn run<T: Send + 'static>(
+    pub(crate) async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
