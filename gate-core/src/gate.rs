@@ -212,7 +212,7 @@ impl Gate {
             return Err(Denied(Reason::OutOfScope));
         }
         verdict.into_result()?;
-        permit.register(None);
+        permit.register(model);
         Ok(permit)
     }
 

@@ -40,6 +40,12 @@ impl Permit {
         self.spend_at(Instant::now(), tokens)
     }
 
+    /// Says that the first `tokens` that this permit is charged are its prompt, and the rest output.
+    /// Call it before charging. It only divides reported usage: it charges and checks nothing.
+    pub fn set_prompt(&self, tokens: u64) {
+        self.state.set_prompt(tokens);
+    }
+
     /// Blocks until `Allow` or a final `Deny`, or returns the current verdict after `timeout`.
     /// After a held `spend` it also waits for the refill; it charges nothing, so spend again.
     pub fn wait(&self, timeout: Duration) -> Verdict {
@@ -141,7 +147,7 @@ impl Permit {
 
     /// Makes the permit known to the link, which counts it and keeps its slice filled.
     pub(crate) fn register(&self, model: Option<&str>) {
-        let model = model.filter(|_| self.cell.is_none()).map(str::to_owned);
+        let model = model.map(str::to_owned);
         self.shared.new_permits.push(NewPermit { permit: Arc::clone(&self.state), model });
         if self.cell.as_ref().is_none_or(|cell| cell.balance.is_metered()) {
             self.shared.link_waker.wake();
@@ -198,10 +204,14 @@ impl Permit {
             self.atomics.end(Reason::Exhausted)
         } else if self.state.refill.spend(&cell.balance, tokens, now.as_nanos()) {
             if tokens > 0 {
-                self.state.mark_counted();
+                self.state.count_charge(tokens);
+            }
+            if cell.low_level.is_crossed_by(&cell.balance) {
+                self.shared.attention.raise(cell.id);
             }
             Verdict::Allow
         } else {
+            self.shared.attention.raise(cell.id);
             Verdict::Hold(Reason::Refilling)
         }
     }
@@ -212,10 +222,14 @@ impl Permit {
         self.state.binding.get()?.as_deref().ok()
     }
 
+    fn metered_cell(&self) -> Option<&Cell> {
+        self.bound_cell().filter(|cell| cell.balance.is_metered())
+    }
+
     /// The verdict that repeating the last spend would get, without charging it.
     fn next_spend_verdict(&self) -> Verdict {
         match self.check_with_exhaustion() {
-            Verdict::Allow if self.state.refill.is_unmet() => {
+            Verdict::Allow if self.state.refill.is_unmet() && self.metered_cell().is_some() => {
                 self.shared.link_waker.wake();
                 Verdict::Hold(Reason::Refilling)
             }
@@ -251,12 +265,16 @@ impl Permit {
 
     fn end_as_closed(&self) {
         self.state.mark_closed(self.atomics.end(Reason::Closed));
+        if let Some(cell) = self.metered_cell() {
+            self.shared.attention.raise(cell.id);
+        }
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         self.end_as_closed();
+        self.state.mark_dropped();
     }
 }
 

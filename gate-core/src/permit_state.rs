@@ -1,7 +1,7 @@
 //! The part of a permit that the link's thread can see, and which outlives the engine's handle.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use crate::ticket::Ticket;
@@ -13,9 +13,10 @@ use crate::verdict::Verdict;
 pub(crate) type Binding = Result<Arc<Cell>, Reason>;
 
 /// A new permit, on its way to the link.
+#[derive(Debug)]
 pub(crate) struct NewPermit {
     pub(crate) permit: Arc<PermitState>,
-    /// For a ticket from ahead of this gate: the model to test once the grant is known.
+    /// What its usage counts under. For a ticket from ahead of this gate, it is yet to be tested.
     pub(crate) model: Option<String>,
 }
 
@@ -25,11 +26,16 @@ pub(crate) struct PermitState {
     /// Set at admission, or by the link once it reaches the ticket's revision.
     pub(crate) binding: OnceLock<Binding>,
     pub(crate) refill: RefillRequest,
+    /// Every write is a read-modify-write, which `set_prompt` relies on.
+    charged: AtomicU64,
+    /// How many of the first tokens charged are the prompt.
+    prompt: AtomicU64,
     /// Whether it has been charged, or its ticket taken for another process to charge.
     counted: AtomicBool,
     exhausted: AtomicBool,
     closed: AtomicBool,
     saw_stop: AtomicBool,
+    dropped: AtomicBool,
 }
 
 impl PermitState {
@@ -38,11 +44,43 @@ impl PermitState {
             ticket,
             binding: binding.map_or_else(OnceLock::new, OnceLock::from),
             refill: RefillRequest::new(),
+            charged: AtomicU64::new(0),
+            prompt: AtomicU64::new(0),
             counted: AtomicBool::new(false),
             exhausted: AtomicBool::new(false),
             closed: AtomicBool::new(false),
             saw_stop: AtomicBool::new(false),
+            dropped: AtomicBool::new(false),
         }
+    }
+
+    #[inline]
+    pub(crate) fn count_charge(&self, tokens: u64) {
+        // Relaxed: a late reading is made up by the next, and the last is behind `mark_dropped`.
+        self.charged.fetch_add(tokens, Relaxed);
+        self.mark_counted();
+    }
+
+    pub(crate) fn set_prompt(&self, tokens: u64) {
+        // Relaxed, and published by the Release: that heads a release sequence, so whoever reads a
+        // later charge sees this prompt.
+        self.prompt.store(tokens, Relaxed);
+        self.charged.fetch_add(0, Release);
+    }
+
+    pub(crate) fn charged_and_prompt(&self) -> (u64, u64) {
+        // Acquire, then Relaxed: pairs with `set_prompt`.
+        (self.charged.load(Acquire), self.prompt.load(Relaxed))
+    }
+
+    pub(crate) fn mark_dropped(&self) {
+        // Release: the link's last reading of `charged` and of the balance must have every spend.
+        self.dropped.store(true, Release);
+    }
+
+    pub(crate) fn is_dropped(&self) -> bool {
+        // Acquire: pairs with `mark_dropped`.
+        self.dropped.load(Acquire)
     }
 
     #[inline]

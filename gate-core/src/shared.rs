@@ -17,7 +17,7 @@ use crate::metrics::Counters;
 use crate::permit_state::{Binding, NewPermit};
 use crate::table::Table;
 use crate::ticket::Ticket;
-use crate::token_path::{Cell, GateAtomics};
+use crate::token_path::{Attention, Cell, GateAtomics};
 use crate::verdict::Reason;
 
 pub(crate) struct Shared {
@@ -31,6 +31,8 @@ pub(crate) struct Shared {
     /// New permits, which the link collects at least five times per lease.
     pub(crate) new_permits: SegQueue<NewPermit>,
     pub(crate) link_waker: LinkWaker,
+    /// Boxed, to keep its writes away from the words that checks read.
+    pub(crate) attention: Box<Attention>,
     /// Fires when a verdict may have changed.
     pub(crate) changed: Event,
     pub(crate) problem: ArcSwapOption<LinkError>,
@@ -49,6 +51,7 @@ impl Shared {
             applied: AppliedRevision::default(),
             new_permits: SegQueue::new(),
             link_waker: LinkWaker::new()?,
+            attention: Box::new(Attention::new()),
             changed: Event::new(),
             problem: ArcSwapOption::empty(),
             counters: Counters::default(),

@@ -74,6 +74,7 @@ impl<K: UniformKey, V: Clone> Table<K, V> {
             let lasts = edits.chunk_by_mut(|a, b| a.0 == b.0).filter_map(<[_]>::last_mut);
             new.extend(lasts.filter_map(|(key, value)| Some((*key, value.take()?))));
             new.sort_by_key(|(key, _)| key.bits());
+            new.shrink_to_fit();
             shard.store(Arc::new(new));
         }
     }

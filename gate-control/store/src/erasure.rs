@@ -18,21 +18,23 @@ pub(super) struct GrantText {
     pub(super) salted: Vec<u8>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Erasures {
     /// With the revision that erased each. That entry's own note is kept.
     grants: HashMap<GrantId, u64>,
-    /// The last revision that erased a grant, or 0.
+    /// No later than any of those revisions.
+    earliest: Option<u64>,
+    /// The last of them, or 0.
     pub(super) latest: u64,
 }
 
 impl GrantText {
-    /// Once an approval is no longer kept, its texts last only as long as their entries.
+    /// Once a grant or an approval has left memory, its texts last only as long as their entries.
+    /// An evicted grant's row has a copy of its own.
     pub(super) fn is_needed_by(&self, ledger: &Ledger) -> bool {
-        self.approval.is_none_or(|id| {
-            let kept = ledger.approvals().get(id);
-            kept.is_some_and(|it| it.text_revisions().any(|revision| revision == self.revision))
-        })
+        let Some(id) = self.approval else { return ledger.tree().get(self.grant).is_some() };
+        let kept = ledger.approvals().get(id);
+        kept.is_some_and(|it| it.text_revisions().any(|revision| revision == self.revision))
     }
 }
 
@@ -41,9 +43,28 @@ impl Erasures {
         for change in &entry.changes {
             if let Some(grant) = change.event.erases() {
                 self.grants.insert(grant, entry.header.revision);
+                self.earliest.get_or_insert(entry.header.revision);
                 self.latest = self.latest.max(entry.header.revision);
             }
         }
+    }
+
+    pub(super) fn grants(&self) -> impl Iterator<Item = GrantId> {
+        self.grants.keys().copied()
+    }
+
+    pub(super) fn has_any_through(&self, revision: u64) -> bool {
+        self.earliest.is_some_and(|earliest| earliest <= revision)
+    }
+
+    /// Forgets the erasures up to that revision, and returns the last of them.
+    pub(super) fn forget_through(&mut self, revision: u64) -> u64 {
+        let forgotten = self.grants.extract_if(|_, erased_at| *erased_at <= revision);
+        let last = forgotten.map(|(_, erased_at)| erased_at).max().unwrap_or(0);
+        self.grants.shrink_to_fit();
+        self.earliest = self.grants.values().copied().min();
+        self.latest = self.grants.values().copied().max().unwrap_or(0);
+        last
     }
 
     /// Whether the entry at that revision may have lost any text.
@@ -71,9 +92,13 @@ impl Sealed {
     pub(super) fn erase(&mut self, erasures: &Erasures) -> Result<bool> {
         let before = self.texts.len();
         if before > 0 && erasures.reach(self.revision) {
+            let revision = self.revision;
+            let is_covered = |id| erasures.cover(id, revision);
             for (slot, change) in (NOTE_SLOT + 1..).zip(self.open()?.changes) {
-                if change.event.grant().is_some_and(|id| erasures.cover(id, self.revision)) {
+                if change.event.grant().is_some_and(is_covered) {
                     self.texts.remove(&slot);
+                }
+                if change.event.subjects().any(is_covered) {
                     self.texts.remove(&NOTE_SLOT);
                 }
             }

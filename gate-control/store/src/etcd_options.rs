@@ -7,6 +7,8 @@ use std::time::Duration;
 use http::Uri;
 use model::loopback::is_loopback;
 
+use crate::Retention;
+
 /// All replicas of one control plane need the same cluster and prefix.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -53,6 +55,10 @@ impl EtcdOptions {
             compacts: true,
             insecure_allow_plaintext: false,
         }
+    }
+
+    pub fn retention(&self) -> Retention {
+        Retention { max_bytes: Some(self.audit_max_bytes), max_age: self.audit_max_age }
     }
 
     /// Why these cannot be used. A URL that might hold a password is not quoted.

@@ -9,16 +9,18 @@ use std::time::Duration;
 use gate_protocol::wire::{self, Recall};
 use gate_protocol::{Instant, MAX_TOKENS};
 
+use super::agenda::NextVisit;
 use super::decode::Slice;
+use super::usage::Usage;
 use crate::error::LinkError;
-use crate::permit_state::PermitState;
+use crate::permit_state::{NewPermit, PermitState};
 use crate::token_path::Cell;
 use crate::verdict::Reason;
 
 /// A slice is sized to last about this long, which bounds both refills and what a crash strands.
 const SLICE_LIFE: Duration = Duration::from_secs(1);
 const FIRST_SLICE: u64 = 1024;
-const MIN_SLICE: u64 = 64;
+const MIN_SLICE: u64 = 256;
 /// How long a slice outlives the grant's last permit here.
 const IDLE_RETURN: Duration = Duration::from_secs(1);
 /// How long a waiter has to spend its reservation. It doubles each time that one lapses, so that
@@ -50,12 +52,19 @@ pub(super) struct Account {
     last_loan: Option<(Instant, u64)>,
     need: u64,
     want: u64,
+    usage: Usage,
+    /// Whether the next report is due for mere spending too.
+    is_usage_due: bool,
+    /// What the control plane knows, without the models.
     reported: Option<wire::Account>,
 }
 
 impl Account {
     pub(super) fn new(cell: Arc<Cell>, now: Instant) -> Self {
         Self {
+            usage: Usage::default(),
+            is_usage_due: false,
+            reported: Some(wire::Account { grant: cell.id, ..wire::Account::default() }),
             cell,
             open_permits: Vec::new(),
             lent: 0,
@@ -67,31 +76,58 @@ impl Account {
             last_loan: None,
             need: 0,
             want: 0,
-            reported: None,
         }
     }
 
-    pub(super) fn add_permit(&mut self, permit: Arc<PermitState>, now: Instant) {
-        self.open_permits.push(OpenPermit {
-            permit,
-            ended: false,
-            reserved_at: now,
-            reservation_timeout: FIRST_RESERVATION_TIMEOUT,
-        });
+    pub(super) fn add_permit(&mut self, NewPermit { permit, model }: NewPermit, now: Instant) {
+        self.usage.add_permit(Arc::clone(&permit), model);
+        if !permit.ended_without_stop() {
+            self.open_permits.push(OpenPermit {
+                permit,
+                ended: false,
+                reserved_at: now,
+                reservation_timeout: FIRST_RESERVATION_TIMEOUT,
+            });
+        }
+    }
+
+    /// Counts what a permit spent on `cell`, which has ended and is not this account's.
+    pub(super) fn add_superseded_permit(&mut self, cell: &Cell, new: NewPermit) {
+        self.unmetered = self.unmetered.saturating_add(cell.balance.reset(true).1);
+        self.usage.add_permit(new.permit, new.model);
     }
 
     /// A revived grant has a new cell, and the permits on its old one have ended.
     pub(super) fn move_to(&mut self, cell: &Arc<Cell>) {
-        if !Arc::ptr_eq(&self.cell, cell) {
-            self.return_all(true);
-            self.open_permits.clear();
-            self.cell = Arc::clone(cell);
+        self.return_all(true);
+        self.open_permits.clear();
+        self.cell = Arc::clone(cell);
+    }
+
+    /// Whether it has a slice, or a permit that may need one.
+    pub(super) fn is_metering(&self) -> bool {
+        let balance = &self.cell.balance;
+        balance.is_metered() && !(self.open_permits.is_empty() && balance.is_empty())
+    }
+
+    /// As of the last [`serve`](Self::serve). For all else that can happen, a permit raises a flag.
+    pub(super) fn next_visit(&self) -> NextVisit {
+        let is_unsettled = |OpenPermit { permit, ended, .. }: &OpenPermit| {
+            *ended || permit.refill.wanted() > 0 || permit.refill.reserved() > 0
+        };
+        if self.recalled || self.need > 0 || self.open_permits.iter().any(is_unsettled) {
+            NextVisit::NextPass
+        } else if self.open_permits.is_empty() && self.is_metering() {
+            NextVisit::At(self.used_at + IDLE_RETURN)
+        } else {
+            NextVisit::InTurn
         }
     }
 
     /// Whether there is nothing left to watch or to report.
     pub(super) fn is_dormant(&self) -> bool {
         self.open_permits.is_empty()
+            && self.usage.is_settled()
             && self.cell.balance.is_empty()
             && self.reported == Some(self.totals())
     }
@@ -108,6 +144,7 @@ impl Account {
     /// Drops the slice and the counts, for a control plane that has no record of them.
     pub(super) fn count_from_zero(&mut self) {
         self.return_all(self.cell.balance.is_metered());
+        self.usage.count_from_zero((self.lent - self.returned).saturating_add(self.unmetered));
         (self.lent, self.returned, self.unmetered) = (0, 0, 0);
         (self.last_loan, self.reported) = (None, None);
     }
@@ -116,11 +153,22 @@ impl Account {
         self.reported = None;
     }
 
+    pub(super) fn request_usage(&mut self) {
+        self.is_usage_due = true;
+    }
+
+    pub(super) fn gather_usage_if_due(&mut self) {
+        if self.is_usage_due {
+            self.usage.gather();
+        }
+    }
+
     /// Returns whether any waiter got its answer.
     pub(super) fn apply(&mut self, slice: &Slice, now: Instant) -> Result<bool, LinkError> {
         let loan = slice.lent.checked_sub(self.lent);
         let loan = loan.filter(|loan| loan.saturating_add(self.unspent()) <= MAX_TOKENS);
         let mut loan = loan.ok_or(LinkError::Protocol("an impossible loan"))?;
+        let is_plain_loan = loan > 0 && slice.recall == Recall::None && slice.available.is_none();
         if loan > 0 {
             self.resize(now);
             (self.recalled, self.used_at) = (false, now);
@@ -142,8 +190,13 @@ impl Account {
                 }
             }
         }
-        // Whatever came, the control plane has forgotten the request for more.
-        self.report_again();
+        match &mut self.reported {
+            // The control plane knows what it lent, and has forgotten the request for more.
+            Some(known) if is_plain_loan => {
+                (known.lent, known.need, known.want) = (self.lent, 0, 0)
+            }
+            _ => self.report_again(),
+        }
         Ok(answered)
     }
 
@@ -153,6 +206,7 @@ impl Account {
         pool += self.collect_reservations(now);
         if !self.cell.balance.is_metered() {
             self.return_all(false);
+            self.cell.low_level.set(0);
             // Left over from a budget that has since been lifted.
             let waiters = self.open_permits.iter().filter(|open| open.permit.refill.is_unmet());
             return waiters.map(|open| open.permit.refill.withdraw()).count() > 0;
@@ -188,26 +242,31 @@ impl Account {
             self.cell.balance.deposit(pool);
         }
 
-        let running_low = self.open_permits.iter().any(|open| !open.ended)
-            && !self.recalled
-            && self.cell.balance.remaining() <= self.slice_size / 2;
+        let may_ask = self.open_permits.iter().any(|open| !open.ended) && !self.recalled;
+        let low_level = self.slice_size / 2 + 1;
+        let running_low = may_ask && self.cell.balance.remaining() < low_level;
+        self.cell.low_level.set(if may_ask && !running_low { low_level } else { 0 });
         self.need = need;
         self.want =
             if need > 0 || running_low { queued.saturating_add(self.slice_size) } else { 0 };
         answered
     }
 
-    /// The totals, if a report of them is due. Mere spending waits for `with_usage`.
-    pub(super) fn report(&mut self, with_usage: bool) -> Option<wire::Account> {
-        let totals = self.totals();
+    /// The totals, if a report of them is due. Mere spending waits for `request_usage`.
+    pub(super) fn report(&mut self) -> Option<wire::Account> {
+        let (totals, with_usage) = (self.totals(), std::mem::take(&mut self.is_usage_due));
         let without_usage = |s: &wire::Account| (s.lent, s.returned, s.need, s.want > 0);
         let due = match &self.reported {
-            Some(last) if with_usage || self.recalled => *last != totals,
+            Some(last) if with_usage || self.recalled => *last != totals || self.usage.has_news(),
             Some(last) => without_usage(last) != without_usage(&totals),
             None => true,
         };
         self.recalled &= totals.lent > totals.returned + totals.spent;
-        due.then(|| *self.reported.insert(totals))
+        due.then(|| {
+            self.reported = Some(totals.clone());
+            self.usage.gather();
+            wire::Account { models: self.usage.report(), ..totals }
+        })
     }
 
     /// Forgets closed permits, and takes back reservations that nobody is going to spend.
@@ -266,6 +325,7 @@ impl Account {
             unmetered: self.unmetered,
             need: self.need,
             want: self.want,
+            models: Vec::new(),
         }
     }
 }

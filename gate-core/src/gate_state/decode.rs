@@ -27,13 +27,14 @@ pub(super) struct UpdateEnd {
 pub(super) struct GrantRecord {
     pub(super) id: u64,
     pub(super) parent: Option<u64>,
-    /// `None` once archived.
+    /// `None` if the gate is to forget it.
     pub(super) key: Option<KeyDigest>,
     pub(super) generation: u32,
     pub(super) restrictions: Restrictions,
     pub(super) models: Box<[String]>,
     pub(super) metered: bool,
     pub(super) stopped_at: u64,
+    pub(super) deadline_ns: Option<u64>,
 }
 
 pub(super) struct Slice {
@@ -93,6 +94,7 @@ impl TryFrom<wire::Grant> for GrantRecord {
             models: grant.models.into(),
             metered: grant.metered,
             stopped_at: grant.stopped_at,
+            deadline_ns: grant.deadline_ns,
         })
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use gate_protocol::{KeyDigest, MAX_DEPTH, wire};
 
+use super::deadlines::Deadlines;
 use super::decode::GrantRecord;
 use crate::error::LinkError;
 use crate::shared::Shared;
@@ -35,10 +36,18 @@ impl Stops {
 }
 
 /// Applies the restricting half of each record, at once.
-pub(super) fn restrict(shared: &Shared, records: &[GrantRecord]) -> Stops {
-    let mut stops = Stops::default();
+pub(super) fn restrict(
+    shared: &Shared,
+    deadlines: &mut Deadlines,
+    records: &[GrantRecord],
+) -> Stops {
+    let (mut stops, mut any_overdue) = (Stops::default(), false);
     for record in records {
         let Some((cell, _)) = shared.grants.get(&record.id) else { continue };
+        if record.key.is_none() && cell.is_ended() {
+            continue;
+        }
+        any_overdue |= record.deadline_ns.is_some_and(|it| deadlines.tighten(shared, &cell, it));
         let before = cell.state();
         let added = record.restrictions.without(before.restrictions()).reason();
         let rotated = record.generation != before.generation();
@@ -49,6 +58,9 @@ pub(super) fn restrict(shared: &Shared, records: &[GrantRecord]) -> Stops {
             stops.grants.insert(record.id, stop);
         }
     }
+    if any_overdue {
+        shared.wake_waiters();
+    }
     stops
 }
 
@@ -56,6 +68,7 @@ pub(super) fn restrict(shared: &Shared, records: &[GrantRecord]) -> Stops {
 /// mention no longer exists.
 pub(super) fn apply(
     shared: &Shared,
+    deadlines: &mut Deadlines,
     mut records: Vec<GrantRecord>,
     from_scratch: bool,
 ) -> Result<TableEdits, LinkError> {
@@ -73,6 +86,8 @@ pub(super) fn apply(
         for id in shared.grants.keys().into_iter().filter(|id| ids.binary_search(id).is_err()) {
             edits.forget(shared, id);
         }
+        let gone = deadlines.grants().filter(|id| ids.binary_search(id).is_err());
+        Vec::from_iter(gone).into_iter().for_each(|id| deadlines.remove(id));
     }
     for &id in &ids {
         // Parents first, since a cell points to its parent's.
@@ -80,7 +95,9 @@ pub(super) fn apply(
         while let Some(parent) = chain.last().and_then(|last| take(last.parent?)) {
             chain.push(parent);
         }
-        chain.into_iter().rev().try_for_each(|record| edits.store(shared, record, from_scratch))?;
+        for record in chain.into_iter().rev() {
+            edits.store(shared, deadlines, record, from_scratch)?;
+        }
     }
     Ok(edits)
 }
@@ -125,11 +142,13 @@ impl TableEdits {
     fn store(
         &mut self,
         shared: &Shared,
+        deadlines: &mut Deadlines,
         record: GrantRecord,
         from_scratch: bool,
     ) -> Result<(), LinkError> {
         let Some(key) = record.key else {
             self.forget(shared, record.id);
+            deadlines.remove(record.id);
             return Ok(());
         };
         let parent = record.parent.map(|id| {
@@ -151,6 +170,7 @@ impl TableEdits {
         let cell = match existing {
             Some((cell, old_key)) => {
                 shared.atomics.set(&cell, record.generation, record.restrictions);
+                deadlines.set(shared, &cell, record.deadline_ns);
                 let listed = shared.keys.get(&key).map(|(_, generation)| generation);
                 if old_key == key && listed == Some(record.generation) {
                     return Ok(());
@@ -161,9 +181,11 @@ impl TableEdits {
             None => {
                 self.forget(shared, record.id);
                 let GrantRecord { id, generation, restrictions, models, metered, .. } = record;
-                let cell = Cell::new(id, parent, generation, restrictions, self.scope(models));
+                let cell =
+                    Arc::new(Cell::new(id, parent, generation, restrictions, self.scope(models)));
                 cell.balance.reset(metered);
-                Arc::new(cell)
+                deadlines.set(shared, &cell, record.deadline_ns);
+                cell
             }
         };
         self.keys.push((key, Some((Arc::clone(&cell), record.generation))));

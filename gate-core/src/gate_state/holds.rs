@@ -9,7 +9,7 @@ use std::sync::Arc;
 use gate_protocol::{MAX_HOLDS, wire};
 
 use crate::shared::Shared;
-use crate::token_path::Cell;
+use crate::token_path::{Cell, Restrictions};
 
 /// By operation.
 #[derive(Debug, Default)]
@@ -22,19 +22,24 @@ enum Target {
 }
 
 impl Holds {
-    /// A hold that cannot be kept is ignored, since its stop follows in any case.
-    pub(super) fn begin(&mut self, shared: &Shared, wire::Hold { operation, grant }: wire::Hold) {
-        if self.0.len() >= MAX_HOLDS || self.0.contains_key(&operation) {
-            return;
+    /// Returns false if there was no room for it. A repeat, or an unknown grant, needs none.
+    pub(super) fn begin(&mut self, shared: &Shared, hold: wire::Hold) -> bool {
+        let wire::Hold { operation, grant } = hold;
+        if self.0.contains_key(&operation) {
+            return true;
         }
         let target = match grant.map(|id| shared.grants.get(&id)) {
             Some(Some((cell, _))) => Target::Grant(cell),
-            Some(None) => return,
+            Some(None) => return true,
             None => Target::Fleet,
         };
+        if self.0.len() >= MAX_HOLDS {
+            return false;
+        }
         target.set_stopping(shared, true);
         self.0.insert(operation, target);
         shared.wake_waiters();
+        true
     }
 
     /// Returns whether any hold has ended.
@@ -59,7 +64,7 @@ impl Target {
     fn set_stopping(&self, shared: &Shared, stopping: bool) {
         match self {
             Self::Fleet => shared.atomics.set_fleet_stopping(stopping),
-            Self::Grant(cell) => shared.atomics.set_stopping(cell, stopping),
+            Self::Grant(cell) => shared.atomics.set_hold(cell, Restrictions::STOPPING, stopping),
         }
     }
 

@@ -1,18 +1,23 @@
 //! The gate's half of the protocol: messages and time in, messages out, and no I/O.
 //!
 //! This file has the state and its timers. `stream` takes each message, and hands it to `updates`,
-//! `renewal` or `holds`. `permits` keeps the accounts, and `failover` chooses the replica to dial.
+//! `renewal`, `holds` or `deadlines`. `permits` keeps the accounts, in the order that `agenda` gives,
+//! and `failover` chooses the replica to dial.
 
 mod account;
+mod agenda;
+mod deadlines;
 mod decode;
 mod failover;
 mod grants;
 mod holds;
 mod identity;
+mod impacts;
 mod permits;
 mod renewal;
 mod stream;
 mod updates;
+mod usage;
 
 use std::collections::VecDeque;
 use std::io;
@@ -22,6 +27,7 @@ use std::time::Duration;
 use gate_protocol::Instant;
 use gate_protocol::wire::{self, up};
 
+use self::deadlines::Deadlines;
 use self::failover::Failover;
 pub(crate) use self::failover::Redial;
 use self::holds::Holds;
@@ -53,6 +59,7 @@ pub struct GateState {
     failover: Failover,
     permits: Permits,
     holds: Holds,
+    deadlines: Deadlines,
     outbox: VecDeque<up::Kind>,
 }
 
@@ -69,6 +76,7 @@ impl GateState {
         Self {
             permits: Permits::new(Arc::clone(&shared)),
             holds: Holds::default(),
+            deadlines: Deadlines::default(),
             shared,
             name: name.to_owned(),
             identity: Identity::new(secret),
@@ -98,10 +106,13 @@ impl GateState {
             self.outbox.push_back(up::Kind::Heartbeat(heartbeat));
             self.failover.asked(now, self.renewal.lease_length());
         }
-        let synced = self.stream.as_ref().is_some_and(|stream| stream.synced);
-        self.permits.maintain(now, heartbeat_due || !synced);
-        if synced {
-            self.report(heartbeat_due);
+        // The turns also let go of permits that have ended, so they go on without heartbeats.
+        if heartbeat_due || !self.is_welcomed() {
+            self.permits.request_usage_in_turn(now);
+        }
+        self.permits.maintain(now);
+        if self.stream.as_ref().is_some_and(|stream| stream.synced) {
+            self.report();
         }
         match &self.stream {
             Some(stream) if now >= stream.silent_at => Err(LinkError::Silent),
@@ -116,8 +127,8 @@ impl GateState {
     pub fn handle_close(&mut self, now: Instant) {
         self.shared.close();
         self.permits.close(now);
-        if self.stream.as_ref().is_some_and(|stream| stream.welcome.is_some()) {
-            self.report(true);
+        if self.is_welcomed() {
+            self.report();
             self.outbox.push_back(up::Kind::Goodbye(wire::Goodbye {}));
         }
     }
@@ -147,7 +158,11 @@ impl GateState {
         &self.shared
     }
 
-    fn report(&mut self, with_usage: bool) {
-        self.outbox.extend(self.permits.reports(with_usage).into_iter().map(up::Kind::Report));
+    fn is_welcomed(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.welcome.is_some())
+    }
+
+    fn report(&mut self) {
+        self.outbox.extend(self.permits.reports().into_iter().map(up::Kind::Report));
     }
 }

@@ -6,59 +6,51 @@ use std::sync::Arc;
 use gate_protocol::{Instant, wire};
 
 use super::account::Account;
+use super::agenda::{Agenda, NextVisit};
 use super::decode::{GrantRecord, Slice};
 use super::grants::Stops;
+use super::impacts::Impacts;
 use crate::error::LinkError;
-use crate::permit_state::PermitState;
+use crate::permit_state::NewPermit;
 use crate::shared::Shared;
 use crate::token_path::Cell;
 
-/// Older stops keep the last count of open requests that was reported.
-const TRACKED_STOPS: usize = 256;
+/// The control plane's limits on one report, less room for the message around it.
 const ACCOUNTS_PER_REPORT: usize = 4096;
+const BYTES_PER_REPORT: usize = 511 << 10;
 
 #[derive(Debug)]
 pub(super) struct Permits {
     shared: Arc<Shared>,
-    /// Attached with tickets from ahead of this gate, with the model to test.
-    unbound: Vec<(Arc<PermitState>, Option<String>)>,
-    /// Counts are cumulative, so an account is kept until its grant is archived.
+    /// Attached with tickets from ahead of this gate.
+    unbound: Vec<NewPermit>,
+    /// Counts are cumulative, so an account is kept until the gate forgets its grant.
     accounts: BTreeMap<u64, Account>,
-    /// The accounts that are not dormant.
-    active: BTreeSet<u64>,
-    /// Those of them that cannot wait for a heartbeat: metered, or with something new to report.
-    urgent: BTreeSet<u64>,
-    impacts: BTreeMap<u64, Impact>,
-}
-
-#[derive(Debug, Default)]
-struct Impact {
-    cut: u64,
-    open: Vec<Arc<PermitState>>,
-    reported: Option<wire::Impact>,
+    agenda: Agenda,
+    impacts: Impacts,
+    are_impacts_due: bool,
 }
 
 impl Permits {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let (unbound, accounts, active, urgent, impacts) = Default::default();
-        Self { shared, unbound, accounts, active, urgent, impacts }
+        let (unbound, accounts, agenda, impacts) = Default::default();
+        Self { shared, unbound, accounts, agenda, impacts, are_impacts_due: false }
     }
 
     /// Whether a budget is in use here.
     pub(super) fn is_metering(&self) -> bool {
-        let mut urgent = self.urgent.iter().filter_map(|id| self.accounts.get(id));
-        urgent.any(|account| account.cell.balance.is_metered())
+        self.agenda.is_metering()
     }
 
-    /// Takes in new permits and serves waiters. Unmetered usage is gathered only with `all`.
-    pub(super) fn maintain(&mut self, now: Instant, all: bool) {
+    /// Takes in new permits, and serves the accounts that are due.
+    pub(super) fn maintain(&mut self, now: Instant) {
         self.collect_new_permits(now);
         let mut answered = false;
-        for id in if all { &self.active } else { &self.urgent } {
-            if let Some(account) = self.accounts.get_mut(id)
-                && (all || account.cell.balance.is_metered())
-            {
+        for id in self.agenda.take_due(&self.shared.attention, now) {
+            if let Some(account) = self.accounts.get_mut(&id) {
                 answered |= account.serve(0, now);
+                account.gather_usage_if_due();
+                self.agenda.mark_served(id, account.is_metering(), account.next_visit());
             }
         }
         if answered {
@@ -66,33 +58,55 @@ impl Permits {
         }
     }
 
+    /// Has the next pass gather and report the spending of the accounts whose turn it is.
+    pub(super) fn request_usage_in_turn(&mut self, now: Instant) {
+        self.collect_new_permits(now);
+        let turn = self.agenda.next_turn();
+        self.request_usage(turn);
+    }
+
+    /// The same, for all.
+    pub(super) fn request_all_usage(&mut self, now: Instant) {
+        self.collect_new_permits(now);
+        self.request_usage(self.agenda.all_active());
+    }
+
     /// Switches grants between counting and budgeted, where a record says so.
     pub(super) fn set_metering(&mut self, records: &[GrantRecord], now: Instant) {
         self.collect_new_permits(now);
         for record in records {
-            let Some((cell, _)) = self.shared.grants.get(&record.id) else { continue };
             if record.key.is_none() {
-                // Emptied, or a permit that arrives late would find tokens that no account explains.
-                if let Some(mut account) = self.accounts.remove(&record.id) {
-                    account.return_all(true);
-                }
-                self.active.remove(&record.id);
-                self.urgent.remove(&record.id);
-            } else if cell.balance.is_metered() != record.metered {
+                self.remove_account(record.id);
+                continue;
+            }
+            let Some((cell, _)) = self.shared.grants.get(&record.id) else { continue };
+            if cell.balance.is_metered() == record.metered {
+                continue;
+            }
+            // A grant that was never used here has nothing to report, and gets no account.
+            if self.accounts.contains_key(&cell.id) || !cell.balance.switch_if_empty(record.metered)
+            {
                 let account = self.activate(&cell, now);
                 account.return_all(record.metered);
                 account.report_again();
+                self.agenda.mark_urgent(cell.id);
             }
         }
+    }
+
+    /// Drops the accounts of grants that a sync from scratch did not mention.
+    pub(super) fn remove_unknown_accounts(&mut self) {
+        let unknown = self.accounts.keys().filter(|id| self.shared.grants.get(id).is_none());
+        Vec::from_iter(unknown.copied()).into_iter().for_each(|id| self.remove_account(id));
     }
 
     pub(super) fn apply_slices(&mut self, slices: &[Slice], now: Instant) -> Result<(), LinkError> {
         let mut answered = false;
         for slice in slices {
-            // Only a grant that has since been archived has no account.
+            // Only a grant that has since been forgotten has no account.
             if let Some(account) = self.accounts.get_mut(&slice.grant) {
-                self.active.insert(slice.grant);
-                self.urgent.insert(slice.grant);
+                self.agenda.activate(&account.cell);
+                self.agenda.mark_urgent(slice.grant);
                 answered |= account.apply(slice, now)?;
             }
         }
@@ -102,97 +116,91 @@ impl Permits {
         Ok(())
     }
 
-    /// Notes which open permits each of these stops has cut.
+    /// Notes which open permits each of these stops has cut, and has their accounts report in full.
     pub(super) fn count_cuts(&mut self, stops: &Stops, fleet_revision: u64, now: Instant) {
         self.collect_new_permits(now);
-        let (mut cuts, shared) = (Vec::new(), Arc::clone(&self.shared));
-        self.each_active(|account| {
+        let reached = if stops.fleet {
+            BTreeSet::from_iter(self.agenda.all_active())
+        } else {
+            let under = stops.grants.iter().flat_map(|(&top, stop)| {
+                self.agenda.active_under(top).filter(move |&id| id == top || !stop.key_only)
+            });
+            under.collect()
+        };
+        for id in &reached {
+            let Some(account) = self.accounts.get_mut(id) else { continue };
             let reaching: Vec<_> = (account.cell.ancestors().enumerate())
                 .filter_map(|(level, cell)| {
                     stops.grants.get(&cell.id).filter(|stop| level == 0 || !stop.key_only)
                 })
                 .collect();
-            if reaching.is_empty() && !stops.fleet {
-                return;
-            }
             let revisions = reaching.iter().map(|stop| stop.revision);
             let revisions: BTreeSet<_> =
                 revisions.chain(stops.fleet.then_some(fleet_revision)).collect();
-            for open in account
-                .open_permits
-                .iter_mut()
-                .filter(|it| !it.ended && !it.permit.ended_without_stop())
-            {
+            let running = account.open_permits.iter_mut();
+            for open in running.filter(|it| !it.ended && !it.permit.ended_without_stop()) {
                 open.ended = reaching.iter().any(|stop| stop.is_final);
-                shared.counters.count_cut();
-                cuts.extend(revisions.iter().map(|&revision| (revision, Arc::clone(&open.permit))));
+                self.shared.counters.count_cut();
+                revisions.iter().for_each(|&at| self.impacts.count_cut(at, &open.permit));
             }
-        });
-        for (revision, permit) in cuts {
-            let impact = self.impacts.entry(revision).or_default();
-            impact.cut += 1;
-            impact.open.push(permit);
         }
-        while self.impacts.len() > TRACKED_STOPS {
-            self.impacts.pop_first();
-        }
+        self.request_usage(reached);
     }
 
     /// The reports that are due.
-    pub(super) fn reports(&mut self, with_usage: bool) -> Vec<wire::Report> {
+    pub(super) fn reports(&mut self) -> Vec<wire::Report> {
         let mut totals = Vec::new();
-        let due =
-            Vec::from_iter(if with_usage { &self.active } else { &self.urgent }.iter().copied());
-        for id in due {
+        for id in self.agenda.take_served() {
             let Some(account) = self.accounts.get_mut(&id) else { continue };
-            totals.extend(account.report(with_usage));
-            let is_dormant = account.is_dormant();
-            if is_dormant {
-                self.active.remove(&id);
-            }
-            if is_dormant || !account.cell.balance.is_metered() {
-                self.urgent.remove(&id);
+            totals.extend(account.report());
+            if account.is_dormant() {
+                account.open_permits = Vec::new();
+                self.agenda.deactivate(&account.cell);
             }
         }
-        let mut reports: Vec<_> = (totals.chunks(ACCOUNTS_PER_REPORT))
-            .map(|accounts| wire::Report { accounts: accounts.to_vec(), impacts: Vec::new() })
-            .collect();
-
-        let mut impacts = Vec::new();
-        if with_usage {
-            for (&revision, impact) in &mut self.impacts {
-                impact.open.retain(|permit| !permit.is_closed());
-                let current =
-                    wire::Impact { revision, cut: impact.cut, open: impact.open.len() as u64 };
-                if impact.reported.replace(current) != Some(current) {
-                    impacts.push(current);
-                }
-            }
-        }
-        if !impacts.is_empty() {
-            reports.push(wire::Report { accounts: Vec::new(), impacts });
+        let mut reports = pack(totals);
+        if std::mem::take(&mut self.are_impacts_due) {
+            let impacts = Some(self.impacts.report()).filter(|impacts| !impacts.is_empty());
+            reports.extend(impacts.map(|impacts| wire::Report { accounts: Vec::new(), impacts }));
         }
         reports
     }
 
     /// Anything sent on the last stream may have been lost.
     pub(super) fn report_again(&mut self) {
-        self.active.extend(self.accounts.keys());
-        self.urgent.clone_from(&self.active);
-        self.accounts.values_mut().for_each(Account::report_again);
-        self.impacts.values_mut().for_each(|impact| impact.reported = None);
+        for account in self.accounts.values_mut() {
+            self.agenda.activate(&account.cell);
+            account.report_again();
+        }
+        self.impacts.report_again();
     }
 
-    pub(super) fn count_from_zero(&mut self) {
+    pub(super) fn count_from_zero(&mut self, now: Instant) {
+        self.collect_new_permits(now);
         self.accounts.values_mut().for_each(Account::count_from_zero);
-        self.urgent.clone_from(&self.active);
-        self.impacts.clear();
+        self.impacts = Impacts::default();
     }
 
     /// Empties every balance, so that the last report is exact.
     pub(super) fn close(&mut self, now: Instant) {
-        self.collect_new_permits(now);
-        self.each_active(|account| account.return_all(true));
+        self.request_all_usage(now);
+        for id in self.agenda.all_active() {
+            if let Some(account) = self.accounts.get_mut(&id) {
+                account.return_all(true);
+                account.gather_usage_if_due();
+                self.agenda.mark_served(id, false, NextVisit::InTurn);
+            }
+        }
+    }
+
+    fn request_usage(&mut self, grants: impl IntoIterator<Item = u64>) {
+        for id in grants {
+            if let Some(account) = self.accounts.get_mut(&id) {
+                account.request_usage();
+                self.agenda.mark_urgent(id);
+            }
+        }
+        self.are_impacts_due = true;
     }
 
     /// Files new permits under their accounts, and binds those whose tickets the gate has reached.
@@ -202,25 +210,16 @@ impl Permits {
         let shared = Arc::clone(&self.shared);
         let queued = std::iter::from_fn(|| shared.new_permits.pop()).take(shared.new_permits.len());
         let mut bound = false;
-        for (permit, model) in unbound.into_iter().chain(queued.map(|new| (new.permit, new.model)))
-        {
+        for new in unbound.into_iter().chain(queued) {
+            let NewPermit { permit, model } = &new;
             if permit.binding.get().is_none()
                 && let Some(binding) = shared.resolve(&permit.ticket, model.as_deref())
             {
                 bound |= permit.binding.set(binding).is_ok();
             }
             match permit.binding.get() {
-                Some(Ok(cell)) => {
-                    let superseded = |account: &Account| !Arc::ptr_eq(&account.cell, cell);
-                    if cell.is_ended() && self.accounts.get(&cell.id).is_some_and(superseded) {
-                        continue;
-                    }
-                    let account = self.activate(cell, now);
-                    if !permit.ended_without_stop() {
-                        account.add_permit(permit, now);
-                    }
-                }
-                None if !permit.is_closed() => self.unbound.push((permit, model)),
+                Some(Ok(cell)) => self.file_permit(&Arc::clone(cell), new, now),
+                None if !permit.is_closed() => self.unbound.push(new),
                 _ => {}
             }
         }
@@ -229,21 +228,62 @@ impl Permits {
         }
     }
 
-    /// The account of `cell`, which is watched from now until it is dormant again.
+    fn file_permit(&mut self, cell: &Arc<Cell>, new: NewPermit, now: Instant) {
+        if cell.is_ended() {
+            match self.accounts.get_mut(&cell.id) {
+                Some(account) if !Arc::ptr_eq(&account.cell, cell) => {
+                    self.agenda.activate(&account.cell);
+                    return account.add_superseded_permit(cell, new);
+                }
+                // Nothing would ever remove an account for a grant that is already forgotten.
+                None if self.shared.grants.get(&cell.id).is_none() => return,
+                _ => {}
+            }
+        }
+        self.activate(cell, now).add_permit(new, now);
+        if cell.balance.is_metered() {
+            self.agenda.mark_urgent(cell.id);
+        }
+    }
+
+    /// The account of `cell`, which is visited from now until it is dormant again.
     fn activate(&mut self, cell: &Arc<Cell>, now: Instant) -> &mut Account {
-        self.active.insert(cell.id);
-        self.urgent.insert(cell.id);
         let account = self.accounts.entry(cell.id);
         let account = account.or_insert_with(|| Account::new(Arc::clone(cell), now));
-        account.move_to(cell);
+        if !Arc::ptr_eq(&account.cell, cell) {
+            self.agenda.deactivate(&account.cell);
+            account.move_to(cell);
+            self.agenda.mark_urgent(cell.id);
+        }
+        self.agenda.activate(cell);
         account
     }
 
-    fn each_active(&mut self, mut visit: impl FnMut(&mut Account)) {
-        for id in &self.active {
-            if let Some(account) = self.accounts.get_mut(id) {
-                visit(account);
-            }
+    fn remove_account(&mut self, grant: u64) {
+        if let Some(mut account) = self.accounts.remove(&grant) {
+            // Emptied, or a permit that arrives late would find tokens that no account explains.
+            account.return_all(true);
+            self.agenda.deactivate(&account.cell);
         }
     }
+}
+
+/// Fills as few reports as the limits allow.
+fn pack(accounts: Vec<wire::Account>) -> Vec<wire::Report> {
+    let (mut reports, mut room) = (Vec::<wire::Report>::new(), 0);
+    for account in accounts {
+        // With every number at its longest.
+        let bytes = 80 + account.models.iter().map(|it| 28 + it.model.len()).sum::<usize>();
+        match reports.last_mut() {
+            Some(last) if bytes <= room && last.accounts.len() < ACCOUNTS_PER_REPORT => {
+                last.accounts.push(account);
+            }
+            _ => {
+                reports.push(wire::Report { accounts: vec![account], impacts: Vec::new() });
+                room = BYTES_PER_REPORT;
+            }
+        }
+        room -= bytes;
+    }
+    reports
 }

@@ -24,6 +24,15 @@ pub(super) struct Renewal {
     /// The end of the lease that was just replaced, which may have passed before its renewal landed.
     replaced_lease: Option<Instant>,
     last_nonce: u64,
+    /// The nonce and the length of the answer that the lease rests on.
+    granted: Option<(u64, Duration)>,
+}
+
+/// A sound answer to one of this stream's heartbeats.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Answer {
+    nonce: u64,
+    sent: Instant,
 }
 
 /// One stream's heartbeats.
@@ -42,7 +51,13 @@ impl Heartbeats {
 
 impl Renewal {
     pub(super) fn new() -> Self {
-        Self { lease_length: ASSUMED_LEASE, is_leased: false, replaced_lease: None, last_nonce: 0 }
+        Self {
+            lease_length: ASSUMED_LEASE,
+            is_leased: false,
+            replaced_lease: None,
+            last_nonce: 0,
+            granted: None,
+        }
     }
 
     pub(super) fn lease_length(&self) -> Duration {
@@ -91,16 +106,15 @@ impl Renewal {
         Some(wire::Heartbeat { nonce: self.last_nonce })
     }
 
-    /// Takes the answer to a heartbeat, and returns whether it granted a lease that is still running.
+    /// Tests the answer to a heartbeat, and returns it unless the lease is better left as it is.
     /// `applied` is the gate's revision, once this stream has brought a whole update.
-    pub(super) fn renew(
+    pub(super) fn verify(
         &mut self,
-        shared: &Shared,
         heartbeats: &mut Heartbeats,
         applied: Option<u64>,
-        lease: wire::Lease,
+        lease: &wire::Lease,
         now: Instant,
-    ) -> Result<bool, LinkError> {
+    ) -> Result<Option<Answer>, LinkError> {
         if applied != Some(lease.revision) {
             return Err(LinkError::Protocol(
                 "a lease on a revision that this gate has not applied",
@@ -113,8 +127,16 @@ impl Renewal {
         // A shorter lease could run out before the heartbeat that was planned under the longer one.
         heartbeats.due_at = heartbeats.due_at.min(now + self.heartbeat_period());
         let answered = heartbeats.sent.iter().find(|(nonce, _)| *nonce == lease.nonce);
-        let Some(&(_, sent)) = answered else { return Ok(false) };
+        let is_overtaken = self
+            .granted
+            .is_some_and(|(nonce, length)| lease.nonce < nonce && length == self.lease_length);
+        Ok(answered.filter(|_| !is_overtaken).map(|&(nonce, sent)| Answer { nonce, sent }))
+    }
 
+    /// Replaces the lease, and returns whether the new one is still running.
+    pub(super) fn renew(&mut self, shared: &Shared, answer: Answer, now: Instant) -> bool {
+        let Answer { nonce, sent } = answer;
+        self.granted = Some((nonce, self.lease_length));
         let replaced = shared.atomics.lease.until();
         let was_stale = now >= replaced;
         if was_stale && self.is_leased {
@@ -131,7 +153,7 @@ impl Renewal {
             shared.wake_waiters();
         }
         self.is_leased = now < until;
-        Ok(self.is_leased)
+        self.is_leased
     }
 
     fn heartbeat_period(&self) -> Duration {

@@ -28,8 +28,6 @@ pub(super) struct Stream {
     pub(super) records: Vec<GrantRecord>,
     /// Whether a whole update has arrived, which brings the recalls that fell due while away.
     pub(super) synced: bool,
-    /// Whether any part of the unfinished update has stopped something.
-    pub(super) has_stops: bool,
 }
 
 impl Stream {
@@ -51,6 +49,7 @@ impl GateState {
             name: self.name.clone(),
             position: self.position.clone(),
             holds: self.holds.operations(),
+            obeys_lease_terms: true,
         })]);
     }
 
@@ -77,7 +76,7 @@ impl GateState {
         let was_catching_up = stream.is_catching_up();
         match (message.kind, stream.welcome) {
             (Some(down::Kind::Welcome(welcome)), None) => {
-                self.apply_welcome(&mut stream, welcome)?
+                self.apply_welcome(&mut stream, welcome, now)?
             }
             (Some(down::Kind::Update(update)), Some(welcome)) => {
                 self.apply_update(&mut stream, &welcome, update.try_into()?, now)?;
@@ -85,7 +84,8 @@ impl GateState {
             (Some(down::Kind::Lease(lease)), Some(_)) => {
                 self.apply_lease(&mut stream, lease, now)?
             }
-            (Some(down::Kind::Hold(hold)), Some(_)) => self.holds.begin(&self.shared, hold),
+            // One that finds no room is ignored, since its stop follows in any case.
+            (Some(down::Kind::Hold(hold)), Some(_)) => _ = self.holds.begin(&self.shared, hold),
             (Some(_), _) => return Err(LinkError::Protocol("a message out of order")),
             (None, _) => return Err(LinkError::Protocol("an unknown message")),
         }
@@ -107,6 +107,7 @@ impl GateState {
         &mut self,
         stream: &mut Stream,
         welcome: wire::Welcome,
+        now: Instant,
     ) -> Result<(), LinkError> {
         if welcome.protocol != VERSION {
             return Err(LinkError::Protocol("another protocol version"));
@@ -120,7 +121,7 @@ impl GateState {
         if welcome.known {
             self.permits.report_again();
         } else {
-            self.permits.count_from_zero();
+            self.permits.count_from_zero(now);
         }
         stream.welcome = Some(welcome);
         Ok(())
@@ -133,10 +134,19 @@ impl GateState {
         now: Instant,
     ) -> Result<(), LinkError> {
         let applied = self.position.as_ref().filter(|_| stream.synced).map(|own| own.revision);
-        if self.renewal.renew(&self.shared, &mut stream.heartbeats, applied, lease, now)? {
+        let answer = self.renewal.verify(&mut stream.heartbeats, applied, &lease, now)?;
+        // What restricts is obeyed first, and even if the lease is not taken.
+        self.deadlines.advance(&self.shared, lease.wall_ns);
+        let mut has_room = true;
+        for hold in lease.holds {
+            has_room &= self.holds.begin(&self.shared, hold);
+        }
+        let Some(answer) = answer.filter(|_| has_room) else { return Ok(()) };
+        if self.renewal.renew(&self.shared, answer, now) {
             self.failover.renewed();
             self.note_progress(now);
         }
+        self.deadlines.rewind(&self.shared, lease.wall_ns);
         Ok(())
     }
 }

@@ -27,13 +27,12 @@ impl GateState {
         }
         stream.updates += 1;
 
-        let mut stops = grants::restrict(&self.shared, &part.records);
+        let mut stops = grants::restrict(&self.shared, &mut self.deadlines, &part.records);
         if part.end.as_ref().is_some_and(|end| end.fleet_paused) {
             stops.fleet = !self.shared.atomics.fleet_paused();
             self.shared.atomics.set_fleet_paused(true);
         }
         if !stops.is_empty() {
-            stream.has_stops = true;
             self.shared.wake_waiters();
             let fleet_stopped_at = part.end.as_ref().map_or(0, |end| end.fleet_stopped_at);
             self.permits.count_cuts(&stops, fleet_stopped_at, now);
@@ -49,9 +48,12 @@ impl GateState {
                 return Err(LinkError::Protocol("an update that leads backwards"));
             }
             confirmed = to.revision;
+            if !stream.synced {
+                self.permits.request_all_usage(now);
+            }
             self.finish_update(std::mem::take(&mut stream.records), end, from_scratch, now)?;
             // Ahead of the confirmation, since the control plane takes silence to mean no cuts.
-            self.report(std::mem::take(&mut stream.has_stops) || !stream.synced);
+            self.report();
             stream.synced = true;
         }
         self.outbox.push_back(up::Kind::Confirm(wire::Confirm { revision: confirmed }));
@@ -66,16 +68,22 @@ impl GateState {
         from_scratch: bool,
         now: Instant,
     ) -> Result<(), LinkError> {
-        let changed = !records.is_empty() || self.shared.atomics.fleet_paused() != end.fleet_paused;
+        // A grant that is only forgotten has woken its waiters already, if it had any.
+        let changed = from_scratch
+            || records.iter().any(|record| record.key.is_some())
+            || self.shared.atomics.fleet_paused() != end.fleet_paused;
         // Budgets restrict too, so they tighten before anything loosens.
         self.permits.set_metering(&records, now);
         self.permits.apply_slices(&end.slices, now)?;
-        let edits = grants::apply(&self.shared, records, from_scratch)?;
+        let edits = grants::apply(&self.shared, &mut self.deadlines, records, from_scratch)?;
         self.shared.atomics.set_fleet_paused(end.fleet_paused);
         edits.publish(&self.shared, &end.position);
         self.position = Some(end.position);
+        if from_scratch {
+            self.permits.remove_unknown_accounts();
+        }
         let hold_ended = self.holds.settle(&self.shared, &end.settled);
-        self.permits.maintain(now, changed || hold_ended);
+        self.permits.maintain(now);
         if changed || hold_ended {
             self.shared.wake_waiters();
         }

@@ -44,6 +44,7 @@ impl Balance {
     }
 
     /// What is left of the slice.
+    #[inline]
     pub(crate) fn remaining(&self) -> u64 {
         Some(self.0.load(Relaxed)).filter(|word| word & UNMETERED == 0).unwrap_or(0)
     }
@@ -51,6 +52,12 @@ impl Balance {
     /// Adds to the slice of a metered balance.
     pub(crate) fn deposit(&self, tokens: u64) {
         self.0.fetch_add(tokens, Relaxed);
+    }
+
+    /// Changes from the other mode to this one, unless the word holds something.
+    pub(crate) fn switch_if_empty(&self, metered: bool) -> bool {
+        let (from, to) = if metered { (UNMETERED, 0) } else { (0, UNMETERED) };
+        self.0.compare_exchange(from, to, Relaxed, Relaxed).is_ok()
     }
 
     /// Empties the word and sets its mode. Returns what was left of the slice, and what had been

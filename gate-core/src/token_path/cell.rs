@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use gate_protocol::restriction;
 
 use super::Balance;
+use super::attention::LowLevel;
 use crate::sync::AtomicU64;
 use crate::verdict::Reason;
 
@@ -25,8 +26,12 @@ impl Restrictions {
     pub const AWAITING_APPROVAL: Self = Self(restriction::AWAITING_APPROVAL);
     /// Those that are never lifted.
     pub const PERMANENT: Self = Self(Self::REVOKED.0 | Self::COMPLETED.0);
-    /// A stop is on its way. Only the gate sets it, so it is no part of the protocol.
+    /// A stop is on its way.
     pub(crate) const STOPPING: Self = Self(1 << 30);
+    /// An expiry or a review has fallen due.
+    pub(crate) const OVERDUE: Self = Self(1 << 29);
+    /// Those that only the gate sets, ahead of a commit. They are no part of the protocol.
+    pub(super) const HOLDS: Self = Self(Self::STOPPING.0 | Self::OVERDUE.0);
 
     /// By bit number, which is also the order of severity.
     const REASONS: [Reason; 7] = [
@@ -60,7 +65,7 @@ impl Restrictions {
     /// The most severe of them, or `None` if the grant may generate.
     pub fn reason(self) -> Option<Reason> {
         let committed = Self::REASONS.get(self.0.trailing_zeros() as usize).copied();
-        committed.or(self.intersects(Self::STOPPING).then_some(Reason::Stopping))
+        committed.or(self.intersects(Self::HOLDS).then_some(Reason::Stopping))
     }
 }
 
@@ -78,6 +83,7 @@ pub(crate) struct Cell {
     state: AtomicU64,
     pub(crate) parent: Option<Arc<Cell>>,
     pub(crate) balance: Balance,
+    pub(crate) low_level: LowLevel,
     pub(crate) id: u64,
     /// Empty allows every model.
     pub(crate) models: Arc<[String]>,
@@ -93,7 +99,7 @@ impl Cell {
         models: Arc<[String]>,
     ) -> Self {
         let state = AtomicU64::new(CellState::new(generation, restrictions).0);
-        Self { state, parent, balance: Balance::empty(), id, models }
+        Self { state, parent, balance: Balance::empty(), low_level: LowLevel::off(), id, models }
     }
 
     #[inline]

@@ -52,16 +52,32 @@ impl GateAtomics {
 
     /// Stores a cell's committed state, which may lift restrictions. A hold stays as it is.
     pub(crate) fn set(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
-        let is_held = cell.state().restrictions().intersects(Restrictions::STOPPING);
-        let hold = if is_held { Restrictions::STOPPING } else { Restrictions::NONE };
-        self.store(cell, generation, restrictions | hold);
+        let before = cell.state().restrictions();
+        let holds = before.without(before.without(Restrictions::HOLDS));
+        self.store(cell, generation, restrictions | holds);
     }
 
-    /// Begins or ends the hold for a stop that has yet to be committed.
-    pub(crate) fn set_stopping(&self, cell: &Cell, stopping: bool) {
-        let hold = if stopping { Restrictions::STOPPING } else { Restrictions::NONE };
-        let committed = cell.state().restrictions().without(Restrictions::STOPPING);
-        self.store(cell, cell.state().generation(), committed | hold);
+    /// Begins or ends one of the holds that come ahead of a commit.
+    pub(crate) fn set_hold(&self, cell: &Cell, hold: Restrictions, is_on: bool) {
+        let (generation, before) = (cell.state().generation(), cell.state().restrictions());
+        if before.intersects(hold) != is_on {
+            self.store(cell, generation, if is_on { before | hold } else { before.without(hold) });
+        }
+    }
+
+    /// Marks many cells overdue under one new stamp. Returns whether there were any.
+    pub(crate) fn hold_overdue<'a>(&self, cells: impl Iterator<Item = &'a Cell>) -> bool {
+        let mut any = false;
+        for cell in cells {
+            let state = cell.state();
+            let restrictions = state.restrictions() | Restrictions::OVERDUE;
+            cell.store(CellState::new(state.generation(), restrictions));
+            any = true;
+        }
+        if any {
+            self.stamp.renew();
+        }
+        any
     }
 
     fn store(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {

@@ -2,12 +2,14 @@
 //!
 //! Each atomic has one writer, the link's thread, except where its own comment says otherwise.
 
+mod attention;
 mod balance;
 mod batch;
 mod cell;
 mod check;
 mod lease;
 
+pub(crate) use attention::{Attention, FlagKey};
 pub(crate) use balance::{Balance, RefillRequest};
 pub(crate) use cell::Cell;
 pub use cell::Restrictions;

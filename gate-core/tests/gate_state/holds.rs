@@ -8,11 +8,11 @@ use gate_core::protocol::{MAX_HOLDS, Restrictions};
 use crate::support::{Plane, child, grant, with};
 
 impl Plane {
-    fn hold(&mut self, operation: u64, grant: Option<u64>) {
+    pub fn hold(&mut self, operation: u64, grant: Option<u64>) {
         self.send(down::Kind::Hold(wire::Hold { operation, grant })).expect("a hold");
     }
 
-    fn settle(&mut self, operation: u64, grants: impl IntoIterator<Item = wire::Grant>) {
+    pub fn settle(&mut self, operation: u64, grants: impl IntoIterator<Item = wire::Grant>) {
         let update = wire::Update { settled: vec![operation], ..self.update(grants) };
         self.deliver(update).expect("an update");
     }
@@ -102,4 +102,38 @@ fn holds_past_the_limit_or_for_unknown_grants_are_ignored() {
     plane.hold(u64::MAX, Some(2));
     assert_eq!(plane.refusal(2), None);
     assert_eq!(plane.holds_on_reconnecting(), operations);
+}
+
+#[test]
+fn lease_brings_its_holds_and_may_repeat_them() {
+    let mut plane = Plane::serving([grant(1), grant(2)]);
+    let holds = [(9, 1), (8, 3)].map(|(operation, id)| wire::Hold { operation, grant: Some(id) });
+    for _ in 0..2 {
+        let nonce = plane.next_heartbeat();
+        let lease = wire::Lease { holds: holds.into(), ..plane.lease(nonce) };
+        plane.send(down::Kind::Lease(lease)).unwrap();
+        assert_eq!([plane.refusal(1), plane.refusal(2)], [Some(Stopping), None]);
+    }
+    plane.settle(9, []);
+    assert_eq!(plane.refusal(1), None);
+}
+
+#[test]
+fn lease_is_not_taken_without_room_for_its_holds() {
+    let mut plane = Plane::serving([grant(1), grant(2)]);
+    (0..MAX_HOLDS as u64).for_each(|operation| plane.hold(operation, Some(1)));
+    let mut is_taken = |operation, grant| {
+        let nonce = plane.next_heartbeat();
+        let holds = vec![wire::Hold { operation, grant: Some(grant) }];
+        plane.send(down::Kind::Lease(wire::Lease { holds, ..plane.lease(nonce) })).unwrap();
+        plane.state.at(plane.now).status().lease_remaining.as_millis() == plane.lease_ms.into()
+    };
+    assert_eq!([is_taken(u64::MAX, 2), is_taken(0, 1), is_taken(u64::MAX, 3)], [false, true, true]);
+}
+
+#[test]
+fn hello_says_that_the_gate_obeys_a_leases_terms() {
+    let mut plane = Plane::new();
+    plane.connect();
+    assert!(matches!(&plane.sent()[0], up::Kind::Hello(hello) if hello.obeys_lease_terms));
 }

@@ -199,3 +199,16 @@ fn lease_that_ends_as_it_arrives_sets_no_timer() {
     plane.answer(nonce).unwrap();
     assert_eq!(plane.state.poll_timeout(plane.now), plane.now + Duration::from_millis(200));
 }
+
+#[test]
+fn overtaken_answer_shortens_the_lease_only_if_its_length_has_changed() {
+    let mut plane = Plane::serving([grant(1)]);
+    let left_ms = |plane: &Plane| plane.state.at(plane.now).status().lease_remaining.as_millis();
+    let [oldest, older, newer] = [(); 3].map(|()| plane.next_heartbeat());
+    plane.answer(newer).unwrap();
+    plane.answer(oldest).unwrap();
+    assert_eq!(left_ms(&plane), LEASE_MS.into());
+    plane.lease_ms = LEASE_MS / 2;
+    plane.answer(older).unwrap();
+    assert_eq!(left_ms(&plane), (LEASE_MS / 2 - LEASE_MS / 5).into());
+}

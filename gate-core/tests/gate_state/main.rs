@@ -1,6 +1,7 @@
 //! The gate's side of the protocol, driven with wire messages: no network, and no sleeps.
 
 mod budgets;
+mod deadlines;
 mod ending;
 mod failover;
 mod holds;
@@ -13,5 +14,6 @@ mod simulated;
 mod stream;
 #[path = "../support/mod.rs"]
 mod support;
+mod usage;
 mod verdicts;
 mod waiting;

@@ -55,6 +55,7 @@ pub struct Plane {
     pub history: u64,
     pub revision: u64,
     pub fleet_paused: bool,
+    pub wall_ns: u64,
     sequence: u64,
 }
 
@@ -75,6 +76,7 @@ impl Plane {
             history: 1,
             revision: 0,
             fleet_paused: false,
+            wall_ns: 0,
             sequence: 0,
         }
     }
@@ -195,8 +197,32 @@ impl Plane {
     }
 
     pub fn answer(&mut self, nonce: u64) -> Result<(), LinkError> {
-        let Self { revision, lease_ms, .. } = *self;
-        self.send(down::Kind::Lease(wire::Lease { nonce, revision, lease_ms }))
+        self.send(down::Kind::Lease(self.lease(nonce)))
+    }
+
+    pub fn lease(&self, nonce: u64) -> wire::Lease {
+        let Self { revision, lease_ms, wall_ns, .. } = *self;
+        wire::Lease { nonce, revision, lease_ms, wall_ns, holds: Vec::new() }
+    }
+
+    /// Moves on to the next heartbeat, and returns its nonce.
+    pub fn next_heartbeat(&mut self) -> u64 {
+        self.now = self.now + Duration::from_millis(self.lease_ms / 5);
+        self.heartbeat()
+    }
+
+    /// Moves on to the next heartbeat and answers it. Returns the reports sent until then.
+    pub fn beat(&mut self) -> Vec<wire::Report> {
+        self.advance(Duration::from_millis(self.lease_ms / 5));
+        let mut reports = Vec::new();
+        for kind in self.sent() {
+            match kind {
+                up::Kind::Heartbeat(beat) => self.answer(beat.nonce).expect("a lease"),
+                up::Kind::Report(report) => reports.push(report),
+                _ => {}
+            }
+        }
+        reports
     }
 
     pub fn renew(&mut self) {

@@ -12,6 +12,8 @@ use crate::{Appended, Storage, UsageRow};
 
 pub(crate) const GATE: GateId = GateId(0xc1);
 
+type Step<'a, E> = &'a dyn Fn(&mut Fixture<E>);
+
 impl<E: Engine> Fixture<E> {
     pub(crate) fn record(&mut self, at: Timestamp, event: Event) {
         let entry = self.ledger.record(at, vec![event.into()]);
@@ -60,7 +62,7 @@ pub(crate) fn row(at: Timestamp, grant: GrantId, output: u64) -> UsageRow {
 pub(crate) fn batches_replay_in_order_wherever_the_snapshot_falls<E: Engine>() {
     let now = Timestamp::now();
     // A batch that was replayed too early or too late would find no account, or leave one open.
-    let steps: [&dyn Fn(&mut Fixture<E>); 8] = [
+    let steps: [Step<'_, E>; 8] = [
         &|it| it.enrol(),
         &|it| it.write([create("a", Some(100)), create("a/b", None)]),
         &|it| it.report(now, vec![reading(it.id("a/b"), 1)]),

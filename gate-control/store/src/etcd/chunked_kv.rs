@@ -3,6 +3,8 @@
 //! A small value is in its key. A larger one is in parts under a random name, which nothing refers
 //! to until the key is written. So whoever dies half way has changed no value.
 
+use std::iter;
+
 use etcd_client::{Compare, GetOptions, KeyValue, Txn, TxnOp};
 use model::secret;
 use prost::Message;
@@ -15,9 +17,11 @@ use crate::{EtcdOptions, Result, StoreError};
 const INLINE_BYTES: usize = 16 << 10;
 const PAGE_KEYS: i64 = 64;
 /// etcd walks the whole of a range to count it, whatever the limit on the answer.
-const PAGE_REVISIONS: u64 = 1024;
+const PAGE_NUMBERS: u64 = 1024;
 /// Small enough that a stop queued behind one in etcd's own log is hardly delayed.
 pub(super) const PART_BYTES: usize = 256 << 10;
+/// A transaction has 128 operations at most.
+pub(super) const TXN_OPS: usize = 100;
 /// Roughly what a key costs etcd beyond its value.
 pub(super) const KEY_BYTES: u64 = 128;
 
@@ -58,6 +62,16 @@ impl ChunkedKv {
         &self,
         key: String,
         bytes: &[u8],
+        write: impl FnMut(TxnOp) -> Result<bool>,
+    ) -> Result<Option<Vec<TxnOp>>> {
+        self.stage_in_parts_of(PART_BYTES, key, bytes, write)
+    }
+
+    pub(super) fn stage_in_parts_of(
+        &self,
+        part_bytes: usize,
+        key: String,
+        bytes: &[u8],
         mut write: impl FnMut(TxnOp) -> Result<bool>,
     ) -> Result<Option<Vec<TxnOp>>> {
         let all = self.keys.parts(&key);
@@ -67,7 +81,7 @@ impl ChunkedKv {
         }
         let mut value = Value { name: hex::encode(secret::random::<8>()?), ..Value::default() };
         let mut last = None;
-        for chunk in bytes.chunks(PART_BYTES) {
+        for chunk in bytes.chunks(part_bytes) {
             let part = put(value.part(&all, value.parts), chunk);
             value.parts += 1;
             if let Some(earlier) = last.replace(part)
@@ -99,54 +113,84 @@ impl ChunkedKv {
         Ok(bytes)
     }
 
-    /// Reads the first keys after that revision, unless they are far from it.
+    /// The whole value that a key had at that etcd revision.
+    pub(super) fn value(&self, key: String, etcd_revision: i64) -> Result<Option<Vec<u8>>> {
+        let found = self.get([get_at(key, etcd_revision)])?.key();
+        found.map(|found| self.fetch(&found, etcd_revision)).transpose()
+    }
+
+    /// Reads the first keys after that number, unless they are far from it.
     pub(super) fn get_near(&self, series: Series, after: u64, etcd_revision: i64) -> TxnOp {
-        self.get_between(series, after, after.saturating_add(PAGE_REVISIONS), etcd_revision)
+        self.get_within(series, after, PAGE_NUMBERS, PAGE_KEYS, etcd_revision)
     }
 
-    /// The first keys after that revision, each with its own. Empty at the end.
-    pub(super) fn page(
-        &self,
-        series: Series,
-        after: u64,
-        etcd_revision: i64,
-    ) -> Result<Vec<(u64, KeyValue)>> {
-        let mut found = self.get([self.get_near(series, after, etcd_revision)])?.range();
-        if found.is_empty() {
-            found = self.get([self.get_between(series, after, u64::MAX, etcd_revision)])?.range();
-        }
-        let numbered = found.into_iter().map(|found| Some((keys::revision_of(&found)?, found)));
-        let foreign_key =
-            || StoreError::Damaged("another program has put keys among its own".into());
-        numbered.collect::<Option<_>>().ok_or_else(foreign_key)
+    /// The same, for one key.
+    pub(super) fn get_next(&self, series: Series, after: u64, etcd_revision: i64) -> TxnOp {
+        self.get_within(series, after, PAGE_NUMBERS, 1, etcd_revision)
     }
 
-    /// Visits each value after that revision, until `visit` returns false.
-    pub(super) fn walk(
+    /// Reads the first keys after that number, at a cost that follows the length of the series.
+    pub(super) fn get_far(&self, series: Series, after: u64, etcd_revision: i64) -> TxnOp {
+        self.get_within(series, after, u64::MAX, PAGE_KEYS, etcd_revision)
+    }
+
+    /// Each value after that number, with its own. Nothing is read before it is needed.
+    pub(super) fn values(
         &self,
         series: Series,
         mut after: u64,
         etcd_revision: i64,
+    ) -> impl Iterator<Item = Result<(u64, Vec<u8>)>> {
+        let mut page = Vec::new().into_iter();
+        let mut next = move || {
+            if page.len() == 0 {
+                page = self.page(series, after, etcd_revision)?.into_iter();
+            }
+            let Some(found) = page.next() else { return Ok(None) };
+            after = keys::number_of(&found)?;
+            Ok(Some((after, self.fetch(&found, etcd_revision)?)))
+        };
+        iter::from_fn(move || next().transpose())
+    }
+
+    /// Visits each value after that number, until `visit` returns false.
+    pub(super) fn walk(
+        &self,
+        series: Series,
+        after: u64,
+        etcd_revision: i64,
         mut visit: impl FnMut(u64, Vec<u8>) -> Result<bool>,
     ) -> Result<()> {
-        while let page = self.page(series, after, etcd_revision)?
-            && !page.is_empty()
-        {
-            for (revision, found) in page {
-                if !visit(revision, self.fetch(&found, etcd_revision)?)? {
-                    return Ok(());
-                }
-                after = revision;
+        for value in self.values(series, after, etcd_revision) {
+            let (number, bytes) = value?;
+            if !visit(number, bytes)? {
+                break;
             }
         }
         Ok(())
     }
 
-    fn get_between(&self, series: Series, after: u64, through: u64, etcd_revision: i64) -> TxnOp {
-        let (from, to) = self.keys.between(series, after, through);
-        let options =
-            GetOptions::new().with_range(to).with_limit(PAGE_KEYS).with_revision(etcd_revision);
-        TxnOp::get(from, Some(options))
+    /// Empty at the end.
+    fn page(&self, series: Series, after: u64, etcd_revision: i64) -> Result<Vec<KeyValue>> {
+        match self.get([self.get_near(series, after, etcd_revision)])?.range() {
+            near if near.is_empty() => {
+                Ok(self.get([self.get_far(series, after, etcd_revision)])?.range())
+            }
+            near => Ok(near),
+        }
+    }
+
+    fn get_within(
+        &self,
+        series: Series,
+        after: u64,
+        span: u64,
+        most: i64,
+        etcd_revision: i64,
+    ) -> TxnOp {
+        let (from, to) = self.keys.between(series, after, after.saturating_add(span));
+        let options = GetOptions::new().with_range(to).with_limit(most);
+        TxnOp::get(from, Some(options.with_revision(etcd_revision)))
     }
 }
 
@@ -174,11 +218,22 @@ impl TxnBatch {
     pub(super) fn add(&mut self, writes: Vec<TxnOp>, bytes: usize) -> bool {
         self.writes.extend(writes);
         self.bytes += bytes;
-        // A transaction has 128 operations at most.
-        self.writes.len() >= 100 || self.bytes >= PART_BYTES
+        self.writes.len() >= TXN_OPS || self.bytes >= PART_BYTES
     }
 
     pub(super) fn take(&mut self) -> Vec<TxnOp> {
         std::mem::take(self).writes
+    }
+
+    /// The transactions for those writes, each of which comes with its size.
+    pub(super) fn split(writes: impl IntoIterator<Item = (TxnOp, usize)>) -> Vec<Vec<TxnOp>> {
+        let (mut batch, mut all) = (Self::default(), Vec::new());
+        for (write, bytes) in writes {
+            if batch.add(vec![write], bytes) {
+                all.push(batch.take());
+            }
+        }
+        all.extend(Some(batch.take()).filter(|rest| !rest.is_empty()));
+        all
     }
 }

@@ -3,33 +3,52 @@
 use std::collections::BTreeMap;
 
 use etcd_client::KeyValue;
-use jiff::Timestamp;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 use state::ledger::{ApprovalId, Digest, GrantId, Row};
 
 use crate::erasure::GrantText;
-use crate::{FORMAT, Head, Result, Sealed, StoreError, records};
+use crate::retention::Segment;
+use crate::{FORMAT, Head, Position, Result, Sealed, StoreError, records};
 
 /// Appends compare it byte for byte, so a replica notices a newer format at its next heartbeat.
 #[derive(Serialize, Deserialize)]
-struct Position {
+struct StoredPosition {
     format: i64,
     revision: u64,
     hash: Digest,
+    #[serde(default)]
+    batches: u64,
 }
 
-pub(super) fn encode_head((revision, hash): Head) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Position { format: FORMAT, revision, hash })?)
+pub(super) fn encode_position(position: Position) -> Result<Vec<u8>> {
+    let Position { head: (revision, hash), batches } = position;
+    Ok(serde_json::to_vec(&StoredPosition { format: FORMAT, revision, hash, batches })?)
 }
 
-/// An absent key is where an empty log stands.
-pub(super) fn decode_head(found: Option<&KeyValue>) -> Result<Head> {
-    let Some(found) = found else { return Ok(Head::default()) };
+/// An absent key is where an empty store stands.
+pub(super) fn decode_position(found: Option<&KeyValue>) -> Result<Position> {
+    let Some(found) = found else { return Ok(Position::default()) };
     match serde_json::from_slice(found.value())? {
-        Position { format, .. } if format > FORMAT => Err(StoreError::Newer(format)),
-        Position { revision, hash, .. } => Ok((revision, hash)),
+        StoredPosition { format, .. } if format > FORMAT => Err(StoreError::Newer(format)),
+        StoredPosition { revision, hash, batches, .. } => {
+            Ok(Position { head: (revision, hash), batches })
+        }
     }
+}
+
+/// Whether that position was written in an earlier format.
+pub(super) fn is_outdated(found: Option<&KeyValue>) -> bool {
+    let stored = found.and_then(|it| serde_json::from_slice::<StoredPosition>(it.value()).ok());
+    stored.is_some_and(|it| it.format < FORMAT)
+}
+
+pub(super) fn encode_start(head: Head) -> Result<Vec<u8>> {
+    encode_position(Position { head, batches: 0 })
+}
+
+pub(super) fn decode_start(found: Option<&KeyValue>) -> Result<Head> {
+    Ok(decode_position(found)?.head)
 }
 
 /// Describes the snapshot and the log behind it. It is written with the snapshot.
@@ -37,24 +56,33 @@ pub(super) fn decode_head(found: Option<&KeyValue>) -> Result<Head> {
 pub(super) struct Manifest {
     /// Where the snapshot stands. The log up to here holds no text that was erased up to here.
     pub(super) head: Head,
+    /// The last batch that the snapshot and the usage have.
+    #[serde(default)]
+    pub(super) batches: u64,
+    /// The same for the snapshot before. Those up to here are deleted.
+    #[serde(default)]
+    pub(super) earlier_batches: u64,
     pub(super) snapshot_bytes: u64,
+    #[serde(default)]
+    pub(super) usage_bytes: u64,
     /// The log from its start to the snapshot, oldest first.
     #[serde(rename = "stretches")]
     pub(super) segments: Vec<Segment>,
 }
 
-/// A part of the log that is pruned as one.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Segment {
-    pub(super) end: Head,
-    /// With its receipts.
-    pub(super) bytes: u64,
-    pub(super) first_at: Timestamp,
-    pub(super) last_at: Timestamp,
+impl Manifest {
+    pub(super) fn position(&self) -> Position {
+        Position { head: self.head, batches: self.batches }
+    }
+
+    /// About what the next snapshot will write.
+    pub(super) fn cost_bytes(&self) -> u64 {
+        self.snapshot_bytes + self.usage_bytes
+    }
 }
 
 #[derive(Message)]
-struct Batch {
+struct Entries {
     #[prost(message, repeated, tag = 1)]
     entries: Vec<StoredEntry>,
 }
@@ -71,24 +99,24 @@ struct StoredEntry {
     texts: BTreeMap<u64, Vec<u8>>,
 }
 
-pub(super) fn encode_batch(batch: &[Sealed]) -> Vec<u8> {
+pub(super) fn encode_entries(entries: &[Sealed]) -> Vec<u8> {
     let stored = |sealed: &Sealed| StoredEntry {
         revision: sealed.revision,
         body: sealed.body.clone(),
         hash: sealed.hash.0.to_vec(),
         texts: sealed.texts.iter().map(|(slot, text)| (*slot as u64, text.clone())).collect(),
     };
-    Batch { entries: batch.iter().map(stored).collect() }.encode_to_vec()
+    Entries { entries: entries.iter().map(stored).collect() }.encode_to_vec()
 }
 
-pub(super) fn decode_batch(bytes: &[u8]) -> Result<Vec<Sealed>> {
+pub(super) fn decode_entries(bytes: &[u8]) -> Result<Vec<Sealed>> {
     let sealed = |StoredEntry { revision, body, hash, texts }| {
         let texts = texts.into_iter().map(|(slot, text)| Some((slot.try_into().ok()?, text)));
         let (hash, texts) = (Digest(hash.try_into().ok()?), texts.collect::<Option<_>>()?);
         Some(Sealed { revision, body, hash, texts })
     };
-    let batch = Batch::decode(bytes)?.entries.into_iter().map(sealed).collect::<Option<_>>();
-    batch.ok_or_else(|| StoreError::Damaged("an entry cannot be read".to_owned()))
+    let entries = Entries::decode(bytes)?.entries.into_iter().map(sealed).collect::<Option<_>>();
+    entries.ok_or_else(|| StoreError::Damaged("an entry cannot be read".to_owned()))
 }
 
 #[derive(Message)]

@@ -1,13 +1,20 @@
 //! The names of the store's keys.
 
 use etcd_client::{DeleteOptions, GetOptions, KeyValue, TxnOp};
+use state::ledger::{Digest, GrantId};
 
-/// A series of keys, one for a revision, in that order.
-#[derive(Clone, Copy, Debug)]
+use crate::{Result, StoreError};
+
+/// A series of numbered keys, in that order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Series {
-    /// Each append, under its last revision.
+    /// The entries of each append, under their last revision.
     Log,
     Receipts,
+    /// The index of the entries that each snapshot took in, under their last revision.
+    Index,
+    /// Each batch of accounts, under its number.
+    Batches,
 }
 
 #[derive(Clone, Debug)]
@@ -56,22 +63,53 @@ impl Keys {
         self.named("snapshot")
     }
 
+    pub(super) fn usage(&self) -> String {
+        self.named("usage")
+    }
+
+    /// The prefix of all that is kept of evicted grants. Each of those keys ends with a grant's id.
+    pub(super) fn evicted(&self) -> String {
+        self.named("evicted/")
+    }
+
+    pub(super) fn evicted_row(&self, id: GrantId) -> String {
+        format!("{}id/{:016x}", self.evicted(), id.0)
+    }
+
+    /// A prefix, for the id to follow.
+    pub(super) fn evicted_by_name(&self, digest: Digest) -> String {
+        format!("{}name/{digest}/", self.evicted())
+    }
+
+    /// A prefix, for the id to follow.
+    pub(super) fn evicted_by_key(&self, digest: Digest) -> String {
+        format!("{}key/{digest}/", self.evicted())
+    }
+
+    /// One grant's key, and the prefix of those of all below it.
+    pub(super) fn evicted_by_path(&self, path: &[GrantId]) -> String {
+        let ids = Vec::from_iter(path.iter().map(|id| format!("{:016x}", id.0)));
+        format!("{}path/{}", self.evicted(), ids.join("/"))
+    }
+
     /// Present while a compactor or a restore is at work.
     pub(super) fn lock(&self) -> String {
         self.named("claim")
     }
 
-    pub(super) fn at(&self, series: Series, revision: u64) -> String {
+    pub(super) fn at(&self, series: Series, number: u64) -> String {
         let series = match series {
             Series::Log => "log",
             Series::Receipts => "receipts",
+            Series::Index => "index",
+            Series::Batches => "batches",
         };
-        format!("{}{series}/{revision:016x}", self.prefix)
+        format!("{}{series}/{number:016x}", self.prefix)
     }
 
-    /// The range of the revisions after `after`, up to and with `through`.
+    /// The range of the numbers after `after`, up to and with `through`.
     pub(super) fn between(&self, series: Series, after: u64, through: u64) -> (String, String) {
-        let past = |revision: u64| self.at(series, revision.saturating_add(1));
+        let past = |number: u64| self.at(series, number.saturating_add(1));
         (past(after), past(through))
     }
 
@@ -91,9 +129,11 @@ impl Keys {
     }
 }
 
-/// The revision in the name of a key of a series.
-pub(super) fn revision_of(found: &KeyValue) -> Option<u64> {
-    u64::from_str_radix(found.key_str().ok()?.rsplit('/').next()?, 16).ok()
+/// The number or the id that a key's name ends with.
+pub(super) fn number_of(found: &KeyValue) -> Result<u64> {
+    let last = found.key_str().ok().and_then(|name| name.rsplit('/').next());
+    let foreign = || StoreError::Damaged("another program has put keys among its own".to_owned());
+    last.and_then(|it| u64::from_str_radix(it, 16).ok()).ok_or_else(foreign)
 }
 
 pub(super) fn get(key: String) -> TxnOp {

@@ -68,7 +68,7 @@ impl<'a> MaintenanceLock<'a> {
     ) -> Result<()> {
         let keys = &self.kv.keys;
         writes.push(put(keys.manifest(), serde_json::to_vec(manifest)?));
-        writes.extend([put(keys.start(), format::encode_head(start)?), delete(keys.lock())]);
+        writes.extend([put(keys.start(), format::encode_start(start)?), delete(keys.lock())]);
         self.kv.write_if(&self.guard, writes).map(drop)
     }
 }

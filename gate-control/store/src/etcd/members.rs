@@ -14,7 +14,7 @@ use std::{fmt, fs, iter};
 use etcd_client::{
     Certificate, Client, ConnectOptions, Error, Identity, KeyValue, TlsOptions, Txn, TxnOpResponse,
 };
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -48,7 +48,9 @@ pub(super) struct Members {
     cluster_id: Arc<OnceLock<u64>>,
     priority: Priority,
     closed: CancellationToken,
-    runtime: Runtime,
+    handle: Handle,
+    /// Present until it is dropped.
+    runtime: Option<Runtime>,
 }
 
 pub(super) struct Member {
@@ -90,13 +92,16 @@ impl Members {
             Ok(Arc::new(Member { url: url.clone(), options, client: Mutex::default() }))
         };
         let mut runtime = Builder::new_multi_thread();
+        let runtime =
+            runtime.worker_threads(1).thread_name("haltgate-etcd").enable_all().build()?;
         Ok(Self {
             all: options.urls.iter().map(member).collect::<Result<_>>()?,
             preferred: AtomicUsize::new(0),
             cluster_id: Arc::default(),
             priority,
             closed: CancellationToken::new(),
-            runtime: runtime.worker_threads(1).thread_name("haltgate-etcd").enable_all().build()?,
+            handle: runtime.handle().clone(),
+            runtime: Some(runtime),
         })
     }
 
@@ -131,7 +136,7 @@ impl Members {
         F: Future<Output = Result<T, Error>> + Send + 'static,
         T: Send + 'static,
     {
-        let asked = self.runtime.block_on(self.closed.run_until_cancelled(self.hedge(request)));
+        let asked = self.handle.block_on(self.closed.run_until_cancelled(self.hedge(request)));
         asked.unwrap_or_else(|| Err(StoreError::Etcd("the store is closed".to_owned())))
     }
 
@@ -140,7 +145,7 @@ impl Members {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.all.iter().for_each(|member| _ = self.runtime.spawn(task(Arc::clone(member))));
+        self.all.iter().for_each(|member| _ = self.handle.spawn(task(Arc::clone(member))));
     }
 
     /// Fails every call, now and later.
@@ -210,6 +215,13 @@ impl Members {
                 }
             }
         }
+    }
+}
+
+impl Drop for Members {
+    /// A reader may be dropped last within an async task, where waiting for the runtime would panic.
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 

@@ -6,21 +6,24 @@
 mod append;
 mod chunked_kv;
 mod compactor;
+mod evicted;
 mod format;
+mod index;
 mod keys;
 mod lock;
 mod members;
+mod migration;
 mod outbox;
 mod point_in_time;
 mod quota;
+mod reader;
 mod recent;
-mod retention;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod usage;
 mod watcher;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -28,25 +31,25 @@ use std::time::Duration;
 
 use etcd_client::{Compare, CompareOp};
 use model::secret;
-use state::ledger::{Digest, Entry, Ledger, Row, RowKey};
+use state::ledger::{Commit, Digest, Entry, Ledger, Snapshot};
 use state::plane::ReceiptRecord;
 
-use self::append::{Appender, Outcome};
+use self::append::{Appender, Encoded, Newer, Outcome};
 use self::chunked_kv::{ChunkedKv, KEY_BYTES};
 use self::compactor::{Backlog, Compactor};
 use self::keys::{Series, get, put};
 use self::members::Priority;
 use self::outbox::Outbox;
 use self::point_in_time::PointInTime;
-use self::recent::Recent;
+use self::reader::EtcdReader;
+use self::recent::{Recent, SharedRecent};
 pub(crate) use self::transfer::{Destination, back_up};
 use self::watcher::Watcher;
-use super::storage::Listener;
 use super::{
-    Appended, EtcdOptions, Head, PAGE_BYTES, PAGE_ENTRIES, Result, Sealed, Storage, StoreError,
-    StoreIdentity,
+    Appended, EtcdOptions, Listener, Position, Reader, Result, Sealed, SnapshotNeed, Storage,
+    StoreError, StoreIdentity,
 };
-use crate::records;
+use crate::unsaved::UnsavedReceipts;
 
 /// How long closing waits for the last receipts and notices.
 const DRAIN: Duration = Duration::from_secs(2);
@@ -55,7 +58,14 @@ const DRAIN: Duration = Duration::from_secs(2);
 pub struct Etcd {
     kv: Arc<ChunkedKv>,
     appender: Appender,
-    recent: RefCell<Recent>,
+    /// Whether the last load found the current format.
+    is_migrated: bool,
+    /// The last that the driver was told of.
+    position: Position,
+    recent: SharedRecent,
+    /// The driver's, and one for other threads whose requests do not queue with the driver's.
+    reader: EtcdReader,
+    shared_reader: Arc<EtcdReader>,
     backlog: Arc<Backlog>,
     watcher: Arc<Watcher>,
     outbox: Outbox,
@@ -83,15 +93,26 @@ impl Etcd {
         thread::Builder::new()
             .name("haltgate-compactor".into())
             .spawn(move || compactor.run(&stopped))?;
+        let (recent, unsaved) = (SharedRecent::default(), UnsavedReceipts::default());
+        let reader = |kv| EtcdReader::new(Arc::clone(kv), recent.clone(), unsaved.clone());
         Ok(Self {
-            outbox: Outbox::open(&kv, sender, Arc::clone(&backlog))?,
+            reader: reader(&kv),
+            shared_reader: Arc::new(reader(&bulk)),
+            outbox: Outbox::open(&kv, sender, unsaved, Arc::clone(&backlog))?,
             _closer: Closer { kvs: [Arc::clone(&kv), bulk], _compactor: running },
             appender: Appender::default(),
-            recent: RefCell::default(),
+            is_migrated: false,
+            position: Position::default(),
+            recent,
             kv,
             backlog,
             watcher,
         })
+    }
+
+    /// For any thread that may block. It shows the log as far as this store has followed it.
+    pub fn shared_reader(&self) -> Arc<dyn Reader + Send + Sync> {
+        self.shared_reader.clone()
     }
 
     /// Which store is under the prefix, if any.
@@ -107,9 +128,9 @@ impl Etcd {
             [keys.head(), keys.lock()].map(|key| Compare::version(key, CompareOp::Equal, 0));
         let (key, head) = (keys.at(Series::Log, sealed.revision), (sealed.revision, sealed.hash));
         let stage = |part| self.kv.write_if(&is_empty, vec![part]);
-        if let Some(mut writes) = self.kv.stage(key, &format::encode_batch(&[sealed]), stage)? {
+        if let Some(mut writes) = self.kv.stage(key, &format::encode_entries(&[sealed]), stage)? {
             writes.push(put(keys.origin(), serde_json::to_vec(&identity)?));
-            writes.push(put(keys.head(), format::encode_head(head)?));
+            writes.push(put(keys.head(), format::encode_position(Position { head, batches: 0 })?));
             self.kv.write_if(&is_empty, writes)?;
         }
         let cause =
@@ -117,150 +138,99 @@ impl Etcd {
         self.identity()?.ok_or_else(|| StoreError::Etcd(cause.to_owned()))
     }
 
-    /// Checks another replica's entries, and takes them in.
-    fn follow(&mut self, mut head: Head, newer: Vec<Sealed>) -> Result<Appended> {
+    /// Checks what other replicas have appended, and takes it in.
+    fn follow(&mut self, from: Position, newer: Newer) -> Result<Appended> {
+        let (Newer { entries: sealed, batches, batch_bytes, end }, mut head) = (newer, from.head);
         let open = |sealed: &Sealed| {
             // Text may be gone for an erasure that is further on.
             sealed.verify(head, |_| true)?;
             head = (sealed.revision, sealed.hash);
             sealed.open()
         };
-        let entries = newer.iter().map(open).collect::<Result<Vec<_>>>()?;
-        self.remember(newer, &entries);
-        Ok(Appended::Overtaken { entries, head })
+        let entries = sealed.iter().map(open).collect::<Result<Vec<_>>>()?;
+        self.remember(sealed, &entries, batch_bytes, end);
+        Ok(Appended::Overtaken { batches, entries, position: end })
     }
 
-    fn remember(&mut self, batch: Vec<Sealed>, entries: &[Entry]) {
-        let recent = self.recent.get_mut();
-        recent.trim();
-        for (sealed, entry) in batch.into_iter().zip(entries) {
+    fn remember(
+        &mut self,
+        sealed: Vec<Sealed>,
+        entries: &[Entry],
+        batch_bytes: u64,
+        end: Position,
+    ) {
+        let mut recent = self.recent.lock();
+        recent.trim(self.backlog.scrubbed());
+        for (sealed, entry) in sealed.into_iter().zip(entries) {
             if sealed.revision == recent.head.0 + 1 {
                 self.backlog.grow(sealed.size() as u64 + KEY_BYTES);
                 recent.push(sealed, entry);
             }
         }
+        self.backlog.grow(batch_bytes);
         self.backlog.note(&recent.erasures);
-    }
-
-    /// Up to that many entries after a revision, or after the log's start if that is later.
-    fn page(&self, after: u64, entries: u64) -> Result<Vec<Sealed>> {
-        let recent = self.recent.borrow();
-        let (mut page, mut bytes) = (Vec::new(), 0);
-        let mut add = |mut sealed: Sealed| -> Result<bool> {
-            sealed.erase(&recent.erasures)?;
-            bytes += sealed.size();
-            let is_last = sealed.revision >= recent.head.0;
-            page.push(sealed);
-            Ok(!is_last && (page.len() as u64) < entries && bytes < PAGE_BYTES)
-        };
-        let mut add_all = |all: &mut dyn Iterator<Item = Sealed>| {
-            all.map(&mut add).find(|more| !matches!(more, Ok(true))).unwrap_or(Ok(true))
-        };
-        if let Some(remembered) = recent.after(after) {
-            add_all(&mut remembered.cloned())?;
-        } else if after < recent.head.0 {
-            let mut answer = self.kv.get([get(self.kv.keys.start())])?;
-            let after = after.max(format::decode_head(answer.key().as_ref())?.0);
-            self.kv.walk(Series::Log, after, answer.etcd_revision, |_, bytes| {
-                let wanted =
-                    |sealed: &Sealed| (after + 1..=recent.head.0).contains(&sealed.revision);
-                add_all(&mut format::decode_batch(&bytes)?.into_iter().filter(wanted))
-            })?;
-        }
-        Ok(page)
-    }
-
-    fn sealed(&self, revision: u64) -> Result<Option<Sealed>> {
-        let next = self.page(revision.saturating_sub(1), 1)?.pop();
-        Ok(next.filter(|sealed| sealed.revision == revision))
+        self.position = end;
     }
 }
 
 impl Storage for Etcd {
-    fn load(&self) -> Result<(Ledger, Head, u64)> {
+    fn load(&mut self) -> Result<(Ledger, Position)> {
         let (point, mut recent) = (PointInTime::take(&self.kv)?, Recent::default());
-        self.watcher.rewind(point.head.0);
-        let state = point.replay(|sealed, entry| {
-            recent.trim();
+        self.watcher.rewind(point.position);
+        let mut state = point.replay(|sealed, entry| {
+            recent.trim(0);
             recent.push(sealed, entry);
         })?;
-        recent.head = point.head;
-        self.recent.replace(recent);
-        self.backlog.reset(state.tail_bytes);
-        self.backlog.note(&self.recent.borrow().erasures);
-        Ok((state.ledger, point.head, point.manifest.head.0))
+        recent.head = point.position.head;
+        self.backlog.reset(state.entry_bytes + state.batch_bytes);
+        self.backlog.note(&recent.erasures);
+        self.backlog.note_snapshot(&point.manifest);
+        *self.recent.lock() = recent;
+        (self.position, self.is_migrated) = (point.position, !point.is_outdated);
+        // A compactor stores these from a replay of its own.
+        state.ledger.take_derived();
+        Ok((state.ledger, point.position))
     }
 
-    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended> {
-        let mut end = head;
-        let seal = |entry| Sealed::new(entry, end.1).inspect(|it| end = (it.revision, it.hash));
-        let batch = entries.iter().map(seal).collect::<Result<Vec<_>>>()?;
-        let outcome = if batch.is_empty() {
-            self.appender.check(&self.kv, head)?
+    fn append(&mut self, position: Position, commit: &Commit) -> Result<Appended> {
+        // Only now, so that a store which was loaded and then refused is left as it was.
+        if !self.is_migrated {
+            migration::migrate(&self.kv)?;
+            self.is_migrated = true;
+        }
+        let encoded = Encoded::new(position, commit)?;
+        let outcome = if commit.is_empty() {
+            self.appender.check(&self.kv, position)?
         } else {
-            self.appender.append(&self.kv, head, end, &format::encode_batch(&batch))?
+            self.appender.append(&self.kv, commit, &encoded)?
         };
+        let (end, batch_bytes) = (encoded.end, encoded.batch_bytes());
         match outcome {
-            Outcome::Lost(newer) => return self.follow(head, newer),
-            Outcome::Won if batch.is_empty() => {}
-            Outcome::Won => self.remember(batch, entries),
+            Outcome::Lost(newer) => return self.follow(position, newer),
+            Outcome::Won if commit.is_empty() => {}
+            Outcome::Won => self.remember(encoded.entries, &commit.entries, batch_bytes, end),
         }
-        for entry in entries.iter().filter(|entry| entry.header.write.is_some()) {
-            self.recent.get_mut().expect_receipt(entry.header.revision);
+        for entry in commit.entries.iter().filter(|entry| entry.header.write.is_some()) {
+            self.recent.lock().expect_receipt(entry.header.revision);
         }
+        evicted::rewrite(&self.kv, &commit.rewritten, end.head.0)?;
         Ok(Appended::At(end))
     }
 
-    fn start(&self) -> Result<Head> {
-        format::decode_head(self.kv.get([get(self.kv.keys.start())])?.key().as_ref())
+    fn reader(&self) -> &dyn Reader {
+        &self.reader
     }
 
-    fn entry(&self, revision: u64) -> Result<Option<Entry>> {
-        self.sealed(revision)?.map(|sealed| sealed.open()).transpose()
-    }
-
-    fn hash_at(&self, revision: u64) -> Result<Option<Digest>> {
-        let head = self.recent.borrow().head;
-        if revision == 0 || revision >= head.0 {
-            return Ok((revision == head.0).then_some(head.1));
-        }
-        match self.sealed(revision)? {
-            Some(sealed) => Ok(Some(sealed.hash)),
-            None => self.start().map(|start| (revision == start.0).then_some(start.1)),
-        }
-    }
-
-    fn read(&self, after: u64) -> Result<Vec<Sealed>> {
-        self.page(after, PAGE_ENTRIES)
+    fn snapshot_need(&self) -> SnapshotNeed {
+        SnapshotNeed::Never
     }
 
     /// The compactor makes its own, since these rows are only what one replica saw change.
-    fn snapshot(&mut self, _rows: Vec<(RowKey, Option<Row>)>) -> Result<()> {
-        Ok(())
-    }
+    fn snapshot(&mut self, _snapshot: Snapshot) {}
 
-    fn receipt(&self, revision: u64) -> Result<Option<ReceiptRecord>> {
-        if let Some(own) = self.recent.borrow().receipt(revision) {
-            return Ok(own.clone());
-        }
-        if let Some(unsaved) = self.outbox.unsaved(revision) {
-            return Ok(Some(unsaved));
-        }
-        let mut answer = self.kv.get([get(self.kv.keys.at(Series::Receipts, revision))])?;
-        let Some(found) = answer.key() else { return Ok(None) };
-        records::decode(self.kv.fetch(&found, answer.etcd_revision)?)
-    }
-
-    /// Returns before they are durable.
-    fn save_receipts(&mut self, receipts: &BTreeMap<u64, ReceiptRecord>) -> Result<()> {
-        receipts.iter().for_each(|(at, record)| self.recent.get_mut().note_receipt(*at, record));
+    fn save_receipts(&mut self, receipts: BTreeMap<u64, ReceiptRecord>) {
+        receipts.iter().for_each(|(at, record)| self.recent.lock().note_receipt(*at, record));
         self.outbox.save(receipts);
-        Ok(())
-    }
-
-    /// That is the compactor's work.
-    fn scrub(&mut self) -> Result<()> {
-        Ok(())
     }
 
     fn is_shared(&self) -> bool {
@@ -272,7 +242,7 @@ impl Storage for Etcd {
     }
 
     fn listen(&mut self, listener: Listener) {
-        self.watcher.attach(listener, self.recent.get_mut().head.0);
+        self.watcher.attach(listener, self.position);
     }
 
     fn close(self) -> Result<()> {

@@ -3,8 +3,8 @@
 //! Each kind has a thread with one request in flight, and what gathers meanwhile goes as one.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -14,20 +14,19 @@ use super::chunked_kv::{ChunkedKv, KEY_BYTES, PART_BYTES, TxnBatch};
 use super::compactor::Backlog;
 use super::keys::{Series, put};
 use super::watcher::Notices;
+use crate::unsaved::{Receipts, UnsavedReceipts};
 use crate::{Result, records};
 
 const QUEUED_NOTICES: usize = 4096;
-/// Beyond this the oldest are dropped, and their writes read as incomplete.
-const UNSAVED_RECEIPTS: usize = 65_536;
+/// The driver waits while that many are listed.
+const RECEIPTS_AT_ONCE: usize = 1024;
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
-
-type Unsaved = Mutex<BTreeMap<u64, Arc<ReceiptRecord>>>;
 
 /// Its threads end when it is dropped.
 #[derive(Debug)]
 pub(super) struct Outbox {
     notices: SyncSender<Vec<u8>>,
-    unsaved: Arc<Unsaved>,
+    unsaved: UnsavedReceipts,
     wake: SyncSender<()>,
     threads: [thread::JoinHandle<()>; 2],
 }
@@ -36,17 +35,18 @@ impl Outbox {
     pub(super) fn open(
         kv: &Arc<ChunkedKv>,
         sender: u64,
+        unsaved: UnsavedReceipts,
         backlog: Arc<Backlog>,
     ) -> io::Result<Self> {
         let (notices, queued) = mpsc::sync_channel(QUEUED_NOTICES);
-        let ((wake, woken), unsaved) = (mpsc::sync_channel(1), Arc::<Unsaved>::default());
+        let (wake, woken) = mpsc::sync_channel(1);
         let named = |name: &str| thread::Builder::new().name(name.to_owned());
         let poster = named("haltgate-notices").spawn({
             let kv = Arc::clone(kv);
             move || post(&kv, sender, &queued)
         })?;
         let saver = named("haltgate-receipts").spawn({
-            let (kv, unsaved) = (Arc::clone(kv), Arc::clone(&unsaved));
+            let (kv, unsaved) = (Arc::clone(kv), unsaved.clone());
             move || woken.iter().for_each(|()| save_all(&kv, &unsaved, &backlog))
         })?;
         Ok(Self { notices, unsaved, wake, threads: [poster, saver] })
@@ -58,17 +58,9 @@ impl Outbox {
         }
     }
 
-    pub(super) fn save(&self, receipts: &BTreeMap<u64, ReceiptRecord>) {
-        let mut unsaved = lock(&self.unsaved);
-        unsaved.extend(receipts.iter().map(|(at, record)| (*at, Arc::new(record.clone()))));
-        while unsaved.len() > UNSAVED_RECEIPTS {
-            unsaved.pop_first();
-        }
+    pub(super) fn save(&self, receipts: BTreeMap<u64, ReceiptRecord>) {
+        self.unsaved.add(receipts);
         _ = self.wake.try_send(());
-    }
-
-    pub(super) fn unsaved(&self, revision: u64) -> Option<ReceiptRecord> {
-        lock(&self.unsaved).get(&revision).map(|record| ReceiptRecord::clone(record))
     }
 
     /// Says whether all that was queued has gone within that time.
@@ -97,23 +89,22 @@ fn post(kv: &ChunkedKv, sender: u64, queued: &Receiver<Vec<u8>>) {
     }
 }
 
-fn save_all(kv: &ChunkedKv, unsaved: &Unsaved, backlog: &Backlog) {
-    let receipts = lock(unsaved).clone();
-    while let Err(error) = save(kv, &receipts, backlog) {
-        if kv.members.is_closed() {
-            return;
+fn save_all(kv: &ChunkedKv, unsaved: &UnsavedReceipts, backlog: &Backlog) {
+    while let receipts = unsaved.oldest(RECEIPTS_AT_ONCE)
+        && !receipts.is_empty()
+        && !kv.members.is_closed()
+    {
+        match save(kv, &receipts, backlog) {
+            Ok(()) => unsaved.mark_saved(&receipts),
+            Err(error) => {
+                tracing::debug!(%error, "receipts are waiting for etcd");
+                thread::sleep(RETRY_PERIOD);
+            }
         }
-        tracing::debug!(%error, "receipts are waiting for etcd");
-        thread::sleep(RETRY_PERIOD);
     }
-    lock(unsaved).retain(|at, now| receipts.get(at).is_none_or(|saved| !Arc::ptr_eq(saved, now)));
 }
 
-fn save(
-    kv: &ChunkedKv,
-    receipts: &BTreeMap<u64, Arc<ReceiptRecord>>,
-    backlog: &Backlog,
-) -> Result<()> {
+fn save(kv: &ChunkedKv, receipts: &Receipts, backlog: &Backlog) -> Result<()> {
     let (mut batch, mut bytes) = (TxnBatch::default(), 0);
     for (number, (revision, record)) in (1..).zip(receipts) {
         let (key, json) = (kv.keys.at(Series::Receipts, *revision), records::encode(&**record)?);
@@ -125,8 +116,4 @@ fn save(
     }
     backlog.grow(bytes);
     Ok(())
-}
-
-fn lock(unsaved: &Unsaved) -> MutexGuard<'_, BTreeMap<u64, Arc<ReceiptRecord>>> {
-    unsaved.lock().unwrap_or_else(PoisonError::into_inner)
 }

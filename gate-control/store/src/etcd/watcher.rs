@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use etcd_client::{Error, KeyValue, WatchFilterType, WatchOptions};
 use prost::Message;
@@ -15,11 +15,13 @@ use prost::Message;
 use super::format;
 use super::keys::Keys;
 use super::members::Member;
-use crate::storage::{Listener, PeerEvent};
+use crate::storage::{Listener, PeerEvent, Position};
 
 const REWATCH_PERIOD: Duration = Duration::from_millis(250);
 /// A watch that has lagged is sent up to a thousand revisions at once.
 const ANSWER_BYTES: usize = 64 << 20;
+/// A sender that has been silent for this long has no notice left on its way.
+const SENDER_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// What one replica posts at once.
 #[derive(Message)]
@@ -43,9 +45,10 @@ pub(super) struct Watcher {
 #[derive(Default)]
 struct WatchState {
     listener: Option<Listener>,
-    revision: u64,
-    /// The last from each sender.
-    sequences: HashMap<u64, u64>,
+    /// The revision and the number of batches. Neither goes back, so they are ordered as a pair.
+    reached: (u64, u64),
+    /// The last from each sender, and when it came.
+    sequences: HashMap<u64, (u64, Instant)>,
 }
 
 impl Watcher {
@@ -54,17 +57,18 @@ impl Watcher {
     }
 
     /// Tells at once what was heard before there was a listener.
-    pub(super) fn attach(&self, listener: Listener, known: u64) {
+    pub(super) fn attach(&self, listener: Listener, known: Position) {
         let mut state = self.lock();
-        if state.revision > known {
-            listener(PeerEvent::Grew(state.revision));
+        let (revision, batches) = state.reached;
+        if (revision, batches) > (known.head.0, known.batches) {
+            listener(PeerEvent::Grew { revision, batches });
         }
         state.listener = Some(listener);
     }
 
     /// After a load, which may have found a shorter log.
-    pub(super) fn rewind(&self, revision: u64) {
-        self.lock().revision = revision;
+    pub(super) fn rewind(&self, position: Position) {
+        self.lock().reached = (position.head.0, position.batches);
     }
 
     pub(super) async fn follow(self: Arc<Self>, member: Arc<Member>) {
@@ -98,20 +102,23 @@ impl Watcher {
     }
 
     fn handle_key(&self, found: &KeyValue) {
-        let WatchState { listener, revision, sequences } = &mut *self.lock();
+        let WatchState { listener, reached, sequences } = &mut *self.lock();
         let tell = |event| _ = listener.as_ref().map(|listener| listener(event));
         if found.key() == self.keys.head().as_bytes() {
-            if let Ok((reached, _)) = format::decode_head(Some(found))
-                && reached > *revision
+            if let Ok(Position { head: (revision, _), batches }) =
+                format::decode_position(Some(found))
+                && (revision, batches) > *reached
             {
-                *revision = reached;
-                tell(PeerEvent::Grew(reached));
+                *reached = (revision, batches);
+                tell(PeerEvent::Grew { revision, batches });
             }
         } else if let Ok(Notices { sender, sequence, all }) = Notices::decode(found.value())
             && sender != self.own
-            && sequences.get(&sender).is_none_or(|last| sequence > *last)
+            && sequences.get(&sender).is_none_or(|(last, _)| sequence > *last)
         {
-            sequences.insert(sender, sequence);
+            if sequences.insert(sender, (sequence, Instant::now())).is_none() {
+                sequences.retain(|_, (_, at)| at.elapsed() < SENDER_TIMEOUT);
+            }
             all.into_iter().map(PeerEvent::Notice).for_each(tell);
         }
     }
@@ -123,6 +130,6 @@ impl Watcher {
 
 impl fmt::Debug for WatchState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WatchState").field("revision", &self.revision).finish_non_exhaustive()
+        f.debug_struct("WatchState").field("reached", &self.reached).finish_non_exhaustive()
     }
 }

@@ -196,7 +196,7 @@ impl Sqlite {
         }
         let transaction = lock(&self.db, by)?;
         let outcome = work(&transaction)?;
-        transaction.commit().inspect_err(|_| self.is_wal_durable = false)?;
+        transaction.commit().inspect_err(|error| self.is_wal_durable &= wal::is_full(error))?;
         self.note_write()?;
         self.checkpoint_if_due();
         Ok(outcome)

@@ -78,7 +78,8 @@ impl Sqlite {
     }
 }
 
-fn is_full(error: &rusqlite::Error) -> bool {
+/// A sync that fails is reported otherwise, whatever its cause.
+pub(super) fn is_full(error: &rusqlite::Error) -> bool {
     error.sqlite_error_code() == Some(ErrorCode::DiskFull)
 }
 

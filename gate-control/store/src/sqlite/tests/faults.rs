@@ -6,7 +6,7 @@ use state::ledger::fixtures::{assert_same, create, run};
 
 use super::{Fixture, disk};
 use crate::conformance::accounts::{reading, row};
-use crate::conformance::numbered;
+use crate::conformance::{Engine, numbered};
 use crate::sqlite::upkeep::Next;
 use crate::{SnapshotNeed, Storage};
 

@@ -47,8 +47,16 @@ fn a_migrated_store_verifies_is_searched_whole_and_goes_on() {
         fixture.record(START, Event::LeaseSettled);
         fixture.record(START, Event::FleetPaused);
         fixture.tidy();
-        let found = fixture.search(TrailKey::kind("fleet_paused")).into_iter();
-        assert!(found.eq((1..=before.revision()).chain([fixture.revision()])));
+        let key = TrailKey::kind("fleet_paused");
+        assert!(
+            fixture
+                .search(key)
+                .into_iter()
+                .take_while(|it| *it <= before.revision())
+                .eq(1..=before.revision())
+        );
+        let indexed = fixture.store.reader().find(key, before.revision()).unwrap().entries;
+        assert!(indexed.iter().map(|sealed| sealed.revision).eq([fixture.revision()]));
         fixture.check(fixture.engine.open());
         assert_eq!(layout(&fixture.engine), (2, true));
     }

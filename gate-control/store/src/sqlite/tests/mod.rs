@@ -1,5 +1,6 @@
 mod disk;
 mod faults;
+mod life_cycle;
 mod migration;
 mod pruning;
 mod serving;
@@ -11,11 +12,11 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use model::api::{Action, ActionRequest};
 use state::ledger::fixtures::{START, act, assert_same, create};
-use state::ledger::{Entry, Ledger};
+use state::ledger::{Entry, GrantId, Ledger, TrailKey};
 use tempfile::TempDir;
 
 use super::{ServedSqlite, Sqlite};
-use crate::conformance::accounts::reading;
+use crate::conformance::accounts::{reading, row};
 use crate::conformance::{self, Engine, because, conformance_suite};
 use crate::{Folder, Position, Retention, Storage, StoreError, UsageRow};
 
@@ -267,4 +268,26 @@ fn usage_stops_at_the_largest_count_and_blocks_no_snapshot() {
     }
     assert_eq!(fixture.rows("pieces"), 0);
     assert_eq!(fixture.usage()[0].tokens.prompt, i64::MAX.cast_unsigned());
+}
+
+/// A backup or a crash may leave one for a later version to read.
+#[test]
+fn the_pinned_piece_of_a_snapshot_means_what_it_did() {
+    let mut fixture = Fixture::new();
+    // It deletes `token/gate`, adds usage, and indexes revision 1 under the key 0xa1.
+    let piece = concat!(
+        "0a0c0a0a746f6b656e2f67617465",
+        "121408a0c21e11a1000000000000001a016d20042802",
+        "1a08a100000000000000220101",
+    );
+    fixture.sql(&format!("INSERT INTO pieces VALUES (0, 1, x'{piece}')"));
+
+    for _ in 0..2 {
+        assert_eq!(fixture.store.load().unwrap().0.tokens().count(), 1);
+        assert_eq!(fixture.usage(), [row(START, GrantId(0xa1), 2)]);
+        fixture.write([]);
+        fixture.store.upkeep.lock().catch_up(&fixture.store.shared, START);
+    }
+
+    assert_eq!((fixture.rows("pieces"), fixture.search(TrailKey(0xa1))), (0, vec![1]));
 }

@@ -142,7 +142,7 @@ fn files_that_have_lost_a_piece_of_a_snapshot_fail_the_store() {
     let mut fixture = Fixture::new();
     fixture.write(numbered(0..300));
     fixture.store.snapshot(fixture.ledger.take_snapshot());
-    fixture.round();
+    (0..2).for_each(|_| _ = fixture.round());
 
     other_program(&fixture, "DELETE FROM pieces; PRAGMA wal_checkpoint(TRUNCATE)");
 

@@ -1,0 +1,92 @@
+//! One account's spending by model, with prompts apart, gathered from its permits' own counts.
+
+use std::sync::Arc;
+
+use gate_protocol::{MAX_ACCOUNT_MODELS, MAX_MODEL_BYTES, wire};
+
+use crate::permit_state::PermitState;
+
+#[derive(Debug, Default)]
+pub(super) struct Usage {
+    /// Kept until the engine drops its handle, since a spend can overlap a close.
+    permits: Vec<CountedPermit>,
+    models: Vec<wire::ModelUsage>,
+    /// Tokens from before the account counted from zero, which its permits have yet to show.
+    to_skip: u64,
+    has_news: bool,
+}
+
+#[derive(Debug)]
+struct CountedPermit {
+    permit: Arc<PermitState>,
+    model: String,
+    gathered: u64,
+}
+
+impl Usage {
+    pub(super) fn add_permit(&mut self, permit: Arc<PermitState>, model: Option<String>) {
+        let model = model.filter(|model| model.len() <= MAX_MODEL_BYTES).unwrap_or_default();
+        self.permits.push(CountedPermit { permit, model, gathered: 0 });
+    }
+
+    /// Adds what the permits have been charged since the last call.
+    pub(super) fn gather(&mut self) {
+        self.permits.retain_mut(|CountedPermit { permit, model, gathered }| {
+            // Read first, so that the count of a dropped permit is its last.
+            let is_dropped = permit.is_dropped();
+            let (charged, prompt) = permit.charged_and_prompt();
+            let fresh = charged.wrapping_sub(*gathered);
+            let skipped = fresh.min(self.to_skip);
+            self.to_skip -= skipped;
+            if fresh > skipped {
+                let tokens = fresh - skipped;
+                let prompt = prompt.saturating_sub(gathered.saturating_add(skipped)).min(tokens);
+                let row = row_of(&mut self.models, model);
+                row.prompt = row.prompt.saturating_add(prompt);
+                row.output = row.output.saturating_add(tokens - prompt);
+                self.has_news = true;
+            }
+            *gathered = charged;
+            !is_dropped
+        });
+        if self.permits.is_empty() {
+            self.permits = Vec::new();
+        }
+    }
+
+    /// Forgets exactly the `spent` tokens that the account is forgetting. Reading the permits could
+    /// not do that, since a spend reaches the balance and its permit at different instants.
+    pub(super) fn count_from_zero(&mut self, spent: u64) {
+        let rows = self.models.drain(..).map(|row| row.prompt.saturating_add(row.output));
+        let gathered = rows.fold(0, u64::saturating_add);
+        self.to_skip = self.to_skip.saturating_add(spent).saturating_sub(gathered);
+        self.gather();
+    }
+
+    pub(super) fn has_news(&self) -> bool {
+        self.has_news
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.permits.is_empty() && !self.has_news
+    }
+
+    pub(super) fn report(&mut self) -> Vec<wire::ModelUsage> {
+        self.has_news = false;
+        self.models.clone()
+    }
+}
+
+/// One row is kept for the unnamed model, which also takes those that find no room.
+fn row_of<'a>(rows: &'a mut Vec<wire::ModelUsage>, model: &str) -> &'a mut wire::ModelUsage {
+    let find = |model: &str| rows.iter().position(|row| row.model == model);
+    let named = rows.iter().filter(|row| !row.model.is_empty());
+    let has_room = find(model).is_some() || named.count() < MAX_ACCOUNT_MODELS - 1;
+    let model = if has_room { model } else { "" };
+    let index = find(model).unwrap_or(rows.len());
+    if index == rows.len() {
+        rows.reserve_exact(1);
+        rows.push(wire::ModelUsage { model: model.to_owned(), prompt: 0, output: 0 });
+    }
+    &mut rows[index]
+}
