@@ -14,6 +14,7 @@ import pytest
 
 import haltgate
 from haltgate.client import Invalid
+from haltgate.client._endpoint import Endpoint
 
 
 @pytest.fixture
@@ -33,6 +34,26 @@ def states(agent):
 
 def last_arguments(agent):
     return next(agent.approvals()).action.arguments
+
+
+async def test_automatic_call_is_claimed_as_it_is_asked_for(plane, key, agent, monkeypatch):
+    routes, states_in_body, post = [], [], Endpoint.post
+
+    def recording(endpoint, kind, route, *rest, **options):
+        routes.append(route.rpartition("/")[2])
+        return post(endpoint, kind, route, *rest, **options)
+
+    def tool():
+        states_in_body.append(states(agent)[0])
+
+    async def async_tool():
+        tool()
+
+    monkeypatch.setattr(Endpoint, "post", recording)
+    agent.guard()(tool)()
+    await haltgate.AsyncClient(plane.url, key).guard("tool")(async_tool)()
+    assert routes == ["approvals", "outcome"] * 2
+    assert (states_in_body, states(agent)) == (["unknown"] * 2, ["succeeded"] * 2)
 
 
 def deferred_work(ran):

@@ -75,7 +75,7 @@ class Guard:
         action = ProposedAction(
             tool, arguments, new_call_id(), version, self.effect, self.environment
         )
-        return ApprovalRequest.claimed(self.endpoint, action, self.timeout)
+        return ApprovalRequest.claimed(self.endpoint, action, self.timeout, is_new_call=True)
 
 
 def _check(function: Callable[..., object], *, is_async: bool) -> None:

@@ -67,10 +67,12 @@ class ApprovalRequest:
     approval: Approval
 
     @classmethod
-    def make(cls, endpoint: Endpoint, action: ProposedAction) -> "Steps[ApprovalRequest]":
-        return cls(
-            endpoint, action, (yield from endpoint.post(Approval, "approvals", action.body()))
-        )
+    def make(
+        cls, endpoint: Endpoint, action: ProposedAction, *, claim: bool = False
+    ) -> "Steps[ApprovalRequest]":
+        """With `claim`, an action that the policy approves at once is claimed in the same write."""
+        body = {**action.body(), "claim": True} if claim else action.body()
+        return cls(endpoint, action, (yield from endpoint.post(Approval, "approvals", body)))
 
     @classmethod
     def claimed(
@@ -79,17 +81,22 @@ class ApprovalRequest:
         action: ProposedAction,
         timeout: Duration | None,
         earlier: Approval | None = None,
+        *,
+        is_new_call: bool = False,
     ) -> "Steps[ApprovalRequest]":
         """Asks, waits and claims. It waits out a pause, and asks again under a new policy.
 
         A request that was made `earlier` is tried first: asking again would undo its withdrawal.
+        If the call id is new, the request claims as it asks: nobody else can have claimed it.
         """
         deadline = _deadline(timeout)
         request = None if earlier is None else cls(endpoint, action, earlier)
         while True:
             try:
                 if request is None or not (yield from request._claim_unless_outdated()):
-                    request = yield from cls.make(endpoint, action)
+                    request = yield from cls.make(endpoint, action, claim=is_new_call)
+                    if is_new_call and request.approval.state == "unknown":
+                        return request
                     if request.approval.state == "pending":
                         yield from request._wait_until(deadline)
                     yield from request.claim()
