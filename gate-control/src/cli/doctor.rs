@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::net::{TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use client::Client;
 use gate_core::{Config, Gate};
@@ -52,7 +52,9 @@ pub(super) fn run(global: &Global) -> Result<Report, Failure> {
 
 impl Examination<'_> {
     fn examine(&mut self, config: &Config) -> Option<()> {
+        let began = Instant::now();
         self.note("network", dial(&config.url, config.timeout))?;
+        let dial_time = began.elapsed();
         let identity = Client::new(config).and_then(|client| client.whoami());
         let is_answered = |code| matches!(code, Code::Unauthenticated | Code::Forbidden);
         let answer = match &identity {
@@ -65,7 +67,7 @@ impl Examination<'_> {
             role => Err(format!("{} has the role {role}; a gate needs gate.token", it.name)),
         });
         self.note("token", role)?;
-        self.note("lease", lease(config))
+        self.note("lease", lease(config, dial_time))
     }
 
     fn note(
@@ -86,12 +88,14 @@ fn dial(url: &str, timeout: Duration) -> Result<String, String> {
     let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 });
     let addresses = (host, port).to_socket_addrs();
     let mut failure = format!("{host} has no address; check the name and DNS");
+    let mut passed = String::new();
     for address in addresses.map_err(|error| format!("{failure} ({error})"))? {
         match TcpStream::connect_timeout(&address, timeout) {
-            Ok(_) => return Ok(format!("{address} accepts connections")),
+            Ok(_) => return Ok(format!("{address} accepts connections{passed}")),
             Err(error) => {
                 let cure = "check that `haltgate serve` runs, its --listen, and any firewall";
                 failure = format!("cannot connect to {address} ({error}); {cure}");
+                passed += &format!(", but {address} does not ({error})");
             }
         }
     }
@@ -99,9 +103,15 @@ fn dial(url: &str, timeout: Duration) -> Result<String, String> {
 }
 
 /// The gate says goodbye when it is dropped, so no later stop waits for it.
-fn lease(config: &Config) -> Result<String, String> {
+fn lease(config: &Config, dial_time: Duration) -> Result<String, String> {
     let gate = Gate::connect(config.clone()).map_err(|error| {
-        format!("{error}. The JSON API works, so a proxy may be blocking HTTP/2 or gRPC streams")
+        if dial_time > config.timeout / 2 {
+            format!("{error}. Connecting alone took {dial_time:.1?}, so check DNS and each address")
+        } else {
+            format!(
+                "{error}. The JSON API works, so a proxy may be blocking HTTP/2 or gRPC streams"
+            )
+        }
     })?;
     let status = gate.status();
     let (revision, left) = (status.revision, status.lease_remaining.as_millis());

@@ -46,7 +46,7 @@ impl Failover {
         self.leave_at
     }
 
-    /// The stream has opened, or come nearer to a lease, of which `left` remains.
+    /// A dial has begun, or it or its stream has come nearer to a lease, of which `left` remains.
     pub(super) fn progressed(&mut self, now: Instant, lease: Duration, left: Duration) {
         self.leave_at = self.timeout(lease, left).map(|timeout| now + timeout);
         self.has_asked = false;

@@ -114,13 +114,9 @@ impl GateState {
         if self.stream.as_ref().is_some_and(|stream| stream.synced) {
             self.report();
         }
-        match &self.stream {
-            Some(stream) if now >= stream.silent_at => Err(LinkError::Silent),
-            Some(_) if self.failover.leave_at().is_some_and(|at| now >= at) => {
-                Err(LinkError::Silent)
-            }
-            _ => Ok(()),
-        }
+        let silent_at = self.stream.as_ref().map(|stream| stream.silent_at);
+        let is_silent = silent_at.into_iter().chain(self.failover.leave_at()).any(|at| now >= at);
+        if is_silent { Err(LinkError::Silent) } else { Ok(()) }
     }
 
     /// Denies everything, gives back every token, and queues the `Goodbye`.

@@ -38,6 +38,11 @@ impl Stream {
 }
 
 impl GateState {
+    /// A step of dialling has begun.
+    pub fn handle_dialling(&mut self, now: Instant) {
+        self.note_progress(now);
+    }
+
     /// A new stream is open.
     pub fn handle_connected(&mut self, now: Instant) {
         self.stream = Some(Stream { silent_at: now + STALE_SILENCE, ..Stream::default() });

@@ -1,11 +1,17 @@
 //! Opens the gRPC stream, and explains its failures.
 
 use std::error::Error;
+use std::future::ready;
+use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use gate_protocol::FOLLOW_PATH;
 use gate_protocol::wire::{Down, Up};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_stream::Stream;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::client::Grpc;
@@ -22,6 +28,9 @@ const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// `GateState` gives up on a silent stream by itself. This frees a connection that cannot even be
 /// closed, because its peer has stopped reading.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
+/// Long enough for a resolver to pass two dead name servers, at its usual 5 s each.
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(15);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Dialer {
     /// In an order of this gate's own, so that a fleet spreads out, at first and after a failure.
@@ -44,13 +53,34 @@ impl Dialer {
         self.endpoints.len()
     }
 
-    pub(super) async fn open(
+    pub(super) async fn look_up(&self, replica: usize) -> Result<Vec<SocketAddr>, LinkError> {
+        let uri = self.endpoints[replica].uri();
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let default_port = if uri.scheme_str() == Some("https") { 443 } else { 80 };
+        let addresses = lookup_host((host, uri.port_u16().unwrap_or(default_port)));
+        Ok(step("the name look-up", LOOK_UP_TIMEOUT, addresses).await?.collect())
+    }
+
+    /// Starts TLS, if the URL asks for it, and HTTP/2.
+    pub(super) async fn handshake(
         &self,
         replica: usize,
+        socket: TcpStream,
+    ) -> Result<Channel, LinkError> {
+        // A channel would reconnect by itself, which is for the link to do.
+        let mut socket = Some(TokioIo::new(socket));
+        let connector = tower::service_fn(move |_| {
+            ready(socket.take().ok_or_else(|| io::Error::other("the connection was lost")))
+        });
+        let channel = self.endpoints[replica].connect_with_connector(connector);
+        step("the handshake", HANDSHAKE_TIMEOUT, channel).await
+    }
+
+    pub(super) async fn open(
+        &self,
+        channel: Channel,
         up: mpsc::Receiver<Up>,
     ) -> Result<Streaming<Down>, LinkError> {
-        let channel = self.endpoints[replica].connect().await;
-        let channel = channel.map_err(|error| LinkError::Unreachable(root_cause(&error)))?;
         let mut request = Request::new(ReceiverStream::new(up));
         request.metadata_mut().insert("authorization", self.authorization.clone());
         Ok(follow(channel, request).await?)
@@ -87,6 +117,17 @@ fn endpoint(url: &str, files: &Tls) -> Result<Endpoint, ConnectError> {
     endpoint.tls_config(tls).map_err(|error| {
         invalid(&format!("cannot set up TLS ({}); check the PEM files", root_cause(&error)))
     })
+}
+
+/// Gives one step of dialling a time-out of its own.
+async fn step<T, E: Error + 'static>(
+    name: &str,
+    limit: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, LinkError> {
+    let too_slow = |_| LinkError::Unreachable(format!("{name} took over {limit:?}"));
+    let outcome = timeout(limit, work).await.map_err(too_slow)?;
+    outcome.map_err(|error| LinkError::Unreachable(root_cause(&error)))
 }
 
 fn invalid(message: &str) -> ConnectError {

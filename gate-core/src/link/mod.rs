@@ -2,6 +2,7 @@
 //! delay a stop. If that thread fails, the gate denies.
 
 mod dial;
+mod tcp;
 
 use std::future::pending;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -118,8 +119,12 @@ impl Driver {
     async fn follow(&mut self, dialer: &Dialer) -> Result<(), Interruption> {
         let (up, queue) = mpsc::channel(SEND_QUEUE);
         let Redial { replica, .. } = self.state.poll_redial();
+        let addresses = self.dial_step(dialer.look_up(replica)).await??;
+        let socket = self.dial_step(tcp::connect_to_any(addresses)).await?;
+        let socket = socket.map_err(|error| LinkError::Unreachable(error.to_string()))?;
+        let channel = self.dial_step(dialer.handshake(replica, socket)).await??;
         self.state.handle_connected(Instant::now());
-        let mut down = self.await_with_timers(dialer.open(replica, queue), Some(&up)).await??;
+        let mut down = self.await_with_timers(dialer.open(channel, queue), Some(&up)).await??;
         loop {
             match self.await_with_timers(down.message(), Some(&up)).await {
                 Ok(message) => {
@@ -130,6 +135,12 @@ impl Driver {
                 Err(lost) => return Err(lost),
             }
         }
+    }
+
+    /// Each step has its own time-out. The state cuts it short only to try another replica.
+    async fn dial_step<T>(&mut self, step: impl Future<Output = T>) -> Result<T, Interruption> {
+        self.state.handle_dialling(Instant::now());
+        self.await_with_timers(step, None).await
     }
 
     async fn say_goodbye(

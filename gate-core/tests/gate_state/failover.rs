@@ -130,3 +130,12 @@ fn refusal_is_given_as_the_problem_only_when_no_other_replica_serves() {
     dial_in_vain(&mut plane);
     assert_eq!(plane.gate.status().problem, Some(LinkError::Silent));
 }
+
+#[test]
+fn slow_dial_is_cut_short_only_for_another_replica() {
+    for (replicas, outcome) in [(1, Ok(())), (2, Err(LinkError::Silent))] {
+        let mut plane = Plane::with_replicas(replicas);
+        plane.state.handle_dialling(plane.now);
+        assert_eq!(plane.state.handle_timeout(plane.now + Duration::from_secs(10)), outcome);
+    }
+}
