@@ -62,7 +62,10 @@ impl<K: UniformKey, V: Clone> Table<K, V> {
 
     /// Copies each shard that is touched once, however many edits fall in it.
     pub(crate) fn apply(&self, mut edits: Edits<K, V>) {
-        edits.sort_by_key(|(key, value)| (self.shard_of(key), key.bits(), *key, value.is_some()));
+        edits.sort_by(|(a, a_value), (b, b_value)| {
+            let order = (self.shard_of(a), a.bits()).cmp(&(self.shard_of(b), b.bits()));
+            order.then_with(|| (a, a_value.is_some()).cmp(&(b, b_value.is_some())))
+        });
         for edits in edits.chunk_by_mut(|a, b| self.shard_of(&a.0) == self.shard_of(&b.0)) {
             let shard = &self.shards[self.shard_of(&edits[0].0)];
             let old = shard.load();

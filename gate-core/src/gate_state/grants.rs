@@ -3,6 +3,7 @@
 //! An update holds only each grant's latest state, so the order of the original changes is lost.
 //! Applying every restriction before any loosening never shows a state laxer than both ends.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
@@ -14,6 +15,34 @@ use crate::error::LinkError;
 use crate::shared::Shared;
 use crate::table::Edits;
 use crate::token_path::{Cell, Restrictions};
+
+/// A record, with what the tables had for it. They do not change until its update ends, so the
+/// look-ups are made part by part, and the end of a long update does not keep heartbeats waiting.
+#[derive(Debug)]
+pub(super) struct PendingGrant {
+    pub(super) record: GrantRecord,
+    pub(super) known: Option<KnownGrant>,
+}
+
+#[derive(Debug)]
+pub(super) struct KnownGrant {
+    pub(super) cell: Arc<Cell>,
+    has_same_key: bool,
+    /// Whether the table of keys needs no edit.
+    is_listed: bool,
+}
+
+impl PendingGrant {
+    pub(super) fn look_up(shared: &Shared, record: GrantRecord) -> Self {
+        let known = shared.grants.get(&record.id).map(|(cell, key)| {
+            let has_same_key = record.key == Some(key);
+            let is_listed = has_same_key
+                && shared.keys.get(&key).is_some_and(|(_, listed)| listed == record.generation);
+            KnownGrant { cell, has_same_key, is_listed }
+        });
+        Self { record, known }
+    }
+}
 
 /// What one part of an update newly restricted.
 #[derive(Default)]
@@ -39,20 +68,20 @@ impl Stops {
 pub(super) fn restrict(
     shared: &Shared,
     deadlines: &mut Deadlines,
-    records: &[GrantRecord],
+    grants: &[PendingGrant],
 ) -> Stops {
     let (mut stops, mut any_overdue) = (Stops::default(), false);
-    for record in records {
-        let Some((cell, _)) = shared.grants.get(&record.id) else { continue };
+    for PendingGrant { record, known } in grants {
+        let Some(KnownGrant { cell, .. }) = known else { continue };
         if record.key.is_none() && cell.is_ended() {
             continue;
         }
-        any_overdue |= record.deadline_ns.is_some_and(|it| deadlines.tighten(shared, &cell, it));
+        any_overdue |= record.deadline_ns.is_some_and(|it| deadlines.tighten(shared, cell, it));
         let before = cell.state();
         let added = record.restrictions.without(before.restrictions()).reason();
         let rotated = record.generation != before.generation();
         if added.is_some() || rotated {
-            shared.atomics.restrict(&cell, record.generation, record.restrictions);
+            shared.atomics.restrict(cell, record.generation, record.restrictions);
             let is_final = rotated || added.is_some_and(|reason| reason.is_final());
             let stop = Stop { revision: record.stopped_at, key_only: added.is_none(), is_final };
             stops.grants.insert(record.id, stop);
@@ -69,34 +98,35 @@ pub(super) fn restrict(
 pub(super) fn apply(
     shared: &Shared,
     deadlines: &mut Deadlines,
-    mut records: Vec<GrantRecord>,
+    pending: Vec<PendingGrant>,
     from_scratch: bool,
 ) -> Result<TableEdits, LinkError> {
-    // A grant that changed while the update was being sent appears twice; the later one counts.
-    records.reverse();
-    records.sort_by_key(|record| record.id);
-    records.dedup_by_key(|record| record.id);
     // Only large, flat allocations are made for the work, since only those go back to the system.
-    let ids = Vec::from_iter(records.iter().map(|record| record.id));
-    let mut records = Vec::from_iter(records.into_iter().map(Some));
-    let mut take = |id: u64| records[ids.binary_search(&id).ok()?].take();
-    let (keys, grants) = (Edits::with_capacity(ids.len()), HashMap::with_capacity(ids.len()));
+    let mut places = Vec::from_iter(pending.iter().map(|grant| grant.record.id).zip(0_usize..));
+    // A grant that changed while the update was being sent appears twice; the later one counts.
+    places.sort_unstable_by_key(|&(id, place)| (id, Reverse(place)));
+    places.dedup_by_key(|(id, _)| *id);
+    let place_of = |id| Some(places[places.binary_search_by_key(&id, |&(id, _)| id).ok()?].1);
+    let mut pending = Vec::from_iter(pending.into_iter().map(Some));
+    let (keys, grants) = (Edits::with_capacity(places.len()), HashMap::with_capacity(places.len()));
     let mut edits = TableEdits { scopes: HashSet::new(), keys, grants };
     if from_scratch {
-        for id in shared.grants.keys().into_iter().filter(|id| ids.binary_search(id).is_err()) {
+        for id in shared.grants.keys().into_iter().filter(|&id| place_of(id).is_none()) {
             edits.forget(shared, id);
         }
-        let gone = deadlines.grants().filter(|id| ids.binary_search(id).is_err());
+        let gone = deadlines.grants().filter(|&id| place_of(id).is_none());
         Vec::from_iter(gone).into_iter().for_each(|id| deadlines.remove(id));
     }
-    for &id in &ids {
+    let mut chain = Vec::new();
+    for &(_, place) in &places {
         // Parents first, since a cell points to its parent's.
-        let mut chain = Vec::from_iter(take(id));
-        while let Some(parent) = chain.last().and_then(|last| take(last.parent?)) {
-            chain.push(parent);
+        let mut next = Some(place);
+        while let Some(grant) = next.and_then(|place| pending[place].take()) {
+            next = grant.record.parent.and_then(place_of);
+            chain.push(grant);
         }
-        for record in chain.into_iter().rev() {
-            edits.store(shared, deadlines, record, from_scratch)?;
+        while let Some(grant) = chain.pop() {
+            edits.store(shared, deadlines, grant, from_scratch)?;
         }
     }
     Ok(edits)
@@ -143,7 +173,7 @@ impl TableEdits {
         &mut self,
         shared: &Shared,
         deadlines: &mut Deadlines,
-        record: GrantRecord,
+        PendingGrant { record, known }: PendingGrant,
         from_scratch: bool,
     ) -> Result<(), LinkError> {
         let Some(key) = record.key else {
@@ -160,26 +190,28 @@ impl TableEdits {
 
         // A restored history can revive a grant, or give another key a generation that was used
         // before. The grant gets a new cell: permits on the old one, and below it, end for good.
-        let existing = self.find(shared, record.id).filter(|(cell, old_key)| {
+        let is_new = known.is_none();
+        let existing = known.filter(|KnownGrant { cell, has_same_key, .. }| {
             let lifted = cell.state().restrictions().without(record.restrictions);
             !lifted.intersects(Restrictions::PERMANENT)
-                && (!from_scratch || *old_key == key)
+                && (!from_scratch || *has_same_key)
                 && *cell.models == *record.models // A scope is fixed with its cell.
                 && cell.parent.as_ref().map(Arc::as_ptr) == parent.as_ref().map(Arc::as_ptr)
         });
         let cell = match existing {
-            Some((cell, old_key)) => {
+            Some(KnownGrant { cell, is_listed, .. }) => {
                 shared.atomics.set(&cell, record.generation, record.restrictions);
                 deadlines.set(shared, &cell, record.deadline_ns);
-                let listed = shared.keys.get(&key).map(|(_, generation)| generation);
-                if old_key == key && listed == Some(record.generation) {
+                if is_listed {
                     return Ok(());
                 }
-                self.keys.push((old_key, None));
+                self.keys.extend(shared.grants.get(&record.id).map(|(_, old)| (old, None)));
                 cell
             }
             None => {
-                self.forget(shared, record.id);
+                if !is_new {
+                    self.forget(shared, record.id);
+                }
                 let GrantRecord { id, generation, restrictions, models, metered, .. } = record;
                 let cell =
                     Arc::new(Cell::new(id, parent, generation, restrictions, self.scope(models)));

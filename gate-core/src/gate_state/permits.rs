@@ -7,8 +7,8 @@ use gate_protocol::{Instant, wire};
 
 use super::account::Account;
 use super::agenda::{Agenda, NextVisit};
-use super::decode::{GrantRecord, Slice};
-use super::grants::Stops;
+use super::decode::Slice;
+use super::grants::{KnownGrant, PendingGrant, Stops};
 use super::impacts::Impacts;
 use crate::error::LinkError;
 use crate::permit_state::NewPermit;
@@ -72,21 +72,21 @@ impl Permits {
     }
 
     /// Switches grants between counting and budgeted, where a record says so.
-    pub(super) fn set_metering(&mut self, records: &[GrantRecord], now: Instant) {
+    pub(super) fn set_metering(&mut self, grants: &[PendingGrant], now: Instant) {
         self.collect_new_permits(now);
-        for record in records {
+        for PendingGrant { record, known } in grants {
             if record.key.is_none() {
                 self.remove_account(record.id);
                 continue;
             }
-            let Some((cell, _)) = self.shared.grants.get(&record.id) else { continue };
+            let Some(KnownGrant { cell, .. }) = known else { continue };
             if cell.balance.is_metered() == record.metered {
                 continue;
             }
             // A grant that was never used here has nothing to report, and gets no account.
             if self.accounts.contains_key(&cell.id) || !cell.balance.switch_if_empty(record.metered)
             {
-                let account = self.activate(&cell, now);
+                let account = self.activate(cell, now);
                 account.return_all(record.metered);
                 account.report_again();
                 self.agenda.mark_urgent(cell.id);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gate_protocol::wire::{self, down, up};
 use gate_protocol::{Instant, VERSION};
 
-use super::decode::GrantRecord;
+use super::grants::PendingGrant;
 use super::renewal::Heartbeats;
 use super::{GateState, Redial};
 use crate::error::LinkError;
@@ -25,7 +25,7 @@ pub(super) struct Stream {
     pub(super) heartbeats: Heartbeats,
     pub(super) updates: u64,
     /// The earlier parts of an unfinished update.
-    pub(super) records: Vec<GrantRecord>,
+    pub(super) records: Vec<PendingGrant>,
     /// Whether a whole update has arrived, which brings the recalls that fell due while away.
     pub(super) synced: bool,
 }

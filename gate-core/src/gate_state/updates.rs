@@ -5,7 +5,8 @@
 use gate_protocol::Instant;
 use gate_protocol::wire::{self, up};
 
-use super::decode::{GrantRecord, UpdateEnd, UpdatePart};
+use super::decode::{UpdateEnd, UpdatePart};
+use super::grants::PendingGrant;
 use super::stream::Stream;
 use super::{GateState, grants};
 use crate::error::LinkError;
@@ -27,7 +28,9 @@ impl GateState {
         }
         stream.updates += 1;
 
-        let mut stops = grants::restrict(&self.shared, &mut self.deadlines, &part.records);
+        let look_up = |record| PendingGrant::look_up(&self.shared, record);
+        let records = Vec::from_iter(part.records.into_iter().map(look_up));
+        let mut stops = grants::restrict(&self.shared, &mut self.deadlines, &records);
         if part.end.as_ref().is_some_and(|end| end.fleet_paused) {
             stops.fleet = !self.shared.atomics.fleet_paused();
             self.shared.atomics.set_fleet_paused(true);
@@ -37,7 +40,7 @@ impl GateState {
             let fleet_stopped_at = part.end.as_ref().map_or(0, |end| end.fleet_stopped_at);
             self.permits.count_cuts(&stops, fleet_stopped_at, now);
         }
-        stream.records.extend(part.records);
+        stream.records.extend(records);
 
         let mut confirmed = revision;
         if let Some(end) = part.end {
@@ -63,14 +66,14 @@ impl GateState {
     /// Applies all of an update that is not a restriction.
     fn finish_update(
         &mut self,
-        records: Vec<GrantRecord>,
+        records: Vec<PendingGrant>,
         end: UpdateEnd,
         from_scratch: bool,
         now: Instant,
     ) -> Result<(), LinkError> {
         // A grant that is only forgotten has woken its waiters already, if it had any.
         let changed = from_scratch
-            || records.iter().any(|record| record.key.is_some())
+            || records.iter().any(|grant| grant.record.key.is_some())
             || self.shared.atomics.fleet_paused() != end.fleet_paused;
         // Budgets restrict too, so they tighten before anything loosens.
         self.permits.set_metering(&records, now);
