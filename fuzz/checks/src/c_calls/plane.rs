@@ -114,7 +114,8 @@ impl Plane {
         self.state.handle_timeout(now).expect("a live stream");
         while let Some(message) = self.state.poll_message() {
             if let Some(up::Kind::Heartbeat(wire::Heartbeat { nonce })) = message.kind {
-                self.send(down::Kind::Lease(wire::Lease { nonce, revision, lease_ms }), now);
+                let lease = wire::Lease { nonce, revision, lease_ms, ..Default::default() };
+                self.send(down::Kind::Lease(lease), now);
             }
         }
     }

@@ -60,13 +60,12 @@ impl World {
             }
             Step::Disconnect => self.disconnect(LinkError::Silent),
             Step::Update(update) => self.update(update),
-            Step::Hold { operation: Below(operation), grant } => {
-                let (operation, grant) = (operation.into(), grant.map(|id| id.0.into()));
-                self.deliver(Some(down::Kind::Hold(wire::Hold { operation, grant })));
-            }
-            Step::Renew { age, flaw } => {
-                self.renew(age.index(), |lease| flaw.0.iter().for_each(|it| it.spoil(lease)));
-            }
+            Step::Hold(hold) => self.deliver(Some(down::Kind::Hold(hold.to_wire()))),
+            Step::Renew { age, wall, hold, flaw } => self.renew(age.index(), |lease| {
+                lease.wall_ns = wall.0.into();
+                lease.holds.extend(hold.0.map(|hold| hold.to_wire()));
+                flaw.0.iter().for_each(|it| it.spoil(lease));
+            }),
             Step::Raw(bytes) => _ = wire::Down::decode(&*bytes).map(|down| self.deliver(down.kind)),
             Step::Wait { millis } => {
                 self.now = self.now + Duration::from_millis(4 * u64::from(millis));
@@ -131,7 +130,7 @@ impl World {
     fn renew(&mut self, age: usize, spoil: impl FnOnce(&mut wire::Lease)) {
         self.tick();
         let (nonce, revision) = (self.oracle.nonce(age), self.oracle.position.revision);
-        let mut lease = wire::Lease { nonce, revision, lease_ms: LEASE_MS };
+        let mut lease = wire::Lease { nonce, revision, lease_ms: LEASE_MS, ..<_>::default() };
         spoil(&mut lease);
         self.deliver(Some(down::Kind::Lease(lease)));
     }

@@ -19,6 +19,8 @@ pub(super) struct Oracle {
     holds: BTreeMap<u64, bool>,
     stream: Option<Stream>,
     leased_until: Instant,
+    /// As the last lease named it.
+    wall_ns: u64,
     fleet_paused: bool,
     /// As of the last whole update.
     grants: BTreeMap<u64, wire::Grant>,
@@ -38,6 +40,7 @@ struct Stream {
 #[derive(Default)]
 struct Limits {
     restricted: bool,
+    deadline_ns: Option<u64>,
     generation: Option<u32>,
     metered: bool,
     lent: u64,
@@ -129,11 +132,10 @@ impl Oracle {
                 if let Some((_, sent)) = stream.heartbeats.iter().find(|it| it.0 == lease.nonce) {
                     self.leased_until = self.leased_until.max(*sent + length);
                 }
+                self.wall_ns = lease.wall_ns;
+                lease.holds.into_iter().for_each(|hold| self.hold(hold));
             }
-            (Some(down::Kind::Hold(hold)), Some(_)) => {
-                self.ever_held.push(hold.operation);
-                self.holds.entry(hold.operation).or_insert(hold.grant.is_none());
-            }
+            (Some(down::Kind::Hold(hold)), Some(_)) => self.hold(hold),
             (message, _) => panic!("accepted {message:?} out of turn"),
         }
         self.stream = Some(stream);
@@ -179,12 +181,19 @@ impl Oracle {
         for id in self.ancestors(permit.grant) {
             assert!(self.grants.contains_key(&id), "allowed under the unknown grant {id}");
             assert!(!self.limits[&id].restricted, "allowed under the restricted grant {id}");
+            let is_due = self.limits[&id].deadline_ns.is_some_and(|at| at <= self.wall_ns);
+            assert!(!is_due, "allowed past the deadline of grant {id}");
         }
         let limits = self.limits.entry(permit.grant).or_default();
         assert!(limits.generation.is_none_or(|it| it == permit.generation), "allowed an old key");
         if limits.metered {
             limits.charge(tokens);
         }
+    }
+
+    fn hold(&mut self, hold: wire::Hold) {
+        self.ever_held.push(hold.operation);
+        self.holds.entry(hold.operation).or_insert(hold.grant.is_none());
     }
 
     /// Takes in whatever the last part of an update may have lifted or lent.
@@ -195,7 +204,7 @@ impl Oracle {
             let limits = self.limits.entry(grant.id).or_default();
             limits.restricted &= grant.restrictions != 0;
             limits.metered &= grant.metered;
-            limits.generation = None;
+            (limits.generation, limits.deadline_ns) = (None, None);
             if grant.key_digest.is_empty() {
                 (limits.returned, limits.spent) = (0, 0);
             }
@@ -235,10 +244,15 @@ impl Oracle {
             let limits = self.limits.entry(grant.id).or_default();
             (limits.restricted, limits.metered) = (grant.restrictions != 0, grant.metered);
             limits.generation = Some(grant.generation);
+            limits.deadline_ns = grant.deadline_ns;
             match grant.key_digest.is_empty() {
                 true => self.grants.remove(&grant.id),
                 false => self.grants.insert(grant.id, grant),
             };
+        }
+        // The gate keeps no account for a grant that it has forgotten.
+        for (_, limits) in self.limits.iter_mut().filter(|(id, _)| !self.grants.contains_key(id)) {
+            (limits.returned, limits.spent) = (0, 0);
         }
     }
 

@@ -11,6 +11,7 @@ pub const LEASE_MS: u64 = 1000;
 pub const MODELS: [&str; 2] = ["small", "large"];
 const GRANTS: u8 = 5;
 const OPERATIONS: u8 = 3;
+const TIMES: u8 = 4;
 const PARENTS: [Option<u64>; GRANTS as usize] = [None, Some(0), Some(1), Some(0), None];
 
 pub fn key(grant: u64, version: u8) -> String {
@@ -22,8 +23,8 @@ pub enum Step {
     Connect { known: bool, restored: Rarely<()>, flaw: Rarely<WelcomeFlaw> },
     Disconnect,
     Update(Update),
-    Hold { operation: Below<OPERATIONS>, grant: Option<Below<GRANTS>> },
-    Renew { age: Below<3>, flaw: Rarely<LeaseFlaw> },
+    Hold(Hold),
+    Renew { age: Below<3>, wall: Below<TIMES>, hold: Rarely<Hold>, flaw: Rarely<LeaseFlaw> },
     Raw(Vec<u8>),
     Wait { millis: u8 },
     Admit { grant: Below<GRANTS>, key: Below<2>, model: Below<2> },
@@ -32,6 +33,12 @@ pub enum Step {
     SpendBatch { tokens: Below<4> },
     Drop { permit: Below<8> },
     Close(Rarely<()>),
+}
+
+#[derive(Arbitrary, Debug)]
+pub struct Hold {
+    operation: Below<OPERATIONS>,
+    grant: Option<Below<GRANTS>>,
 }
 
 #[derive(Arbitrary, Debug)]
@@ -81,6 +88,7 @@ enum Change {
         keep_permits: bool,
     },
     Archive,
+    Deadline(Below<TIMES>),
     Parent(Option<Below<GRANTS>>),
     Model(Below<2>),
     Digest(Vec<u8>),
@@ -93,6 +101,12 @@ struct Slice {
     recall: Rarely<Below<4>>,
     available: Rarely<Number>,
     in_all: Rarely<Number>,
+}
+
+impl Hold {
+    pub fn to_wire(&self) -> wire::Hold {
+        wire::Hold { operation: self.operation.0.into(), grant: self.grant.map(|id| id.0.into()) }
+    }
 }
 
 impl WelcomeFlaw {
@@ -179,6 +193,7 @@ impl Grant {
                 (grant.key_digest, grant.generation) = (digest(1), (!keep_permits).into());
             }
             Some(Change::Archive) => grant.key_digest.clear(),
+            Some(Change::Deadline(at)) => grant.deadline_ns = Some(at.0.into()),
             Some(Change::Parent(parent)) => grant.parent = parent.map(|id| id.0.into()),
             Some(Change::Model(model)) => grant.models.push(MODELS[model.index()].to_owned()),
             Some(Change::Digest(bytes)) => grant.key_digest.clone_from(bytes),
