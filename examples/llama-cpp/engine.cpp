@@ -27,6 +27,7 @@ void Engine::submit(const Request &request) {
                        {"message", "The prompt is empty, or does not fit in the context."}});
     sequence.max_tokens = std::min(request.max_tokens, room);
     sequence.owed = sequence.prompt.size();
+    sequence.permit.set_prompt(sequence.owed);
     report(request.id, "admitted", {{"prompt_tokens", int64_t(sequence.prompt.size())}});
 
     llama_seq_id slot = 0;

@@ -40,8 +40,8 @@ impl Permit {
         self.spend_at(Instant::now(), tokens)
     }
 
-    /// Says that the first `tokens` that this permit is charged are its prompt, and the rest output.
-    /// Call it before charging. It only divides reported usage: it charges and checks nothing.
+    /// Says that the next `tokens` that this permit is charged are a prompt, and the rest output.
+    /// Call it before charging each prompt. It only divides reported usage, and charges nothing.
     pub fn set_prompt(&self, tokens: u64) {
         self.state.set_prompt(tokens);
     }

@@ -26,10 +26,11 @@ pub(crate) struct PermitState {
     /// Set at admission, or by the link once it reaches the ticket's revision.
     pub(crate) binding: OnceLock<Binding>,
     pub(crate) refill: RefillRequest,
-    /// Every write is a read-modify-write, which `set_prompt` relies on.
-    charged: AtomicU64,
-    /// How many of the first tokens charged are the prompt.
+    /// How many of the next tokens charged are a prompt.
+    prompt_left: AtomicU64,
+    /// What has been charged.
     prompt: AtomicU64,
+    output: AtomicU64,
     /// Whether it has been charged, or its ticket taken for another process to charge.
     counted: AtomicBool,
     exhausted: AtomicBool,
@@ -44,8 +45,9 @@ impl PermitState {
             ticket,
             binding: binding.map_or_else(OnceLock::new, OnceLock::from),
             refill: RefillRequest::new(),
-            charged: AtomicU64::new(0),
+            prompt_left: AtomicU64::new(0),
             prompt: AtomicU64::new(0),
+            output: AtomicU64::new(0),
             counted: AtomicBool::new(false),
             exhausted: AtomicBool::new(false),
             closed: AtomicBool::new(false),
@@ -56,25 +58,30 @@ impl PermitState {
 
     #[inline]
     pub(crate) fn count_charge(&self, tokens: u64) {
-        // Relaxed: a late reading is made up by the next, and the last is behind `mark_dropped`.
-        self.charged.fetch_add(tokens, Relaxed);
+        // Relaxed, for all three counts: each publishes only itself. A late reading is made up by
+        // the next, and the last is behind `mark_dropped`.
+        let take = |left: u64| (left > 0).then(|| left.saturating_sub(tokens));
+        let prompt = self.prompt_left.fetch_update(Relaxed, Relaxed, take).unwrap_or(0).min(tokens);
+        if prompt > 0 {
+            self.prompt.fetch_add(prompt, Relaxed);
+        }
+        self.output.fetch_add(tokens - prompt, Relaxed);
         self.mark_counted();
     }
 
     pub(crate) fn set_prompt(&self, tokens: u64) {
-        // Relaxed, and published by the Release: that heads a release sequence, so whoever reads a
-        // later charge sees this prompt.
-        self.prompt.store(tokens, Relaxed);
-        self.charged.fetch_add(0, Release);
+        // Relaxed: see `count_charge`.
+        self.prompt_left.store(tokens, Relaxed);
     }
 
-    pub(crate) fn charged_and_prompt(&self) -> (u64, u64) {
-        // Acquire, then Relaxed: pairs with `set_prompt`.
-        (self.charged.load(Acquire), self.prompt.load(Relaxed))
+    /// Prompt tokens and output tokens. Each count may wrap.
+    pub(crate) fn charged(&self) -> [u64; 2] {
+        // Relaxed: see `count_charge`.
+        [self.prompt.load(Relaxed), self.output.load(Relaxed)]
     }
 
     pub(crate) fn mark_dropped(&self) {
-        // Release: the link's last reading of `charged` and of the balance must have every spend.
+        // Release: the link's last reading of these counts and of the balance must have every spend.
         self.dropped.store(true, Release);
     }
 

@@ -67,6 +67,7 @@ class Permit {
 
     Verdict check() const noexcept { return ask(haltgate_permit_check); }
     Verdict spend(uint64_t tokens) const noexcept { return ask(haltgate_permit_spend, tokens); }
+    void set_prompt(uint64_t tokens) const noexcept { haltgate_permit_set_prompt(get(), tokens); }
     Verdict
     wait(std::chrono::milliseconds timeout = std::chrono::milliseconds::max()) const noexcept {
         return ask(haltgate_permit_wait, timeout.count() < 0 ? 0 : uint64_t(timeout.count()));

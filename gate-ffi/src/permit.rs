@@ -47,6 +47,13 @@ pub extern "C" fn haltgate_permit_spend(
     split_verdict(guarded_verdict(permit, |permit| permit.spend(tokens)), reason)
 }
 
+/// Says that the next `tokens` that this permit is charged are a prompt, and the rest output. Call
+/// it before charging each prompt. It only divides reported usage, and charges nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_set_prompt(permit: Option<&haltgate_permit>, tokens: u64) {
+    guard(|| permit.map(|permit| permit.0.set_prompt(tokens)));
+}
+
 /// Blocks until the verdict is 1 or final, or for `timeout_ms`, and returns it. After a held spend
 /// it also waits for the refill. It charges nothing, so spend again.
 #[unsafe(no_mangle)]

@@ -4,6 +4,7 @@
 
 static void null_handles_deny(void) {
     EXPECT_REFUSED(haltgate_permit_check(NULL, &reason), INTERNAL);
+    haltgate_permit_set_prompt(NULL, 1);
     EXPECT_REFUSED(haltgate_permit_spend(NULL, 0, &reason), INTERNAL);
     EXPECT_REFUSED(haltgate_permit_wait(NULL, HALTGATE_FOREVER, &reason), INTERNAL);
     EXPECT_REFUSED(haltgate_gate_admit(NULL, TEXT("k"), TEXT("m"), &reason), INTERNAL);

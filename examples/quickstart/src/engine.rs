@@ -44,7 +44,9 @@ pub fn generate(
     mut release: impl FnMut(Token) -> Result<()>,
 ) -> Result<End> {
     let mut sequence = model.reply_to([("user", request.prompt)])?;
-    if let Err(reason) = pay(permit, sequence.token_count().try_into()?) {
+    let prompt_tokens = sequence.token_count().try_into()?;
+    permit.set_prompt(prompt_tokens);
+    if let Err(reason) = pay(permit, prompt_tokens) {
         return Ok(End::Denied(reason));
     }
     let mut decoder = model.tokenizer().decode_stream(true);

@@ -20,13 +20,13 @@ pub(super) struct Usage {
 struct CountedPermit {
     permit: Arc<PermitState>,
     model: String,
-    gathered: u64,
+    gathered: [u64; 2],
 }
 
 impl Usage {
     pub(super) fn add_permit(&mut self, permit: Arc<PermitState>, model: Option<String>) {
         let model = model.filter(|model| model.len() <= MAX_MODEL_BYTES).unwrap_or_default();
-        self.permits.push(CountedPermit { permit, model, gathered: 0 });
+        self.permits.push(CountedPermit { permit, model, gathered: [0; 2] });
     }
 
     /// Adds what the permits have been charged since the last call.
@@ -34,16 +34,17 @@ impl Usage {
         self.permits.retain_mut(|CountedPermit { permit, model, gathered }| {
             // Read first, so that the count of a dropped permit is its last.
             let is_dropped = permit.is_dropped();
-            let (charged, prompt) = permit.charged_and_prompt();
-            let fresh = charged.wrapping_sub(*gathered);
-            let skipped = fresh.min(self.to_skip);
-            self.to_skip -= skipped;
-            if fresh > skipped {
-                let tokens = fresh - skipped;
-                let prompt = prompt.saturating_sub(gathered.saturating_add(skipped)).min(tokens);
+            let charged = permit.charged();
+            let [prompt, output] = [0, 1].map(|kind| {
+                let fresh = charged[kind].wrapping_sub(gathered[kind]);
+                let skipped = fresh.min(self.to_skip);
+                self.to_skip -= skipped;
+                fresh - skipped
+            });
+            if prompt > 0 || output > 0 {
                 let row = row_of(&mut self.models, model);
                 row.prompt = row.prompt.saturating_add(prompt);
-                row.output = row.output.saturating_add(tokens - prompt);
+                row.output = row.output.saturating_add(output);
                 self.has_news = true;
             }
             *gathered = charged;

@@ -16,6 +16,7 @@
 //!     prompt_tokens: u64,
 //! ) -> Result<impl Stream<Item = Result<String, Denied>>, Denied> {
 //!     let permit = admission.permit("smollm2")?;
+//!     permit.set_prompt(prompt_tokens);
 //!     permit.pay(prompt_tokens).await?;
 //!     Ok(Gated::charging(permit, generate(), |_token| 1))
 //! }

@@ -188,3 +188,14 @@ fn models_add_up_though_spends_overlap_each_count_from_zero() {
     assert_eq!(permit.spend(1), Allow);
     assert_eq!(models(plane.beat()).len(), 1);
 }
+
+#[test]
+fn permit_that_serves_several_turns_counts_each_prompt() {
+    let mut plane = Plane::serving([grant(1)]);
+    let permit = plane.admit(1);
+    for prompt in [10, 20] {
+        permit.set_prompt(prompt);
+        assert_eq!([permit.spend(prompt), permit.spend(1)], [Allow; 2]);
+    }
+    assert_eq!(models(plane.beat()), [(MODEL.into(), [30, 2])].into());
+}

@@ -79,6 +79,12 @@ class Permit:
     def spend(self, tokens: int = 1) -> Verdict:
         """Checks, and on Allow charges all the tokens; otherwise charges nothing. Never blocks."""
 
+    def set_prompt(self, tokens: int) -> None:
+        """Says that the next `tokens` that it is charged are a prompt, and the rest output.
+
+        Call it before charging each prompt. It only divides reported usage, and charges nothing.
+        """
+
     def wait(self, timeout: float | None = None) -> Verdict:
         """Blocks until Allow or a final Deny, or returns the current verdict after `timeout`.
 

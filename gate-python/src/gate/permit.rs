@@ -37,6 +37,10 @@ impl Permit {
         self.verdicts.of(self.core.spend(tokens))
     }
 
+    fn set_prompt(&self, tokens: u64) {
+        self.core.set_prompt(tokens);
+    }
+
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<&Py<Verdict>> {
         let timeout = timeout.map_or(Ok(Duration::MAX), |timeout| seconds("timeout", timeout))?;

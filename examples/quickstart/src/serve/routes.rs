@@ -81,6 +81,7 @@ async fn chat(
         .map_err(|error| Problem::invalid("context_length_exceeded", error))?;
     let (prompt_tokens, max_tokens) =
         (sequence.token_count(), request.max_tokens(sequence.room())?);
+    permit.set_prompt(prompt_tokens as u64);
     permit.pay(prompt_tokens as u64).await?;
 
     let reply = Reply::new(engine.replies.fetch_add(1, Relaxed), &engine.name, prompt_tokens);

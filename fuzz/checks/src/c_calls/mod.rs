@@ -31,6 +31,7 @@ pub enum Step {
     Attach { gate: GateSlot, into: PermitSlot, from: PermitSlot, ticket: Text, model: Option<Text> },
     Check(PermitSlot),
     Spend(PermitSlot, Number),
+    SetPrompt(PermitSlot, Number),
     Wait(PermitSlot),
     Batch(Batch),
     Describe { gate: GateSlot, permit: PermitSlot, capacity: Option<u16>, reason: Number },
@@ -95,6 +96,9 @@ impl Host {
             Step::Check(slot) => self.ask(slot, 0, |it, reason| haltgate_permit_check(it, reason)),
             Step::Spend(slot, Number(tokens)) => {
                 self.ask(slot, tokens, |it, reason| haltgate_permit_spend(it, tokens, reason));
+            }
+            Step::SetPrompt(slot, Number(tokens)) => {
+                haltgate_permit_set_prompt(self.permit(slot), tokens);
             }
             Step::Wait(slot) => self.ask(slot, 0, |it, reason| haltgate_permit_wait(it, 0, reason)),
             Step::Batch(batch) => self.batch(&batch),

@@ -14,6 +14,8 @@ class Bill:
 
     permit: Permit
     owed: int = 0
+    #: Whether usage counts what is owed as a prompt, and not as output.
+    is_prompt: bool = False
 
     def pay(self, *, one_by_one: bool = False) -> Verdict:
         """Allows only if nothing is owed any more, and the permit allows now. Never blocks.
@@ -23,6 +25,8 @@ class Bill:
         verdict = self.permit.check()
         while verdict and self.owed:
             tokens = 1 if one_by_one else self.owed
+            # Also to zero, since an earlier prompt on this permit may have gone unpaid.
+            self.permit.set_prompt(tokens if self.is_prompt else 0)
             if verdict := self.permit.spend(tokens):
                 self.owed -= tokens
         return verdict

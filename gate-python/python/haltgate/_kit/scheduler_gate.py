@@ -77,7 +77,7 @@ class SchedulerGate(Generic[Request, Output]):
         """`model` is the one that will run, whatever the client named."""
         self.close([id_])
         permit = self._gate.attach(stamp.ticket, model)
-        prompt = Bill(permit, prompt_tokens)
+        prompt = Bill(permit, prompt_tokens, is_prompt=True)
         if stamp.prompt is not None:
             prompt = self._shared_prompts.setdefault(stamp.prompt, prompt)
             self._shared_prompts.move_to_end(stamp.prompt)

@@ -101,7 +101,7 @@ def _gated_loop(rows: Rows, streamer: Streamer | None) -> Callable[..., None]:
             raise ValueError("a batch needs a pad_token_id, to fill the rows that have ended")
         copies = generation_config.num_return_sequences
         prompts = _prompt_tokens(input_ids, model_kwargs.get("attention_mask"), copies)
-        _charge_outside_max_time(rows, prompts, stopping_criteria)
+        _charge_outside_max_time(rows, prompts, stopping_criteria, is_prompt=True)
         if not rows.running():
             return
         if streamer is not None:
@@ -121,10 +121,12 @@ def _gated_loop(rows: Rows, streamer: Streamer | None) -> Callable[..., None]:
     return loop
 
 
-def _charge_outside_max_time(rows: Rows, tokens: list[int], criteria: StoppingCriteriaList) -> None:
+def _charge_outside_max_time(
+    rows: Rows, tokens: list[int], criteria: StoppingCriteriaList, *, is_prompt: bool = False
+) -> None:
     """Or one row's pause would use up `max_time`, and cut the others short as if they were done."""
     began = time.monotonic()
-    rows.charge(tokens)
+    rows.charge(tokens, is_prompt=is_prompt)
     for criterion in criteria:
         if isinstance(criterion, MaxTimeCriteria):
             criterion.initial_timestamp += time.monotonic() - began

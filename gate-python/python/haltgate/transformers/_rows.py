@@ -82,11 +82,11 @@ class Rows:
     def running(self) -> list[Row]:
         return [row for row in self.all if row.is_running]
 
-    def charge(self, tokens: Sequence[int]) -> None:
+    def charge(self, tokens: Sequence[int], *, is_prompt: bool = False) -> None:
         """Blocks until each running row has either paid its `tokens` and is allowed, or stopped."""
         for group in self._groups:
             group.rows = [row for row in group.rows if row.is_running]
-            group.bill.owed = sum(tokens[row.index] for row in group.rows)
+            group.bill = Bill(group.permit, sum(tokens[row.index] for row in group.rows), is_prompt)
             group.held_since = None
         self._groups = [group for group in self._groups if group.rows]
         while refusals := self._try_to_pay():
