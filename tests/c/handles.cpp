@@ -24,8 +24,8 @@ static void handles_follow_a_grant_to_its_end() {
     std::vector<haltgate::Permit> permits;
     permits.push_back(gate.admit(key.text, "m"));
     permits.push_back(gate.attach(permits[0].ticket(), "m"));
+    for (const auto &permit : permits) permit.set_prompt(1);
     for (const auto &permit : permits)
-        permit.set_prompt(1);
         EXPECT(permit.admitted() && permit.wait() && permit.spend(2));
 
     ask("pause", key.text);

@@ -178,7 +178,11 @@ fn models_add_up_though_spends_overlap_each_count_from_zero() {
     let mut plane = Plane::serving([grant(1)]);
     let (permit, is_done) = (plane.admit(1), AtomicBool::new(false));
     std::thread::scope(|scope| {
-        scope.spawn(|| while !is_done.load(Relaxed) && permit.spend(1).is_allowed() {});
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) && permit.spend(1).is_allowed() {
+                std::hint::spin_loop();
+            }
+        });
         for _ in 0..2000 {
             plane.connect_with(wire::Welcome { known: false, ..plane.welcome() }).unwrap();
             plane.push([]);
