@@ -91,7 +91,8 @@ bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines
 bench: control-plane engines
 	$(FIGURES) in-process || [ $$? = 3 ]
 	$(FIGURES) networked -- --plot docs/stops.svg || [ $$? = 3 ]
-	cargo bench --locked -p gate-control --bench refill
+	cargo bench --locked -p gate-control --features etcd --bench refill
+	cargo bench --locked -p gate-control --features etcd --bench fleet || [ $$? = 3 ]
 	$(BIN)/python gate-python/benches/token_path.py
 	$(BIN)/python gate-python/benches/vllm_step.py
 	$(BIN)/python gate-python/benches/vllm_throughput.py

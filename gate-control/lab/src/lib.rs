@@ -1,6 +1,8 @@
 //! Experiments on a real control plane and real gates: `haltgate chaos` and `haltgate bench`.
 //!
-//! It reaches them only as a user could, through processes, the API and gate-core.
+//! It reaches them only as a user could, through processes, files, the API and gate-core.
 
 pub mod bench;
 pub mod chaos;
+pub mod sqlite;
+pub mod tree;

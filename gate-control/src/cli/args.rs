@@ -93,7 +93,7 @@ pub(super) enum Command {
     Doctor,
     /// Print a script that completes this command in a shell
     Completions { shell: clap_complete::Shell },
-    /// Measure how fast a stop is
+    /// Measure how fast a stop is, or what a busy fleet costs
     #[command(subcommand)]
     Bench(Bench),
     #[command(name = lab::bench::gates::SUBCOMMAND, hide = true)]

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, io, thread};
 
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use lab::chaos::{self, Cluster, Options, Outcome, Scenario, Verdict};
+use model::limits;
 use model::time::millis;
 use serde::Serialize;
 use server::{DEFAULT_LEASE, OpenError, REPLICA_LEASE};
@@ -27,6 +29,10 @@ pub(super) struct Chaos {
     /// Demand refusal this soon. Well under the lease, it shows what a violation looks like
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub bound: Option<Duration>,
+    /// The size of the tree in large-write
+    #[arg(long, value_name = "N", default_value_t = 50_000)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(3..=limits::IMPORT_ROWS.max))]
+    pub grants: usize,
 }
 
 #[derive(Serialize)]
@@ -75,7 +81,7 @@ pub(super) fn engine() -> Result<Report, Failure> {
     Ok(Report::SILENT)
 }
 
-fn find_etcd() -> Result<PathBuf, String> {
+pub(super) fn find_etcd() -> Result<PathBuf, String> {
     if !cfg!(feature = "etcd") {
         return Err(OpenError::BuiltWithoutEtcd.to_string());
     }
@@ -90,7 +96,7 @@ fn play(chaos: Chaos, etcd: Option<PathBuf>, quiet: bool) -> io::Result<Option<V
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let scratch = tempfile::Builder::new().prefix("haltgate-chaos-").tempdir()?;
-    let Chaos { scenarios, lease, bound } = chaos;
+    let Chaos { scenarios, lease, bound, grants } = chaos;
     let (program, folder) = (env::current_exe()?, scratch.path().to_owned());
     let options = move |scenario: Scenario| {
         let usual = if scenario.needs_etcd() { REPLICA_LEASE } else { DEFAULT_LEASE };
@@ -101,6 +107,7 @@ fn play(chaos: Chaos, etcd: Option<PathBuf>, quiet: bool) -> io::Result<Option<V
             lease,
             bound,
             etcd: etcd.clone(),
+            large_write_grants: grants,
         }
     };
 

@@ -63,6 +63,24 @@ fn every_scenario_holds_and_uses_none_of_the_users_settings() {
 }
 
 #[test]
+fn slow_disk_denies_no_bystander_and_holds_a_stop_before_it_is_stored() {
+    let outcome = play_unbroken(&["slow-disk", "--lease", "1s"]);
+
+    let [hold, stop] = outcome["trials"].as_array().unwrap().as_slice() else {
+        panic!("{outcome}")
+    };
+    assert!(hold["promise"] == "hold" && stop["promise"] == "stop", "{outcome}");
+    assert!(hold["bound_us"].as_u64() < stop["bound_us"].as_u64(), "{outcome}");
+}
+
+#[test]
+fn large_write_denies_no_bystander_and_keeps_each_stops_promise() {
+    let outcome = play_unbroken(&["large-write", "--lease", "1s", "--grants", "3000"]);
+
+    assert_eq!(outcome["trials"].as_array().unwrap().len(), 5, "{outcome}");
+}
+
+#[test]
 #[cfg(feature = "etcd")]
 fn every_scenario_on_etcd_holds() {
     let play = |scenario: &str| {
@@ -229,12 +247,23 @@ fn no_process_outlives_it_not_even_a_frozen_one() {
     }
 }
 
+#[track_caller]
+fn play_unbroken(arguments: &[&str]) -> serde_json::Value {
+    let outcome =
+        run(haltgate().args(["chaos", "--json"]).args(arguments)).json()["scenarios"][0].take();
+    assert_eq!(outcome["verdict"], "held", "{outcome}");
+    let continuity = &outcome["continuity"];
+    assert!(continuity["streams"] == 6 && continuity["denials"] == 0, "{outcome}");
+    outcome
+}
+
 /// For a `haltgate` that first runs a line of shell.
 fn options(scratch: &Path, line: &str) -> Options {
     let program = scratch.join("haltgate");
     fs::write(&program, format!("#!/bin/sh\n{line}\nexec '{HALTGATE}' \"$@\"\n")).unwrap();
     fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
-    Options { program, scratch: scratch.to_owned(), lease: SHORT_LEASE, bound: None, etcd: None }
+    let scratch = scratch.to_owned();
+    Options { program, scratch, lease: SHORT_LEASE, bound: None, etcd: None, large_write_grants: 3 }
 }
 
 /// Their folders in `/proc`.

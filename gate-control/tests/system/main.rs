@@ -11,6 +11,7 @@ mod access;
 mod approvals;
 mod bad_input;
 mod bench;
+mod bench_fleet;
 mod bounds;
 mod budgets;
 mod chaos;

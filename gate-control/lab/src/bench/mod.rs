@@ -4,6 +4,8 @@
 //! are public so that other systems can be timed by the same schedule and the same arithmetic.
 
 mod caller;
+mod connection;
+pub mod fleet;
 pub mod gates;
 mod grants;
 mod latencies;

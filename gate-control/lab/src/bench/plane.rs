@@ -49,6 +49,15 @@ impl OwnPlane {
         format!("http://{}", self.address)
     }
 
+    pub(super) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its data folder.
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
     pub fn access(&self) -> io::Result<Access> {
         let config = |role| {
             serving::token(self.folder.path(), role).map(|token| Config::new(self.url(), token))

@@ -80,6 +80,20 @@ impl Cluster {
         self.members.iter().map(|member| member.clients).collect()
     }
 
+    /// Of the members that have been started and not killed.
+    pub fn process_ids(&self) -> impl Iterator<Item = u32> {
+        self.members.iter().filter_map(|member| member.process.as_ref().map(Process::id))
+    }
+
+    /// What one member's database holds, without the room that compaction has freed.
+    pub fn bytes_in_use(&mut self) -> io::Result<u64> {
+        let name = "etcd_mvcc_db_total_size_in_use_in_bytes";
+        let bytes = self.wait("did not tell its size", |members| members.first()?.metric(name))?;
+        // A size is whole and not negative, though the format makes it a float.
+        #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
+        Ok(bytes as u64)
+    }
+
     /// SIGKILL. Returns once it is dead.
     pub fn kill(&mut self, index: usize) {
         (self.members[index].process, self.members[index].is_frozen) = (None, false);
@@ -106,7 +120,7 @@ impl Cluster {
     /// Waits until a running member says that it leads.
     pub fn leader(&mut self) -> io::Result<usize> {
         self.wait("elected no leader", |members| {
-            members.iter().position(|it| it.is_running() && it.says("etcd_server_is_leader 1"))
+            members.iter().position(|it| it.is_running() && it.says("etcd_server_is_leader"))
         })
     }
 
@@ -114,7 +128,7 @@ impl Cluster {
     pub fn await_leader(&mut self) -> io::Result<()> {
         self.wait("found no leader", |members| {
             let mut running = members.iter().filter(|member| member.is_running());
-            running.all(|member| member.says("etcd_server_has_leader 1")).then_some(())
+            running.all(|member| member.says("etcd_server_has_leader")).then_some(())
         })
     }
 
@@ -192,12 +206,19 @@ impl Member {
         self.process.is_some() && !self.is_frozen
     }
 
-    /// Whether that line is among its metrics.
-    fn says(&self, wanted: &str) -> bool {
+    /// Whether that metric is 1.
+    fn says(&self, name: &str) -> bool {
+        self.metric(name) == Some(1.0)
+    }
+
+    fn metric(&self, name: &str) -> Option<f64> {
         let config = ureq::Agent::config_builder().proxy(None).timeout_global(Some(PROBE_TIMEOUT));
         let agent = config.build().new_agent();
         let response = agent.get(format!("http://{}/metrics", self.metrics)).call();
         let metrics = response.and_then(|mut response| response.body_mut().read_to_string());
-        metrics.is_ok_and(|metrics| metrics.lines().any(|line| line == wanted))
+        metrics
+            .ok()?
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
     }
 }

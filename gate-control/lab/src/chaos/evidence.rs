@@ -48,6 +48,8 @@ pub enum Promise {
     Lease,
     /// No gate allows a grant once its revoke has returned.
     Stop,
+    /// No gate allows a grant a lease after its revoke was sent, though that is yet to be stored.
+    Hold,
 }
 
 /// One promise, put to every gate once.
@@ -66,7 +68,7 @@ pub struct Trial {
     pub doubt: Option<Doubt>,
 }
 
-/// What became of streams that nothing stopped, through faults that replicas should hide.
+/// What became of streams that nothing stopped, through faults that should not reach them.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Continuity {
     pub streams: usize,

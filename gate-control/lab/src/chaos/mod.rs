@@ -14,6 +14,7 @@ mod replicated;
 mod rig;
 mod scenario;
 pub mod serving;
+mod stalls;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -45,6 +46,8 @@ pub struct Options {
     pub bound: Option<Duration>,
     /// The `etcd` to run, for the scenarios that need one.
     pub etcd: Option<PathBuf>,
+    /// The size of the tree in `large-write`.
+    pub large_write_grants: usize,
 }
 
 /// What one scenario showed.

@@ -35,6 +35,7 @@ pub(super) struct Rig {
     plan: Plan,
     pub(super) plane: ControlPlane,
     pub(super) lease: Duration,
+    pub(super) large_write_grants: usize,
     /// The longest that any promise is given.
     bound: Duration,
     /// What stops are sent with.
@@ -91,6 +92,7 @@ impl Rig {
             plan,
             plane,
             lease: *lease,
+            large_write_grants: options.large_write_grants,
             bound: bound.unwrap_or(Duration::MAX),
             client,
             stops: Vec::new(),
@@ -189,6 +191,14 @@ impl Rig {
     pub(super) fn hold_to_lease(&mut self, start: Instant) {
         let window = Window::new(start, start + self.lease.min(self.bound));
         self.judge(Promise::Lease, BYSTANDER, window, start + self.lease);
+    }
+
+    /// Holds the gates to refusing the last target a lease after its revoke was sent.
+    pub(super) fn hold_last_stop_to_lease(&mut self) {
+        let Some(stop) = self.stops.last() else { return };
+        let sent = Instant::from_nanos(stop.start_ns);
+        let window = Window::new(sent, sent + self.lease.min(self.bound));
+        self.judge(Promise::Hold, self.stops.len() - 1, window, sent + self.lease);
     }
 
     /// Ends every fault with `repair`, and times the slowest gate's first token.

@@ -6,15 +6,18 @@ use std::{fmt, io};
 
 use clap::ValueEnum;
 use gate_core::protocol::Instant;
-use model::api::{Action, ActionRequest};
+use model::api::{Action, ActionRequest, Code};
 use serde::Serialize;
 
 use super::proxy::Direction;
-use super::replicated;
 use super::rig::{BYSTANDER_NAME, Rig};
+use super::{TIMEOUT, replicated, stalls, wait_for};
+use crate::sqlite;
 
 /// The least that `haltgate serve` takes.
 const SHORTEST_LEASE: Duration = Duration::from_millis(50);
+/// How long a control plane may go on serving after its store has been replaced.
+const TIME_TO_NOTICE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -41,6 +44,10 @@ pub enum Scenario {
     ClonedGate,
     /// A backup from before a revoke is moved over the store of the running control plane
     RolledBackStore,
+    /// No append can finish for four leases, and a revoke is sent meanwhile
+    SlowDisk,
+    /// Each write over a large tree of grants, with a revoke sent meanwhile
+    LargeWrite,
     /// On etcd: each replica in turn is killed during a revoke
     KillReplica,
     /// On etcd: each replica in turn is frozen during a revoke
@@ -86,6 +93,8 @@ impl Scenario {
             Self::ReconnectStorm => reconnect_storm(rig),
             Self::ClonedGate => cloned_gate(rig),
             Self::RolledBackStore => rolled_back_store(rig),
+            Self::SlowDisk => rig.unbroken(stalls::slow_disk),
+            Self::LargeWrite => rig.unbroken(stalls::large_write),
             Self::KillReplica => rig.unbroken(replicated::kill_replica),
             Self::FreezeReplica => rig.unbroken(replicated::freeze_replica),
             Self::KillMember => rig.unbroken(replicated::kill_member),
@@ -209,7 +218,7 @@ fn cloned_gate(rig: &mut Rig) -> io::Result<()> {
 }
 
 /// Gates would refuse the backup by themselves, but a new one could not tell. So the control plane
-/// must fall silent at once, and serve again only after a restore.
+/// must notice, fall silent, and serve again only after a restore.
 fn rolled_back_store(rig: &mut Rig) -> io::Result<()> {
     let (folder, data) = (rig.replica(0).folder.clone(), rig.replica(0).data());
     let (backup, copy) = (folder.join("backup"), folder.join("copy"));
@@ -217,7 +226,8 @@ fn rolled_back_store(rig: &mut Rig) -> io::Result<()> {
     fs::copy(&backup, &copy)?;
     rig.stop()?;
 
-    fs::rename(copy, data.join("haltgate.db"))?;
+    fs::rename(copy, data.join(sqlite::FILE))?;
+    await_unavailable(rig)?;
     rig.hold_to_lease(Instant::now());
     rig.replica(0).kill()?;
     if rig.replica(0).launch().is_ok() {
@@ -229,4 +239,19 @@ fn rolled_back_store(rig: &mut Rig) -> io::Result<()> {
         let tree = ActionRequest { tree: true, ..ActionRequest::default() };
         rig.client.act(BYSTANDER_NAME, Action::Release, &tree).map(drop).map_err(io::Error::other)
     })
+}
+
+/// Returns once the API refuses a read as unavailable, which it must within [`TIME_TO_NOTICE`].
+fn await_unavailable(rig: &Rig) -> io::Result<()> {
+    let limit = Instant::now() + TIME_TO_NOTICE;
+    let has_noticed = wait_for(TIMEOUT, || {
+        let is_late = Instant::now() > limit;
+        match rig.client.fleet() {
+            Err(error) if error.code() == Some(Code::Unavailable) => Some(true),
+            _ => is_late.then_some(false),
+        }
+    });
+    let failure =
+        || io::Error::other("its control plane did not notice that its store was replaced");
+    (has_noticed == Some(true)).then_some(()).ok_or_else(failure)
 }

@@ -3,7 +3,7 @@
 use lab::bench::{Percentiles, Replayed};
 
 use super::layout::{count, micros, number, paragraphs, table};
-use crate::cli::bench::{Summary, Trace};
+use crate::cli::bench::stop::{Summary, Trace};
 
 /// With fewer stops than this, p99.9 is only the maximum again.
 const STOPS_FOR_THE_TAIL: u64 = 1000;

@@ -58,7 +58,7 @@ fn note(attempt: &Attempt) -> Option<&str> {
 }
 
 /// One for each promise, with its worst trial.
-fn rows(name: String, attempt: &Attempt) -> [[String; 8]; 2] {
+fn rows(name: String, attempt: &Attempt) -> Vec<[String; 8]> {
     let row = |promise, after: &str, [name, recovery, verdict]: [String; 3]| {
         let trials = || attempt.trials.iter().filter(move |trial| trial.promise == promise);
         let worst = trials().max_by_key(|trial| (trial.tokens_after_bound, trial.refusal_us));
@@ -83,10 +83,14 @@ fn rows(name: String, attempt: &Attempt) -> [[String; 8]; 2] {
         Verdict::Violated => "VIOLATED",
     };
     let recovery = or_dash(attempt.recovery_us.map(micros));
-    [
+    let mut rows = vec![
         row(Promise::Lease, "cut-off", [name, recovery, verdict.to_owned()]),
         row(Promise::Stop, "revoke", Default::default()),
-    ]
+    ];
+    if attempt.trials.iter().any(|trial| trial.promise == Promise::Hold) {
+        rows.push(row(Promise::Hold, "hold", Default::default()));
+    }
+    rows
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod approvals;
 mod bench;
+mod bench_fleet;
 mod chaos;
 mod diagnosis;
 mod escape;
@@ -14,6 +15,7 @@ use serde_json::Value;
 
 pub(super) use self::approvals::{approval, approval_stats, approvals};
 pub(super) use self::bench::bench;
+pub(super) use self::bench_fleet::bench_fleet;
 pub(super) use self::chaos::chaos;
 pub(super) use self::diagnosis::{checks, explanation};
 pub(super) use self::escape::json;

@@ -1,4 +1,4 @@
-//! The process that holds gates. Between orders, only the gates' own threads have work.
+//! The process that holds gates. Unless it is told to load them, only their own threads have work.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,6 +9,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use tokio::task::JoinSet;
 
+use super::probe::Probe;
+use super::streams::Streams;
 use super::{Health, Order};
 use crate::bench::traffic::Traffic;
 use crate::bench::watch::Watch;
@@ -23,6 +25,8 @@ const RETRY: Duration = Duration::from_millis(5);
 struct Child {
     gates: Vec<Gate>,
     traffic: Traffic,
+    streams: Streams,
+    probe: Probe,
     watches: Vec<Arc<Watch>>,
     watch_tasks: JoinSet<()>,
 }
@@ -51,6 +55,12 @@ impl Child {
             Order::Replay { key, trace } => {
                 reply(self.traffic.play(self.gates.clone(), key, trace))
             }
+            Order::StartStreams { keys, load } => {
+                reply(self.streams.start(&self.gates, keys, load))
+            }
+            Order::TakeServed => reply(Ok(self.streams.take())),
+            Order::Probe { keys } => reply(self.start_probe(&keys)),
+            Order::LastAllow => reply(Ok(self.probe.last_allow_ns())),
             Order::Watch { keys } => reply(self.watch(&keys)),
             Order::Refusals => reply(self.refusals()),
             Order::Health => reply(Ok(self.health())),
@@ -70,6 +80,12 @@ impl Child {
             self.gates.push(Gate::connect(config).map_err(io::Error::other)?);
             Ok(slowest.max(start.elapsed()))
         })
+    }
+
+    fn start_probe(&mut self, keys: &[String]) -> io::Result<()> {
+        let permits = self.gates.iter().flat_map(|gate| keys.iter().map(|key| admit(gate, key)));
+        self.probe = Probe::start(permits.collect::<io::Result<_>>()?)?;
+        Ok(())
     }
 
     fn watch(&mut self, keys: &[String]) -> io::Result<()> {

@@ -1,6 +1,8 @@
 //! Gates in processes of their own. This is the parent's side, which gives one order at a time.
 
 mod child;
+mod probe;
+mod streams;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,10 +11,12 @@ use std::time::Duration;
 
 use client::import::trace::Request;
 use gate_core::Config;
+use gate_core::protocol::Instant;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::child::serve;
+pub use self::streams::{Served, StreamLoad};
 use super::{Replayed, Span};
 use crate::chaos::Process;
 use crate::chaos::engine::Engine;
@@ -55,6 +59,10 @@ pub struct Gates {
 enum Order {
     Connect { url: String, token: String, tls_files: [Option<PathBuf>; 3], gates: usize },
     Replay { key: String, trace: Vec<Request> },
+    StartStreams { keys: Vec<Vec<String>>, load: StreamLoad },
+    TakeServed,
+    Probe { keys: Vec<String> },
+    LastAllow,
     Watch { keys: Vec<String> },
     Refusals,
     Health,
@@ -106,13 +114,53 @@ impl Gates {
         })
     }
 
+    /// Deals `keys` out evenly among the gates, which run a stream for each from now on.
+    pub(super) fn start_streams(
+        &self,
+        layout: Layout,
+        keys: &[String],
+        load: StreamLoad,
+    ) -> io::Result<()> {
+        let mut of_each_gate = keys.chunks((keys.len() / layout.gates).max(1));
+        self.engines.iter().zip(layout.shares()).try_for_each(|(engine, gates)| {
+            let keys = of_each_gate.by_ref().take(gates).map(Vec::from).collect();
+            ask(engine, &Order::StartStreams { keys, load })
+        })
+    }
+
+    /// What those streams have done since the last call.
+    pub(super) fn take_served(&self) -> io::Result<Served> {
+        let mut total = Served::default();
+        self.ask_all(&Order::TakeServed)?.into_iter().for_each(|served| total += served);
+        Ok(total)
+    }
+
+    /// Admits one request for each key on every gate, and keeps checking them.
+    pub fn probe(&self, keys: Vec<String>) -> io::Result<()> {
+        self.ask_all::<()>(&Order::Probe { keys }).map(drop)
+    }
+
+    /// When the last of those checks that allowed began.
+    pub fn last_allow(&self) -> io::Result<Instant> {
+        let last = self.ask_all::<u64>(&Order::LastAllow)?.into_iter().max().filter(|it| *it > 0);
+        last.map(Instant::from_nanos).ok_or_else(|| io::Error::other("no probe was ever allowed"))
+    }
+
+    /// Runs `meanwhile` with their processes frozen.
+    pub fn while_frozen<T>(&mut self, meanwhile: impl FnOnce() -> T) -> io::Result<T> {
+        self.engines.iter_mut().try_for_each(|engine| engine.process.freeze())?;
+        let outcome = meanwhile();
+        self.engines.iter_mut().try_for_each(|engine| engine.process.thaw())?;
+        Ok(outcome)
+    }
+
     /// Admits one request for each key on every gate.
-    pub(super) fn watch(&self, keys: Vec<String>) -> io::Result<()> {
+    pub fn watch(&self, keys: Vec<String>) -> io::Result<()> {
         self.ask_all::<()>(&Order::Watch { keys }).map(drop)
     }
 
     /// When each of those was refused. Call it once all of their stops have returned.
-    pub(super) fn refusals(&self) -> io::Result<Vec<Span>> {
+    pub fn refusals(&self) -> io::Result<Vec<Span>> {
         self.ask_all(&Order::Refusals).map(Span::merge)
     }
 

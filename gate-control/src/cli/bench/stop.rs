@@ -3,14 +3,11 @@
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use std::{env, fs, process, thread};
+use std::{env, fs};
 
-use clap::builder::RangedU64ValueParser;
-use clap::{Args, Subcommand};
+use clap::Args;
 use client::Client;
 use client::import::trace::{self, Request};
 use gate_core::Config;
@@ -20,26 +17,18 @@ use lab::bench::{
 use model::api::{Code, NewToken, Role};
 use model::limits;
 use serde::Serialize;
-use tokio::signal::unix::{SignalKind, signal};
 
-use super::args::Global;
-use super::new_file::NewFile;
-use super::outcome::{self, Failure, Report, Status};
-use super::render;
+use super::{catch_signals, failed, up_to};
+use crate::cli::args::Global;
+use crate::cli::new_file::NewFile;
+use crate::cli::outcome::{Failure, Report, Status};
+use crate::cli::render;
 
 /// How long grants outlive twice the schedule, if the command is killed before it removes them.
 const SPARE_LIFETIME: Duration = Duration::from_secs(3600);
 
-#[derive(Subcommand)]
-pub(super) enum Bench {
-    /// Time revokes to the first refusing check, and to the receipt
-    ///
-    /// It starts a control plane of its own. With --url it uses that one, with throw-away grants.
-    Stop(Stop),
-}
-
 #[derive(Args)]
-pub(super) struct Stop {
+pub(in crate::cli) struct Stop {
     /// How many grants to revoke
     #[arg(long, value_name = "N", default_value_t = 2000)]
     #[arg(value_parser = up_to::<usize>(limits::BENCH_STOPS.max))]
@@ -71,7 +60,7 @@ pub(super) struct Stop {
 }
 
 #[derive(Serialize)]
-pub(super) struct Summary {
+pub(in crate::cli) struct Summary {
     pub stops: u64,
     pub rate: u32,
     pub gates: usize,
@@ -85,7 +74,7 @@ pub(super) struct Summary {
 }
 
 #[derive(Serialize)]
-pub(super) struct Trace {
+pub(in crate::cli) struct Trace {
     pub requests: u64,
     /// From the first arrival to the last, at the speed that it was played.
     pub span_ms: u64,
@@ -93,7 +82,7 @@ pub(super) struct Trace {
     pub replayed: Replayed,
 }
 
-pub(super) fn run(global: &Global, Bench::Stop(stop): Bench) -> Result<Report, Failure> {
+pub(super) fn run(global: &Global, stop: Stop) -> Result<Report, Failure> {
     if global.url.is_none() && stop.gate_token_file.is_some() {
         return Err(Failure::new(Status::Usage, "--gate-token-file needs --url"));
     }
@@ -128,11 +117,6 @@ pub(super) fn run(global: &Global, Bench::Stop(stop): Bench) -> Result<Report, F
         picture.keep()?;
     }
     global.report(&summarize(&findings, &options), render::bench)
-}
-
-pub(super) fn gates() -> Result<Report, Failure> {
-    bench::gates::serve().map_err(failed)?;
-    Ok(Report::SILENT)
 }
 
 fn on_our_own(
@@ -249,36 +233,4 @@ fn show_progress(done: usize, stops: usize) {
     let mut stderr = io::stderr();
     let end = if stderr.is_terminal() && done < stops { '\r' } else { '\n' };
     _ = write!(stderr, "[{done}/{stops}] stops{end}");
-}
-
-/// The flag rises at the first signal, so that the run can clean up. A second ends the process.
-fn catch_signals() -> io::Result<Arc<AtomicBool>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let [mut terminate, mut interrupt] = {
-        let _context = runtime.enter();
-        [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]
-    };
-    let mut wait = move || {
-        runtime.block_on(async {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-        });
-    };
-    let interrupted = Arc::new(AtomicBool::new(false));
-    let flag = Arc::clone(&interrupted);
-    thread::Builder::new().spawn(move || {
-        wait();
-        flag.store(true, Relaxed);
-        wait();
-        outcome::complain("haltgate: interrupted again, so it did not finish cleaning up");
-        process::exit(Status::Interrupted as i32)
-    })?;
-    Ok(interrupted)
-}
-
-fn up_to<T: TryFrom<u64> + Clone + Send + Sync>(max: u64) -> RangedU64ValueParser<T> {
-    RangedU64ValueParser::new().range(1..=max)
-}
-
-fn failed(error: io::Error) -> Failure {
-    Failure::new(Status::Refused, error)
 }
