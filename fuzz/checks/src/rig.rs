@@ -18,11 +18,14 @@ use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
 use model::api;
 use model::problem::Result;
-use server::Metrics;
+use server::{Metrics, Trail};
+use std::sync::Arc;
+use state::ledger::Bounds;
+use state::plane::Plane;
 use server::present::{self, Done};
 use state::ledger::{Command, Digest, Event, Ledger, Request};
 use state::plane::{Dismissal, FeedLimits, Frame, Now, SessionId};
-use store::{Head, Location, Sqlite, Storage};
+use store::{Location, Position, Reader, ServedSqlite, Sqlite};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{mpsc, oneshot};
@@ -36,15 +39,18 @@ const SETTINGS: Settings = Settings {
         window: 4,
         sync_grants_per_step: 1,
         linger_per_gate: Duration::ZERO,
+        tombstones: 4,
     },
+    bounds: Bounds { chunk: 3, kept_ended: 1000 },
     snapshot_after: 16,
 };
 
 /// A control plane whose tokens are the words `admin`, `operator`, `viewer` and `gate`.
 pub struct Rig {
-    driver: Driver<Sqlite>,
+    driver: Driver<ServedSqlite>,
     host: Stepped,
     handle: Handle,
+    reader: Arc<dyn Reader + Send + Sync>,
     router: OnceCell<Router>,
     runtime: Runtime,
     sessions: u64,
@@ -66,13 +72,15 @@ impl Rig {
 
     pub fn start() -> Self {
         let now = Now { clock: Instant::default(), wall: Timestamp::constant(1_800_000_000, 0) };
+        let store = found(now.wall);
+        let reader = store.shared_reader();
         let mut driver =
-            Driver::new(found(now.wall), Default::default(), SETTINGS, || now).expect("a start");
+            Driver::new(store, Default::default(), SETTINGS, || now).expect("a start");
         let runtime = runtime::Builder::new_current_thread().enable_time().build();
         let runtime = runtime.expect("a runtime");
         let (handle, inbox) = driver.connect(runtime.handle().clone(), drop);
         let host = Stepped { inbox, now, inputs: VecDeque::new() };
-        let mut rig = Self { driver, host, handle, router: OnceCell::new(), runtime, sessions: 0 };
+        let mut rig = Self { driver, host, handle, reader, router: OnceCell::new(), runtime, sessions: 0 };
         rig.advance(Duration::ZERO);
         rig
     }
@@ -121,8 +129,9 @@ impl Rig {
         self.router.get_or_init(|| {
             // There are no files to back up.
             let nowhere = Path::new("/dev/null/none");
-            let store = Location::Sqlite(nowhere.into());
-            server::router(self.handle.clone(), Metrics::default(), store, nowhere.into())
+            let store = Location::Sqlite(nowhere.into(), Default::default());
+            let trail = Trail::new(Arc::clone(&self.reader));
+            server::router(self.handle.clone(), trail, Metrics::default(), store, nowhere.into())
         });
         let Self { driver, host, router, runtime, .. } = self;
         runtime.block_on(async {
@@ -161,8 +170,9 @@ impl Rig {
     }
 
     pub fn receipt(&self, id: u64) -> Result<api::Receipt> {
-        let View { ledger, trail, .. } = self.view();
-        present::stored_receipt(ledger, trail, id)
+        let entry = self.reader.entry(id)?.filter(|entry| entry.header.write.is_some());
+        let entry = entry.ok_or_else(|| api::Code::NotFound.because("no such write"))?;
+        Ok(present::stored_receipt(&self.view(), &entry, self.reader.receipt(id)?).receipt)
     }
 
     fn view(&self) -> View<'_> {
@@ -235,17 +245,17 @@ impl Host for Stepped {
         self.inbox.publish_head(progress);
     }
 
-    fn publish_secrets(&mut self, ledger: &Ledger) {
-        self.inbox.publish_secrets(ledger);
+    fn publish_secrets(&mut self, plane: &Plane) {
+        self.inbox.publish_secrets(plane);
     }
 }
 
-fn step(driver: &mut Driver<Sqlite>, host: &mut Stepped) {
+fn step(driver: &mut Driver<ServedSqlite>, host: &mut Stepped) {
     assert!(driver.turn(host).is_continue(), "no input may stop the driver");
     assert!(driver.view(host.now).is_some(), "no input may fail the store");
 }
 
-fn found(at: Timestamp) -> Sqlite {
+fn found(at: Timestamp) -> ServedSqlite {
     use api::Role::{Admin, Gate, Operator, Viewer};
     let tokens = [Admin, Operator, Viewer, Gate].map(|role| Event::TokenCreated {
         token: role.as_str().to_owned(),
@@ -256,7 +266,7 @@ fn found(at: Timestamp) -> Sqlite {
     let mut ledger = Ledger::default();
     let entry = ledger.record(at, events.map(Into::into).collect());
     let mut store = Sqlite::create(Path::new(":memory:")).expect("a store");
-    store.append(Head::default(), &[entry]).expect("a first entry");
-    store.snapshot(ledger.take_dirty_rows()).expect("a first snapshot");
-    store
+    store.append(Position::default(), &vec![entry].into()).expect("a first entry");
+    store.write_snapshot(ledger.take_snapshot()).expect("a first snapshot");
+    ServedSqlite::without_thread(store)
 }

@@ -52,10 +52,9 @@ pub fn many_gates(settings: &Settings, table: &mut Table) -> io::Result<()> {
     Ok(())
 }
 
-/// They send no idempotency keys, whose limit would hold one tree to about 400 sub-agents a second.
 pub fn sub_agents(settings: &Settings, table: &mut Table) -> io::Result<()> {
     let mut fleet = start_warm(&settings.fleet(BYSTANDERS))?;
-    let load = Load { sub_agents: Rate::Max, sends_idempotency_keys: false, ..Load::NONE };
+    let load = Load { sub_agents: Rate::Max, ..Load::NONE };
     let tenth = settings.scaled(100_000) as u64;
     let mut memory_after = |count, total| {
         let report = run(&mut fleet, &load, Until::SubAgents(count))?;

@@ -1,11 +1,11 @@
-//! The options that put the store on etcd, for `serve` and `restore`.
+//! The options that put the store on etcd and limit its audit trail, for `serve` and `restore`.
 
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use server::{EtcdLogin, EtcdOptions};
+use server::{EtcdLogin, EtcdOptions, Retention};
 
 use super::outcome::{Failure, Status};
 
@@ -37,18 +37,22 @@ pub(super) struct Etcd {
     /// Leave the compaction of etcd's history to etcd or its operator
     #[arg(long, requires = "etcd")]
     etcd_no_compaction: bool,
-    /// Delete the oldest of the audit trail once it takes more than this
-    #[arg(long, value_name = "MIB", requires = "etcd")]
-    #[arg(default_value_t = EtcdOptions::DEFAULT_AUDIT_MIB)]
+    /// Delete the oldest of the audit trail once it takes more than this [default: no limit, or 512 on etcd]
+    #[arg(long, value_name = "MIB", help_heading = "Retention")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 20))]
-    audit_max_mib: u64,
+    audit_max_mib: Option<u64>,
     /// Also delete what is older than this, such as 90d
-    #[arg(long, value_name = "DURATION", requires = "etcd")]
+    #[arg(long, value_name = "DURATION", help_heading = "Retention")]
     #[arg(value_parser = humantime::parse_duration)]
     audit_max_age: Option<Duration>,
 }
 
 impl Etcd {
+    /// What applies on SQLite.
+    pub(super) fn retention(&self) -> Retention {
+        Retention { max_bytes: self.audit_max_mib.map(|mib| mib << 20), max_age: self.audit_max_age }
+    }
+
     /// `None` without `--etcd`.
     pub(super) fn options(self, allow_plaintext: bool) -> Result<Option<EtcdOptions>, Failure> {
         if self.etcd.is_empty() {
@@ -60,7 +64,7 @@ impl Etcd {
         options.ca = self.etcd_ca;
         options.identity = self.etcd_cert.zip(self.etcd_key);
         options.compacts = !self.etcd_no_compaction;
-        options.audit_max_bytes = self.audit_max_mib << 20;
+        options.audit_max_bytes = self.audit_max_mib.unwrap_or(EtcdOptions::DEFAULT_AUDIT_MIB) << 20;
         options.audit_max_age = self.audit_max_age;
         options.insecure_allow_plaintext = allow_plaintext;
         if let Some((user, file)) = self.etcd_user.zip(self.etcd_password_file) {

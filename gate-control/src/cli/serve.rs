@@ -63,10 +63,12 @@ pub(super) struct Restore {
 pub(super) fn serve(serve: Serve) -> Result<Report, Failure> {
     start_logging();
     allow_all_connections();
+    let retention = serve.etcd.retention();
     let mut options = match serve.etcd.options(serve.insecure_allow_plaintext)? {
         Some(etcd) => Options::on_etcd(serve.data, etcd),
         None => Options::new(serve.data),
     };
+    options.retention = retention;
     options.listen = serve.listen;
     options.lease = serve.lease.unwrap_or(options.lease);
     options.insecure_allow_plaintext = serve.insecure_allow_plaintext;

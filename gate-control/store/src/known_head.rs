@@ -36,6 +36,8 @@ struct HeadRecord {
     identity: StoreIdentity,
     revision: u64,
     hash: Digest,
+    /// A store with fewer batches of accounts would lend the same tokens again.
+    batches: u64,
     /// The files may then be a mix of two stores, which can have this head and still lack a stop.
     was_replaced: bool,
 }
@@ -69,6 +71,7 @@ impl KnownHead {
         let goes_on = match store.hash_at(known.revision)? {
             _ if known.was_replaced => return Err(StoreError::Replaced),
             _ if loaded != known.identity => loaded.succeeds(known.identity),
+            _ if ledger.meta().batches < known.batches => false,
             Some(hash) => hash == known.hash,
             None => known.revision < store.start()?.0,
         };
@@ -81,6 +84,7 @@ impl KnownHead {
             identity: StoreIdentity::of(ledger),
             revision,
             hash,
+            batches: ledger.meta().batches,
             was_replaced: false,
         });
         let state = &mut *self.lock();

@@ -44,7 +44,7 @@ pub use self::storage::{
     Appended, Found, Listener, PeerEvent, Position, Reader, SnapshotNeed, Storage,
 };
 pub use self::usage::UsageRow;
-pub use self::verify::verify_page;
+use self::verify::verify_page;
 
 const FORMAT: i64 = 2;
 /// One read of the log stops at whichever comes first, so that it is soon over.

@@ -64,7 +64,7 @@ fn it_runs_until_exactly_that_many_sub_agents_are_done() {
     let mut bench = small(only_sub_agents);
 
     let report =
-        run(bench.args(["--until-sub-agents", "25", "--no-idempotency-keys", "--json"])).json();
+        run(bench.args(["--until-sub-agents", "25", "--json"])).json();
 
     assert_eq!(report["sub_agents"]["done"], 25, "{report}");
     assert!(KINDS[1..].iter().all(|kind| report[kind].is_null()), "{report}");

@@ -29,6 +29,8 @@ pub(super) struct Deployment {
     wall_error: SignedDuration,
     /// Grows with each restore.
     history: u64,
+    /// The revision of the last start.
+    started_at: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +53,7 @@ impl Deployment {
             is_rolled_back: false,
             wall_error: SignedDuration::ZERO,
             history: 1,
+            started_at: 0,
         }
     }
 
@@ -70,6 +73,7 @@ impl World {
         self.disk.append(entry);
         for event in entry.events() {
             if let Event::Started { lease_ms } = event {
+                self.deployment.started_at = entry.header.revision;
                 let (old, new) = (self.oracle.lease(), lease_ms * MILLISECOND);
                 self.trace.count_if(new < old, Seen::ShorterLease);
                 self.trace.count_if((1..new).contains(&old), Seen::LongerLease);
@@ -77,6 +81,10 @@ impl World {
             }
             self.trace.count(match event {
                 Event::GateStruckOff { .. } => Seen::GateStruckOff,
+                Event::GateLapsed { .. } => Seen::GateLapsed,
+                Event::TaskBegun { .. } => Seen::WriteInChunks,
+                Event::TaskAdvanced { task, .. } if *task < self.deployment.started_at => Seen::ChunkAfterARestart,
+                Event::Evicted { .. } => Seen::Evicted,
                 Event::GateLost { .. } => Seen::GateLost,
                 Event::GateForgotten { .. } => Seen::GateForgotten,
                 Event::GateClosed { .. } => Seen::GateSaidGoodbye,
@@ -91,6 +99,10 @@ impl World {
         }
         let attempt = entry.header.write.as_ref().map(|write| self.operator.identify(write.nonce));
         if self.oracle.committed(self.now, entry, attempt) {
+            // No replica grants a lease without looking at the store.
+            if self.is_shared() {
+                self.oracle.handed_over(self.now);
+            }
             self.audit_leases();
         }
     }
@@ -119,7 +131,7 @@ impl World {
         if let Some((disk, memory)) = &self.deployment.backup
             && self.is_store_whole()
             && self.oracle.is_of_this_history(memory)
-            && self.servers.iter().all(|server| server.published > disk.head().0)
+            && self.servers.iter().all(|server| server.published > (disk.head().0, disk.position().batches))
         {
             trace!(self, "store: rolled back to {}", disk.head().0);
             (self.disk, self.deployment.is_rolled_back) = (disk.clone(), true);
@@ -146,7 +158,7 @@ impl World {
         (self.disk, self.deployment.swap) = (disk, None);
         self.deployment.swaps += 1;
         self.deployment.is_rolled_back = false;
-        self.servers.iter_mut().for_each(|server| server.published = 0);
+        self.servers.iter_mut().for_each(|server| server.published = (0, 0));
         if swap == Swap::OldCopy {
             self.servers.iter_mut().for_each(|server| server.known = KnownHead::default());
             return self.oracle.rolled_back(self.now, memory);
@@ -154,10 +166,10 @@ impl World {
         self.trace.count(Seen::Restored);
         self.deployment.history += 1;
         let (mut ledger, history) =
-            (self.disk.load_until(self.disk.head().0), self.deployment.history);
+            (self.disk.load(), self.deployment.history);
         let restored = vec![Event::Restored { history }.into()];
         self.disk.append(&ledger.record(self.deployment.wall(self.now), restored));
-        self.disk.snapshot(ledger.take_dirty_rows());
+        self.disk.snapshot(ledger.take_snapshot());
         self.oracle.restored(self.now, memory);
         self.audit_leases();
     }

@@ -1,5 +1,6 @@
 //! What goes wrong, and when. Each seed allows its own few kinds, so that none drowns the others.
 
+use state::ledger::Bounds;
 use std::time::Duration;
 
 use driver::Job;
@@ -84,10 +85,13 @@ impl World {
         let longest_gap = self.pick(&[1, 2, 4]) * self.deployment.lease();
         if self.one_in(2) {
             let linger_per_gate = Duration::from_micros(self.pick(&[0, 1000]));
+            let tombstones = self.pick(&[0, 1, 100]);
             let [grants_per_part, window] = [3, 4].map(|most| 1 + self.index(most));
             self.deployment.settings.feed_limits =
-                FeedLimits { grants_per_part, window, sync_grants_per_step: 1, linger_per_gate };
+                FeedLimits { grants_per_part, window, sync_grants_per_step: 1, linger_per_gate, tombstones };
         }
+        let (chunk, kept_ended) = (self.pick(&[1, 1, 2, 256]), self.pick(&[0, 1, 100]));
+        self.deployment.settings.bounds = Bounds { chunk, kept_ended };
         self.deployment.settings.snapshot_after = self.pick(&[3, 16, 256]);
         trace!(self, "{faults:?}, with {:?}", self.deployment.settings);
         self.fault_plan = Some(FaultPlan { faults, longest_gap });
@@ -255,7 +259,7 @@ impl World {
     }
 
     fn plan_injection(&mut self, server: usize, injection: Injection) {
-        let fits = |site: &Site| site.is_in_store() || !matches!(injection, Injection::Error);
+        let fits = |site: &Site| site.can_fail() || !matches!(injection, Injection::Error);
         let site = self.pick(&Vec::from_iter(Site::ALL.into_iter().filter(fits)));
         let skips = self.rng.u32(..if site == Site::Clock { 40 } else { 2 });
         self.servers[server].injections.push(PlannedInjection { site, skips, injection });
@@ -264,6 +268,7 @@ impl World {
     fn start_engine(&mut self) {
         let rate = self.pick(&[SLOW, SLOW, TRUE, FAST]);
         let number = self.start_gate(rate);
+        self.gate(number).is_of_first_release = self.one_in(6);
         // As a share of the shortest lease, which the gate must still be able to keep.
         self.gate(number).link_delay = self.rng.u64(LEASES[0] / 8..LEASES[0] / 3);
         self.plan_within(self.deployment.lease() / 4, Event::Engine(number));

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use gate_core::LinkError;
-use gate_core::protocol::wire::{self, down};
+use gate_core::protocol::wire::{self, down, up};
 use gate_core::protocol::{GateAt, GateState, Instant};
 
 use super::engine::Request;
@@ -23,6 +23,8 @@ pub(super) struct Gate {
     dials: u64,
     rate: u64,
     uptime_ns: u64,
+    /// It is sent no deadlines and no holds in its leases, and names no models.
+    pub(super) is_of_first_release: bool,
     pub(super) routes: [Route; 2],
     pub(super) stream: Option<u64>,
     pub(super) inbox: VecDeque<Downward>,
@@ -96,6 +98,7 @@ impl World {
             dials: 0,
             rate,
             uptime_ns,
+            is_of_first_release: false,
             routes: Default::default(),
             stream: None,
             inbox: VecDeque::new(),
@@ -204,8 +207,14 @@ impl World {
 
     fn flush(&mut self, number: usize) {
         while let Some(stream) = self.gate(number).stream
-            && let Some(message) = self.gate(number).state.poll_message()
+            && let Some(mut message) = self.gate(number).state.poll_message()
         {
+            match &mut message.kind {
+                _ if !self.gate(number).is_of_first_release => {}
+                Some(up::Kind::Hello(hello)) => hello.obeys_lease_terms = false,
+                Some(up::Kind::Report(it)) => it.accounts.iter_mut().for_each(|it| it.models.clear()),
+                _ => {}
+            }
             self.send_up(stream, Some(message));
         }
     }
@@ -213,17 +222,32 @@ impl World {
     fn receive(
         &mut self,
         number: usize,
-        message: wire::Down,
+        mut message: wire::Down,
         state: usize,
     ) -> Result<(), LinkError> {
         trace!(self, "gate-{number} < {}", describe_down(&message));
         let (mut concludes, is_lease) = (false, matches!(message.kind, Some(down::Kind::Lease(_))));
         let mut settled = Vec::new();
-        if let Some(down::Kind::Hold(hold)) = message.kind {
-            let attempt = self.operator.attempt(hold.operation.try_into().unwrap());
-            self.trace.count_if(self.gates[&number].is_mid_update, Seen::HoldOvertookAnUpdate);
-            self.oracle.held(number, self.gates[&number].knows, attempt);
-        }
+        let holds = match &mut message.kind {
+            Some(down::Kind::Hold(hold)) => {
+                self.trace.count_if(self.gates[&number].is_mid_update, Seen::HoldOvertookAnUpdate);
+                vec![*hold]
+            }
+            Some(down::Kind::Lease(lease)) if self.gates[&number].is_of_first_release => {
+                (lease.wall_ns, lease.holds) = Default::default();
+                Vec::new()
+            }
+            Some(down::Kind::Lease(lease)) => {
+                self.trace.count_if(!lease.holds.is_empty(), Seen::LeaseCarriedAHold);
+                self.oracle.told_the_time(number, lease.wall_ns);
+                lease.holds.clone()
+            }
+            Some(down::Kind::Welcome(welcome)) => {
+                self.trace.count_if(welcome.starts_over, Seen::StartedOver);
+                Vec::new()
+            }
+            _ => Vec::new(),
+        };
         if let Some(down::Kind::Update(update @ wire::Update { to, slices, .. })) = &message.kind {
             settled.clone_from(&update.settled);
             concludes = to.is_some();
@@ -237,10 +261,15 @@ impl World {
         let had_lease = gate.lease_end(self.now).is_some();
         if let Err(error) = gate.state.handle_message(message, gate.clock(self.now)) {
             let has_gap = gate.stream.is_some_and(|id| self.streams[&id].has_gap);
-            let is_excused = has_gap || self.oracle.is_clone(number);
+            // An old copy can have the whole log, and still lack loans.
+            let is_excused = has_gap || self.oracle.is_clone(number) || self.oracle.is_on_old_copy();
             assert!(is_excused, "gate-{number} refused a sound stream: {error}");
             self.trace.count(Seen::GapNoticed);
             return Err(error);
+        }
+        for hold in holds {
+            let attempt = self.operator.attempt(hold.operation.try_into().unwrap());
+            self.oracle.held(number, gate.knows, attempt, hold);
         }
         if concludes {
             self.oracle.judge_move(number, std::mem::replace(&mut gate.knows, state), state);

@@ -19,13 +19,19 @@ impl Simulation {
             self.order(Order::Fleet { paused: false });
         }
         let grant = self.spend_a_whole_budget();
-        self.check_accounts();
+        let are_exact = self.check_accounts();
 
         let receipt = self.order(Order::On(grant, GrantChange::Revoke));
         let outcomes = Vec::from_iter(receipt.gates.iter().map(|gate| gate.outcome));
         let everyone = vec![Outcome::Confirmed; self.world().gates.len()];
         assert_eq!(outcomes, everyone, "a stop was not confirmed by just the running gates");
         self.shut_down();
+        let world = &mut *self.world();
+        let usage = world.disk.usage();
+        for (grant, is_exact) in are_exact.into_iter().enumerate() {
+            world.oracle.check_usage(grant, &usage, is_exact);
+            world.trace.count_if(is_exact, Seen::UsageExact);
+        }
     }
 
     /// Waits until every order is answered, every running gate is up to date and has a lease, and
@@ -103,12 +109,14 @@ impl Simulation {
         self.run_for(lease / 4 + super::faults::LEASES[0] / 3);
     }
 
-    fn check_accounts(&mut self) {
+    /// Returns for each grant whether its count had to be exact.
+    fn check_accounts(&mut self) -> [bool; GRANTS.len()] {
+        let mut are_exact = [false; GRANTS.len()];
         self.await_usage();
         if self.world().is_shared() {
-            // Other replicas hear of unmetered spending only through the log, which takes long.
+            // Other replicas hear of unmetered spending only through the store, which takes long.
             if !self.world().one_in(5) {
-                return;
+                return are_exact;
             }
             self.run_for(6 * SECOND);
         }
@@ -120,11 +128,11 @@ impl Simulation {
         let world = &mut *self.world();
         let running = Vec::from_iter(world.gates.keys().copied());
         for (grant, shown) in shown.unwrap().into_iter().enumerate() {
-            assert_eq!(shown.is_some(), world.oracle.now().grants[grant].is_some());
-            let is_exact =
-                shown.is_some_and(|it| world.oracle.check_accounts(grant, &it, &running));
-            world.trace.count_if(is_exact, Seen::AccountsExact);
+            assert_eq!(shown.is_some(), world.oracle.now().grants[grant].is_some_and(|it| !it.is_evicted));
+            are_exact[grant] = shown.is_some_and(|it| world.oracle.check_accounts(grant, &it, &running));
+            world.trace.count_if(are_exact[grant], Seen::AccountsExact);
         }
+        are_exact
     }
 
     fn shut_down(&mut self) {
@@ -141,6 +149,7 @@ impl Simulation {
 impl World {
     fn is_settled(&self) -> bool {
         self.operator.is_done()
+            && !self.oracle.has_tasks()
             && self.deployment.swap.is_none()
             && self.servers.iter().all(|server| server.is_running && server.injections.is_empty())
             && self.gates.iter().all(|(&number, gate)| {

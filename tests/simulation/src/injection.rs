@@ -12,10 +12,9 @@ pub(super) enum Site {
     ReadHead,
     BeforeAppend,
     AfterAppend,
-    BeforeReceipts,
-    AfterReceipts,
-    BeforeSnapshot,
-    AfterSnapshot,
+    /// These two only hand work to the store, which does it aside.
+    Receipts,
+    Snapshot,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +33,7 @@ pub(super) struct PlannedInjection {
 }
 
 impl Site {
-    pub(super) const ALL: [Self; 11] = [
+    pub(super) const ALL: [Self; 9] = [
         Self::Idle,
         Self::Clock,
         Self::Load,
@@ -42,13 +41,11 @@ impl Site {
         Self::ReadHead,
         Self::BeforeAppend,
         Self::AfterAppend,
-        Self::BeforeReceipts,
-        Self::AfterReceipts,
-        Self::BeforeSnapshot,
-        Self::AfterSnapshot,
+        Self::Receipts,
+        Self::Snapshot,
     ];
 
-    pub(super) fn is_in_store(self) -> bool {
-        !matches!(self, Self::Idle | Self::Clock)
+    pub(super) fn can_fail(self) -> bool {
+        !matches!(self, Self::Idle | Self::Clock | Self::Receipts | Self::Snapshot)
     }
 }

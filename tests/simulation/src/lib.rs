@@ -9,6 +9,7 @@
 #[macro_use]
 mod trace;
 
+mod aside;
 mod deployment;
 mod disk;
 mod engine;

@@ -9,9 +9,9 @@ use std::{fmt, io};
 use corosensei::Yielder;
 use driver::{Driver, Host, Input, Job, Progress, Settings, Traffic};
 use state::ledger::fixtures::assert_same;
-use state::ledger::{Digest, Entry, Ledger, Row, RowKey};
-use state::plane::{Now, ReceiptRecord, Room, SessionId};
-use store::{Appended, Head, PeerEvent, Sealed, Storage, StoreError};
+use state::ledger::{Commit, Digest, Entry, EvictedGrant, EvictedKey, GrantId, Ledger, Snapshot, TrailKey};
+use state::plane::{Now, Plane, ReceiptRecord, Room, SessionId};
+use store::{Appended, Found, Head, PeerEvent, Position, Reader, SnapshotNeed, Sealed, Storage, StoreError};
 
 use super::injection::{Injection, Site};
 use super::process::Server;
@@ -57,7 +57,7 @@ impl Machine<'_> {
                 return world.end_process(self.number);
             }
         };
-        self.server().early_holds = driver.early_holds();
+        self.server().renewals = driver.renewals();
         while driver.turn(&mut self).is_continue() {}
         let now = {
             let world = self.world();
@@ -68,7 +68,8 @@ impl Machine<'_> {
         {
             // What the next start would load must be what this one knew.
             let world = &mut *self.world();
-            assert_same(view.ledger, &world.disk.load_until(view.trail.head().0));
+            world.save(self.number);
+            assert_same(view.ledger, &world.disk.load_until(view.head.0, view.ledger.meta().batches));
             world.servers[self.number].orderly_stops += 1;
         }
         self.world().end_process(self.number)
@@ -154,17 +155,6 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn write(&self, sites: [Site; 2], write: impl FnOnce(&mut World)) -> Result<(), StoreError> {
-        self.sleep(SYNC_TIME);
-        self.pass(sites[0])?;
-        self.check_room()?;
-        if self.world().is_rolled_back() {
-            return Err(StoreError::Damaged("its files have changed".to_owned()));
-        }
-        write(&mut self.world());
-        self.pass(sites[1])
-    }
-
     /// Finds nothing beyond what the store has shown this server.
     fn look_up<T>(
         &self,
@@ -177,27 +167,28 @@ impl Machine<'_> {
     }
 
     /// The instant at which an append takes effect, or finds that it cannot.
-    fn compare_and_append(&self, head: Head, entries: &[Entry]) -> Result<Appended, StoreError> {
+    fn compare_and_append(&self, at: Position, commit: &Commit) -> Result<Appended, StoreError> {
         let world = &mut *self.world();
-        let end = world.disk.head();
-        if world.disk.get(head.0).is_none_or(|(_, sealed)| sealed.hash != head.1) {
+        let end = world.disk.position();
+        if world.disk.get(at.head.0).is_none_or(|(_, sealed)| sealed.hash != at.head.1) || at.batches > end.batches {
             assert!(world.is_rolled_back(), "the driver has lost track of the head");
             world.trace.count(Seen::RollbackNoticed);
             return Err(StoreError::Damaged("another program has changed the log".to_owned()));
         }
-        let appended = if head == end {
-            if !entries.is_empty() {
-                world.check_append(self.number, entries);
-                world.append(Some(self.number), entries);
+        let appended = if at == end {
+            if !commit.is_empty() {
+                world.check_append(self.number, &commit.entries);
+                world.append(Some(self.number), commit);
             }
-            Appended::At(world.disk.head())
+            Appended::At(world.disk.position())
         } else {
             assert!(world.is_shared(), "the driver has lost track of the head");
-            world.trace.count_if(!entries.is_empty(), Seen::AppendOvertaken);
-            let newer = (head.0 + 1..=end.0).map(|at| world.disk.get(at).unwrap().0.clone());
-            Appended::Overtaken { entries: newer.collect(), head: end }
+            world.trace.count_if(!commit.is_empty(), Seen::AppendOvertaken);
+            let newer = (at.head.0 + 1..=end.head.0).map(|at| world.disk.get(at).unwrap().0.clone());
+            let batches = world.disk.batches_after(at.batches).cloned().collect();
+            Appended::Overtaken { batches, entries: newer.collect(), position: end }
         };
-        world.servers[self.number].head = world.disk.head().0;
+        world.show_position(self.number);
         Ok(appended)
     }
 }
@@ -246,85 +237,74 @@ impl Host for Machine<'_> {
 
     fn publish_head(&mut self, Progress { revision, .. }: Progress) {
         assert_eq!(revision, self.server().head, "the published head is not the log's");
-        self.server().published = revision;
+        let batches = self.server().batches;
+        self.server().published = (revision, batches);
+        let world = &mut *self.world();
+        world.oracle.handed_over(world.now);
+        world.audit_leases();
     }
 
-    fn publish_secrets(&mut self, ledger: &Ledger) {
-        self.server().directory.follow(ledger);
+    fn publish_secrets(&mut self, plane: &Plane) {
+        self.server().directory.follow(plane);
     }
 }
 
 impl Storage for Machine<'_> {
-    fn load(&self) -> Result<(Ledger, Head, u64), StoreError> {
+    fn load(&mut self) -> Result<(Ledger, Position), StoreError> {
         self.travel()?;
         self.pass(Site::Load)?;
         let world = &mut *self.world();
-        world.trace.count_if(world.disk.snapshot_at() > 1, Seen::StartFromSnapshot);
-        world.servers[self.number].head = world.disk.head().0;
-        Ok((
-            world.disk.load_until(world.disk.head().0),
-            world.disk.head(),
-            world.disk.snapshot_at(),
-        ))
+        world.lose_unsaved(self.number);
+        world.trace.count_if(world.disk.snapshot_at().revision > 1, Seen::StartFromSnapshot);
+        world.show_position(self.number);
+        Ok((world.disk.load(), world.disk.position()))
     }
 
-    fn append(&mut self, head: Head, entries: &[Entry]) -> Result<Appended, StoreError> {
+    fn append(&mut self, at: Position, commit: &Commit) -> Result<Appended, StoreError> {
         self.travel()?;
-        let last_site = if entries.is_empty() {
+        let last_site = if commit.is_empty() {
             Site::ReadHead
         } else {
             self.sleep(SYNC_TIME);
             let injection = self.take_injection(Site::BeforeAppend);
             if self.is_shared() && matches!(injection, Some(Injection::Crash | Injection::Error)) {
-                self.world().send_late_append(head, entries);
+                self.world().send_late_append(at, commit);
             }
             self.inject(Site::BeforeAppend, injection)?;
             self.check_room()?;
             Site::AfterAppend
         };
-        let appended = self.compare_and_append(head, entries)?;
+        let appended = self.compare_and_append(at, commit)?;
         self.pass(last_site)?;
         self.travel().map(|()| appended)
     }
 
-    fn entry(&self, revision: u64) -> Result<Option<Entry>, StoreError> {
-        self.look_up(revision, |(entry, _)| entry.clone())
-    }
-
-    fn hash_at(&self, revision: u64) -> Result<Option<Digest>, StoreError> {
-        self.look_up(revision, |(_, sealed)| sealed.hash)
-    }
-
-    fn read(&self, after: u64) -> Result<Vec<Sealed>, StoreError> {
-        self.look_up(after + 1, |(_, sealed)| sealed.clone()).map(Vec::from_iter)
+    fn reader(&self) -> &dyn Reader {
+        self
     }
 
     /// As on etcd, a replica's own rows make no snapshot.
-    fn snapshot(&mut self, rows: Vec<(RowKey, Option<Row>)>) -> Result<(), StoreError> {
+    fn snapshot_need(&self) -> SnapshotNeed {
         if self.is_shared() {
-            return Ok(());
+            SnapshotNeed::Never
+        } else if self.server().unsaved.snapshot.is_some() {
+            SnapshotNeed::Busy
+        } else {
+            SnapshotNeed::WhenDue
         }
+    }
+
+    fn snapshot(&mut self, snapshot: Snapshot) {
         assert!(self.server().room == Room::Plenty, "a snapshot took the room of stops");
-        self.write([Site::BeforeSnapshot, Site::AfterSnapshot], |world| {
-            world.disk.snapshot(rows);
-            trace!(world, "store: snapshot at {}", world.disk.snapshot_at());
-        })
+        self.pass(Site::Snapshot).unwrap();
+        assert!(self.server().unsaved.snapshot.replace(snapshot).is_none(), "a snapshot was dropped");
+        self.world().plan_saving(self.number);
     }
 
-    fn receipt(&self, revision: u64) -> Result<Option<ReceiptRecord>, StoreError> {
-        self.pass(Site::Lookup)?;
-        Ok(self.world().disk.receipts.get(&revision).cloned())
-    }
-
-    fn save_receipts(&mut self, receipts: &BTreeMap<u64, ReceiptRecord>) -> Result<(), StoreError> {
-        self.write([Site::BeforeReceipts, Site::AfterReceipts], |world| {
-            world.disk.receipts.extend(receipts.clone());
-        })
-    }
-
-    /// Nothing is erased here.
-    fn scrub(&mut self) -> Result<(), StoreError> {
-        Ok(())
+    fn save_receipts(&mut self, receipts: BTreeMap<u64, ReceiptRecord>) {
+        self.pass(Site::Receipts).unwrap();
+        self.server().unsaved.receipts.extend(receipts);
+        self.world().plan_saving(self.number);
     }
 
     fn room(&mut self) -> Room {
@@ -348,6 +328,44 @@ impl Storage for Machine<'_> {
         if world.now >= world.servers[self.number].cut_off_until {
             world.tell_others(Some(self.number), || PeerEvent::Notice(notice.clone()));
         }
+    }
+}
+
+/// Nothing is erased or pruned here, and nothing searches the trail.
+impl Reader for Machine<'_> {
+    fn start(&self) -> Result<Head, StoreError> {
+        Ok(Head::default())
+    }
+
+    fn read(&self, after: u64) -> Result<Vec<Sealed>, StoreError> {
+        self.look_up(after + 1, |(_, sealed)| sealed.clone()).map(Vec::from_iter)
+    }
+
+    fn find(&self, _key: TrailKey, after: u64) -> Result<Found, StoreError> {
+        self.read(after).map(|entries| Found { through: after + entries.len() as u64, entries })
+    }
+
+    fn entry(&self, revision: u64) -> Result<Option<Entry>, StoreError> {
+        self.look_up(revision, |(entry, _)| entry.clone())
+    }
+
+    fn hash_at(&self, revision: u64) -> Result<Option<Digest>, StoreError> {
+        self.look_up(revision, |(_, sealed)| sealed.hash)
+    }
+
+    fn receipt(&self, revision: u64) -> Result<Option<ReceiptRecord>, StoreError> {
+        self.pass(Site::Lookup)?;
+        let unsaved = self.server().unsaved.receipts.get(&revision).cloned();
+        Ok(unsaved.or_else(|| self.world().disk.receipts.get(&revision).cloned()))
+    }
+
+    fn evicted(&self, keys: &[EvictedKey]) -> Result<Vec<EvictedGrant>, StoreError> {
+        self.pass(Site::Lookup)?;
+        Ok(keys.iter().filter_map(|key| self.world().disk.evicted(*key).cloned()).collect())
+    }
+
+    fn evicted_under(&self, _path: &[GrantId], _most: usize) -> Result<Vec<EvictedGrant>, StoreError> {
+        unreachable!("only an erasure asks")
     }
 }
 

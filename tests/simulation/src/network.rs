@@ -49,7 +49,7 @@ pub(super) struct Route {
 }
 
 pub(super) enum Downward {
-    /// With the number of the oracle's latest state when it was sent.
+    /// With the number of the oracle's state at its revision.
     Message(wire::Down, usize),
     End(LinkError),
 }
@@ -90,6 +90,11 @@ impl World {
             _ if stream.downlink.is_none() => return,
             Some(message) => {
                 trace!(self, "gate-{} > {}", stream.gate, describe_up(&message));
+                if let Some(up::Kind::Heartbeat(heartbeat)) = message.kind {
+                    let now = self.clocks(server, self.now);
+                    self.servers[server].renewals.renew(SessionId(id), heartbeat.nonce, now);
+                    self.collect_downlinks();
+                }
                 Traffic::Message(message)
             }
             None => {
@@ -182,6 +187,15 @@ impl World {
         };
         let is_committed = revision <= self.disk.head().0 || self.is_rolled_back();
         assert!(is_committed, "revision {revision} left before its commit");
+        let state = self.oracle.state_at(revision);
+        if let Some(down::Kind::Lease(lease)) = &message.kind
+            && !self.is_shared()
+        {
+            self.trace.count_if(state < self.oracle.latest(), Seen::LeaseDuringAnAppend);
+            let gate = self.gates.get(&self.streams[&id].gate);
+            let obeyed = gate.is_none_or(|it| !it.is_of_first_release).then_some(&lease.holds[..]);
+            self.oracle.judge_lease_behind(state, obeyed.unwrap_or_default());
+        }
         let stream = self.streams.get_mut(&id).unwrap();
         let gate = self.gates.get_mut(&stream.gate);
         if gate.is_some_and(|gate| std::mem::take(&mut gate.routes[DOWN].drops_next)) {
@@ -189,7 +203,7 @@ impl World {
             stream.has_gap |=
                 !matches!(message.kind, Some(down::Kind::Lease(_) | down::Kind::Hold(_)));
         } else if let Some(at) = self.arrival(id, DOWN) {
-            self.plan(at, Event::Down(id, Downward::Message(message, self.oracle.latest())));
+            self.plan(at, Event::Down(id, Downward::Message(message, state)));
         }
     }
 
@@ -214,7 +228,7 @@ impl World {
             Some(Dismissal::Closed) | None => {}
             Some(other) => {
                 let Stream { gate, has_gap, .. } = self.streams[&id];
-                let is_excused = has_gap || self.oracle.is_clone(gate);
+                let is_excused = has_gap || self.oracle.is_clone(gate) || self.oracle.is_on_old_copy();
                 assert!(is_excused, "gate-{gate} was dismissed without cause: {other:?}");
             }
         }

@@ -104,7 +104,7 @@ impl World {
         let (mut write, answer) =
             PendingWrite::new(to_request(attempt), arrived, give_up_at, present::done);
         let to = &mut self.servers[server];
-        write.early_hold = to.early_holds.push(&to.directory, &write.request);
+        write.early_hold = to.renewals.early_holds().push(&to.directory, &write.request);
         to.submit(Job::Write(write));
         self.collect_downlinks();
         self.operator.awaited.push((number, server, answer));

@@ -1,9 +1,10 @@
 //! One of the control plane's processes: its clock and queues, its starts and its ends.
 
+use super::aside::Unsaved;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use driver::{Directory, EarlyHolds, Job, Settings, Traffic};
+use driver::{Directory, Job, Renewals, Settings, Traffic};
 use gate_core::protocol::Instant;
 use state::plane::{Now, Room, SessionId};
 use store::{KnownHead, PeerEvent};
@@ -21,7 +22,8 @@ pub(super) struct Server {
     pub(super) traffic: VecDeque<(SessionId, Traffic)>,
     pub(super) peer_events: VecDeque<PeerEvent>,
     pub(super) directory: Directory,
-    pub(super) early_holds: Arc<EarlyHolds>,
+    pub(super) renewals: Arc<Renewals>,
+    pub(super) unsaved: Unsaved,
     /// Its file, which outlives the process.
     pub(super) known: KnownHead,
     /// What the store last told it.
@@ -29,8 +31,9 @@ pub(super) struct Server {
     pub(super) injections: Vec<PlannedInjection>,
     /// The last revision that the store has shown it.
     pub(super) head: u64,
+    pub(super) batches: u64,
     /// The last that it has acted on, in this process or an earlier one.
-    pub(super) published: u64,
+    pub(super) published: (u64, u64),
     /// From a shared store.
     pub(super) cut_off_until: Micros,
     pub(super) drops_peer_events_until: Micros,
@@ -54,6 +57,11 @@ impl Server {
 }
 
 impl World {
+    pub(super) fn show_position(&mut self, number: usize) {
+        let (server, position) = (&mut self.servers[number], self.disk.position());
+        (server.head, server.batches) = (position.head.0, position.batches);
+    }
+
     pub(super) fn clocks(&self, number: usize, at: Micros) -> Now {
         let clock = Instant::from_nanos(self.servers[number].uptime_ns + at * 1000);
         Now { clock, wall: self.deployment.wall(at) }
@@ -89,7 +97,9 @@ impl World {
         self.collect_output();
         let server = &mut self.servers[number];
         (server.is_running, server.jobs, server.traffic, server.peer_events) = Default::default();
-        (server.directory, server.early_holds) = Default::default();
+        (server.directory, server.renewals) = Default::default();
+        self.lose_unsaved(number);
+        self.oracle.handed_over(self.now);
         self.oracle.stopped(self.now);
         let (mut downtime, mut lost_power) = (MILLISECOND, false);
         if self.fault_plan.is_some() {

@@ -1,7 +1,7 @@
 //! What a store that replicas share adds: events that are late or lost, and appends that land late.
 
-use state::ledger::Entry;
-use store::{Head, PeerEvent};
+use state::ledger::Commit;
+use store::{PeerEvent, Position};
 
 use super::trace::Seen;
 use super::world::{Event, World};
@@ -11,13 +11,18 @@ impl World {
         self.servers.len() > 1
     }
 
-    /// Appends all of them at once.
-    pub(super) fn append(&mut self, by: Option<usize>, entries: &[Entry]) {
+    pub(super) fn append(&mut self, by: Option<usize>, commit: &Commit) {
+        let Commit { batch, entries, rewritten, .. } = commit;
+        if let Some(batch) = batch {
+            trace!(self, "store: posts {:?}", batch.readings);
+        }
+        self.disk.begin_commit(commit);
+        self.trace.count_if(!rewritten.is_empty(), Seen::EvictedGrantWritten);
         let writes = entries.iter().filter(|entry| entry.header.write.is_some());
         self.trace.count_if(writes.count() > 1, Seen::WritesSharedACommit);
         entries.iter().for_each(|entry| self.commit(entry));
-        let revision = self.disk.head().0;
-        self.tell_others(by, || PeerEvent::Grew(revision));
+        let Position { head: (revision, _), batches } = self.disk.position();
+        self.tell_others(by, || PeerEvent::Grew { revision, batches });
     }
 
     pub(super) fn tell_others(&mut self, sender: Option<usize>, event: impl Fn() -> PeerEvent) {
@@ -36,15 +41,15 @@ impl World {
         }
     }
 
-    pub(super) fn send_late_append(&mut self, head: Head, entries: &[Entry]) {
+    pub(super) fn send_late_append(&mut self, at: Position, commit: &Commit) {
         let window = self.pick(&[1, 10, 200]) * self.deployment.lease() / 100;
-        self.plan_within(window, Event::LateAppend(head, entries.to_vec(), self.deployment.swaps));
+        self.plan_within(window, Event::LateAppend(at, Box::new(commit.clone()), self.deployment.swaps));
     }
 
-    pub(super) fn land_late_append(&mut self, head: Head, entries: &[Entry], swaps: u32) {
-        if (head, swaps) == (self.disk.head(), self.deployment.swaps) {
+    pub(super) fn land_late_append(&mut self, at: Position, commit: &Commit, swaps: u32) {
+        if (at, swaps) == (self.disk.position(), self.deployment.swaps) {
             self.trace.count(Seen::AppendLandedLate);
-            self.append(None, entries);
+            self.append(None, commit);
         }
     }
 }

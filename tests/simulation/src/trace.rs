@@ -87,6 +87,16 @@ seen! {
     AppendLandedLate,
     ConfirmedOnAnotherReplica,
     GateMovedWithinItsLease,
+    GateLapsed,
+    LeaseDuringAnAppend,
+    LeaseCarriedAHold,
+    WriteInChunks,
+    ChunkAfterARestart,
+    Evicted,
+    EvictedGrantWritten,
+    StartedOver,
+    SnapshotLost,
+    UsageExact,
 }
 
 const REFUSALS: [Reason; 13] = [
@@ -110,7 +120,7 @@ impl Seen {
         (Fault::ALL.iter().copied().map(Self::Fault))
             .chain(Site::ALL.map(Self::CrashAt))
             .chain(Site::ALL.map(Self::StallAt))
-            .chain(Site::ALL.into_iter().filter(|site| site.is_in_store()).map(Self::ErrorAt))
+            .chain(Site::ALL.into_iter().filter(|site| site.can_fail()).map(Self::ErrorAt))
             .chain(REFUSALS.map(|reason| Self::Refusal(reason.as_str())))
             .chain(STATES.iter().copied())
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use gate_core::protocol::wire;
-use state::ledger::Entry;
-use store::{Head, PeerEvent};
+use state::ledger::Commit;
+use store::{PeerEvent, Position};
 
 use super::deployment::Deployment;
 use super::disk::Disk;
@@ -50,7 +50,8 @@ pub(super) enum Event {
     Down(u64, Downward),
     FromPeer(usize, PeerEvent),
     /// An append that reaches the store after its call has failed, and how many swaps came before.
-    LateAppend(Head, Vec<Entry>, u32),
+    LateAppend(Position, Box<Commit>, u32),
+    Save(usize),
     Link(usize),
     Engine(usize),
     Attempt(usize),
@@ -112,9 +113,8 @@ impl World {
                 Event::Up(stream, message) => self.arrive_up(stream, message),
                 Event::Down(stream, message) => self.arrive_down(stream, message),
                 Event::FromPeer(server, event) => self.arrive_peer_event(server, event),
-                Event::LateAppend(head, entries, swaps) => {
-                    self.land_late_append(head, &entries, swaps)
-                }
+                Event::LateAppend(at, commit, swaps) => self.land_late_append(at, &commit, swaps),
+                Event::Save(server) => self.save(server),
                 Event::Link(gate) => self.run_link_timer(gate),
                 Event::Engine(gate) => self.run_engine(gate),
                 Event::Attempt(order) => self.attempt(order),

@@ -96,7 +96,7 @@ impl Gate {
     pub fn compose(&self, message: Message, ids: &[u64], head: u64) -> Option<wire::Up> {
         let account = |index: usize| {
             let grant = ids.get(index).copied().unwrap_or_default();
-            wire::Account { grant, ..self.accounts.get(&grant).copied().unwrap_or_default() }
+            wire::Account { grant, ..self.accounts.get(&grant).cloned().unwrap_or_default() }
         };
         let report = |it| up::Kind::Report(wire::Report { accounts: vec![it], impacts: vec![] });
         let kind = match message {
@@ -118,7 +118,8 @@ impl Gate {
             Message::Claim { grant, counts } => {
                 let [lent, returned, spent, unmetered, need, want] = counts.map(|count| count.0);
                 let grant = account(grant.index()).grant;
-                report(wire::Account { grant, lent, returned, spent, unmetered, need, want })
+                let models = vec![wire::ModelUsage { model: String::new(), prompt: spent, output: want }];
+ report(wire::Account { grant, lent, returned, spent, unmetered, need, want, models })
             }
             Message::Impact { age: Below(age), open: Number(open) } => {
                 let revision = head.saturating_sub(age.into());
@@ -214,7 +215,7 @@ impl Gate {
 
     /// The tokens of that grant that it was lent, and has not given back.
     pub fn kept(&self, grant: u64) -> u64 {
-        let account = self.accounts.get(&grant).copied().unwrap_or_default();
+        let account = self.accounts.get(&grant).cloned().unwrap_or_default();
         let before = self.spent_before.get(&grant).copied().unwrap_or_default();
         before.saturating_add(account.lent.saturating_sub(account.returned))
     }

@@ -27,11 +27,15 @@ pub struct Receipt {
     pub version: Option<u64>,
     /// What those grants had spent, as far as gates had reported.
     pub tokens_spent: u64,
-    /// With more than 32 gates, only those that did not confirm, or that cut something.
+    /// With more than 32 gates, only the slowest, and those that did not confirm or that cut something.
     pub gates: Vec<GateOutcome>,
     /// How many more gates have confirmed.
     #[serde(default)]
     pub gates_unlisted: u64,
+    /// Set if the control plane stopped before it had stored what each gate did. The write is then
+    /// complete once every lease from before it has run out.
+    #[serde(default)]
+    pub gates_unknown: bool,
     /// On a stop's receipt: what had become of those grants' actions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub actions: Option<StoppedActions>,

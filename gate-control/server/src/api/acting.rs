@@ -42,7 +42,7 @@ struct Call {
 
 /// What a ruling rests on.
 struct Context {
-    policy: InForce,
+    policy: Arc<InForce>,
     grant: GrantFacts,
     rejected: Vec<Arc<ApprovalText>>,
 }

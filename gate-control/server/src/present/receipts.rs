@@ -29,11 +29,14 @@ pub fn done(Committed { ledger, entry, record, nonce }: Committed<'_>) -> Done {
 /// outcome is known, and it is complete once every lease from before it has run out.
 pub fn stored_receipt(view: &View<'_>, entry: &Entry, stored: Option<ReceiptRecord>) -> Done {
     let (ledger, revision) = (view.ledger, entry.header.revision);
-    let record = stored.or_else(|| view.fleet.unfinished(revision)).unwrap_or_else(|| ReceiptRecord {
+    let known = stored.or_else(|| view.fleet.unfinished(revision));
+    let gates_unknown = known.is_none() && !entry.events().is_empty();
+    let record = known.unwrap_or_else(|| ReceiptRecord {
         complete: view.fleet.is_binding(entry),
         ..ReceiptRecord::draft(ledger, revision, &entry.events())
     });
-    done(Committed { ledger, entry, record, nonce: Digest::default() })
+    let done = done(Committed { ledger, entry, record, nonce: Digest::default() });
+    Done { receipt: Receipt { gates_unknown, ..done.receipt }, ..done }
 }
 
 fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
@@ -50,6 +53,7 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
         tokens_spent: record.tokens_spent,
         gates: record.gates,
         gates_unlisted: record.gates_unlisted,
+        gates_unknown: false,
         actions: entry.is_stop().then(|| stopped_actions(ledger, entry)),
         notice: entry.changes.first().and_then(|first| notice(&first.event)).map(str::to_owned),
         key: None,

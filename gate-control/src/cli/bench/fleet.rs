@@ -72,9 +72,6 @@ pub(in crate::cli) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = Load::NONE.connections)]
     #[arg(value_parser = up_to::<u32>(limits::OPEN_REQUESTS.max))]
     connections: u32,
-    /// Send none, so that the limit on kept keys does not bound a long run at a high rate
-    #[arg(long)]
-    no_idempotency_keys: bool,
     /// How long to measure
     #[arg(long, value_name = "DURATION", default_value = "30s")]
     #[arg(value_parser = humantime::parse_duration)]
@@ -170,8 +167,7 @@ impl Arguments {
 
     fn load(&self) -> Load {
         let &Self { sub_agents, approvals, writes, stops, connections, .. } = self;
-        let sends_idempotency_keys = !self.no_idempotency_keys;
-        Load { sub_agents, approvals, writes, stops, connections, sends_idempotency_keys }
+        Load { sub_agents, approvals, writes, stops, connections }
     }
 }
 

@@ -40,7 +40,7 @@ pub fn receipt(receipt: &Receipt) -> String {
         ("Grants", (!about_tokens).then(|| names(receipt))),
         ("Spent", about_grants.then(|| count(receipt.tokens_spent, "token"))),
         ("Version", receipt.version.map(|version| version.to_string())),
-        ("Gates", receipt.gates.is_empty().then(|| "none enrolled".to_owned())),
+        ("Gates", unlisted_gates(receipt)),
     ]);
     let gates = receipt.gates.iter().map(|gate| {
         [
@@ -78,6 +78,14 @@ pub(super) fn preview(preview: &Preview) -> String {
         lines.push(format!("  and {} more", number(unnamed)));
     }
     lines.iter().map(|line| text(line)).collect::<Vec<_>>().join("\n")
+}
+
+fn unlisted_gates(receipt: &Receipt) -> Option<String> {
+    match receipt.gates_unlisted {
+        _ if receipt.gates_unknown => Some("not recorded, since the control plane stopped".to_owned()),
+        0 => receipt.gates.is_empty().then(|| "none enrolled".to_owned()),
+        more => Some(format!("{} confirmed and cut nothing, besides these", number(more))),
+    }
 }
 
 pub(super) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {

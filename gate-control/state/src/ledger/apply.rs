@@ -167,12 +167,7 @@ impl Ledger {
                 }
                 self.meta.import_accepted = self.tree.staged().len() > 0;
             }
-            Event::ImportDiscarded { grant } => {
-                self.will_change(RowKey::Grant(grant));
-                if let Some(gone) = self.tree.remove(grant) {
-                    self.count_live_under(gone.parent, -gone.live_weight().cast_signed());
-                }
-            }
+            Event::ImportDiscarded { grant } => self.remove_grant(grant),
 
             Event::GateEnrolled { gate, ref name, .. } => self.enrol(gate, name, header.at),
             Event::GateStruckOff { gate } => {
@@ -228,6 +223,14 @@ impl Ledger {
             self.count_live_under(grant.parent, -grant.live_weight().cast_signed());
         }
         self.stop(revision, cause, id, |grant| _ = grant.ending.get_or_insert(ending));
+    }
+
+    pub(super) fn remove_grant(&mut self, id: GrantId) {
+        self.will_change(RowKey::Grant(id));
+        self.will_change(RowKey::Usage(id));
+        if let Some(gone) = self.tree.remove(id) {
+            self.count_live_under(gone.parent, -gone.live_weight().cast_signed());
+        }
     }
 
     /// Adds to the `live_below` of `parent`, and above it as far as a grant that has ended.

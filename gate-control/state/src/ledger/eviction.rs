@@ -132,9 +132,7 @@ impl Ledger {
     pub(super) fn apply_eviction(&mut self, revision: u64, grants: &[GrantId]) {
         for &id in grants {
             self.close_accounts_of(id);
-            self.will_change(RowKey::Grant(id));
-            self.will_change(RowKey::Usage(id));
-            self.tree.remove(id);
+            self.remove_grant(id);
         }
         self.meta.evicted_at = revision;
     }

@@ -21,7 +21,7 @@ pub struct ReceiptRecord {
     pub grants_affected: u64,
     pub version: Option<u64>,
     pub tokens_spent: u64,
-    /// In a large fleet, only those that did not confirm, or that cut something.
+    /// In a large fleet, only the slowest, and those that did not confirm or that cut something.
     pub gates: Vec<GateOutcome>,
     /// How many more have confirmed.
     pub gates_unlisted: u64,
@@ -73,12 +73,13 @@ impl ReceiptRecord {
         }
     }
 
-    pub(super) fn with_gates(mut self, gates: impl ExactSizeIterator<Item = GateOutcome>) -> Self {
+    pub(super) fn with_gates(mut self, mut gates: Vec<GateOutcome>) -> Self {
         let all = gates.len();
-        let is_listed = |it: &GateOutcome| {
-            all <= LISTED_GATES || it.outcome != Outcome::Confirmed || it.cut > Some(0)
-        };
-        self.gates = gates.filter(is_listed).collect();
+        if all > LISTED_GATES {
+            let slowest = gates.iter().max_by_key(|it| it.latency_us).map(|it| it.id.clone());
+            gates.retain(|it| it.outcome != Outcome::Confirmed || it.cut > Some(0) || slowest.as_ref() == Some(&it.id));
+        }
+        self.gates = gates;
         self.gates.sort_by(|one, other| one.gate.cmp(&other.gate));
         self.gates_unlisted = (all - self.gates.len()) as u64;
         self

@@ -200,12 +200,11 @@ impl Plane {
 
 impl Wait {
     fn record(&self) -> ReceiptRecord {
-        self.record.clone().with_gates(self.gates.iter().map(|(id, outcome)| {
-            match self.impacts.get(id) {
-                Some(it) => GateOutcome { cut: Some(it.cut), open: Some(it.open), ..outcome.clone() },
-                None => outcome.clone(),
-            }
-        }))
+        let gates = self.gates.iter().map(|(id, outcome)| match self.impacts.get(id) {
+            Some(it) => GateOutcome { cut: Some(it.cut), open: Some(it.open), ..outcome.clone() },
+            None => outcome.clone(),
+        });
+        self.record.clone().with_gates(gates.collect())
     }
 
     /// A gate reports what it cut before it confirms, so silence on that means none.

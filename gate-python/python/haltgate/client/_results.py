@@ -116,7 +116,12 @@ class Receipt:
     #: The version that the write gave its grant, its selection or the fleet's switch.
     version: int | None
     tokens_spent: int
+    #: With more than 32 gates, only the slowest, and those that did not confirm or cut something.
     gates: tuple[GateOutcome, ...]
+    #: How many more gates have confirmed.
+    gates_unlisted: int = 0
+    #: Whether the control plane stopped before it had stored what each gate did.
+    gates_unknown: bool = False
     notice: str | None
     #: Present for a stop.
     actions: StoppedActions | None = None

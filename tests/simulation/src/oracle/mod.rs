@@ -1,15 +1,19 @@
 //! The judge. It keeps its own history of what has been ordered, in true time, and panics at
 //! anything that the history does not excuse.
 //!
-//! A state *binds* once a complete receipt has been returned for it, or a lease after its commit.
-//! From then on no gate may act on an earlier one. The oracle takes from the log only which attempt
-//! was committed when, which deadlines were found due, and which gates were given up.
+//! A state *binds* once a complete receipt has been returned for it, or a lease after the
+//! driver has learned of its commit. From then on no gate may act on an earlier one. The oracle takes from the log only which attempt
+//! was committed when, how far its chunks have come, which deadlines were found due, which grants were evicted, and which gates were given up.
 
 mod holds;
 mod model;
 mod receipts;
 mod spending;
+mod tasks;
 
+use self::tasks::Task;
+use driver::LONGEST_STALL;
+use super::world::SECOND;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -30,6 +34,8 @@ pub(super) struct Oracle {
     history: Vec<HistoryEntry>,
     /// The latest state that has a complete receipt.
     promised: usize,
+    /// The latest that the driver is known to have learned of.
+    handed_over: usize,
     memory: Memory,
     holds: Holds,
     /// The grant and the era of every key that has been issued.
@@ -56,7 +62,10 @@ pub(super) struct Oracle {
 struct HistoryEntry {
     state: State,
     binds_at: Micros,
-    /// The grant that the order named.
+    /// That of the entry which made it, or 0.
+    revision: u64,
+    order: Option<Order>,
+    /// The grant that the order named, and gave a new version.
     target: Option<usize>,
 }
 
@@ -69,6 +78,8 @@ pub(super) struct Memory {
     commits: BTreeMap<usize, Commit>,
     /// By gate and grant.
     spent: BTreeMap<(usize, usize), Tally>,
+    /// By the revision that began each.
+    tasks: BTreeMap<u64, Task>,
 }
 
 #[derive(Clone, Copy)]
@@ -99,12 +110,16 @@ pub(super) struct Holder {
 
 impl Oracle {
     pub(super) fn new() -> Self {
-        let first = HistoryEntry { state: State::default(), binds_at: 0, target: None };
+        let first = HistoryEntry { state: State::default(), binds_at: 0, revision: 0, order: None, target: None };
         Self { history: vec![first], ..Self::default() }
     }
 
     pub(super) fn latest(&self) -> usize {
         self.history.len() - 1
+    }
+
+    pub(super) fn state_at(&self, revision: u64) -> usize {
+        self.history.iter().rposition(|entry| entry.revision <= revision).unwrap()
     }
 
     pub(super) fn now(&self) -> &State {
@@ -166,6 +181,15 @@ impl Oracle {
         self.old_leases_end = self.old_leases_end.max(now + on_a_slow_clock(self.lease));
     }
 
+    /// No more leases are granted on the states before the latest.
+    pub(super) fn handed_over(&mut self, now: Micros) {
+        let binds_at = (now + on_a_slow_clock(self.lease)).max(self.old_leases_end);
+        for entry in &mut self.history[self.handed_over + 1..] {
+            entry.binds_at = entry.binds_at.min(binds_at);
+        }
+        self.handed_over = self.latest();
+    }
+
     pub(super) fn wall_stepped(&mut self, now: Micros) {
         self.wall_steady_since = now;
     }
@@ -179,6 +203,19 @@ impl Oracle {
         let (mut state, mut is_new) = (*self.now(), false);
         for event in entry.events() {
             match event {
+                &Event::TaskAdvanced { task, is_last, .. } => {
+                    self.apply_chunk(now, entry, task, is_last);
+                    return true;
+                }
+                Event::Evicted { grants } => {
+                    for index in Vec::from_iter(grants.iter().map(|id| self.grant_ids[id])) {
+                        let has_ended = |level: usize| state.grants[level].unwrap().has_ended;
+                        assert!(model::line(index).any(has_ended), "grant {index} is live");
+                        state.edit(|it| it == index, |it| (it.is_archived, it.is_evicted) = (true, true));
+                        self.forget_unmetered(|it| it == index);
+                    }
+                    is_new = true;
+                }
                 Event::Expired { grant } | Event::ReviewDue { grant } => {
                     let grant = state.grants[self.grant_ids[grant]].as_mut().unwrap();
                     let is_expiry = matches!(event, Event::Expired { .. });
@@ -194,14 +231,16 @@ impl Oracle {
             }
         }
         if is_new {
-            self.push(now, state, None);
+            self.push(now, entry.header.revision, state, None);
         }
         is_new
     }
 
     pub(super) fn rolled_back(&mut self, now: Micros, memory: Memory) {
         self.abandoned = Some(memory.state + 1..self.history.len());
-        self.push(now, self.history[memory.state].state, None);
+        self.memory.tasks = memory.tasks;
+        self.push(now, 0, self.history[memory.state].state, None);
+        self.handed_over(now);
     }
 
     /// Every old lease has been waited out, so the new state binds at once.
@@ -209,8 +248,10 @@ impl Oracle {
         let mut state = self.history[memory.state].state;
         state.edit(|_| true, |grant| grant.is_quarantined = !grant.has_ended && !grant.is_archived);
         self.memory = memory;
+        self.drop_releases();
         self.forget_unmetered(|_| true);
-        self.push(now, state, None);
+        self.push(now, 0, state, None);
+        self.handed_over(now);
         (self.promised, self.restored_at, self.abandoned) = (self.latest(), self.latest(), None);
     }
 
@@ -257,9 +298,12 @@ impl Oracle {
         let mut since = self.history[holder.admitted_in..].iter().map(|entry| &entry.state);
         let is_excused = match reason {
             Reason::Stale | Reason::Closed => true,
-            Reason::Stopping => self.is_held(gate, holder.grant),
+            Reason::Stopping => {
+                self.is_held(gate, holder.grant)
+                    || since.any(|it| it.is_overdue(holder.grant, self.latest_wall(gate)))
+            }
             Reason::Syncing => holder.has_ticket,
-            Reason::Refilling | Reason::Exhausted => since.any(|it| it.is_metered(holder.grant)),
+            Reason::Refilling | Reason::Exhausted => since.any(|it| it.is_metered(holder.grant) || it.is_settling(holder.grant)),
             Reason::Internal | Reason::Forked | Reason::OutOfScope => false,
             _ => since.any(|state| !state.allows(holder.grant, holder.era, None)),
         };
@@ -296,11 +340,16 @@ impl Oracle {
         state.allows(grant, era, None) && state.grants[grant].is_some_and(|it| it.key == key)
     }
 
-    fn obey(&mut self, now: Micros, entry: &Entry, Attempt { number, id, order }: Attempt) {
+    fn obey(&mut self, now: Micros, entry: &Entry, attempt: Attempt) {
+        let Attempt { number, id, order } = attempt;
         let (mut state, key, mut target) = (*self.now(), Key(number), None);
         self.judge_commit(number);
-        state.obey(order, key);
-        if let Order::On(grant, change) = order {
+        let revision = entry.header.revision;
+        let is_applied = entry.plan().is_none() || self.begin_task(revision, attempt, &mut state);
+        if is_applied {
+            state.obey(order, key);
+        }
+        if let (true, Order::On(grant, change)) = (is_applied, order) {
             target = Some(grant);
             let Some(model::Grant { key, era, .. }) = state.grants[grant] else { unreachable!() };
             self.keys.insert(key, (grant, era));
@@ -317,15 +366,17 @@ impl Oracle {
                 _ => {}
             }
         }
-        self.push(now, state, target);
-        let commit =
-            Commit { attempt: number, revision: entry.header.revision, state: self.latest() };
+        self.push(now, revision, state, Some(order));
+        self.history.last_mut().unwrap().target = target;
+        let commit = Commit { attempt: number, revision, state: self.latest() };
         assert!(self.memory.commits.insert(id, commit).is_none(), "order {id} was obeyed twice");
     }
 
-    fn push(&mut self, now: Micros, state: State, target: Option<usize>) {
-        let binds_at = (now + on_a_slow_clock(self.lease)).max(self.old_leases_end);
-        self.history.push(HistoryEntry { state, binds_at, target });
+    /// Until it is handed over, a lone control plane may go on granting leases, for a while.
+    fn push(&mut self, now: Micros, revision: u64, state: State, order: Option<Order>) {
+        let last_lease = now + LONGEST_STALL.as_secs() * SECOND;
+        let binds_at = (last_lease + on_a_slow_clock(self.lease)).max(self.old_leases_end);
+        self.history.push(HistoryEntry { state, binds_at, revision, order, target: None });
         self.memory.state = self.latest();
     }
 }

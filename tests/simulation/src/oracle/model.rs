@@ -74,7 +74,11 @@ pub(crate) struct Grant {
     pub(crate) has_ended: bool,
     pub(crate) is_paused: bool,
     pub(crate) is_quarantined: bool,
+    /// Or evicted: gates forget it.
     pub(super) is_archived: bool,
+    pub(crate) is_evicted: bool,
+    /// While a change of its budget is applied in chunks, gates may go by either.
+    pub(super) budgets_under_way: u32,
     pub(crate) expiry: Deadline,
     pub(crate) review: Deadline,
     pub(crate) budget: Option<u64>,
@@ -85,6 +89,19 @@ pub(crate) struct Deadline {
     pub(super) at: Option<Timestamp>,
     /// Whether the log says so. A wall clock that steps back does not undo it.
     pub(crate) has_passed: bool,
+}
+
+impl Order {
+    /// Whether gates may hold for it, and on that grant. `None` is the whole fleet.
+    pub(super) fn stops(self, held: Option<usize>) -> bool {
+        use GrantChange::{Complete, Pause, Revoke, Rotate};
+        match self {
+            Self::On(grant, Pause | Revoke | Complete | Rotate { .. }) => held == Some(grant),
+            Self::PauseOwnerOf(other) => held.is_some_and(|grant| owner(grant) == owner(other)),
+            Self::Fleet { paused } => paused && held.is_none(),
+            Self::On(..) => false,
+        }
+    }
 }
 
 impl Key {
@@ -115,12 +132,22 @@ impl State {
             && line(grant).all(|level| self.grants[level].is_some_and(is_free))
     }
 
+    pub(super) fn is_overdue(&self, grant: usize, by: Option<Timestamp>) -> bool {
+        let is_due = |it: Grant| it.expiry.binds(by) || it.review.binds(by);
+        line(grant).any(|level| self.grants[level].is_some_and(is_due))
+    }
+
     pub(super) fn budget(&self, grant: usize) -> Option<u64> {
-        self.grants[grant]?.budget
+        self.grants[grant]?.budget.filter(|_| !self.is_settling(grant))
     }
 
     pub(super) fn is_metered(&self, grant: usize) -> bool {
         line(grant).any(|level| self.budget(level).is_some())
+    }
+
+    /// Whether gates may yet be told, in chunks, of a change to a budget above it.
+    pub(super) fn is_settling(&self, grant: usize) -> bool {
+        line(grant).any(|level| self.grants[level].is_some_and(|it| it.budgets_under_way > 0))
     }
 
     /// One under a budget that may generate, and that no deadline can stop.
@@ -146,6 +173,8 @@ impl State {
                     is_paused: false,
                     is_quarantined: false,
                     is_archived: false,
+                    is_evicted: false,
+                    budgets_under_way: 0,
                     expiry: Deadline::new(expires),
                     review: Deadline::new(review),
                     budget,

@@ -29,6 +29,8 @@ impl Oracle {
         let commit = *self.memory.commits.get(&first.id).expect("a receipt has no durable write");
         assert_eq!((first.number, receipt.id), (commit.attempt, commit.revision));
         if receipt.complete {
+            let is_whole = !self.memory.tasks.contains_key(&commit.revision);
+            assert!(is_whole, "a receipt is complete before its last chunk: {receipt:?}");
             self.promised = self.promised.max(commit.state);
         }
         if let Order::On(grant, _) = first.order

@@ -9,7 +9,7 @@ use client::Client;
 use model::api::{ApprovalState, NewGrant, NewPolicy};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::bench::connection::{Connection, idempotency_header};
 
@@ -18,8 +18,6 @@ const DELEGATOR: &str = "delegator";
 const TOOL_USER: &str = "tool-user";
 const OPERATED: &str = "operated";
 const POLICY: &str = "[tools.search]\ntier = \"automatic\"\n";
-/// Whether an ask also claims, if the policy lets the action go ahead.
-const CLAIMS_WITH_THE_ASK: bool = false;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -47,7 +45,6 @@ pub(super) struct Callers {
 pub(super) struct Caller<'a> {
     kind: Kind,
     connection: Connection,
-    sends_idempotency_keys: bool,
     next_number: &'a AtomicU64,
     /// Of the call that was last prepared.
     number: u64,
@@ -85,14 +82,14 @@ impl Callers {
         })
     }
 
-    pub(super) fn caller(&self, kind: Kind, sends_idempotency_keys: bool) -> Caller<'_> {
+    pub(super) fn caller(&self, kind: Kind) -> Caller<'_> {
         let token = match kind {
             Kind::SubAgent => &self.delegator,
             Kind::Approval => &self.tool_user,
             Kind::Write | Kind::Stop => &self.operator,
         };
         let (connection, next_number) = (Connection::new(self.address, token), &self.next_number);
-        Caller { kind, connection, sends_idempotency_keys, next_number, number: 0 }
+        Caller { kind, connection, next_number, number: 0 }
     }
 }
 
@@ -136,11 +133,8 @@ impl Caller<'_> {
             "arguments": { "query": format!("order {}", self.number) },
             "call_id": format!("call-{}", self.number),
         });
-        let Approval { id, mut state } = self.post("approvals", &ask(&action).to_string())?;
-        if !CLAIMS_WITH_THE_ASK {
-            let claim = json!({ "action": action }).to_string();
-            state = self.post::<Approval>(&format!("approvals/{id}/claim"), &claim)?.state;
-        }
+        let ask = json!({ "action": action, "claim": true }).to_string();
+        let Approval { id, state } = self.post("approvals", &ask)?;
         expect(state, ApprovalState::Unknown)?;
         let outcome = self.post(&format!("approvals/{id}/outcome"), r#"{"succeeded":true}"#);
         outcome.and_then(|Approval { state, .. }| expect(state, ApprovalState::Succeeded))
@@ -152,19 +146,11 @@ impl Caller<'_> {
     }
 
     fn post<T: DeserializeOwned>(&mut self, route: &str, body: &str) -> io::Result<T> {
-        let key = self.sends_idempotency_keys.then(idempotency_header).transpose()?;
+        let key = idempotency_header()?;
         let route = format!("POST /v1/{route}");
-        let request = self.connection.request(&route, &key.unwrap_or_default(), body);
+        let request = self.connection.request(&route, &key, body);
         Ok(serde_json::from_slice(&self.connection.exchange(&request)?)?)
     }
-}
-
-fn ask(action: &Value) -> Value {
-    let mut ask = json!({ "action": action });
-    if CLAIMS_WITH_THE_ASK {
-        ask["claim"] = true.into();
-    }
-    ask
 }
 
 fn expect(state: ApprovalState, wanted: ApprovalState) -> io::Result<()> {

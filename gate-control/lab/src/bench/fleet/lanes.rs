@@ -37,7 +37,6 @@ pub struct Load {
     pub stops: Rate,
     /// The most for each kind of call.
     pub connections: u32,
-    pub sends_idempotency_keys: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +68,6 @@ impl Load {
         writes: Rate::ZERO,
         stops: Rate::ZERO,
         connections: 64,
-        sends_idempotency_keys: true,
     };
 }
 
@@ -99,7 +97,7 @@ pub(super) fn run(
     thread::scope(|scope| {
         let started = queues.iter().try_for_each(|queue| {
             (0..queue.connections(load.connections)).try_for_each(|_| {
-                let caller = callers.caller(queue.kind, load.sends_idempotency_keys);
+                let caller = callers.caller(queue.kind);
                 thread::Builder::new().spawn_scoped(scope, move || queue.serve(caller)).map(drop)
             })
         });

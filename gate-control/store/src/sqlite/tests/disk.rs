@@ -1,8 +1,8 @@
-//! Counts SQLite's writes on this thread, and makes chosen ones fail.
+//! Counts SQLite's writes on this thread, and makes chosen ones fail, or the reserve unobtainable.
 
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::Once;
@@ -18,6 +18,7 @@ pub(super) struct Writes {
 
 thread_local! {
     static WRITES: RefCell<Writes> = RefCell::default();
+    pub(super) static IS_FULL: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `work` with the writes of those numbers failing, the first after half of its bytes. If they
@@ -61,4 +62,14 @@ unsafe extern "C" fn pwrite(file: c_int, bytes: *const c_void, length: usize, at
         *libc::__errno_location() = libc::EIO;
     }
     -1
+}
+
+/// In the tests' program, this takes the place of the C library's.
+#[unsafe(no_mangle)]
+extern "C" fn posix_fallocate(file: c_int, at: i64, length: i64) -> c_int {
+    if IS_FULL.get() {
+        return libc::ENOSPC;
+    }
+    // SAFETY: the call takes no pointer, and `errno` is this thread's own.
+    unsafe { if libc::fallocate(file, 0, at, length) == 0 { 0 } else { *libc::__errno_location() } }
 }

@@ -11,6 +11,7 @@ use model::api::Action;
 use rusqlite::Connection;
 use state::ledger::fixtures::{assert_same, create, founded, run};
 use state::ledger::{Commit, TrailKey};
+use state::plane::Room;
 
 use super::{Fixture, disk};
 use crate::conformance::accounts::reading;
@@ -203,4 +204,35 @@ fn a_store_in_memory_needs_no_thread() {
     let loaded = store.load().unwrap().0;
     assert_same(&loaded, &ledger);
     assert_eq!(loaded.unsaved_changes(), 0);
+}
+
+#[test]
+fn with_little_room_only_receipts_are_written_aside() {
+    disk::IS_FULL.set(true);
+    let mut fixture = Fixture::new();
+    fixture.write([create("a", None)]);
+    fixture.save_receipt(1);
+    assert_eq!(fixture.store.room(), Room::Stops);
+
+    fixture.tidy();
+
+    assert_eq!((fixture.rows("receipts"), fixture.rows("pieces")), (1, 0));
+    assert_eq!(fixture.store.snapshot_need(), SnapshotNeed::Busy);
+    disk::IS_FULL.set(false);
+    fixture.store.upkeep.lock().catch_up(&fixture.store.shared, Timestamp::now());
+    assert_eq!(fixture.store.snapshot_need(), SnapshotNeed::WhenDue);
+}
+
+#[test]
+fn a_start_on_a_full_disk_keeps_the_reserve_of_the_last_run() {
+    let mut fixture = Fixture::new();
+    fixture.write([create("a", None)]);
+    let reserve = fixture.wal_bytes();
+    disk::IS_FULL.set(true);
+    let mut fixture = fixture.crash();
+
+    fixture.write([because("a", Action::Revoke, "leaked")]);
+    fixture.tidy();
+
+    assert_eq!((fixture.store.room(), fixture.wal_bytes()), (Room::Plenty, reserve));
 }

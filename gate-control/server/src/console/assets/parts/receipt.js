@@ -60,10 +60,11 @@ export function grantNames(names, total) {
 
 function verdict(receipt) {
   const { outcome, us } = summarize(receipt);
-  const total = receipt.gates.length;
+  const total = receipt.gates.length + receipt.gates_unlisted;
   const those = (wanted) => {
     const matching = receipt.gates.filter((gate) => gate.outcome === wanted);
-    return `${count(matching.length)} of ${plural(total, "gate")}`;
+    const unlisted = wanted === "confirmed" ? receipt.gates_unlisted : 0;
+    return `${count(matching.length + unlisted)} of ${plural(total, "gate")}`;
   };
   const say = (title, text) => notice(OUTCOME_TONES[outcome], h("strong", title), " ", text);
   if (outcome === "pending") {
@@ -71,6 +72,10 @@ function verdict(receipt) {
     return say("Committed, but not complete.", `${who} may not have it until a lease has passed.`);
   }
   const title = us === null ? "Complete." : `Complete in ${latency(us)}.`;
+  if (receipt.gates_unknown) {
+    const cause = "The control plane stopped before it recorded each gate.";
+    return say(title, `${cause} Every lease from before this write has run out.`);
+  }
   if (outcome === "fenced") {
     const meaning = "A fenced gate has applied it, or denies everything.";
     return say(title, `${those("fenced")} did not answer within a lease. ${meaning}`);

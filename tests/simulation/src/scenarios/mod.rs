@@ -1,5 +1,7 @@
 //! Scripted runs of the same world. The oracle judges these too.
 
+mod staying_up;
+
 use gate_core::{Reason, Verdict};
 use jiff::SignedDuration;
 use model::api::Outcome::{self, Confirmed, Fenced};
@@ -135,11 +137,13 @@ fn an_expiry_that_has_fallen_due_reaches_the_gate_before_its_next_lease() {
     let request = sim.admit(0, TEAM);
     sim.world().step_wall_clock(SignedDuration::from_hours(1));
     sim.await_renewal(0);
+    assert!(!sim.world().check(0, request).is_allowed());
+    sim.run_for(MILLISECOND);
     assert_eq!(sim.world().check(0, request), Verdict::Deny(Reason::Expired));
 }
 
 #[test]
-fn with_no_room_for_a_deadline_gates_go_stale_and_a_stop_is_still_stored() {
+fn with_no_room_for_a_deadline_gates_hold_its_grant_and_a_stop_is_still_stored() {
     let mut sim = Simulation::serving(1, &[(TEAM, None), (AGENT, None)]);
     let in_an_hour = sim.world().deployment.wall(3600 * SECOND);
     sim.order(On(AGENT, GrantChange::Extend(in_an_hour)));
@@ -149,7 +153,7 @@ fn with_no_room_for_a_deadline_gates_go_stale_and_a_stop_is_still_stored() {
         sim.world().apply_fault(Fault::ShortOfRoom, 0, LEASE);
         sim.run_for(LEASE / 2);
     }
-    assert_eq!(sim.world().check(0, request), Verdict::Deny(Reason::Stale));
+    assert_eq!(sim.world().check(0, request), Verdict::Hold(Reason::Stopping));
     assert_eq!(sim.world().disk.head(), head);
     sim.world().apply_fault(Fault::ShortOfRoom, 0, LEASE);
     assert!(sim.order(On(TEAM, Pause)).complete);
@@ -186,7 +190,7 @@ fn a_repeat_after_a_crash_does_not_claim_that_nothing_was_cut() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     sim.admit(0, TEAM);
     let crash =
-        PlannedInjection { site: Site::BeforeReceipts, skips: 0, injection: Injection::Crash };
+        PlannedInjection { site: Site::Receipts, skips: 0, injection: Injection::Crash };
     sim.world().servers[0].injections.push(crash);
     // The gate is back, and has said what it cut, before there is a receipt to note it on.
     sim.world().operator.retry_after = LEASE;
