@@ -37,6 +37,7 @@ struct HeadRecord {
     revision: u64,
     hash: Digest,
     /// A store with fewer batches of accounts would lend the same tokens again.
+    #[serde(default)]
     batches: u64,
     /// The files may then be a mix of two stores, which can have this head and still lack a stop.
     was_replaced: bool,

@@ -4,13 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use rusqlite::Connection;
+use serde_json::json;
 use state::ledger::fixtures::{START, assert_same};
 use state::ledger::{Event, TrailKey};
 use tempfile::TempDir;
 
 use super::{Fixture, InFolder, disk};
 use crate::conformance::Engine;
-use crate::{Retention, Sqlite, Storage};
+use crate::{Folder, KnownHead, Retention, Sqlite, Storage, StoreIdentity};
 
 const FIXTURES: [&str; 3] = ["first-language", "format-1/data", "format-1-d80107b/sqlite/data"];
 
@@ -106,4 +107,20 @@ fn a_migration_writes_the_same_however_long_the_log_is() {
         disk::count(|| drop(Sqlite::open(&engine.path()).unwrap())).count
     });
     assert_eq!(writes[0], writes[1]);
+}
+
+#[test]
+fn the_head_that_format_1_noted_still_guards_the_migrated_store() {
+    let old = serve(copy_of(FIXTURES[1]));
+    let (identity, (revision, hash)) = (StoreIdentity::of(&old.ledger), old.position.head);
+    for (revision, is_served) in [(revision, true), (revision + 1, false)] {
+        let place = TempDir::new().unwrap();
+        let folder = Folder::lock(place.path()).unwrap();
+        let note = json!({ "identity": identity, "revision": revision, "hash": hash, "was_replaced": false });
+        fs::write(folder.known_head(), note.to_string()).unwrap();
+
+        let outcome = KnownHead::read(&folder).unwrap().check(old.store.reader(), &old.ledger);
+
+        assert_eq!(outcome.is_ok(), is_served);
+    }
 }
