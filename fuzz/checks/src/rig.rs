@@ -6,6 +6,7 @@ use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::path::Path;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -18,13 +19,10 @@ use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
 use model::api;
 use model::problem::Result;
-use server::{Metrics, Trail};
-use std::sync::Arc;
-use state::ledger::Bounds;
-use state::plane::Plane;
 use server::present::{self, Done};
-use state::ledger::{Command, Digest, Event, Ledger, Request};
-use state::plane::{Dismissal, FeedLimits, Frame, Now, SessionId};
+use server::{Metrics, Trail};
+use state::ledger::{Bounds, Command, Digest, Event, Ledger, Request};
+use state::plane::{Dismissal, FeedLimits, Frame, Now, Plane, SessionId};
 use store::{Location, Position, Reader, ServedSqlite, Sqlite};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::mpsc::error::TryRecvError;
@@ -74,13 +72,13 @@ impl Rig {
         let now = Now { clock: Instant::default(), wall: Timestamp::constant(1_800_000_000, 0) };
         let store = found(now.wall);
         let reader = store.shared_reader();
-        let mut driver =
-            Driver::new(store, Default::default(), SETTINGS, || now).expect("a start");
+        let mut driver = Driver::new(store, Default::default(), SETTINGS, || now).expect("a start");
         let runtime = runtime::Builder::new_current_thread().enable_time().build();
         let runtime = runtime.expect("a runtime");
         let (handle, inbox) = driver.connect(runtime.handle().clone(), drop);
         let host = Stepped { inbox, now, inputs: VecDeque::new() };
-        let mut rig = Self { driver, host, handle, reader, router: OnceCell::new(), runtime, sessions: 0 };
+        let mut rig =
+            Self { driver, host, handle, reader, router: OnceCell::new(), runtime, sessions: 0 };
         rig.advance(Duration::ZERO);
         rig
     }

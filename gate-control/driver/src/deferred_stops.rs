@@ -1,4 +1,4 @@
-//! Stops that a failing store could not take. They are applied before the first lease after it
+//! Stops that a failing store could not take. They are stored before the first lease after it
 //! recovers, so that gates go on denying and never miss one.
 
 use std::collections::HashSet;

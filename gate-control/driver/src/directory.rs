@@ -66,7 +66,11 @@ pub(super) struct Share {
 impl Default for Share {
     fn default() -> Self {
         let requests = || Arc::new(Semaphore::new(limits::OPEN_REQUESTS.count()));
-        Self { turn: Arc::new(Semaphore::new(QUEUED_PER_CALLER)), reads: requests(), writes: requests() }
+        Self {
+            turn: Arc::new(Semaphore::new(QUEUED_PER_CALLER)),
+            reads: requests(),
+            writes: requests(),
+        }
     }
 }
 
@@ -107,7 +111,8 @@ impl Directory {
         for grant in tree.changed_after((listed, GrantId::MAX)) {
             let listing = &mut *self.lock();
             listing.unlist(grant.id);
-            let (key, name) = (grant.digest.prefix(), listing.names.hasher().hash_one(&grant.details.name));
+            let (key, name) =
+                (grant.digest.prefix(), listing.names.hasher().hash_one(&grant.details.name));
             listing.keys.insert(key, grant.root);
             listing.names.insert(name, grant.id);
             listing.grants.insert(grant.id, (key, name));
@@ -132,7 +137,9 @@ impl Directory {
     pub(super) fn find(&self, credential: &Digest) -> Option<(Holder, Arc<Share>)> {
         let mut listing = self.lock();
         let (role, caller) = match listing.tokens.get(credential) {
-            Some(&role) => (role.map_or(Holder::Nobody, Holder::Token), CallerId::Token(*credential)),
+            Some(&role) => {
+                (role.map_or(Holder::Nobody, Holder::Token), CallerId::Token(*credential))
+            }
             None => (Holder::Agent, CallerId::Tree(*listing.keys.get(&credential.prefix())?)),
         };
         Some((role, Arc::clone(listing.shares.entry(caller).or_default())))

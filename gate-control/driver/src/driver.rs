@@ -13,11 +13,11 @@ use tokio::sync::{mpsc, watch};
 
 use super::deferred_stops::DeferredStops;
 use super::directory::Directory;
-use super::renewals::Renewals;
 use super::handle::Handle;
 use super::host::{CompletedStop, Host, Inbox, Input, Progress};
 use super::jobs::{Job, outcome_unknown, unavailable};
 use super::queues;
+use super::renewals::Renewals;
 use super::step_loop::{Settings, StepLoop};
 use super::view::View;
 
@@ -58,7 +58,9 @@ impl<S: Storage> Driver<S> {
     /// The longest lease that a gate may hold, from this run or an earlier one.
     pub fn longest_lease(&self) -> Duration {
         match &self.state {
-            State::Serving(steps) => Duration::from_millis(steps.plane().ledger().meta().longest_lease_ms),
+            State::Serving(steps) => {
+                Duration::from_millis(steps.plane().ledger().meta().longest_lease_ms)
+            }
             State::Failed(_) => MAX_LEASE,
         }
     }

@@ -9,18 +9,17 @@ use model::limits;
 use model::problem::{Result, refuse};
 use state::ledger::{Digest, Permission, Request};
 use state::plane::{Now, Plane, SessionId};
+use store::Reader;
 use tokio::runtime;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 use super::directory::{Directory, Holder, Share};
-use super::renewals::Renewals;
-use super::jobs::find_evicted;
-use store::Reader;
-use super::relay::Relay;
 use super::host::Progress;
-use super::jobs::{Committed, Job, PendingWrite, outcome_unknown, unavailable};
+use super::jobs::{Committed, Job, PendingWrite, find_evicted, outcome_unknown, unavailable};
 use super::queues::Senders;
+use super::relay::Relay;
+use super::renewals::Renewals;
 use super::view::View;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,7 +46,15 @@ impl Handle {
         head: watch::Receiver<Progress>,
         runtime: runtime::Handle,
     ) -> Self {
-        Self { senders, directory, renewals, head, runtime, holder: Holder::Nobody, share: Arc::default() }
+        Self {
+            senders,
+            directory,
+            renewals,
+            head,
+            runtime,
+            holder: Holder::Nobody,
+            share: Arc::default(),
+        }
     }
 
     /// As [`Self::acting_for`], but it knows a secret that another replica issued a moment ago.
@@ -117,7 +124,8 @@ impl Handle {
             if self.is_operator() {
                 // The place comes first, so that no gate holds for a stop that is not on its way.
                 let place = self.senders.urgent.reserve().await.map_err(|_| unavailable())?;
-                write.early_hold = self.renewals.early_holds().push(&self.directory, &write.request);
+                write.early_hold =
+                    self.renewals.early_holds().push(&self.directory, &write.request);
                 place.send(Job::Write(write));
             } else {
                 self.submit(Job::Write(write)).await?;

@@ -1,12 +1,13 @@
 //! What callers ask of the driver, and how it answers them.
 
-use store::Reader;
-use state::ledger::{ApprovalAction, Command, EvictedGrant, EvictedKey};
 use gate_protocol::Instant;
 use model::limits;
 use model::problem::{Code, Problem, Result};
-use state::ledger::{Digest, Entry, Ledger, Request};
+use state::ledger::{
+    ApprovalAction, Command, Digest, Entry, EvictedGrant, EvictedKey, Ledger, Request,
+};
 use state::plane::{Now, Plane, ReceiptRecord, Written};
+use store::Reader;
 use tokio::sync::oneshot;
 
 use super::early_holds::EarlyHold;

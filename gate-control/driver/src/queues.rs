@@ -59,9 +59,7 @@ impl Jobs {
 
     pub(super) fn try_recv(&mut self) -> Result<Job, TryRecvError> {
         let is_shared_due = self.urgent.is_empty() || self.urgent_taken >= URGENT_RUN;
-        if is_shared_due
-            && let Ok((job, _turn)) = self.shared.try_recv()
-        {
+        if is_shared_due && let Ok((job, _turn)) = self.shared.try_recv() {
             self.urgent_taken = 0;
             return Ok(job);
         }

@@ -44,7 +44,9 @@ impl Relay {
 
     /// Waits while too much of what this gate has sent is still to be taken.
     pub async fn send(&self, traffic: Traffic) {
-        if let Traffic::Message(Up { kind: Some(up::Kind::Heartbeat(Heartbeat { nonce })) }) = traffic {
+        if let Traffic::Message(Up { kind: Some(up::Kind::Heartbeat(Heartbeat { nonce })) }) =
+            traffic
+        {
             self.renewals.renew(self.session, nonce, read_clocks());
         }
         for piece in traffic.into_pieces() {

@@ -19,6 +19,9 @@ use super::traffic::{WeakDownlink, offer};
 /// How long leases go on after the store last answered.
 pub const LONGEST_STALL: Duration = Duration::from_secs(10);
 
+/// Past this, the driver counts as stalled even outside an append.
+const LONGEST_STEP: Duration = Duration::from_millis(500);
+
 #[derive(Debug, Default)]
 pub struct Renewals {
     early_holds: Arc<EarlyHolds>,
@@ -29,7 +32,8 @@ pub struct Renewals {
 #[derive(Debug)]
 struct Open {
     terms: LeaseTerms,
-    until: Instant,
+    /// When the last call that the store answered began.
+    answered_at: Instant,
     /// In the order of their sessions.
     streams: Vec<Stream>,
     append: Append,
@@ -70,12 +74,13 @@ impl Renewals {
     /// Answers that heartbeat if it can, and otherwise leaves it to the driver. `now` must have been
     /// read after it arrived.
     pub fn renew(&self, session: SessionId, nonce: u64, now: Now) {
-        if let Some(open) = self.lock().as_mut().filter(|open| now.clock < open.until) {
+        if let Some(open) =
+            self.lock().as_mut().filter(|open| now.clock < open.answered_at + LONGEST_STALL)
+        {
             open.renew(&self.early_holds, session, nonce, now);
         }
     }
 
-    /// `answered_at` is when the last call that the store answered began.
     pub(super) fn open(
         &self,
         terms: LeaseTerms,
@@ -83,9 +88,9 @@ impl Renewals {
         streams: impl Iterator<Item = (Renewable, WeakDownlink)>,
     ) {
         let stream = |(renewable, downlink)| Stream { renewable, downlink, granted: None };
-        let (streams, until) = (streams.map(stream).collect(), answered_at + LONGEST_STALL);
+        let streams = streams.map(stream).collect();
         let (append, carried) = (Append::None, BTreeSet::new());
-        *self.lock() = Some(Open { terms, until, streams, append, carried });
+        *self.lock() = Some(Open { terms, answered_at, streams, append, carried });
     }
 
     /// Until the next pause, each lease carries these holds. `None` means that none is granted.
@@ -110,10 +115,17 @@ impl Renewals {
 }
 
 impl Open {
-    fn renew(&mut self, early: &EarlyHolds, session: SessionId, nonce: u64, now: Now) -> Option<()> {
+    fn renew(
+        &mut self,
+        early: &EarlyHolds,
+        session: SessionId,
+        nonce: u64,
+        now: Now,
+    ) -> Option<()> {
         let index = self.streams.binary_search_by_key(&session, |it| it.renewable.session).ok()?;
         let holds = match &self.append {
-            Append::None => Vec::new(),
+            Append::None if now.clock.since(self.answered_at) < LONGEST_STEP => Vec::new(),
+            Append::None => early.all()?,
             Append::Unheld => return None,
             // An operator's stop that waits its turn must not wait out a stalled append.
             Append::Held(own) => {

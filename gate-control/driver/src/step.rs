@@ -38,7 +38,12 @@ pub(super) struct Outcomes {
 
 impl Step {
     /// Waits for one input, then takes what else is queued. `reads` are left from earlier steps.
-    pub(super) fn gather(host: &mut dyn Host, timeout: Duration, linger: Duration, reads: usize) -> Self {
+    pub(super) fn gather(
+        host: &mut dyn Host,
+        timeout: Duration,
+        linger: Duration,
+        reads: usize,
+    ) -> Self {
         let mut step = Self::default();
         step.take(host.next(timeout));
         if !step.traffic.is_empty() && !linger.is_zero() {
@@ -105,7 +110,8 @@ impl Step {
     fn take_peer_event(&mut self, event: PeerEvent) {
         match event {
             PeerEvent::Grew { revision, batches } => {
-                (self.grown_to, self.batches) = (self.grown_to.max(revision), self.batches.max(batches));
+                (self.grown_to, self.batches) =
+                    (self.grown_to.max(revision), self.batches.max(batches));
             }
             PeerEvent::Notice(bytes) => match serde_json::from_slice::<Notice>(&bytes) {
                 Ok(notice) => {

@@ -23,12 +23,7 @@ pub struct Fleet<'a> {
 }
 
 impl<'a> View<'a> {
-    pub(super) fn new(
-        plane: &'a Plane,
-        head: Head,
-        now: Now,
-        is_stopping: bool,
-    ) -> Self {
+    pub(super) fn new(plane: &'a Plane, head: Head, now: Now, is_stopping: bool) -> Self {
         let fleet = Fleet { plane, now: now.clock };
         Self { ledger: plane.ledger(), head, fleet, now: now.wall, is_stopping }
     }

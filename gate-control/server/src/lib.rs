@@ -100,7 +100,16 @@ pub struct Server {
 impl Server {
     /// Returns once the port is open and the store is loaded.
     pub fn start(options: Options) -> Result<Self, StartError> {
-        let Options { data, listen, lease, tls, insecure_allow_plaintext, etcd, retention, webhook } = options;
+        let Options {
+            data,
+            listen,
+            lease,
+            tls,
+            insecure_allow_plaintext,
+            etcd,
+            retention,
+            webhook,
+        } = options;
         check_lease(lease)?;
         etcd.as_ref().map_or(Ok(()), Location::check)?;
         if tls.is_none() && !insecure_allow_plaintext && !listen.ip().is_loopback() {
@@ -189,7 +198,11 @@ impl Server {
     pub fn run_until_signal(mut self, ready: impl FnOnce(&str)) -> Result<(), StartError> {
         let (mut terminate, mut interrupt, mut hang_up) = {
             let _context = self.runtime.enter();
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?)
+            (
+                signal(SignalKind::terminate())?,
+                signal(SignalKind::interrupt())?,
+                signal(SignalKind::hangup())?,
+            )
         };
         self.runtime.spawn(async move {
             while hang_up.recv().await.is_some() {

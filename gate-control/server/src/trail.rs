@@ -85,7 +85,8 @@ impl Trail {
     /// Puts names in the place of those ids. If the store cannot be read, the ids will do.
     pub(crate) async fn name_evicted(&self, receipt: &mut Receipt, ids: Vec<GrantId>) {
         let found = self.evicted(ids.into_iter().map(EvictedKey::Id).collect()).await;
-        let names = found.into_iter().flatten().map(|it| (format!("id:{}", it.grant.id), it.grant.name()));
+        let names =
+            found.into_iter().flatten().map(|it| (format!("id:{}", it.grant.id), it.grant.name()));
         let names = HashMap::<_, _>::from_iter(names);
         if let Some(name) = receipt.actor.strip_prefix("grant:").and_then(|id| names.get(id)) {
             receipt.actor = format!("grant:{name}");

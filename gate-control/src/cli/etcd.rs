@@ -50,7 +50,10 @@ pub(super) struct Etcd {
 impl Etcd {
     /// What applies on SQLite.
     pub(super) fn retention(&self) -> Retention {
-        Retention { max_bytes: self.audit_max_mib.map(|mib| mib << 20), max_age: self.audit_max_age }
+        Retention {
+            max_bytes: self.audit_max_mib.map(|mib| mib << 20),
+            max_age: self.audit_max_age,
+        }
     }
 
     /// `None` without `--etcd`.
@@ -64,7 +67,8 @@ impl Etcd {
         options.ca = self.etcd_ca;
         options.identity = self.etcd_cert.zip(self.etcd_key);
         options.compacts = !self.etcd_no_compaction;
-        options.audit_max_bytes = self.audit_max_mib.unwrap_or(EtcdOptions::DEFAULT_AUDIT_MIB) << 20;
+        options.audit_max_bytes =
+            self.audit_max_mib.unwrap_or(EtcdOptions::DEFAULT_AUDIT_MIB) << 20;
         options.audit_max_age = self.audit_max_age;
         options.insecure_allow_plaintext = allow_plaintext;
         if let Some((user, file)) = self.etcd_user.zip(self.etcd_password_file) {

@@ -10,7 +10,9 @@ use crate::FORMAT;
 pub enum StoreError {
     #[error("{0}")]
     Damaged(String),
-    #[error("it has gone back to an older store, which lacks revision {0} or later loans, and may lack stops")]
+    #[error(
+        "it has gone back to an older store, which lacks revision {0} or later loans, and may lack stops"
+    )]
     WentBack(u64),
     #[error("its file was replaced while it was in use, so stops may be missing")]
     Replaced,

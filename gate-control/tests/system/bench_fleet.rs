@@ -63,8 +63,7 @@ fn it_runs_until_exactly_that_many_sub_agents_are_done() {
     let only_sub_agents = "--sub-agents max --approvals 0 --writes 0 --stops 0 --connections 4";
     let mut bench = small(only_sub_agents);
 
-    let report =
-        run(bench.args(["--until-sub-agents", "25", "--json"])).json();
+    let report = run(bench.args(["--until-sub-agents", "25", "--json"])).json();
 
     assert_eq!(report["sub_agents"]["done"], 25, "{report}");
     assert!(KINDS[1..].iter().all(|kind| report[kind].is_null()), "{report}");

@@ -96,7 +96,16 @@ fn gates_message_past_a_limit_ends_its_stream_by_name() {
     let report = |accounts, impacts| {
         let most = u64::MAX;
         let (grant, lent, returned, spent, unmetered) = (most, most, most, most, most);
-        let account = Account { grant, lent, returned, spent, unmetered, need: most, want: most, models: Vec::new() };
+        let account = Account {
+            grant,
+            lent,
+            returned,
+            spent,
+            unmetered,
+            need: most,
+            want: most,
+            models: Vec::new(),
+        };
         let impacts = vec![Impact::default(); impacts];
         up::Kind::Report(Report { accounts: vec![account; accounts], impacts })
     };

@@ -36,6 +36,7 @@ mod recovery;
 #[cfg(feature = "etcd")]
 mod replicas;
 mod rollbacks;
+mod staying_up;
 mod stops;
 mod support;
 mod tls;

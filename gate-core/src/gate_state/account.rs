@@ -33,6 +33,8 @@ pub(super) struct OpenPermit {
     pub(super) permit: Arc<PermitState>,
     /// Whether a final stop has already counted it.
     pub(super) ended: bool,
+    /// The latest stops to have counted it. One that comes in chunks can reach it at each level.
+    cut_by: [u64; 4],
     reserved_at: Instant,
     reservation_timeout: Duration,
 }
@@ -57,6 +59,18 @@ pub(super) struct Account {
     is_usage_due: bool,
     /// What the control plane knows, without the models.
     reported: Option<wire::Account>,
+}
+
+impl OpenPermit {
+    /// Returns whether the stop with that revision has yet to count it.
+    pub(super) fn note_cut(&mut self, revision: u64) -> bool {
+        let is_new = !self.cut_by.contains(&revision);
+        if is_new {
+            self.cut_by.rotate_right(1);
+            self.cut_by[0] = revision;
+        }
+        is_new
+    }
 }
 
 impl Account {
@@ -85,6 +99,7 @@ impl Account {
             self.open_permits.push(OpenPermit {
                 permit,
                 ended: false,
+                cut_by: [u64::MAX; 4],
                 reserved_at: now,
                 reservation_timeout: FIRST_RESERVATION_TIMEOUT,
             });

@@ -140,8 +140,11 @@ impl Permits {
             let running = account.open_permits.iter_mut();
             for open in running.filter(|it| !it.ended && !it.permit.ended_without_stop()) {
                 open.ended = reaching.iter().any(|stop| stop.is_final);
-                self.shared.counters.count_cut();
-                revisions.iter().for_each(|&at| self.impacts.count_cut(at, &open.permit));
+                let new = Vec::from_iter(revisions.iter().filter(|at| open.note_cut(**at)));
+                if !new.is_empty() {
+                    self.shared.counters.count_cut();
+                }
+                new.into_iter().for_each(|&at| self.impacts.count_cut(at, &open.permit));
             }
         }
         self.request_usage(reached);

@@ -83,7 +83,9 @@ impl World {
                 Event::GateStruckOff { .. } => Seen::GateStruckOff,
                 Event::GateLapsed { .. } => Seen::GateLapsed,
                 Event::TaskBegun { .. } => Seen::WriteInChunks,
-                Event::TaskAdvanced { task, .. } if *task < self.deployment.started_at => Seen::ChunkAfterARestart,
+                Event::TaskAdvanced { task, .. } if *task < self.deployment.started_at => {
+                    Seen::ChunkAfterARestart
+                }
                 Event::Evicted { .. } => Seen::Evicted,
                 Event::GateLost { .. } => Seen::GateLost,
                 Event::GateForgotten { .. } => Seen::GateForgotten,
@@ -131,7 +133,10 @@ impl World {
         if let Some((disk, memory)) = &self.deployment.backup
             && self.is_store_whole()
             && self.oracle.is_of_this_history(memory)
-            && self.servers.iter().all(|server| server.published > (disk.head().0, disk.position().batches))
+            && self
+                .servers
+                .iter()
+                .all(|server| server.published > (disk.head().0, disk.position().batches))
         {
             trace!(self, "store: rolled back to {}", disk.head().0);
             (self.disk, self.deployment.is_rolled_back) = (disk.clone(), true);
@@ -165,8 +170,7 @@ impl World {
         }
         self.trace.count(Seen::Restored);
         self.deployment.history += 1;
-        let (mut ledger, history) =
-            (self.disk.load(), self.deployment.history);
+        let (mut ledger, history) = (self.disk.load(), self.deployment.history);
         let restored = vec![Event::Restored { history }.into()];
         self.disk.append(&ledger.record(self.deployment.wall(self.now), restored));
         self.disk.snapshot(ledger.take_snapshot());

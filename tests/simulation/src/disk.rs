@@ -65,7 +65,11 @@ impl Disk {
     pub(super) fn begin_commit(&mut self, commit: &Commit) {
         if let Some(batch) = &commit.batch {
             let Position { head, batches } = self.position();
-            assert_eq!((batch.number, batch.after), (batches + 1, head.0), "a batch is out of place");
+            assert_eq!(
+                (batch.number, batch.after),
+                (batches + 1, head.0),
+                "a batch is out of place"
+            );
             self.batches.push(Rc::new(batch.clone()));
         }
         let rows = commit.evicted.iter().chain(&commit.rewritten);

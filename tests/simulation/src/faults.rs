@@ -1,11 +1,11 @@
 //! What goes wrong, and when. Each seed allows its own few kinds, so that none drowns the others.
 
-use state::ledger::Bounds;
 use std::time::Duration;
 
 use driver::Job;
 use gate_core::LinkError;
 use jiff::SignedDuration;
+use state::ledger::Bounds;
 use state::plane::FeedLimits;
 
 use super::deployment::Swap;
@@ -87,8 +87,13 @@ impl World {
             let linger_per_gate = Duration::from_micros(self.pick(&[0, 1000]));
             let tombstones = self.pick(&[0, 1, 100]);
             let [grants_per_part, window] = [3, 4].map(|most| 1 + self.index(most));
-            self.deployment.settings.feed_limits =
-                FeedLimits { grants_per_part, window, sync_grants_per_step: 1, linger_per_gate, tombstones };
+            self.deployment.settings.feed_limits = FeedLimits {
+                grants_per_part,
+                window,
+                sync_grants_per_step: 1,
+                linger_per_gate,
+                tombstones,
+            };
         }
         let (chunk, kept_ended) = (self.pick(&[1, 1, 2, 256]), self.pick(&[0, 1, 100]));
         self.deployment.settings.bounds = Bounds { chunk, kept_ended };

@@ -212,7 +212,9 @@ impl World {
             match &mut message.kind {
                 _ if !self.gate(number).is_of_first_release => {}
                 Some(up::Kind::Hello(hello)) => hello.obeys_lease_terms = false,
-                Some(up::Kind::Report(it)) => it.accounts.iter_mut().for_each(|it| it.models.clear()),
+                Some(up::Kind::Report(it)) => {
+                    it.accounts.iter_mut().for_each(|it| it.models.clear())
+                }
                 _ => {}
             }
             self.send_up(stream, Some(message));
@@ -262,7 +264,8 @@ impl World {
         if let Err(error) = gate.state.handle_message(message, gate.clock(self.now)) {
             let has_gap = gate.stream.is_some_and(|id| self.streams[&id].has_gap);
             // An old copy can have the whole log, and still lack loans.
-            let is_excused = has_gap || self.oracle.is_clone(number) || self.oracle.is_on_old_copy();
+            let is_excused =
+                has_gap || self.oracle.is_clone(number) || self.oracle.is_on_old_copy();
             assert!(is_excused, "gate-{number} refused a sound stream: {error}");
             self.trace.count(Seen::GapNoticed);
             return Err(error);

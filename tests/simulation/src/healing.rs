@@ -128,8 +128,12 @@ impl Simulation {
         let world = &mut *self.world();
         let running = Vec::from_iter(world.gates.keys().copied());
         for (grant, shown) in shown.unwrap().into_iter().enumerate() {
-            assert_eq!(shown.is_some(), world.oracle.now().grants[grant].is_some_and(|it| !it.is_evicted));
-            are_exact[grant] = shown.is_some_and(|it| world.oracle.check_accounts(grant, &it, &running));
+            assert_eq!(
+                shown.is_some(),
+                world.oracle.now().grants[grant].is_some_and(|it| !it.is_evicted)
+            );
+            are_exact[grant] =
+                shown.is_some_and(|it| world.oracle.check_accounts(grant, &it, &running));
             world.trace.count_if(are_exact[grant], Seen::AccountsExact);
         }
         are_exact

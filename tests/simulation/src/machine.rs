@@ -9,9 +9,13 @@ use std::{fmt, io};
 use corosensei::Yielder;
 use driver::{Driver, Host, Input, Job, Progress, Settings, Traffic};
 use state::ledger::fixtures::assert_same;
-use state::ledger::{Commit, Digest, Entry, EvictedGrant, EvictedKey, GrantId, Ledger, Snapshot, TrailKey};
+use state::ledger::{
+    Commit, Digest, Entry, EvictedGrant, EvictedKey, GrantId, Ledger, Snapshot, TrailKey,
+};
 use state::plane::{Now, Plane, ReceiptRecord, Room, SessionId};
-use store::{Appended, Found, Head, PeerEvent, Position, Reader, SnapshotNeed, Sealed, Storage, StoreError};
+use store::{
+    Appended, Found, Head, PeerEvent, Position, Reader, Sealed, SnapshotNeed, Storage, StoreError,
+};
 
 use super::injection::{Injection, Site};
 use super::process::Server;
@@ -69,7 +73,10 @@ impl Machine<'_> {
             // What the next start would load must be what this one knew.
             let world = &mut *self.world();
             world.save(self.number);
-            assert_same(view.ledger, &world.disk.load_until(view.head.0, view.ledger.meta().batches));
+            assert_same(
+                view.ledger,
+                &world.disk.load_until(view.head.0, view.ledger.meta().batches),
+            );
             world.servers[self.number].orderly_stops += 1;
         }
         self.world().end_process(self.number)
@@ -170,7 +177,9 @@ impl Machine<'_> {
     fn compare_and_append(&self, at: Position, commit: &Commit) -> Result<Appended, StoreError> {
         let world = &mut *self.world();
         let end = world.disk.position();
-        if world.disk.get(at.head.0).is_none_or(|(_, sealed)| sealed.hash != at.head.1) || at.batches > end.batches {
+        if world.disk.get(at.head.0).is_none_or(|(_, sealed)| sealed.hash != at.head.1)
+            || at.batches > end.batches
+        {
             assert!(world.is_rolled_back(), "the driver has lost track of the head");
             world.trace.count(Seen::RollbackNoticed);
             return Err(StoreError::Damaged("another program has changed the log".to_owned()));
@@ -184,7 +193,8 @@ impl Machine<'_> {
         } else {
             assert!(world.is_shared(), "the driver has lost track of the head");
             world.trace.count_if(!commit.is_empty(), Seen::AppendOvertaken);
-            let newer = (at.head.0 + 1..=end.head.0).map(|at| world.disk.get(at).unwrap().0.clone());
+            let newer =
+                (at.head.0 + 1..=end.head.0).map(|at| world.disk.get(at).unwrap().0.clone());
             let batches = world.disk.batches_after(at.batches).cloned().collect();
             Appended::Overtaken { batches, entries: newer.collect(), position: end }
         };
@@ -297,7 +307,10 @@ impl Storage for Machine<'_> {
     fn snapshot(&mut self, snapshot: Snapshot) {
         assert!(self.server().room == Room::Plenty, "a snapshot took the room of stops");
         self.pass(Site::Snapshot).unwrap();
-        assert!(self.server().unsaved.snapshot.replace(snapshot).is_none(), "a snapshot was dropped");
+        assert!(
+            self.server().unsaved.snapshot.replace(snapshot).is_none(),
+            "a snapshot was dropped"
+        );
         self.world().plan_saving(self.number);
     }
 
@@ -364,7 +377,11 @@ impl Reader for Machine<'_> {
         Ok(keys.iter().filter_map(|key| self.world().disk.evicted(*key).cloned()).collect())
     }
 
-    fn evicted_under(&self, _path: &[GrantId], _most: usize) -> Result<Vec<EvictedGrant>, StoreError> {
+    fn evicted_under(
+        &self,
+        _path: &[GrantId],
+        _most: usize,
+    ) -> Result<Vec<EvictedGrant>, StoreError> {
         unreachable!("only an erasure asks")
     }
 }

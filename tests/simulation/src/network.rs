@@ -228,7 +228,8 @@ impl World {
             Some(Dismissal::Closed) | None => {}
             Some(other) => {
                 let Stream { gate, has_gap, .. } = self.streams[&id];
-                let is_excused = has_gap || self.oracle.is_clone(gate) || self.oracle.is_on_old_copy();
+                let is_excused =
+                    has_gap || self.oracle.is_clone(gate) || self.oracle.is_on_old_copy();
                 assert!(is_excused, "gate-{gate} was dismissed without cause: {other:?}");
             }
         }

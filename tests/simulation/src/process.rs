@@ -1,6 +1,5 @@
 //! One of the control plane's processes: its clock and queues, its starts and its ends.
 
-use super::aside::Unsaved;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -9,6 +8,7 @@ use gate_core::protocol::Instant;
 use state::plane::{Now, Room, SessionId};
 use store::{KnownHead, PeerEvent};
 
+use super::aside::Unsaved;
 use super::deployment::Swap;
 use super::injection::PlannedInjection;
 use super::world::{MILLISECOND, Micros, World};

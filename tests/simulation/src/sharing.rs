@@ -43,7 +43,10 @@ impl World {
 
     pub(super) fn send_late_append(&mut self, at: Position, commit: &Commit) {
         let window = self.pick(&[1, 10, 200]) * self.deployment.lease() / 100;
-        self.plan_within(window, Event::LateAppend(at, Box::new(commit.clone()), self.deployment.swaps));
+        self.plan_within(
+            window,
+            Event::LateAppend(at, Box::new(commit.clone()), self.deployment.swaps),
+        );
     }
 
     pub(super) fn land_late_append(&mut self, at: Position, commit: &Commit, swaps: u32) {

@@ -118,8 +118,18 @@ impl Gate {
             Message::Claim { grant, counts } => {
                 let [lent, returned, spent, unmetered, need, want] = counts.map(|count| count.0);
                 let grant = account(grant.index()).grant;
-                let models = vec![wire::ModelUsage { model: String::new(), prompt: spent, output: want }];
- report(wire::Account { grant, lent, returned, spent, unmetered, need, want, models })
+                let models =
+                    vec![wire::ModelUsage { model: String::new(), prompt: spent, output: want }];
+                report(wire::Account {
+                    grant,
+                    lent,
+                    returned,
+                    spent,
+                    unmetered,
+                    need,
+                    want,
+                    models,
+                })
             }
             Message::Impact { age: Below(age), open: Number(open) } => {
                 let revision = head.saturating_sub(age.into());

@@ -1,7 +1,6 @@
 //! Makes a step durable, however often another replica appends first.
 
-use state::ledger::Actor;
-use state::ledger::{AccountBatch, Commit, Entry, Event};
+use state::ledger::{AccountBatch, Actor, Commit, Entry, Event};
 use state::plane::{Now, Plane};
 use store::{Appended, Position, Reader, Storage, StoreError};
 
@@ -32,7 +31,8 @@ impl StepLoop {
             attempt(&mut self.plane, store.reader(), began);
             let chunk = self.plane.ledger().bounds.chunk;
             let evicted = self.plane.wants_evicted_under(began.clock);
-            let evicted = evicted.map(|path| store.reader().evicted_under(path, chunk)).transpose()?;
+            let evicted =
+                evicted.map(|path| store.reader().evicted_under(path, chunk)).transpose()?;
             let commit = self.plane.prepare(&evicted.unwrap_or_default(), began);
             let must_read_head = match freshness {
                 Freshness::Enough => self.plane.needs_head(),
@@ -83,7 +83,12 @@ impl StepLoop {
         Ok(has_won)
     }
 
-    fn check_goes_on(&self, batches: &[AccountBatch], entries: &[Entry], to: Position) -> Result<()> {
+    fn check_goes_on(
+        &self,
+        batches: &[AccountBatch],
+        entries: &[Entry],
+        to: Position,
+    ) -> Result<()> {
         let (from, revisions) = (self.position, entries.iter().map(|entry| entry.header.revision));
         let goes_on = to != from
             && to.head.0 >= from.head.0
@@ -105,7 +110,9 @@ pub(super) fn trace(entry: &Entry) {
     if let Some(write) = &entry.header.write {
         match entry.header.actor {
             // Agents make thousands a second.
-            Actor::Grant(_) => tracing::debug!(revision, action = write.action, "committed a write"),
+            Actor::Grant(_) => {
+                tracing::debug!(revision, action = write.action, "committed a write")
+            }
             _ => tracing::info!(revision, action = write.action, "committed a write"),
         }
     }

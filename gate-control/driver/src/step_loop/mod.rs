@@ -19,9 +19,8 @@ use self::commit::Freshness;
 use self::late_impacts::LateImpacts;
 use self::outputs::{Awaited, Receipts};
 use super::deferred_stops::DeferredStops;
+use super::jobs::{PendingWrite, Read, outcome_unknown, unavailable};
 use super::renewals::Renewals;
-use super::jobs::Read;
-use super::jobs::{PendingWrite, outcome_unknown, unavailable};
 use super::step::{Outcomes, Step};
 use super::traffic::Downlink;
 use super::{Host, Progress, View};
@@ -46,7 +45,12 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(lease: Duration) -> Self {
-        Self { lease, feed_limits: FeedLimits::default(), bounds: Bounds::default(), snapshot_after: 256 }
+        Self {
+            lease,
+            feed_limits: FeedLimits::default(),
+            bounds: Bounds::default(),
+            snapshot_after: 256,
+        }
     }
 }
 
@@ -128,7 +132,12 @@ impl StepLoop {
         // These are committed, whatever has happened since.
         self.answer_unfinished(|_| true);
         outcome?;
-        self.commit(store, Freshness::Enough, || host.now(), |plane, _, now| plane.post_usage(now))?;
+        self.commit(
+            store,
+            Freshness::Enough,
+            || host.now(),
+            |plane, _, now| plane.post_usage(now),
+        )?;
         self.save_snapshot(store, true);
         Ok(ControlFlow::Break(()))
     }
@@ -167,7 +176,9 @@ impl StepLoop {
         self.note_room(store);
         let mut outcomes = Outcomes::default();
         let committed = self.listen(store, host, &mut step).and_then(|freshness| {
-            let attempt = |plane: &mut Plane, store: &dyn Reader, now| outcomes = step.attempt(plane, store, now);
+            let attempt = |plane: &mut Plane, store: &dyn Reader, now| {
+                outcomes = step.attempt(plane, store, now)
+            };
             self.commit(store, freshness, || host.now(), attempt)
         });
         if let Some(reply) = outcomes.change {
@@ -250,7 +261,8 @@ impl StepLoop {
     fn save_snapshot(&mut self, store: &mut dyn Storage, is_last: bool) {
         let (has_room, need) = (self.plane.room == Room::Plenty, store.snapshot_need());
         let ledger = self.plane.ledger_mut();
-        let is_due = is_last || need == SnapshotNeed::Now || ledger.is_snapshot_due(self.snapshot_after);
+        let is_due =
+            is_last || need == SnapshotNeed::Now || ledger.is_snapshot_due(self.snapshot_after);
         match need {
             SnapshotNeed::Never => drop(ledger.take_derived()),
             SnapshotNeed::WhenDue | SnapshotNeed::Now if is_due && has_room => {

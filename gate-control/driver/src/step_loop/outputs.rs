@@ -44,7 +44,10 @@ impl StepLoop {
             Ok((entry, written)) => {
                 let is_new_stop = entry.is_stop() && !written.is_repeat;
                 let id = self.plane.await_gates(&entry, written, write.arrived, now);
-                self.awaited.insert(id, Awaited { written, stop_arrived: is_new_stop.then_some(write.arrived) });
+                self.awaited.insert(
+                    id,
+                    Awaited { written, stop_arrived: is_new_stop.then_some(write.arrived) },
+                );
                 self.waiting.insert(id, (entry, write));
             }
             Err(problem) => write.refuse(problem),
@@ -117,7 +120,11 @@ impl StepLoop {
             if let Some(arrived) = self.awaited.remove(&id).and_then(|it| it.stop_arrived) {
                 let fenced = record.gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
                 let confirmed = (record.gates.len() - fenced) as u64 + record.gates_unlisted;
-                host.note_stop(CompletedStop { confirmed, fenced: fenced as u64, took: now.since(arrived) });
+                host.note_stop(CompletedStop {
+                    confirmed,
+                    fenced: fenced as u64,
+                    took: now.since(arrived),
+                });
             }
             self.answer(id, record);
         }
@@ -139,7 +146,9 @@ impl StepLoop {
         };
         for (id, record) in completed {
             let Some(&Awaited { written, .. }) = self.awaited.get(id) else { continue };
-            if written.is_repeat && let Some(first) = known(&changed, record.revision)? {
+            if written.is_repeat
+                && let Some(first) = known(&changed, record.revision)?
+            {
                 *record = first;
             } else if written.concerns_gates() || self.plane.is_shared() {
                 // Any other says nothing that a lone control plane cannot work out again.

@@ -72,10 +72,16 @@ impl StepLoop {
         self.plane.handle_disconnected(id);
     }
 
-    fn freshness(&mut self, store: &mut dyn Storage, host: &dyn Host, step: &Step) -> Result<Freshness> {
+    fn freshness(
+        &mut self,
+        store: &mut dyn Storage,
+        host: &dyn Host,
+        step: &Step,
+    ) -> Result<Freshness> {
         let is_shared = self.plane.is_shared();
         // A gate that comes from another replica may know more of the log than this one does.
-        let is_behind = step.grown_to > self.position.head.0 || step.batches > self.position.batches;
+        let is_behind =
+            step.grown_to > self.position.head.0 || step.batches > self.position.batches;
         if is_shared && (step.has_hello() || is_behind) {
             self.catch_up(store, || host.now())?;
             return Ok(Freshness::HasReadHead);
@@ -89,7 +95,13 @@ impl StepLoop {
         })
     }
 
-    fn take_traffic(&mut self, now: Now, id: SessionId, traffic: Traffic, resume_check: ResumeCheck) {
+    fn take_traffic(
+        &mut self,
+        now: Now,
+        id: SessionId,
+        traffic: Traffic,
+        resume_check: ResumeCheck,
+    ) {
         match traffic {
             // Dropping its downlink sends the gate on to the next replica.
             Traffic::Hello { .. } if self.is_stopping() && self.plane.is_shared() => {}
@@ -112,7 +124,9 @@ impl StepLoop {
 
 fn check_resume(store: &dyn Reader, head: Head, hello: &wire::Hello) -> Result<ResumeCheck> {
     let revision = hello.position.as_ref().map(|position| position.revision);
-    let Some(revision) = revision.filter(|it| *it <= head.0) else { return Ok(ResumeCheck::Absent) };
+    let Some(revision) = revision.filter(|it| *it <= head.0) else {
+        return Ok(ResumeCheck::Absent);
+    };
     Ok(match store.hash_at(revision)? {
         Some(hash) => ResumeCheck::Hash(hash),
         None if revision < store.start()?.0 => ResumeCheck::Pruned,

@@ -2,32 +2,31 @@
 //!
 //! Rulings and digests are worked out here, so that no agent's input can delay a heartbeat.
 
-use driver::Committed;
 use std::ops::ControlFlow::{self, Break, Continue};
-use state::ledger::{Actor, ApprovalText, Digest, Disposition};
 use std::sync::Arc;
 
 use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::State;
+use driver::Committed;
 use model::api::{
     ActionFacts, ActionOutcome, ApprovalState, Claim, Code, Facts, GrantFacts, NewApproval, Wait,
 };
 use model::limits::BODY_BYTES;
 use model::problem::Result;
 use state::ledger::{
-    Approval, ApprovalAction, ApprovalRequest, Command, Details, GrantId, Ledger, Permission,
-    Principal, RequestText,
+    Actor, Approval, ApprovalAction, ApprovalRequest, ApprovalText, Command, Details, Digest,
+    Disposition, GrantId, Ledger, Permission, Principal, RequestText,
 };
 
 use super::approvals::{advance, advance_then, unreadable};
 use super::caller::Caller;
 use super::http::{Answer, Path, Query};
 use super::policy::{InForce, Policies};
-use crate::workers::Workers;
 use super::{binding, http, rejections};
 use crate::present;
 use crate::present::ShownApproval;
+use crate::workers::Workers;
 
 /// How often a request is ruled on again because the policy changed meanwhile.
 const RULINGS: usize = 3;
@@ -117,14 +116,19 @@ async fn look(
 ) -> Result<ControlFlow<ShownApproval, Context>> {
     let look = move |ledger: &Ledger, principal: Principal| {
         let grant = principal.own_grant()?;
-        let needs_claim = |it: &Approval| it.state.is_claimed() || it.terms.answer == Disposition::Automatic;
+        let needs_claim =
+            |it: &Approval| it.state.is_claimed() || it.terms.answer == Disposition::Automatic;
         let standing = ledger.standing_request(grant, &call.id, call.digest);
         if let Some(standing) = standing.filter(|it| !(call.claims && needs_claim(it))) {
             return Ok(Break(present::approval(ledger, standing)));
         }
         let rejected = ledger.approvals().rejected_in(ledger.family_of(grant));
         let rejected = rejected.map(|it| Arc::clone(&it.text)).collect();
-        Ok(Continue(Context { policy: policies.in_force(ledger), grant: facts_of(ledger, grant), rejected }))
+        Ok(Continue(Context {
+            policy: policies.in_force(ledger),
+            grant: facts_of(ledger, grant),
+            rejected,
+        }))
     };
     caller.read_even_if_stopped(Permission::Act, look).await
 }
@@ -157,7 +161,12 @@ fn facts_of(ledger: &Ledger, grant: GrantId) -> GrantFacts {
     GrantFacts { name: ledger.name_of(grant), owner, purpose, models, labels }
 }
 
-fn rule_on(caller: &Caller, body: &Bytes, digest: Digest, context: Context) -> Result<ApprovalRequest> {
+fn rule_on(
+    caller: &Caller,
+    body: &Bytes,
+    digest: Digest,
+    context: Context,
+) -> Result<ApprovalRequest> {
     let NewApproval { action, process, claim: claims } = http::parse(body)?;
     let Context { policy, grant, rejected } = context;
     let ruling =

@@ -1,11 +1,10 @@
 //! Approvals, for the people who read and decide them.
 
-use driver::Committed;
 use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use driver::View;
+use driver::{Committed, View};
 use model::api::{
     self as types, ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalState, ApprovalStats,
     AwaitDecision, Code, Reassignment, Wait,

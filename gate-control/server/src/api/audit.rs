@@ -1,7 +1,5 @@
 //! The log as an audit trail, and the receipts kept beside it.
 
-use crate::present::Done;
-use crate::trail::Names;
 use std::time::Duration;
 
 use axum::Json;
@@ -20,18 +18,25 @@ use store::{Found, Head, Reader, Sealed, StoreError};
 use super::caller::Caller;
 use super::http::{Answer, MAX_WAIT, Path, Query};
 use crate::present;
+use crate::present::Done;
+use crate::trail::Names;
 
 /// The fields of events that hold a secret's digest, or a digest that is keyed with a secret. With
 /// either, a guess at an adopted key could be tested offline.
 const DIGEST_FIELDS: [&str; 2] = ["digest", "process"];
+const SEARCHES_PER_PAGE: usize = 4;
+const FEW_ENTRIES: usize = 32;
 
 pub(super) async fn receipt(caller: Caller, Path(id): Path<u64>) -> Answer<Json<Receipt>> {
     // Looked at first, since a receipt is handed to the store as its wait ends.
     let waiting = move |view: &View<'_>, _| Ok((view.head.0, view.fleet.unfinished(id)));
     let (head, waiting) = caller.read_view(Permission::ReadFleet, waiting).await?;
-    let (entry, stored) = caller.trail.read(move |store| Ok((store.entry(id)?, store.receipt(id)?))).await?;
+    let (entry, stored) =
+        caller.trail.read(move |store| Ok((store.entry(id)?, store.receipt(id)?))).await?;
     let Some(entry) = entry.filter(|entry| id <= head && entry.header.write.is_some()) else {
-        let message = format!("there is no receipt {id}; a receipt's id is its write's revision in `haltgate audit`");
+        let message = format!(
+            "there is no receipt {id}; a receipt's id is its write's revision in `haltgate audit`"
+        );
         return Err(Code::NotFound.because(message).into());
     };
     let show = move |view: &View<'_>| Ok(present::stored_receipt(view, &entry, stored.or(waiting)));
@@ -82,7 +87,9 @@ async fn verify_page(caller: &Caller, verified: &mut Head, end: Head) -> Result<
         page => page.map(Ok),
     });
     let page = match read.await? {
-        Ok(page) if page.is_empty() => return Ok(Some(format!("revision {} is missing", after + 1))),
+        Ok(page) if page.is_empty() => {
+            return Ok(Some(format!("revision {} is missing", after + 1)));
+        }
         Ok(page) => page,
         Err(problem) => return Ok(Some(problem)),
     };
@@ -96,7 +103,8 @@ async fn verify_page(caller: &Caller, verified: &mut Head, end: Head) -> Result<
         *verified = (sealed.revision, sealed.hash);
     }
     let ends_elsewhere = verified.0 == after || (verified.0 == end.0 && *verified != end);
-    Ok(ends_elsewhere.then(|| "the log does not end where the running control plane left it".into()))
+    Ok(ends_elsewhere
+        .then(|| "the log does not end where the running control plane left it".into()))
 }
 
 async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
@@ -104,15 +112,12 @@ async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
     let key = filter.grant.map(TrailKey::grant).or(filter.kind.map(TrailKey::kind));
     let head = filter.head;
     let read = move |store: &dyn Reader| {
-        let Found { entries, through } = match key {
-            Some(key) => store.find(key, after)?,
-            None => store.read(after).map(|entries| {
-                Found { through: entries.last().map_or(after, |last| last.revision), entries }
-            })?,
-        };
+        let Found { entries, through } = search(store, key, after)?;
         let known = entries.into_iter().filter(|sealed| sealed.revision <= head);
         let opened = known.map(|sealed| Ok((sealed.open()?, sealed)));
-        Ok((opened.collect::<Result<Vec<_>, StoreError>>()?, through, store.start()?.0))
+        let mut opened = opened.collect::<Result<Vec<_>, StoreError>>()?;
+        note_chunks(store, opened.iter_mut().map(|(entry, _)| entry))?;
+        Ok((opened, through, store.start()?.0))
     };
     let (found, through, start) = caller.trail.read(read).await?;
     let named = found.iter().flat_map(|(entry, _)| Names::needed_by(entry));
@@ -120,9 +125,12 @@ async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
     let show = |(entry, sealed): (Entry, Sealed)| {
         let actor = present::actor_named(&entry.header.actor, |id| names.of(id));
         filter.passes(&names, &entry, &actor).then(|| {
-            let mut events = Vec::from_iter(entry.changes.iter().map(|it| describe(&names, &entry, it)));
+            let mut events =
+                Vec::from_iter(entry.changes.iter().map(|it| describe(&names, &entry, it)));
             for event in events.iter_mut().filter_map(Value::as_object_mut) {
-                event.retain(|field, _| filter.sees_digests || !DIGEST_FIELDS.contains(&field.as_str()));
+                event.retain(|field, _| {
+                    filter.sees_digests || !DIGEST_FIELDS.contains(&field.as_str())
+                });
             }
             AuditEntry {
                 revision: sealed.revision,
@@ -141,6 +149,40 @@ async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
     let next = if through > after { through.min(head) } else { head };
     let entries = found.into_iter().filter_map(show).collect();
     Ok(AuditPage { entries, next, head, pruned: start.saturating_sub(after) })
+}
+
+/// The next page. With a key, it goes on a little while it has found few.
+fn search(store: &dyn Reader, key: Option<TrailKey>, after: u64) -> Result<Found, StoreError> {
+    let Some(key) = key else {
+        let entries = store.read(after)?;
+        return Ok(Found { through: entries.last().map_or(after, |last| last.revision), entries });
+    };
+    let mut found = Found { entries: Vec::new(), through: after };
+    for _ in 0..SEARCHES_PER_PAGE {
+        let Found { entries, through } = store.find(key, found.through)?;
+        let has_moved = through > found.through;
+        found.entries.extend(entries);
+        found.through = found.through.max(through);
+        if !has_moved || found.entries.len() >= FEW_ENTRIES {
+            break;
+        }
+    }
+    Ok(found)
+}
+
+/// Gives each chunk of a write that write's reason, which a search by grant would otherwise miss.
+fn note_chunks<'a>(
+    store: &dyn Reader,
+    entries: impl Iterator<Item = &'a mut Entry>,
+) -> Result<(), StoreError> {
+    let mut last = (0, None);
+    for (task, chunk) in entries.filter_map(|entry| Some((entry.continues()?, entry))) {
+        if last.0 != task {
+            last = (task, store.entry(task)?.and_then(|first| first.note));
+        }
+        chunk.note.clone_from(&last.1);
+    }
+    Ok(())
 }
 
 struct Filter<'a> {
@@ -183,11 +225,15 @@ impl<'a> Filter<'a> {
     /// A grant's trail includes the grants below it.
     fn passes(&self, names: &Names, entry: &Entry, actor: &str) -> bool {
         let events = || entry.changes.iter().map(|change| &change.event);
-        let is_under = |top| events().filter_map(Event::grant).any(|id| names.is_within(id, top));
+        let is_under = |top| {
+            events().filter_map(Event::grant).any(|id| names.is_within(id, top))
+                || entry.plan().is_some_and(|plan| plan.top.contains(&top))
+        };
         let is_actor = |wanted| {
             actor == wanted || actor.split_once(':').is_some_and(|(_, name)| name == wanted)
         };
-        let is_routine = |event: &Event| matches!(event, Event::Accounted { .. } | Event::Evicted { .. });
+        let is_routine =
+            |event: &Event| matches!(event, Event::Accounted { .. } | Event::Evicted { .. });
         self.times.contains(&entry.header.at)
             && self.actor.is_none_or(is_actor)
             && self.kind.is_none_or(|kind| events().any(|event| event.kind() == kind))

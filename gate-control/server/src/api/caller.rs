@@ -1,6 +1,5 @@
 //! Who is calling. Every read and write goes through a [`Caller`], which names its permission.
 
-use state::ledger::{EvictedKey, Grant};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +8,6 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use driver::{Committed, Handle, View};
-use crate::trail::Trail;
 use hmac::{Hmac, KeyInit, Mac};
 use model::api::{Code, IDEMPOTENCY_KEY, Problem, Wait};
 use model::limits::{self, Limit};
@@ -17,7 +15,9 @@ use model::problem::{Result, refuse};
 use model::secret;
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
-use state::ledger::{Command, Digest, Idempotency, Ledger, Permission, Principal, Request};
+use state::ledger::{
+    Command, Digest, EvictedKey, Grant, Idempotency, Ledger, Permission, Principal, Request,
+};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::http::{Answer, Refusal};
@@ -25,6 +25,7 @@ use super::{Api, http};
 use crate::metrics::Metrics;
 use crate::present;
 use crate::present::Done;
+use crate::trail::Trail;
 
 /// It holds the caller's secret, so it has no `Debug`.
 #[derive(Clone)]
@@ -232,7 +233,8 @@ impl Attempt {
         let (prefix, wait) = (command.issues(), wait.wait_ms.map(Duration::from_millis));
         let present = |committed: Committed<'_>| (show(&committed), present::done(committed));
         let written = self.caller.driver.write(self.request(command), wait, present).await;
-        let (shown, mut done) = written.map_err(|problem| self.caller.name_supplied_key(problem))?;
+        let (shown, mut done) =
+            written.map_err(|problem| self.caller.name_supplied_key(problem))?;
         self.caller.metrics.note_write(done.receipt.action.clone());
         self.caller.trail.name_evicted(&mut done.receipt, std::mem::take(&mut done.evicted)).await;
         done.receipt.key = prefix.map(|prefix| self.secret(prefix, done.nonce, 0));

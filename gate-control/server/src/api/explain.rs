@@ -1,11 +1,10 @@
 //! Why gates would refuse a key, from the state that they replicate.
 
-use state::ledger::{Entry, EvictedKey, Ledger};
 use axum::Json;
 use axum::body::Body;
 use driver::View;
 use model::api::{Code, Explanation, KeyQuestion, State};
-use state::ledger::{Digest, Grant, Permission};
+use state::ledger::{Digest, Entry, EvictedKey, Grant, Ledger, Permission};
 use state::plane::GateHealth;
 
 use super::caller::Caller;
@@ -36,7 +35,8 @@ pub(super) async fn explain(caller: Caller, body: Body) -> Answer<Json<Explanati
         }
         None => None,
     };
-    let explain = move |view: &View<'_>, _| Ok(explanation(view, &digest, model.as_deref(), stop.as_ref()));
+    let explain =
+        move |view: &View<'_>, _| Ok(explanation(view, &digest, model.as_deref(), stop.as_ref()));
     Ok(Json(caller.read_view(Permission::ReadFleet, explain).await?))
 }
 
@@ -44,7 +44,12 @@ fn dropped(state: State) -> String {
     format!("Its grant has ended and is {}, so gates have dropped it.", state.as_str())
 }
 
-fn explanation(view: &View<'_>, digest: &Digest, model: Option<&str>, stop: Option<&Entry>) -> Explanation {
+fn explanation(
+    view: &View<'_>,
+    digest: &Digest,
+    model: Option<&str>,
+    stop: Option<&Entry>,
+) -> Explanation {
     let ledger = view.ledger;
     let grant = ledger.tree().with_digest(digest).filter(|grant| !grant.is_staged());
     let finding = match grant {

@@ -1,24 +1,22 @@
 //! Creating, reading and changing grants.
 
-use driver::Committed;
-use crate::present::Done;
-use state::ledger::EvictedKey;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use driver::View;
+use driver::{Committed, View};
 use jiff::Timestamp;
 use model::api::{self as types, Action, ActionRequest, CreatedGrant, Preview, Selection, Wait};
 use model::problem::{Code, Result};
-use state::ledger::{Command, Ledger, Permission, Principal, Selector};
+use state::ledger::{Command, EvictedKey, Ledger, Permission, Principal, Selector};
 use state::plane::ReceiptRecord;
 
 use super::backup::Backups;
 use super::caller::{Attempt, Caller};
 use super::http::{Answer, Path, Query, no_such_route, written};
 use crate::present;
+use crate::present::Done;
 
 pub(super) const SELECTABLE: [Action; 4] =
     [Action::Pause, Action::Resume, Action::Revoke, Action::Release];
@@ -33,13 +31,18 @@ pub(super) async fn create(
         let id = entry.changes.first()?.event.grant()?;
         Some(ledger.tree().get(id).map(|grant| present::grant(ledger, grant)).ok_or(id))
     };
-    let (Done { receipt, .. }, grant) = attempt.write_and_show(Command::Create(new), wait, show).await?;
-    let unreadable = || Code::OutcomeUnknown.because("the grant was created, but cannot be read back; repeat the request under the same idempotency key");
+    let (Done { receipt, .. }, grant) =
+        attempt.write_and_show(Command::Create(new), wait, show).await?;
+    let unreadable = || {
+        Code::OutcomeUnknown.because("the grant was created, but cannot be read back; repeat the request under the same idempotency key")
+    };
     let grant = match grant.ok_or_else(unreadable)? {
         Ok(grant) => grant,
         Err(id) => {
             let found = attempt.caller.trail.evicted(vec![EvictedKey::Id(id)]).await;
-            present::evicted_grant(&found.ok().and_then(|mut it| it.pop()).ok_or_else(unreadable)?.grant)
+            present::evicted_grant(
+                &found.ok().and_then(|mut it| it.pop()).ok_or_else(unreadable)?.grant,
+            )
         }
     };
     let created =

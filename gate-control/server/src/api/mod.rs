@@ -21,7 +21,6 @@ mod runs;
 mod scrape;
 mod tokens;
 
-use crate::trail::Trail;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -39,8 +38,9 @@ use self::http::Refusal;
 use self::import::ImportLock;
 use self::policy::Policies;
 use self::scrape::LastScrape;
-use crate::workers::Workers;
 use crate::metrics::Metrics;
+use crate::trail::Trail;
+use crate::workers::Workers;
 
 /// Declares what handlers share. Each takes only the parts that it needs, as `State<Part>`.
 macro_rules! shared {
@@ -71,7 +71,13 @@ shared! {
 }
 
 /// Every route but the gates'. A backup of `store` is built at `scratch`.
-pub fn router(driver: Handle, trail: Trail, metrics: Metrics, store: Location, scratch: PathBuf) -> Router {
+pub fn router(
+    driver: Handle,
+    trail: Trail,
+    metrics: Metrics,
+    store: Location,
+    scratch: PathBuf,
+) -> Router {
     openapi::router(routes::all())
         .route("/healthz", get(health::alive))
         .route("/readyz", get(health::ready))

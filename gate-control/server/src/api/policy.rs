@@ -17,9 +17,9 @@ use state::ledger::{Command, Ledger, Permission, PolicyVersion, RulesChange};
 use super::approvals::unreadable;
 use super::caller::{Attempt, Caller};
 use super::http::{Answer, Query};
-use crate::workers::Workers;
 use super::{binding, http};
 use crate::present;
+use crate::workers::Workers;
 
 /// Keeps the policy in force compiled.
 #[derive(Clone, Debug, Default)]

@@ -20,9 +20,9 @@ use state::ledger::{Approval, ApprovalAction, ApprovalId, Ledger, Permission};
 use super::approvals::advance;
 use super::caller::Caller;
 use super::http::{Answer, Path, Query};
-use crate::workers::Workers;
 use super::{binding, http};
 use crate::present::ShownApproval;
+use crate::workers::Workers;
 
 pub(super) async fn save(
     State(workers): State<Workers>,

@@ -1,15 +1,14 @@
 //! Which entries of the log are events, and what a receiver is told. It is never told arguments.
 
 use driver::Handle;
-use crate::trail::{Names, Trail};
-use state::ledger::{GrantId, Header};
 use jiff::{SignedDuration, Timestamp};
 use model::problem::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use state::ledger::{self, ApprovalStep, Command, Entry, Ledger};
+use state::ledger::{self, ApprovalStep, Command, Entry, GrantId, Header, Ledger};
 
 use crate::present;
+use crate::trail::{Names, Trail};
 
 const WORTH_SENDING_FOR: SignedDuration = SignedDuration::from_hours(72);
 const STOP: &str = "stop.committed";
@@ -75,7 +74,11 @@ pub(super) async fn page(driver: &Handle, trail: &Trail, after: Option<Cursor>) 
 }
 
 /// With the index of the change behind each.
-fn describe(ledger: &Ledger, names: &Names, entry: &Entry) -> impl Iterator<Item = (usize, &'static str, Value)> {
+fn describe(
+    ledger: &Ledger,
+    names: &Names,
+    entry: &Entry,
+) -> impl Iterator<Item = (usize, &'static str, Value)> {
     let approvals = entry.changes.iter().enumerate().filter_map(|(index, change)| {
         let ledger::Event::Approval { approval, step, .. } = &change.event else { return None };
         let kind = match step {

@@ -6,7 +6,6 @@
 mod endpoint;
 mod events;
 
-use crate::trail::Trail;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,6 +21,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 pub(crate) use self::endpoint::Endpoint;
 use self::events::{Cursor, Event};
 use crate::metrics::{Delivery, Metrics};
+use crate::trail::Trail;
 
 /// Of each kind. Past it, later stops wait in the log, and older approvals' events are dropped.
 const BACKLOG: usize = 10_000;

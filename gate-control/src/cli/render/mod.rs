@@ -82,7 +82,9 @@ pub(super) fn preview(preview: &Preview) -> String {
 
 fn unlisted_gates(receipt: &Receipt) -> Option<String> {
     match receipt.gates_unlisted {
-        _ if receipt.gates_unknown => Some("not recorded, since the control plane stopped".to_owned()),
+        _ if receipt.gates_unknown => {
+            Some("not recorded, since the control plane stopped".to_owned())
+        }
         0 => receipt.gates.is_empty().then(|| "none enrolled".to_owned()),
         more => Some(format!("{} confirmed and cut nothing, besides these", number(more))),
     }

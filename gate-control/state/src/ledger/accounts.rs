@@ -4,11 +4,10 @@
 //! the tree, so a repeated report changes nothing.
 
 use gate_protocol::MAX_ACCOUNT_MODELS;
-use super::{AccountBatch, ModelUsage, Reading, Tokens, UsageKey};
 use jiff::Timestamp;
 
 use super::grant::Usage;
-use super::{GateId, GrantId, Ledger, RowKey};
+use super::{AccountBatch, GateId, GrantId, Ledger, ModelUsage, Reading, RowKey, Tokens, UsageKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gate {
@@ -144,7 +143,12 @@ impl Ledger {
     }
 
     /// Numbers the readings that were applied since the entry with the revision `after`.
-    pub(crate) fn seal_batch(&mut self, after: u64, at: Timestamp, readings: Vec<Reading>) -> AccountBatch {
+    pub(crate) fn seal_batch(
+        &mut self,
+        after: u64,
+        at: Timestamp,
+        readings: Vec<Reading>,
+    ) -> AccountBatch {
         self.meta.batches += 1;
         AccountBatch { number: self.meta.batches, after, at, readings }
     }
@@ -229,7 +233,9 @@ impl Ledger {
     /// Drops the account, and leaves its totals in the tree.
     fn close_account(&mut self, gate: GateId, grant: GrantId, settled: bool) {
         let standing = self.gate(gate).map(|gate| gate.standing);
-        let Some((standing, &Reading { account, .. })) = standing.zip(self.accounts.get(&(grant, gate))) else {
+        let Some((standing, &Reading { account, .. })) =
+            standing.zip(self.accounts.get(&(grant, gate)))
+        else {
             return;
         };
         let mut left = account.usage(Standing::Lost);

@@ -1,8 +1,7 @@
 //! Events become state. Nothing here can fail or refuse, so a replay always reaches the same state.
 
-use super::TaskAction;
 use super::grant::{Ending, Grant, Stage, Usage};
-use super::{Change, Entry, Event, GrantId, Header, Ledger, RowKey, Standing, Token};
+use super::{Change, Entry, Event, GrantId, Header, Ledger, RowKey, Standing, TaskAction, Token};
 
 const RECENT_STOPS: usize = 100;
 
@@ -134,15 +133,19 @@ impl Ledger {
             Event::Resumed { grant } => self.amend(revision, grant, |it| it.paused = false),
             Event::Revoked { grant } => self.end(revision, cause, grant, Ending::Revoked),
             Event::Completed { grant } => self.end(revision, cause, grant, Ending::Completed),
-            Event::Rotated { grant, digest, keep_permits } => self.stop(revision, cause, grant, |it| {
-                it.digest = digest;
-                it.generation = it.generation.saturating_add((!keep_permits).into());
-            }),
+            Event::Rotated { grant, digest, keep_permits } => {
+                self.stop(revision, cause, grant, |it| {
+                    it.digest = digest;
+                    it.generation = it.generation.saturating_add((!keep_permits).into());
+                })
+            }
             Event::Expired { grant } => self.stop(revision, cause, grant, |it| it.expired = true),
             Event::Extended { grant, expires_at } => {
                 self.amend(revision, grant, |it| (it.expires_at, it.expired) = (expires_at, false));
             }
-            Event::ReviewDue { grant } => self.stop(revision, cause, grant, |it| it.review_due = true),
+            Event::ReviewDue { grant } => {
+                self.stop(revision, cause, grant, |it| it.review_due = true)
+            }
             Event::Renewed { grant, review } => {
                 self.amend(revision, grant, |it| (it.review, it.review_due) = (review, false));
             }
@@ -158,7 +161,9 @@ impl Ledger {
             Event::Evicted { ref grants } => self.apply_eviction(revision, grants),
 
             Event::TaskBegun { ref plan } => self.begin_task(header, plan),
-            Event::TaskAdvanced { task, done, is_last } => self.advance_task(revision, task, done, is_last),
+            Event::TaskAdvanced { task, done, is_last } => {
+                self.advance_task(revision, task, done, is_last)
+            }
 
             Event::ImportAccepted { .. } => self.meta.import_accepted = true,
             Event::ImportPublished { grants } => {

@@ -127,6 +127,12 @@ impl Ledger {
         if target.stage == Stage::Erased {
             refuse!(Conflict, "{} is erased, so it has no owner", target.name());
         }
+        if self.loaded.iter().any(|it| it.grant.id == target.id) {
+            refuse!(Conflict, "{} has ended and left memory, so its owner is final", target.name());
+        }
+        if self.is_being_transferred(target.id) {
+            refuse!(Busy, "a transfer in this tree is under way; try again when it has finished");
+        }
         let details = Details { owner: text::field("the owner", owner)?, ..Details::default() };
         let moved = self
             .tree

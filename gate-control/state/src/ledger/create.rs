@@ -1,11 +1,11 @@
 //! Decides whether a grant may be created. A child is never wider than its ancestors.
 
-use super::apply::Cause;
 use jiff::Timestamp;
 use model::api::{Code, ImportRow, NewGrant, Problem, State};
 use model::problem::{Result, refuse};
 use model::{limits, text, time};
 
+use super::apply::Cause;
 use super::{
     Change, Details, Digest, Entry, Event, Grant, GrantId, Ledger, Permission, Principal, Review,
     Text,
@@ -47,7 +47,9 @@ impl Ledger {
         let (parent, name) = self.place(principal, new, staged)?;
         let owner = match (&new.owner, parent) {
             (Some(owner), _) => text::field("the owner", owner)?,
-            (None, Some(parent)) => parent.details.owner.clone(),
+            (None, Some(parent)) => {
+                self.pending_owner(parent.id).unwrap_or(parent).details.owner.clone()
+            }
             (None, None) => refuse!(Invalid, "a grant needs an owner; say who answers for it"),
         };
         let details = Details {

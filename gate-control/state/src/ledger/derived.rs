@@ -56,6 +56,7 @@ impl Ledger {
             // Above a grant that is listed already, so are the rest.
             _ = [grant].into_iter().chain(above).all(|id| keys.insert(TrailKey::grant(id)));
         }
+        keys.extend(entry.plan().iter().flat_map(|plan| &plan.top).copied().map(TrailKey::grant));
         self.derived.index.extend(keys.into_iter().map(|key| (key, entry.header.revision)));
     }
 }

@@ -4,12 +4,14 @@
 //! it can be erased without breaking the hash chain.
 
 use std::sync::Arc;
-use super::{TaskAction, TaskPlan};
+
 use jiff::{SignedDuration, Timestamp};
 use model::api::{Case, Labels, Role};
 use model::ruling::Language;
 
-use super::{Account, ApprovalId, ApprovalStep, ApprovalText, Digest, GateId, GrantId};
+use super::{
+    Account, ApprovalId, ApprovalStep, ApprovalText, Digest, GateId, GrantId, TaskAction, TaskPlan,
+};
 
 /// One atomic step of the log.
 #[derive(Clone, Debug)]

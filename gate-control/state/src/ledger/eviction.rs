@@ -93,11 +93,7 @@ impl Ledger {
     }
 
     /// Evicts what [`Self::evictable`] gave, and returns it as it is to be stored.
-    pub fn evict(
-        &mut self,
-        at: Timestamp,
-        chosen: Vec<GrantId>,
-    ) -> (Entry, Vec<EvictedGrant>) {
+    pub fn evict(&mut self, at: Timestamp, chosen: Vec<GrantId>) -> (Entry, Vec<EvictedGrant>) {
         let evicted = Vec::from_iter(chosen.iter().filter_map(|&id| {
             let mut grant = self.tree.get(id)?.clone();
             grant.ending = self.tree.ancestors(id).find_map(|it| it.ending);
@@ -135,6 +131,7 @@ impl Ledger {
             self.remove_grant(id);
         }
         self.meta.evicted_at = revision;
+        self.tail.changes += grants.len();
     }
 
     /// Returns whether the grant is chosen, which takes all that is below it.

@@ -69,7 +69,8 @@ pub fn assert_same(one: &Ledger, other: &Ledger) {
 pub fn ask(grant: &str, tool: &str, call_id: &str) -> Request {
     let fingerprints = [Digest::of(tool); 2];
     let (json, call_id) = ("{}".into(), call_id.into());
-    let asking = ApprovalRequest { claims: false,
+    let asking = ApprovalRequest {
+        claims: false,
         text: RequestText { tool: tool.into(), call_id, json, fingerprints, ..Default::default() },
         digest: Digest::of(tool),
         process: None,

@@ -1,11 +1,10 @@
 //! One grant's own state. What it inherits is worked out from its ancestors.
 
-use super::Event;
 use gate_protocol::restriction;
 use jiff::Timestamp;
 use model::api::State;
 
-use super::{Details, Digest, GrantId, Review};
+use super::{Details, Digest, Event, GrantId, Review};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {

@@ -160,7 +160,9 @@ impl KeptWrites {
             && own >= times * TOKEN_IDEMPOTENCY_KEYS.max
             && self.surplus(Pool::Tokens, now).is_none()
         {
-            return Err(TOKEN_IDEMPOTENCY_KEYS.reached("the number of idempotency keys that are kept"));
+            return Err(
+                TOKEN_IDEMPOTENCY_KEYS.reached("the number of idempotency keys that are kept")
+            );
         }
         Ok(())
     }
@@ -289,7 +291,9 @@ mod tests {
         }
 
         let refusal = run(&mut ledger, &keyed(1, create("d", None))).unwrap_err();
-        assert!(refusal.code == Code::Busy && refusal.message.contains(TOKEN_IDEMPOTENCY_KEYS.name));
+        assert!(
+            refusal.code == Code::Busy && refusal.message.contains(TOKEN_IDEMPOTENCY_KEYS.name)
+        );
         run(&mut ledger, &keyed(2, act("b", Action::Pause, ActionRequest::default()))).unwrap();
         assert!(ledger.earlier_write(Some(key(2))).unwrap().is_some());
     }

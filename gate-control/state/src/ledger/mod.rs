@@ -25,13 +25,12 @@ mod tasks;
 mod tests;
 mod tree;
 
-use model::limits;
-use self::snapshot::Tail;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
 use model::api::State;
 pub use model::ids::{ApprovalId, Digest, GateId, GrantId};
+use model::limits;
 
 pub use self::access::{Permission, Principal, Token};
 pub use self::accounts::{Account, Gate, Standing};
@@ -51,6 +50,7 @@ pub use self::idempotency::Stamp;
 use self::rules::Rules;
 pub use self::rules::{PolicyVersion, RulesChange};
 pub use self::selector::Selector;
+use self::snapshot::Tail;
 pub use self::snapshot::{Row, RowKey, Snapshot};
 pub use self::tasks::{Task, TaskAction, TaskPlan};
 use self::tree::Tree;
@@ -183,7 +183,9 @@ impl Ledger {
     pub(crate) fn due_before(&self, request: &Request, now: Timestamp) -> Vec<Change> {
         let named = match &request.command {
             Command::Act { name, .. } => Some(name.as_str()),
-            Command::Create(new) => new.name.rsplit_once('/').map(|it| it.0).or(new.parent.as_deref()),
+            Command::Create(new) => {
+                new.name.rsplit_once('/').map(|it| it.0).or(new.parent.as_deref())
+            }
             _ => None,
         };
         let own = self.tree.with_digest(&request.credential);

@@ -1,21 +1,22 @@
 //! The ledger as rows. A snapshot rewrites only the rows that changed since the last, so it is
 //! quick however large the ledger is, and a start replays only the log's tail.
 
-use super::{Derived, Reading, Task, Tree, Usage};
 use std::collections::HashMap;
 use std::fmt;
 
 use model::api::Case;
 
 use super::{
-    Account, Approval, ApprovalId, ClaimsPage, Details, Gate, GateId, Grant, GrantId, Idempotency,
-    Ledger, Meta, PolicyVersion, Stage, Stamp, Token,
+    Account, Approval, ApprovalId, ClaimsPage, Derived, Details, Gate, GateId, Grant, GrantId,
+    Idempotency, Ledger, Meta, PolicyVersion, Reading, Stage, Stamp, Task, Token, Tree, Usage,
 };
 
 /// Replaying an event takes about as long as this many readings.
 const READINGS_PER_CHANGE: usize = 16;
 /// Writing a row, likewise.
 const READINGS_PER_ROW: usize = 8;
+/// Events can dirty rows faster than that, so a snapshot waits for only so many times its events.
+const MOST_PUT_OFF: usize = 16;
 
 /// What has changed since the last snapshot.
 #[derive(Debug, Default)]
@@ -114,7 +115,7 @@ impl Ledger {
             .chain(self.tokens.keys().cloned().map(RowKey::Token))
             .chain(self.gates.keys().copied().map(RowKey::Gate))
             .chain(self.accounts.keys().map(|&(grant, gate)| RowKey::Account(gate, grant)))
-.chain(self.tasks.keys().copied().map(RowKey::Task))
+            .chain(self.tasks.keys().copied().map(RowKey::Task))
             .chain(self.writes.revisions().map(RowKey::Write))
             .chain(self.approvals.iter().map(|approval| RowKey::Approval(approval.id)))
             .chain(self.claimed.pages().map(RowKey::Claims))
@@ -139,10 +140,11 @@ impl Ledger {
     }
 
     /// Whether a start would replay that many events, or their worth in readings, and a snapshot would
-    /// cost less than that. So busy accounts are written seldom, however many entries go by.
+    /// cost less than that. So busy accounts are written seldom.
     pub fn is_snapshot_due(&self, changes: usize) -> bool {
         let replay = self.tail.changes * READINGS_PER_CHANGE + self.tail.readings;
         replay >= (changes * READINGS_PER_CHANGE).max(self.dirty.len() * READINGS_PER_ROW)
+            || self.tail.changes >= MOST_PUT_OFF * changes
     }
 
     /// Takes all that has changed since the last call, or the rows that the ledger was made from.
@@ -230,7 +232,9 @@ impl Ledger {
             RowKey::Grant(id) => Row::Grant(Box::new(self.tree.get(id)?.clone())),
             RowKey::Token(name) => Row::Token(self.tokens.get(&name)?.clone()),
             RowKey::Gate(id) => Row::Gate(self.gates.get(&id)?.clone()),
-            RowKey::Account(gate, grant) => Row::Reading(self.accounts.get(&(grant, gate))?.clone()),
+            RowKey::Account(gate, grant) => {
+                Row::Reading(self.accounts.get(&(grant, gate))?.clone())
+            }
             RowKey::Usage(id) => Row::Usage(id, self.tree.get(id)?.usage),
             RowKey::Task(revision) => Row::Task(self.tasks.get(&revision)?.clone()),
             RowKey::Write(revision) => self.writes.row(revision)?,

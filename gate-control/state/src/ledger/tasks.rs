@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::{
     Actor, Change, Details, Entry, Event, EvictedGrant, Grant, GrantId, Header, Ledger, RowKey,
-    Stage, Text,
+    Stage, Text, Usage,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,15 +77,35 @@ impl Ledger {
         self.tasks.contains_key(&revision)
     }
 
-    /// Stops go first, and otherwise the oldest.
+    /// Stops go first, then what requests may be waiting for, and otherwise the oldest.
     pub fn next_task(&self) -> Option<&Task> {
-        self.tasks.values().min_by_key(|task| !task.plan.action.is_stop())
+        self.tasks
+            .values()
+            .min_by_key(|task| (!task.plan.action.is_stop(), task.plan.action != TaskAction::Meter))
     }
 
     /// Whether gates have yet to be told that this grant's budgets have come or gone.
     pub(crate) fn is_metering(&self, grant: GrantId) -> bool {
         let plans = self.tasks.values().filter(|it| it.plan.action == TaskAction::Meter);
         plans.filter_map(|it| it.plan.top.last()).any(|top| self.tree.is_within(grant, *top))
+    }
+
+    /// The grant whose owner a transfer that is under way has yet to give to this one.
+    pub(super) fn pending_owner(&self, grant: GrantId) -> Option<&Grant> {
+        let has_it = |task: &&Task| task.plan.grants[task.done..].binary_search(&grant).is_ok();
+        self.tree.get(*self.transfers().find(has_it)?.plan.top.last()?)
+    }
+
+    /// Whether a transfer is under way at, above or below that grant.
+    pub(super) fn is_being_transferred(&self, grant: GrantId) -> bool {
+        self.transfers().any(|task| {
+            let top = &task.plan.top;
+            top.contains(&grant) || top.last().is_some_and(|top| self.tree.is_within(grant, *top))
+        })
+    }
+
+    fn transfers(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.values().filter(|task| task.plan.action == TaskAction::Transfer)
     }
 
     /// The changes of a write as its entry is to hold them: whole, or else as a task. `top` is the
@@ -156,6 +176,7 @@ impl Ledger {
         if plan.action == TaskAction::Meter {
             for &grant in plan.grants.get(before..done).unwrap_or_default() {
                 self.touch(revision, grant, |_| {});
+                self.tail.changes += 1;
             }
             if let Some(&top) = plan.top.last().filter(|_| is_last) {
                 self.touch(revision, top, |it| it.metered_at = revision);
@@ -184,8 +205,11 @@ impl Ledger {
             TaskAction::Pause | TaskAction::Revoke => depth(),
             // Gates keep no orphans.
             TaskAction::Archive | TaskAction::Erase => usize::MAX - depth(),
-            // Nothing is lent until the end, so those that are in use are told last.
-            TaskAction::Meter => self.tree.get(id).is_some_and(|it| it.usage.spent > 0).into(),
+            // Nothing is lent meanwhile. So those in use hear last of a budget, and first of its end.
+            TaskAction::Meter => {
+                let is_in_use = self.tree.get(id).is_some_and(|it| it.usage != Usage::default());
+                (is_in_use != self.tree.is_metered(id)).into()
+            }
             TaskAction::Resume | TaskAction::Release | TaskAction::Transfer => 0,
         }
     }

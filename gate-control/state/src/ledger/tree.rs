@@ -1,9 +1,9 @@
 //! The grants and their indexes. Every edit passes through here, so the indexes cannot drift.
 
-use gate_protocol::MAX_DEPTH;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
+use gate_protocol::MAX_DEPTH;
 use jiff::Timestamp;
 
 use super::grant::{Grant, Stage, Usage};
@@ -285,7 +285,8 @@ impl Marks {
 fn count_live(grants: &mut [Grant]) {
     let find = |id| grants.binary_search_by_key(&id, |it| it.id).ok();
     // For each that passes its count up, the parent's place.
-    let up = Vec::from_iter(grants.iter().map(|it| find(it.parent.filter(|_| it.ending.is_none())?)));
+    let up =
+        Vec::from_iter(grants.iter().map(|it| find(it.parent.filter(|_| it.ending.is_none())?)));
     grants.iter_mut().for_each(|grant| grant.live_below = 0);
     for first in &up {
         for above in std::iter::successors(*first, |at| up[*at]).take(MAX_DEPTH) {

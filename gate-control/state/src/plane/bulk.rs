@@ -91,7 +91,8 @@ impl Plane {
         self.pace.chunk_at == 0
             || self.roster.iter().all(|(gate, tracked)| {
                 let session = self.session_ids.get(gate).and_then(|id| self.sessions.get(id));
-                let alive_at = session.map_or(tracked.since, |it| it.progress_at.max(tracked.since));
+                let alive_at =
+                    session.map_or(tracked.since, |it| it.progress_at.max(tracked.since));
                 tracked.confirmed >= Some(self.pace.chunk_at)
                     || now.since(alive_at) >= self.lease
                     || !self.ledger.is_enrolled(*gate)

@@ -9,10 +9,10 @@ use std::time::Duration;
 use gate_protocol::wire::{self, down};
 
 use super::frame::{Frame, Grants};
-use super::session::Session;
-use super::{Now, Output, Plane};
 use super::renewal::nanos;
+use super::session::Session;
 use super::tombstones::Tombstones;
+use super::{Now, Output, Plane};
 use crate::ledger::{Digest, Grant, GrantId, Ledger};
 
 /// A gate that asks for tokens may wait this much longer.

@@ -1,12 +1,11 @@
 //! Takes an import through its steps: rows are staged, then all published or all discarded.
 
-use crate::ledger::EvictedGrant;
 use gate_protocol::Instant;
 use model::api::ImportRow;
 use model::problem::{Result, refuse};
 
 use super::{Now, Plane, Written};
-use crate::ledger::{Digest, Entry, Event, Request};
+use crate::ledger::{Digest, Entry, Event, EvictedGrant, Request};
 
 /// The most grants that one step of an import handles, so that it delays no heartbeat or stop.
 pub const IMPORT_STEP: usize = 50;
@@ -40,7 +39,8 @@ impl Plane {
             refuse!(Unavailable, "another import is under way; try again when it has finished");
         }
         self.importer = Importer::Caller;
-        let (entry, problem) = self.with_evicted(evicted, |ledger| ledger.stage(credential, rows, now.wall))?;
+        let (entry, problem) =
+            self.with_evicted(evicted, |ledger| ledger.stage(credential, rows, now.wall))?;
         self.log(entry);
         problem.map_or(Ok(()), Err)
     }

@@ -3,19 +3,18 @@
 //! A loan is debited from every budgeted ancestor, and is in the store before its gate hears of it.
 //! Only a gate's own report frees it again. So no crash, loss or repeat can lend a token twice.
 
-use gate_protocol::{MAX_ACCOUNT_MODELS, MAX_MODEL_BYTES};
-use model::secret;
-use super::Now;
-use crate::ledger::{AccountBatch, ModelUsage, Reading, Tokens};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gate_protocol::Instant;
 use gate_protocol::wire::{self, Recall};
+use gate_protocol::{Instant, MAX_ACCOUNT_MODELS, MAX_MODEL_BYTES};
+use model::secret;
 use serde::{Deserialize, Serialize};
 
-use super::{Dismissal, Plane};
-use crate::ledger::{Account, Entry, Event, GateId, Grant, GrantId};
+use super::{Dismissal, Now, Plane};
+use crate::ledger::{
+    Account, AccountBatch, Entry, Event, GateId, Grant, GrantId, ModelUsage, Reading, Tokens,
+};
 
 /// How long another replica's waiter keeps its place here. That replica repeats it several times.
 const PEER_WAITER_LIFETIME: Duration = Duration::from_millis(500);
@@ -106,7 +105,8 @@ impl Plane {
         reported: wire::Account,
         names_models: bool,
     ) -> Result<(), Dismissal> {
-        let wire::Account { grant, lent, returned, spent, unmetered, need, want, models } = reported;
+        let wire::Account { grant, lent, returned, spent, unmetered, need, want, models } =
+            reported;
         let (grant, key) = (GrantId(grant), (gate, GrantId(grant)));
         if !self.ledger.tree().get(grant).is_some_and(Grant::is_current) {
             return Ok(());
@@ -116,16 +116,24 @@ impl Plane {
         if lent > before.lent || after.returned.saturating_add(after.spent) > before.lent {
             return Err(Dismissal::Violation("it accounted for more than it was lent"));
         }
-        if models.len() > MAX_ACCOUNT_MODELS || models.iter().any(|it| it.model.len() > MAX_MODEL_BYTES) {
+        if models.len() > MAX_ACCOUNT_MODELS
+            || models.iter().any(|it| it.model.len() > MAX_MODEL_BYTES)
+        {
             return Err(Dismissal::Violation("it named too many models, or too long a one"));
         }
-        if (after != before || !models.is_empty()) && self.ledger.gate(gate).is_some() {
+        // Even if it is no news: a snapshot can have its totals before any batch has its models.
+        if after != Account::default() && self.ledger.gate(gate).is_some() {
             let usage = |wire::ModelUsage { model, prompt, output }| ModelUsage {
                 model: secret::redact(model),
                 tokens: Tokens { prompt, output },
             };
             let reading = match names_models {
-                true => Reading { gate, grant, account: after, models: models.into_iter().map(usage).collect() },
+                true => Reading {
+                    gate,
+                    grant,
+                    account: after,
+                    models: models.into_iter().map(usage).collect(),
+                },
                 false => Reading::unnamed(gate, grant, after),
             };
             self.take_reading(before, reading);
@@ -147,7 +155,8 @@ impl Plane {
 
     /// When loans or returns that are gathering fall due.
     pub(super) fn next_loans_at(&self) -> Option<Instant> {
-        (self.usage.has_urgent() || self.lending.has_new_request).then_some(self.lending.gathers_until)
+        (self.usage.has_urgent() || self.lending.has_new_request)
+            .then_some(self.lending.gathers_until)
     }
 
     /// Answers the requests in order. One that must wait holds up those behind it on the same budget.
@@ -161,7 +170,9 @@ impl Plane {
             return;
         }
         self.lending.has_new_request = false;
-        self.lending.requests.retain(|_, request| request.lapses_at.is_none_or(|at| now.clock < at));
+        self.lending
+            .requests
+            .retain(|_, request| request.lapses_at.is_none_or(|at| now.clock < at));
         let confirmed = if self.lending.requests.is_empty() { 0 } else { self.confirmed_by_all() };
         let mut requests =
             Vec::from_iter(self.lending.requests.iter().map(|(key, request)| (*key, *request)));

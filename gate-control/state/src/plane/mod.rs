@@ -24,7 +24,6 @@ mod tombstones;
 mod usage;
 mod waits;
 
-use crate::ledger::{Commit, EvictedGrant, GrantId, Reading};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -33,6 +32,7 @@ use jiff::Timestamp;
 use model::problem::{Result, refuse};
 use model::time::millis;
 
+use self::bulk::Pace;
 pub use self::feed::FeedLimits;
 pub use self::frame::Frame;
 pub use self::import::IMPORT_STEP;
@@ -40,19 +40,21 @@ use self::import::Importer;
 use self::lending::Lending;
 pub use self::peers::Notice;
 use self::peers::Peers;
-use self::bulk::Pace;
 pub use self::receipts::ReceiptRecord;
 pub use self::renewal::{LeaseTerms, Renewable};
-use self::tombstones::Tombstones;
-use self::waits::{Settled, Wait};
-pub use self::waits::WaitId;
 use self::roster::TrackedGate;
 use self::session::Session;
 pub use self::session::{Dismissal, ResumeCheck, SessionId};
 use self::sharing::BeforeAttempt;
 pub use self::status::{GateHealth, GateStatus};
+use self::tombstones::Tombstones;
 use self::usage::UnpostedUsage;
-use crate::ledger::{Change, Decision, Digest, Entry, Event, GateId, Ledger, Request};
+pub use self::waits::WaitId;
+use self::waits::{Settled, Wait};
+use crate::ledger::{
+    Change, Commit, Decision, Digest, Entry, Event, EvictedGrant, GateId, GrantId, Ledger, Reading,
+    Request,
+};
 
 /// Housekeeping runs at least this often.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -113,6 +115,8 @@ pub struct Plane {
     lease: Duration,
     /// This replica's own, until its start is logged.
     starting: Option<Duration>,
+    /// The head once it was. Each later write of this replica waits for the gates here.
+    started_at: u64,
     feed_limits: FeedLimits,
     pub room: Room,
     /// Whether the store has much to save that it cannot take yet.
@@ -170,6 +174,7 @@ impl Plane {
             readings: Vec::new(),
             lease,
             starting: Some(lease),
+            started_at: u64::MAX,
             feed_limits,
             room: Room::Plenty,
             is_store_behind: false,
@@ -282,6 +287,7 @@ impl Plane {
     /// The store holds these entries, and this is its hash. `now` must have been read since.
     pub fn committed(&mut self, entries: &[Entry], hash: Digest, now: Instant) {
         (self.hash, self.starting, self.before_attempt) = (hash, None, None);
+        self.started_at = self.started_at.min(self.ledger.revision());
         self.ledger.end_attempt();
         self.usage.committed();
         self.discount_stall(now);
@@ -318,9 +324,14 @@ impl Plane {
     }
 
     /// Has `decide` see those grants as this step has left them, and stores what it changes.
-    fn with_evicted<T>(&mut self, found: &[EvictedGrant], decide: impl FnOnce(&mut Ledger) -> T) -> T {
+    fn with_evicted<T>(
+        &mut self,
+        found: &[EvictedGrant],
+        decide: impl FnOnce(&mut Ledger) -> T,
+    ) -> T {
         let latest = found.iter().map(|stored| {
-            let rewritten = self.journal.rewritten.iter().rfind(|it| it.grant.id == stored.grant.id);
+            let rewritten =
+                self.journal.rewritten.iter().rfind(|it| it.grant.id == stored.grant.id);
             rewritten.unwrap_or(stored).clone()
         });
         let (outcome, changed) = self.ledger.with_evicted(&Vec::from_iter(latest), decide);

@@ -77,7 +77,11 @@ impl ReceiptRecord {
         let all = gates.len();
         if all > LISTED_GATES {
             let slowest = gates.iter().max_by_key(|it| it.latency_us).map(|it| it.id.clone());
-            gates.retain(|it| it.outcome != Outcome::Confirmed || it.cut > Some(0) || slowest.as_ref() == Some(&it.id));
+            gates.retain(|it| {
+                it.outcome != Outcome::Confirmed
+                    || it.cut > Some(0)
+                    || slowest.as_ref() == Some(&it.id)
+            });
         }
         self.gates = gates;
         self.gates.sort_by(|one, other| one.gate.cmp(&other.gate));

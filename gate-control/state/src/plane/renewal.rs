@@ -79,9 +79,12 @@ impl Plane {
         }
     }
 
-    /// What a lease must carry while that is being appended. `None` if it has a stop which no one hold
-    /// covers, so that no lease may be granted.
+    /// What a lease must carry while that is being appended. `None` if a stop is under way which no
+    /// one hold covers, so that no lease may be granted.
     pub fn holds_for(&self, commit: &Commit) -> Option<Vec<wire::Hold>> {
+        if self.ledger.next_task().is_some_and(|task| task.plan.action.is_stop()) {
+            return None;
+        }
         let stops = commit.entries.iter().filter(|entry| stops_gates(entry));
         stops.map(|entry| self.hold_for(entry)).collect()
     }

@@ -1,9 +1,7 @@
 //! Which gates may hold a lease. A gate is in the log before its first, and stays there until its
 //! last has certainly run out.
 
-use super::TICK;
-use std::collections::BTreeSet;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gate_protocol::Instant;
@@ -11,7 +9,7 @@ use jiff::SignedDuration;
 
 use super::leases::Leases;
 use super::peers::UnsentImpacts;
-use super::{Dismissal, Now, Plane};
+use super::{Dismissal, Now, Plane, TICK};
 use crate::ledger::{Entry, Event, Gate, GateId, Standing};
 
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_SILENCE_LIMIT`.
@@ -134,7 +132,8 @@ impl Plane {
         match *event {
             Event::GateEnrolled { gate, .. } => {
                 let tracked = self.roster.entry(gate).or_default();
-                (tracked.since, tracked.enrolled_at, tracked.own_lease_until) = (now, revision, None);
+                (tracked.since, tracked.enrolled_at, tracked.own_lease_until) =
+                    (now, revision, None);
                 tracked.begin_stream(fence);
                 if is_shared {
                     tracked.leases.grant_unseen();
@@ -189,7 +188,8 @@ impl Plane {
 
     /// The gate's next step towards leaving the roster, if one is due.
     fn departure(&self, gate: &Gate, now: Now) -> Option<Event> {
-        let &TrackedGate { since, is_closing, own_lease_until, ref leases, .. } = self.roster.get(&gate.id)?;
+        let &TrackedGate { since, is_closing, own_lease_until, ref leases, .. } =
+            self.roster.get(&gate.id)?;
         let is_asking = || {
             let session = self.session_ids.get(&gate.id).and_then(|id| self.sessions.get(id));
             session.is_some_and(|it| it.heartbeat.is_some() && !it.behind)
@@ -203,7 +203,9 @@ impl Plane {
                 Some(Event::GateStruckOff { gate: gate.id })
             }
             // Other replicas cannot see that, and each of their writes would wait a lease for it.
-            Standing::Enrolled if own_lease_until.is_some_and(|at| now.clock >= at) && !is_asking() => {
+            Standing::Enrolled
+                if own_lease_until.is_some_and(|at| now.clock >= at) && !is_asking() =>
+            {
                 Some(Event::GateLapsed { gate: gate.id })
             }
             Standing::StruckOff if now.clock >= self.fence(since) => {

@@ -140,8 +140,9 @@ impl Plane {
                 return Some((id, Dismissal::Unauthorized(message.to_owned())));
             }
             let told_to = session.sent.max(session.skips_archived_to);
-            (now.since(session.progress_at) >= self.silence_limit() || !self.tombstones.reach(told_to))
-                .then_some((id, Dismissal::Silent))
+            (now.since(session.progress_at) >= self.silence_limit()
+                || !self.tombstones.reach(told_to))
+            .then_some((id, Dismissal::Silent))
         });
         for (id, dismissal) in unfit.collect::<Vec<_>>() {
             self.dismiss(id, dismissal);
@@ -263,7 +264,9 @@ impl Plane {
                 }
             }
             Some(up::Kind::Report(wire::Report { accounts, impacts })) => {
-                accounts.into_iter().try_for_each(|it| self.take_account(gate, it, names_models))?;
+                accounts
+                    .into_iter()
+                    .try_for_each(|it| self.take_account(gate, it, names_models))?;
                 impacts.into_iter().for_each(|impact| self.take_impact(gate, impact));
             }
             Some(up::Kind::Goodbye(_)) => {

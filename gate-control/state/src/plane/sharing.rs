@@ -4,16 +4,15 @@
 //! replica's entries are followed, and the step runs again. So every entry is decided on the whole
 //! log before it: budgets are exact and timers fire once, however many replicas there are.
 
-use super::bulk::Pace;
-use crate::ledger::AccountBatch;
 use gate_protocol::Instant;
 use model::time::millis;
 
+use super::bulk::Pace;
 use super::import::Importer;
 use super::lending::Lending;
 use super::usage::Schedule;
 use super::{Now, Plane};
-use crate::ledger::{Digest, Entry, Event};
+use crate::ledger::{AccountBatch, Digest, Entry, Event};
 
 /// All that an attempt can change, the ledger aside.
 #[derive(Debug)]
@@ -49,7 +48,13 @@ impl Plane {
 
     /// Undoes any attempt, and applies what other replicas have appended. `now` must have been read
     /// after those entries were.
-    pub fn follow(&mut self, batches: &[AccountBatch], entries: &[Entry], hash: Digest, now: Instant) {
+    pub fn follow(
+        &mut self,
+        batches: &[AccountBatch],
+        entries: &[Entry],
+        hash: Digest,
+        now: Instant,
+    ) {
         if let Some(BeforeAttempt { awaited, lending, schedule, importer, pace }) =
             self.before_attempt.take()
         {

@@ -84,7 +84,9 @@ impl Plane {
     /// These commands build on usage or close accounts, so the store must have that first.
     pub(super) fn post_usage_before(&mut self, command: &Command, now: Now) {
         if let Command::Act {
-            action: Action::SetBudget | Action::Archive | Action::Erase, name, ..
+            action: Action::SetBudget | Action::Archive | Action::Erase,
+            name,
+            ..
         } = command
             && let Some(top) = self.ledger.tree().find(name).map(|grant| grant.id)
         {
@@ -112,7 +114,8 @@ impl Plane {
     pub(super) fn post_round(&mut self, now: Now) {
         let UnpostedUsage { readings, schedule } = &mut self.usage;
         if schedule.round.is_none() && now.clock.since(schedule.round_began_at) >= USAGE_PERIOD {
-            (schedule.round, schedule.round_began_at) = (Some((GrantId::MIN, GateId::MIN)), now.clock);
+            (schedule.round, schedule.round_began_at) =
+                (Some((GrantId::MIN, GateId::MIN)), now.clock);
         }
         let Some(first) = schedule.round else { return };
         let mut rest = readings.range(first..).map(|(key, _)| *key);

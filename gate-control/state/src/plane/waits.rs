@@ -102,7 +102,7 @@ impl Plane {
     pub fn is_binding(&self, entry: &Entry) -> bool {
         let (revision, meta) = (entry.header.revision, self.ledger.meta());
         let last = entry.plan().map_or(revision, |_| meta.task_ended_at);
-        let was_awaited_here = !self.is_shared() && revision > meta.started_at;
+        let was_awaited_here = !self.is_shared() && revision > self.started_at;
         !self.ledger.is_under_way(revision) && (was_awaited_here || last <= self.settled.revision)
     }
 
@@ -187,7 +187,8 @@ impl Plane {
         for gate in self.ledger.leaseholders() {
             let (name, id, outcome) = (gate.name.clone(), gate.id.to_string(), Outcome::Pending);
             let (latency_us, cut, open) = Default::default();
-            wait.gates.insert(gate.id, GateOutcome { gate: name, id, outcome, latency_us, cut, open });
+            wait.gates
+                .insert(gate.id, GateOutcome { gate: name, id, outcome, latency_us, cut, open });
             wait.pending.insert(gate.id);
             if let Some(tracked) = self.roster.get(&gate.id)
                 && tracked.confirmed >= Some(through)

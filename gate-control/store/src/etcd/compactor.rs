@@ -315,6 +315,6 @@ impl Compactor {
             all.extend(evicted::listed_in(&format::decode_entries(&bytes)?)?);
             Ok(revision < through)
         })?;
-        evicted::forget_delegated(&self.kv, &all, guard)
+        evicted::forget_delegated(&self.kv, &all, through, guard)
     }
 }

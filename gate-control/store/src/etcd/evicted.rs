@@ -143,10 +143,18 @@ pub(super) fn erase(kv: &ChunkedKv, ids: &[GrantId]) -> Result<()> {
     edit(kv, ids, |row| Row { evicted: erased(row.evicted), ..row })
 }
 
-/// Deletes those that an agent delegated. Says whether the guard held.
-pub(super) fn forget_delegated(kv: &ChunkedKv, ids: &[GrantId], guard: &[Compare]) -> Result<bool> {
+/// Deletes those that an agent delegated, unless an entry after `through` has changed them, whose text
+/// an erasure must still reach. Says whether the guard held.
+pub(super) fn forget_delegated(
+    kv: &ChunkedKv,
+    ids: &[GrantId],
+    through: u64,
+    guard: &[Compare],
+) -> Result<bool> {
     for ids in ids.chunks(TXN_OPS) {
-        let rows = read(kv, ids, 0)?.into_iter().filter(|(row, _)| row.evicted.grant.delegated);
+        let rows = read(kv, ids, 0)?
+            .into_iter()
+            .filter(|(row, _)| row.evicted.grant.delegated && row.revision <= through);
         let deletes = Vec::from_iter(rows.map(|(row, _)| {
             let all = row.leads(&kv.keys).chain([kv.keys.evicted_row(row.evicted.grant.id)]);
             TxnOp::txn(Txn::new().and_then(Vec::from_iter(all.map(delete))))

@@ -1,10 +1,11 @@
 //! The early push. A hold covers just what its stop names, and ends only once the gate has that
 //! stop, or the stop can never be committed. Healing waits until every hold has ended.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use gate_core::protocol::wire;
 use jiff::Timestamp;
 use state::ledger::GrantId;
-use std::collections::{BTreeMap, BTreeSet};
 
 use super::model::is_within;
 use super::{Attempt, GRANTS, Oracle};
@@ -38,13 +39,16 @@ impl Oracle {
     pub(crate) fn judge_lease_behind(&self, state: usize, holds: &[wire::Hold]) {
         let held = |hold: &wire::Hold| hold.grant.map(|id| self.grant_ids.get(&GrantId(id)));
         let is_held = |grant| {
-            holds.iter().any(|it| held(it).is_none_or(|top| top.is_some_and(|top| is_within(grant, *top))))
+            holds
+                .iter()
+                .any(|it| held(it).is_none_or(|top| top.is_some_and(|top| is_within(grant, *top))))
         };
         for (before, after) in self.history[state..].iter().zip(&self.history[state + 1..]) {
             let Some(order) = after.order else { continue };
             let is_stop = (0..GRANTS.len()).map(Some).chain([None]).any(|it| order.stops(it));
             for (key, &(grant, _)) in self.keys.iter().filter(|_| is_stop) {
-                let is_stopped = self.admits_in(&before.state, *key) && !self.admits_in(&after.state, *key);
+                let is_stopped =
+                    self.admits_in(&before.state, *key) && !self.admits_in(&after.state, *key);
                 assert!(!is_stopped || is_held(grant), "a lease overtook the hold for {order:?}");
             }
         }

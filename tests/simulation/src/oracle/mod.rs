@@ -11,12 +11,10 @@ mod receipts;
 mod spending;
 mod tasks;
 
-use self::tasks::Task;
-use driver::LONGEST_STALL;
-use super::world::SECOND;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use driver::LONGEST_STALL;
 use gate_core::Reason;
 use jiff::Timestamp;
 use state::ledger::{Entry, Event, GateId, GrantId};
@@ -26,7 +24,8 @@ use self::model::State;
 pub(super) use self::model::{GRANTS, GrantChange, Key, Order, SPARE, Version, owner};
 pub(super) use self::receipts::GateKnowledge;
 use self::spending::Tally;
-use super::world::Micros;
+use self::tasks::Task;
+use super::world::{Micros, SECOND};
 
 #[derive(Default)]
 pub(super) struct Oracle {
@@ -110,7 +109,13 @@ pub(super) struct Holder {
 
 impl Oracle {
     pub(super) fn new() -> Self {
-        let first = HistoryEntry { state: State::default(), binds_at: 0, revision: 0, order: None, target: None };
+        let first = HistoryEntry {
+            state: State::default(),
+            binds_at: 0,
+            revision: 0,
+            order: None,
+            target: None,
+        };
         Self { history: vec![first], ..Self::default() }
     }
 
@@ -211,7 +216,10 @@ impl Oracle {
                     for index in Vec::from_iter(grants.iter().map(|id| self.grant_ids[id])) {
                         let has_ended = |level: usize| state.grants[level].unwrap().has_ended;
                         assert!(model::line(index).any(has_ended), "grant {index} is live");
-                        state.edit(|it| it == index, |it| (it.is_archived, it.is_evicted) = (true, true));
+                        state.edit(
+                            |it| it == index,
+                            |it| (it.is_archived, it.is_evicted) = (true, true),
+                        );
                         self.forget_unmetered(|it| it == index);
                     }
                     is_new = true;
@@ -303,7 +311,9 @@ impl Oracle {
                     || since.any(|it| it.is_overdue(holder.grant, self.latest_wall(gate)))
             }
             Reason::Syncing => holder.has_ticket,
-            Reason::Refilling | Reason::Exhausted => since.any(|it| it.is_metered(holder.grant) || it.is_settling(holder.grant)),
+            Reason::Refilling | Reason::Exhausted => {
+                since.any(|it| it.is_metered(holder.grant) || it.is_settling(holder.grant))
+            }
             Reason::Internal | Reason::Forked | Reason::OutOfScope => false,
             _ => since.any(|state| !state.allows(holder.grant, holder.era, None)),
         };

@@ -1,8 +1,9 @@
 //! Counts every token that was allowed, and holds budgets and the ledger's accounts to that count.
 
 use std::collections::BTreeMap;
-use state::ledger::GrantId;
+
 use model::api;
+use state::ledger::GrantId;
 
 use super::model::{is_within, line};
 use super::{Holder, Oracle};
@@ -82,7 +83,8 @@ impl Oracle {
     /// `usage` is the store's, by grant. It counts no token twice, and misses none that `is_exact`.
     pub(crate) fn check_usage(&self, top: usize, usage: &BTreeMap<GrantId, u64>, is_exact: bool) {
         let below = usage.iter().filter(|(id, _)| is_within(self.grant_ids[*id], top));
-        let (counted, truth) = (below.map(|(_, tokens)| tokens).sum::<u64>(), self.ever_spent_under(top));
+        let (counted, truth) =
+            (below.map(|(_, tokens)| tokens).sum::<u64>(), self.ever_spent_under(top));
         let is_right = if is_exact { counted == truth } else { counted <= truth };
         assert!(is_right || !self.clones.is_empty(), "grant {top} used {truth}, not {counted}");
     }

@@ -17,7 +17,12 @@ pub(super) struct Task {
 
 impl Oracle {
     /// Returns whether the order's own entry does anything.
-    pub(super) fn begin_task(&mut self, revision: u64, attempt: Attempt, state: &mut State) -> bool {
+    pub(super) fn begin_task(
+        &mut self,
+        revision: u64,
+        attempt: Attempt,
+        state: &mut State,
+    ) -> bool {
         let is_named = |&index: &usize| {
             state.grants[index].is_some_and(|grant| match attempt.order {
                 Order::PauseOwnerOf(other) => owner(index) == owner(other) && !grant.is_archived,

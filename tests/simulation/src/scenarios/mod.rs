@@ -189,8 +189,7 @@ fn a_second_stop_does_not_claim_that_nothing_is_open() {
 fn a_repeat_after_a_crash_does_not_claim_that_nothing_was_cut() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     sim.admit(0, TEAM);
-    let crash =
-        PlannedInjection { site: Site::Receipts, skips: 0, injection: Injection::Crash };
+    let crash = PlannedInjection { site: Site::Receipts, skips: 0, injection: Injection::Crash };
     sim.world().servers[0].injections.push(crash);
     // The gate is back, and has said what it cut, before there is a receipt to note it on.
     sim.world().operator.retry_after = LEASE;

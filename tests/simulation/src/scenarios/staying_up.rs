@@ -102,7 +102,8 @@ fn a_write_in_chunks_is_finished_after_a_crash_at_any_of_them() {
     for (servers, skips) in [1, 2].into_iter().flat_map(|it| [(it, 0), (it, 1), (it, 2)]) {
         let mut sim = Simulation::bounded(servers, Bounds { chunk: 1, ..Bounds::default() });
         let requests = [AGENT, SIBLING].map(|grant| sim.admit(0, grant));
-        let crash = PlannedInjection { site: Site::AfterAppend, skips, injection: Injection::Crash };
+        let crash =
+            PlannedInjection { site: Site::AfterAppend, skips, injection: Injection::Crash };
         sim.world().servers.iter_mut().for_each(|server| server.injections.push(crash));
         assert_eq!(sim.order(Order::PauseOwnerOf(AGENT)).grants_affected, 2);
         for request in requests {
@@ -187,7 +188,9 @@ impl Simulation {
         let stall = PlannedInjection { site, skips: 0, injection: Injection::Stall(time) };
         self.world().servers[0].injections.push(stall);
         let id = self.world().give(order);
-        self.wait_for("the stall", |sim| sim.world().servers[0].injections.is_empty().then_some(()));
+        self.wait_for("the stall", |sim| {
+            sim.world().servers[0].injections.is_empty().then_some(())
+        });
         id
     }
 

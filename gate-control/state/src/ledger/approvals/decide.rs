@@ -73,7 +73,12 @@ impl Ledger {
     }
 
     /// The request that already answers for this very call.
-    pub fn standing_request(&self, grant: GrantId, call: &str, digest: Digest) -> Option<&Approval> {
+    pub fn standing_request(
+        &self,
+        grant: GrantId,
+        call: &str,
+        digest: Digest,
+    ) -> Option<&Approval> {
         let latest = self.approvals.calls(grant, call).next()?;
         let has_lapsed = matches!(latest.state, ApprovalState::Void | ApprovalState::Expired);
         (latest.terms.digest == digest && !has_lapsed).then_some(latest)
@@ -144,7 +149,8 @@ impl Ledger {
             _ => {}
         }
 
-        let ApprovalRequest { mut text, digest, process, ruling, policy_version, claims } = asking.clone();
+        let ApprovalRequest { mut text, digest, process, ruling, policy_version, claims } =
+            asking.clone();
         let bytes = text.json.len() as u64;
         let answer = if let Some(rejection) = rejection {
             (text.why, text.rule) = ("a person has rejected this action already".to_owned(), None);
