@@ -103,6 +103,15 @@ def bearer(grant):
     return {"Authorization": f"Bearer {grant.key}"}
 
 
+def chat_scope(grant):
+    headers = [(b"x-api-key", grant.key.encode())]
+    return {"type": "http", "method": "POST", "path": CHAT, "headers": headers}
+
+
+async def whole_body():
+    return {"type": "http.request", "body": b"{}"}
+
+
 def code(response):
     return response.status_code, response.json()["error"]["code"]
 
@@ -329,6 +338,56 @@ async def test_a_write_is_checked_even_if_nothing_wakes_the_loop(
         rest = await rest_of(chunks)
     assert "secret" not in rest
     assert last_event(rest) == ("event: error", "revoked")
+
+
+async def test_a_request_that_is_never_refused_runs_in_the_servers_task_alone(plane, gate):
+    tasks, written = [], []
+
+    async def app(scope, receive, send):
+        await receive()
+        await send({"type": "http.response.start", "status": 200})
+        for more in (True, True, False):
+            await send({"type": "http.response.body", "body": b".", "more_body": more})
+        tasks.append((asyncio.current_task(), asyncio.all_tasks()))
+
+    async def note(message):
+        written.append(message)
+
+    before = asyncio.all_tasks()
+    await asgi.Middleware(app, gate, model="m")(chat_scope(plane.grant()), whole_body, note)
+    assert (tasks, len(written)) == ([(asyncio.current_task(), before)], 4)
+
+
+@pytest.mark.parametrize("listens", [False, True])
+async def test_a_stop_leaves_the_servers_task_uncancelled_and_the_servers_own_cancel_goes_on(
+    plane, gate, listens
+):
+    working, written = asyncio.Event(), []
+
+    async def app(scope, receive, send):
+        working.set()
+        await (receive() if listens else asyncio.Event().wait())
+
+    async def note(message):
+        written.append(message)
+
+    async def serve(grant):
+        middleware = asgi.Middleware(app, gate, model="m")
+        await middleware(chat_scope(grant), asyncio.Event().wait, note)
+        return asyncio.current_task().cancelling()
+
+    grant = plane.grant()
+    stopped = asyncio.create_task(serve(grant))
+    await working.wait()
+    grant.act("revoke")
+    assert (await stopped, written[0]["status"]) == (0, 403)
+
+    working.clear()
+    cancelled = asyncio.create_task(serve(plane.grant()))
+    await working.wait()
+    cancelled.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await cancelled
 
 
 async def test_a_request_with_no_output_yet_gets_its_status(plane, client, engine):

@@ -1,21 +1,26 @@
 """One admitted request, from its first byte to its last. No write passes without an Allow.
 
 Under a budget, no output of a model passes until the app has charged the permit or handed it on.
+
+Every token passes here. So the app runs in the server's own task, an allowed write is the server's
+own coroutine, and a request gets tasks only once the gate has refused it.
 """
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from haltgate._errors import Denied
 from haltgate._native import Permit
 from haltgate.asgi._inbound import Inbound
-from haltgate.asgi._outbound import Outbound
+from haltgate.asgi._interruptible import Interruptible
+from haltgate.asgi._outbound import CutOff, Outbound
 from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._routes import route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
+from haltgate.asgi._watcher import Watcher
 
 SCOPE_KEY = "haltgate.exchange"
 #: How long an app that listens for a disconnect has to clean up, before it is cancelled.
@@ -52,41 +57,48 @@ class Exchange:
         self._rejection: asyncio.Future[Rejection] = asyncio.get_running_loop().create_future()
         self._pending_head: Message | None = None
         self._error_page: Message | None = None
+        #: Whether the answer has begun, and there is no rejection.
+        self._is_answering = False
+        self._work = Interruptible()
+        self._watching: asyncio.Task[None] | None = None
+        self._aborting: asyncio.Task[None] | None = None
 
     def reject(self, rejection: Rejection) -> None:
         """Ends the request now. The first rejection is the one that the client sees."""
         if not self._rejection.done():
             self._rejection.set_result(rejection)
+            self._is_answering = False
+            if self._work.is_running and not self._outbound.is_complete:
+                self._aborting = asyncio.create_task(self._abort(rejection))
 
-    async def run(self, app: App) -> None:
-        work = asyncio.create_task(self._serve(app))
-        watch = asyncio.create_task(self._watch())
-        with self.permit, _cancelling(work, watch, asyncio.create_task(self._inbound.read_ahead())):
-            endings: list[asyncio.Future[Any]] = [work, watch, self._rejection]
-            while not any(ending.done() for ending in endings):
-                await asyncio.wait(endings, timeout=KEEP_ALIVE_S, return_when="FIRST_COMPLETED")
-                if not self._rejection.done() and self.permit.check().held:
-                    with contextlib.suppress(OSError):
-                        await self._outbound.keep_alive()
-            if watch.done() and not self._rejection.done():
-                _log.error("cannot watch a request's permit", exc_info=watch.exception())
-                self.reject(Rejection.refusing("internal"))
-            if self._rejection.done() and not self._outbound.is_complete:
-                await self._abort(work)
-            else:
-                await work
+    async def run(self, app: App, watcher: Watcher) -> None:
+        on_refusal = self._start_watching
+        watcher.permits[on_refusal] = self.permit
+        try:
+            with self._work:
+                await self._serve(app)
+            if self._aborting:
+                await self._aborting
+        finally:
+            del watcher.permits[on_refusal]
+            self.permit.close()
+            for task in filter(None, (self._watching, self._aborting)):
+                task.cancel()
 
-    async def _abort(self, work: "asyncio.Task[None]") -> None:
+    async def _abort(self, rejection: Rejection) -> None:
         self.permit.close()
         # Frameworks stop their own tasks on a disconnect, but may orphan them when cancelled.
         listening = self._inbound.disconnect()
-        cancel = asyncio.get_running_loop().call_later(
-            CLEANUP_TIMEOUT_S if listening else 0, work.cancel
+        asyncio.get_running_loop().call_later(
+            CLEANUP_TIMEOUT_S if listening else 0, self._work.interrupt
         )
-        with contextlib.suppress(OSError):
-            await self._outbound.end(self._rejection.result())
-        await asyncio.wait([work])
-        cancel.cancel()
+        try:
+            with contextlib.suppress(OSError):
+                await self._outbound.end(rejection)
+        except CutOff:
+            # The client learns of it only when the server does.
+            self._work.interrupt()
+            raise
 
     async def _serve(self, app: App) -> None:
         try:
@@ -104,11 +116,32 @@ class Exchange:
                 with contextlib.suppress(OSError):
                     await self._write(self._error_page)
 
-    async def _watch(self) -> None:
-        verdict = await self.permit.ended()
-        self.reject(Rejection.refusing(verdict.reason or "internal"))
+    def _start_watching(self) -> None:
+        if self._watching is None and self._work.is_running:
+            self._watching = asyncio.create_task(self._watch())
 
-    async def _send(self, message: Message) -> None:
+    async def _watch(self) -> None:
+        """From the first refusal on: keeps a held stream alive, and ends the request in time."""
+        ended = asyncio.create_task(self.permit.ended())
+        with _cancelling(ended, asyncio.create_task(self._inbound.read_ahead())):
+            reason = None
+            try:
+                while not (await asyncio.wait([ended], timeout=KEEP_ALIVE_S))[0]:
+                    if not self._rejection.done() and self.permit.check().held:
+                        with contextlib.suppress(OSError):
+                            await self._outbound.keep_alive()
+                reason = ended.result().reason
+            except Exception:
+                _log.exception("cannot watch a request's permit")
+            self.reject(Rejection.refusing(reason or "internal"))
+
+    def _send(self, message: Message) -> Awaitable[None]:
+        permit = self.permit
+        if self._is_answering and permit.check() and not (self._runs_model and permit.needs_charge):
+            return self._outbound.write(message)
+        return self._send_when_releasable(message)
+
+    async def _send_when_releasable(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             # Kept until there is a body, so that an early refusal still gets its own status.
             self._pending_head = message
@@ -128,6 +161,7 @@ class Exchange:
             start, self._pending_head = self._pending_head, None
             await self._outbound.write(start)
         await self._until_releasable(message)
+        self._is_answering = True
         await self._outbound.write(message)
 
     async def _until_releasable(self, message: Message) -> None:
@@ -150,6 +184,7 @@ class Exchange:
             elif self._inbound.disconnected.done():
                 break
             else:
+                self._start_watching()
                 ready = asyncio.create_task(self.permit.wait_async())
                 events: list[asyncio.Future[Any]] = [
                     ready,

@@ -1,10 +1,11 @@
-"""Reads a message ahead of the app, to notice a client that leaves while its output is held."""
+"""What a client sends. It is read ahead only under a hold, to notice a client that leaves."""
 
 import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+from haltgate.asgi._interruptible import Interruptible
 from haltgate.asgi._types import Message, Receive, Scope
 
 _log = logging.getLogger("haltgate")
@@ -20,29 +21,21 @@ class Inbound:
         self._receive = receive
         self._disconnect_type = f"{scope['type']}.disconnect"
         self._messages: deque[Message] = deque()
+        self._reading = Interruptible()
         self._changed = asyncio.Event()
         self._listeners = 0
         #: Resolves to the last message, once the client has left or been sent away.
         self.disconnected: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
 
     async def read_ahead(self) -> None:
-        try:
-            while (message := await self._receive())["type"] != self._disconnect_type:
-                self._messages.append(message)
-                self._notify()
-                more_may_come = message.get("more_body") or message["type"] != "http.request"
-                while self._messages and (more_may_come or len(self._messages) > 1):
-                    await self._changed.wait()
-            self._set_disconnected(message)
-        except Exception:
-            _log.debug("cannot read from the client", exc_info=True)
-            self.disconnect()
+        while not self.disconnected.done():
+            await (self._changed.wait() if self._is_far_enough_ahead() else self._read())
 
     async def receive(self) -> Message:
         self._listeners += 1
         try:
             while not (self._messages or self.disconnected.done()):
-                await self._changed.wait()
+                await (self._changed.wait() if self._reading.is_running else self._read())
             if self._messages:
                 try:
                     await self._allowed()
@@ -60,7 +53,28 @@ class Inbound:
         """Tells the app that the client has gone, and returns whether it was listening."""
         self._messages.clear()
         self._set_disconnected({"type": self._disconnect_type, "code": 1008})
+        self._reading.interrupt()
         return self._listeners > 0
+
+    async def _read(self) -> None:
+        try:
+            with self._reading:
+                message = await self._receive()
+                if message["type"] == self._disconnect_type:
+                    self._set_disconnected(message)
+                elif not self.disconnected.done():
+                    self._messages.append(message)
+        except Exception:
+            _log.debug("cannot read from the client", exc_info=True)
+            self.disconnect()
+        finally:
+            self._notify()
+
+    def _is_far_enough_ahead(self) -> bool:
+        """After a whole body only a disconnect can come, so that is read on."""
+        if self._reading.is_running or len(self._messages) > 1:
+            return True
+        return any(it.get("more_body") or it["type"] != "http.request" for it in self._messages)
 
     def _set_disconnected(self, message: Message) -> None:
         if not self.disconnected.done():

@@ -14,6 +14,7 @@ from haltgate.asgi._exchange import Exchange, permit_of
 from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._routes import INFERENCE_ROUTES, KEYED_ROUTES, OPEN_ROUTES, Routes, route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
+from haltgate.asgi._watcher import Watchers
 
 _log = logging.getLogger("haltgate")
 
@@ -47,6 +48,7 @@ class Middleware:
         self._admin_key = (admin_key or "").strip().encode()
         self._max_body_bytes = max_body_bytes
         self._owners = _stored.Owners()
+        self._watchers = Watchers()
         self._gate: Gate | None = None
         self._starting: asyncio.Task[Gate] | None = None
 
@@ -93,6 +95,7 @@ class Middleware:
         for_grants = route in self._inference or route in self._keyed
         if not for_grants and self._admin_key and hmac.compare_digest(key, self._admin_key):
             return await self.app(scope, receive, send)
+        watcher = self._watchers.of(gate)
         try:
             permit = gate.admit_ignoring_scope(key)
         except Denied as denied:
@@ -101,7 +104,7 @@ class Middleware:
             permit.close()
             raise Rejected(Rejection.refusing("out_of_scope", "No grant opens this route."))
         exchange = Exchange(permit, scope, receive, send, runs_model=route in self._inference)
-        return await exchange.run(self._serve)
+        return await exchange.run(self._serve, watcher)
 
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -113,9 +116,11 @@ class Middleware:
             return
 
         async def close_at_shutdown(message: Message) -> None:
-            if message["type"].startswith("lifespan.shutdown") and gate is not self._given_gate:
-                self._gate = None
-                await asyncio.to_thread(gate.close)
+            if message["type"].startswith("lifespan.shutdown"):
+                if gate is not self._given_gate:
+                    self._gate = None
+                    await asyncio.to_thread(gate.close)
+                self._watchers.close()
             await send(message)
 
         await self.app(scope, receive, close_at_shutdown)

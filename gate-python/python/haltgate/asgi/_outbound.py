@@ -1,6 +1,7 @@
 """How far a response has got, which decides how it can still be ended."""
 
 import enum
+from collections.abc import Awaitable
 
 from haltgate._errors import HaltgateError
 from haltgate.asgi._rejection import Rejection
@@ -26,7 +27,8 @@ class Outbound:
         self._scope = scope
         self._send = send
         self._stage = _Stage.UNANSWERED
-        self._between_events = True
+        #: The last part of the body that was not empty.
+        self._last_part = _EVENT_ENDS[0]
         self._expects_trailers = False
         self._has_failed = False
 
@@ -47,24 +49,14 @@ class Outbound:
         body = bytes(message.get("body", b""))
         return bool(body) and not (takes_event and _is_keep_alive(body))
 
-    async def write(self, message: Message) -> None:
-        kind = message["type"]
-        if kind.endswith("http.response.start"):
-            self._has_failed = _is_failure(message)
-            self._stage = _Stage.EVENT_STREAM if _is_event_stream(message) else _Stage.OTHER_BODY
-            self._expects_trailers = message.get("trailers", False)
-        elif kind.endswith("http.response.body"):
-            if body := message.get("body"):
-                self._between_events = bytes(body[-4:]).endswith(_EVENT_ENDS)
-            if not message.get("more_body"):
-                self._stage = _Stage.OTHER_BODY if self._expects_trailers else _Stage.COMPLETE
-        elif kind == "websocket.accept":
-            self._stage = _Stage.WEBSOCKET
-        elif kind in ("websocket.close", "http.response.pathsend") or (
-            kind == "http.response.trailers" and not message.get("more_trailers")
-        ):
-            self._stage = _Stage.COMPLETE
-        await self._send(message)
+    def write(self, message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.body" and message.get("more_body"):
+            if part := message.get("body"):
+                # Any other kind of buffer may be written over.
+                self._last_part = part if type(part) is bytes else bytes(part[-4:])
+        else:
+            self._advance(message)
+        return self._send(message)
 
     async def keep_alive(self) -> None:
         """Writes a comment to an event stream, so that no proxy takes a pause for a dead peer."""
@@ -81,6 +73,25 @@ class Outbound:
             await rejection.end_websocket(self._send)
         elif stage is _Stage.OTHER_BODY:
             raise CutOff(f"the response was cut off ({rejection.code})")
+
+    def _advance(self, message: Message) -> None:
+        kind = message["type"]
+        if kind.endswith("http.response.start"):
+            self._has_failed = _is_failure(message)
+            self._stage = _Stage.EVENT_STREAM if _is_event_stream(message) else _Stage.OTHER_BODY
+            self._expects_trailers = message.get("trailers", False)
+        elif kind.endswith("http.response.body") and not message.get("more_body"):
+            self._stage = _Stage.OTHER_BODY if self._expects_trailers else _Stage.COMPLETE
+        elif kind == "websocket.accept":
+            self._stage = _Stage.WEBSOCKET
+        elif kind in ("websocket.close", "http.response.pathsend") or (
+            kind == "http.response.trailers" and not message.get("more_trailers")
+        ):
+            self._stage = _Stage.COMPLETE
+
+    @property
+    def _between_events(self) -> bool:
+        return self._last_part.endswith(_EVENT_ENDS)
 
     @property
     def _takes_event(self) -> bool:
