@@ -40,6 +40,7 @@ limits! {
     /// An import's file, and its request.
     IMPORT_BYTES "import_bytes" = 128 << 20;
     IMPORT_ROWS "import_rows" = 250_000;
+    TRACE_ROWS "trace_rows" = 4_000_000;
     /// One row of an import or a trace. A grant that is created alone has as much room.
     IMPORT_ROW_BYTES "import_row_bytes" = 64 << 10;
     /// The models and labels of all its rows. Each takes far more memory than its text.

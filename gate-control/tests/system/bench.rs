@@ -87,11 +87,29 @@ fn trace_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn public_traces_read_as_they_are_published() {
+    let clean = trace::parse(TRACE.as_bytes()).unwrap();
+    let mooncake = r#"{"timestamp": 1000, "input_length": 1200, "output_length": 3, "hash_ids": [0, 1]}
+        {"timestamp": 1050, "input_length": 7, "output_length": 2, "hash_ids": []}"#;
+    let bailian = r#"{"chat_id": 1, "timestamp": 1.0, "input_length": 1200, "output_length": 3}
+        {"chat_id": 2, "timestamp": 1.05, "input_length": 7, "output_length": 2, "type": "text"}"#;
+    let burst_gpt = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n\
+                     5,small,1200,3,1203,API log\n5.05,small,7,2,9,API log\n";
+    let vidur = "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,1200,3\n0.05,7,2\n";
+    for published in [mooncake, bailian, burst_gpt, vidur] {
+        assert_eq!(trace::parse(published.as_bytes()).unwrap(), clean, "{published}");
+    }
+}
+
+#[test]
 fn bad_trace_is_refused_with_its_cause() {
     for (text, cause) in [
         (TRACE.replace(",7,", ",many,"), "row 3"),
         (TRACE.replace("output_tokens", "cost"), "no header"),
         (TRACE.lines().take(1).collect(), "no requests"),
+        // Nothing says what it counts.
+        (r#"{"timestamp": 5, "prompt_tokens": 1, "output_tokens": 1}"#.to_owned(), "\"seconds\""),
+        (r#"{"timestamp": 5, "input_length": 1}"#.to_owned(), "row 1: it needs"),
     ] {
         let problem = trace::parse(text.as_bytes()).unwrap_err();
         assert!(problem.message.contains(cause), "{problem}");

@@ -30,7 +30,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<ImportRow>, Problem> {
     IMPORT_BYTES.check("the file", bytes.len())?;
     let text = decode(bytes)?;
     let mut rows = Rows::default();
-    if text.trim_start().trim_start_matches('[').trim_start().starts_with('{') {
+    if json_lines::is_json(&text) {
         json_lines::parse(&text, &mut rows)?;
     } else if !text.trim().is_empty() {
         table::parse(&text, &mut rows)?;

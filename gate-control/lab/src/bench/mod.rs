@@ -68,7 +68,10 @@ pub fn run(
 ) -> io::Result<Findings> {
     let mut rig = Rig::start(&options.program, access, options.layout)?;
     if let Some(trace) = &options.trace {
-        rig.gates.replay(trace, &grants.create_metered()?.key)?;
+        // A public trace can span months, and the gates need only what falls within this run.
+        let planned = Duration::from_secs(options.stops as u64) / options.rate;
+        let played = trace.partition_point(|request| request.arrival <= 4 * planned + TIMEOUT);
+        rig.gates.replay(&trace[..played], &grants.create_metered()?.key)?;
     }
     let period = Duration::from_secs(1) / options.rate;
     let round = ROUND.min(options.rate as usize);

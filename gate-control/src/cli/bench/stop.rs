@@ -44,7 +44,7 @@ pub(in crate::cli) struct Stop {
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = up_to::<usize>(limits::GATES.max))]
     gates_per_process: usize,
-    /// Have the gates serve these requests meanwhile: CSV of timestamp, prompt_tokens, output_tokens
+    /// Have the gates serve these requests meanwhile: CSV or JSON Lines of timestamp, prompt_tokens, output_tokens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Bring the trace's arrivals this many times closer together
