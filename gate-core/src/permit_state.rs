@@ -28,6 +28,8 @@ pub(crate) struct PermitState {
     pub(crate) refill: RefillRequest,
     /// How many of the next tokens charged are a prompt.
     prompt_left: AtomicU64,
+    /// The first charge, or the whole prompt that it began.
+    opening: AtomicU64,
     /// What has been charged.
     prompt: AtomicU64,
     output: AtomicU64,
@@ -46,6 +48,7 @@ impl PermitState {
             binding: binding.map_or_else(OnceLock::new, OnceLock::from),
             refill: RefillRequest::new(),
             prompt_left: AtomicU64::new(0),
+            opening: AtomicU64::new(0),
             prompt: AtomicU64::new(0),
             output: AtomicU64::new(0),
             counted: AtomicBool::new(false),
@@ -58,10 +61,14 @@ impl PermitState {
 
     #[inline]
     pub(crate) fn count_charge(&self, tokens: u64) {
-        // Relaxed, for all three counts: each publishes only itself. A late reading is made up by
+        // Relaxed, for all these counts: each publishes only itself. A late reading is made up by
         // the next, and the last is behind `mark_dropped`.
         let take = |left: u64| (left > 0).then(|| left.saturating_sub(tokens));
-        let prompt = self.prompt_left.fetch_update(Relaxed, Relaxed, take).unwrap_or(0).min(tokens);
+        let left = self.prompt_left.fetch_update(Relaxed, Relaxed, take).unwrap_or(0);
+        if self.opening.load(Relaxed) == 0 {
+            self.opening.store(tokens.max(left), Relaxed);
+        }
+        let prompt = left.min(tokens);
         if prompt > 0 {
             self.prompt.fetch_add(prompt, Relaxed);
         }
@@ -78,6 +85,12 @@ impl PermitState {
     pub(crate) fn charged(&self) -> [u64; 2] {
         // Relaxed: see `count_charge`.
         [self.prompt.load(Relaxed), self.output.load(Relaxed)]
+    }
+
+    /// What the request needed to begin, once it has been charged.
+    pub(crate) fn opening(&self) -> Option<u64> {
+        // Relaxed: see `count_charge`.
+        Some(self.opening.load(Relaxed)).filter(|tokens| *tokens > 0)
     }
 
     pub(crate) fn mark_dropped(&self) {

@@ -11,6 +11,7 @@ use gate_protocol::{Instant, MAX_TOKENS};
 
 use super::agenda::NextVisit;
 use super::decode::Slice;
+use super::forecast::Forecast;
 use super::usage::Usage;
 use crate::error::LinkError;
 use crate::permit_state::{NewPermit, PermitState};
@@ -21,8 +22,6 @@ use crate::verdict::Reason;
 const SLICE_LIFE: Duration = Duration::from_secs(1);
 const FIRST_SLICE: u64 = 1024;
 const MIN_SLICE: u64 = 256;
-/// How long a slice outlives the grant's last permit here.
-const IDLE_RETURN: Duration = Duration::from_secs(1);
 /// How long a waiter has to spend its reservation. It doubles each time that one lapses, so that
 /// two slow engines cannot pass the last tokens back and forth for ever.
 const FIRST_RESERVATION_TIMEOUT: Duration = Duration::from_millis(250);
@@ -35,6 +34,8 @@ pub(super) struct OpenPermit {
     pub(super) ended: bool,
     /// The latest stops to have counted it. One that comes in chunks can reach it at each level.
     cut_by: [u64; 4],
+    /// Whether the forecast has had its prompt.
+    is_forecast: bool,
     reserved_at: Instant,
     reservation_timeout: Duration,
 }
@@ -52,6 +53,7 @@ pub(super) struct Account {
     slice_size: u64,
     /// When the last loan came, and what had been spent by then.
     last_loan: Option<(Instant, u64)>,
+    forecast: Forecast,
     need: u64,
     want: u64,
     usage: Usage,
@@ -88,6 +90,7 @@ impl Account {
             used_at: now,
             slice_size: FIRST_SLICE,
             last_loan: None,
+            forecast: Forecast::default(),
             need: 0,
             want: 0,
         }
@@ -95,11 +98,17 @@ impl Account {
 
     pub(super) fn add_permit(&mut self, NewPermit { permit, model }: NewPermit, now: Instant) {
         self.usage.add_permit(Arc::clone(&permit), model);
-        if !permit.ended_without_stop() {
+        if self.open_permits.is_empty() {
+            self.forecast.note_call(now.since(std::mem::replace(&mut self.used_at, now)));
+        }
+        if permit.ended_without_stop() {
+            permit.opening().into_iter().for_each(|tokens| self.forecast.note_prompt(tokens));
+        } else {
             self.open_permits.push(OpenPermit {
                 permit,
                 ended: false,
                 cut_by: [u64::MAX; 4],
+                is_forecast: false,
                 reserved_at: now,
                 reservation_timeout: FIRST_RESERVATION_TIMEOUT,
             });
@@ -133,7 +142,7 @@ impl Account {
         if self.recalled || self.need > 0 || self.open_permits.iter().any(is_unsettled) {
             NextVisit::NextPass
         } else if self.open_permits.is_empty() && self.is_metering() {
-            NextVisit::At(self.used_at + IDLE_RETURN)
+            NextVisit::At(self.used_at + self.forecast.patience())
         } else {
             NextVisit::InTurn
         }
@@ -195,6 +204,9 @@ impl Account {
             self.return_all(metered);
         }
         self.recalled |= slice.recall == Recall::Idle;
+        if slice.recall != Recall::None {
+            self.forecast.cancel();
+        }
 
         let mut answered = self.serve(loan, now);
         if let Some(available) = slice.available {
@@ -231,7 +243,7 @@ impl Account {
             .collect();
         // Cached, since a permit may change its own time while this sorts.
         queue.sort_by_cached_key(|open| open.permit.refill.since_ns());
-        let idle = now.since(self.used_at) >= IDLE_RETURN;
+        let idle = now.since(self.used_at) >= self.forecast.patience();
         if !queue.is_empty() || self.recalled || idle {
             pool += self.cell.balance.reset(true).0;
         }
@@ -257,13 +269,7 @@ impl Account {
             self.cell.balance.deposit(pool);
         }
 
-        let may_ask = self.open_permits.iter().any(|open| !open.ended) && !self.recalled;
-        let low_level = self.slice_size / 2 + 1;
-        let running_low = may_ask && self.cell.balance.remaining() < low_level;
-        self.cell.low_level.set(if may_ask && !running_low { low_level } else { 0 });
-        self.need = need;
-        self.want =
-            if need > 0 || running_low { queued.saturating_add(self.slice_size) } else { 0 };
+        self.ask(need, queued, idle);
         answered
     }
 
@@ -284,6 +290,21 @@ impl Account {
         })
     }
 
+    /// Decides what to ask for. `need` is the first waiter's, and `queued` that of them all.
+    fn ask(&mut self, need: u64, queued: u64, is_idle: bool) {
+        let is_waiting = |open: &OpenPermit| open.permit.refill.wanted() > 0;
+        // One prompt at a time: the next is borrowed only once this one is spent.
+        let expects_a_prompt = !is_idle && !self.open_permits.iter().any(is_waiting);
+        let prompt = if expects_a_prompt { self.forecast.next_prompt().min(MAX_TOKENS) } else { 0 };
+        let is_working = prompt > 0 || self.open_permits.iter().any(|open| !open.ended);
+        let (may_ask, remaining) = (is_working && !self.recalled, self.cell.balance.remaining());
+        let low_level = prompt + self.slice_size / 2 + 1;
+        let running_low = may_ask && remaining < low_level;
+        self.cell.low_level.set(if may_ask && !running_low { low_level } else { 0 });
+        let want = queued.saturating_add(prompt.saturating_sub(remaining) + self.slice_size);
+        (self.need, self.want) = (need, if need > 0 || running_low { want } else { 0 });
+    }
+
     /// Forgets closed permits, and takes back reservations that nobody is going to spend.
     fn collect_reservations(&mut self, now: Instant) -> u64 {
         if !self.open_permits.is_empty() {
@@ -292,6 +313,10 @@ impl Account {
         let mut collected = 0;
         self.open_permits.retain_mut(|open| {
             let (refill, closed) = (&open.permit.refill, open.permit.is_closed());
+            if let Some(tokens) = open.permit.opening().filter(|_| !open.is_forecast) {
+                open.is_forecast = true;
+                self.forecast.note_prompt(tokens);
+            }
             // A permit that made no check before its expiry was extended lives on.
             open.ended = open.ended
                 && self.cell.refusal(open.permit.ticket.generation).is_some_and(Reason::is_final);
@@ -312,13 +337,14 @@ impl Account {
         collected
     }
 
-    /// Fits the next slice to the rate at which the last was spent.
+    /// Fits the next slice to the rate at which the last was spent, less the prompt that is borrowed apart.
     fn resize(&mut self, now: Instant) {
         let spent = self.totals().spent;
         if let Some((then, spent_then)) = self.last_loan.replace((now, spent)) {
             let elapsed_ns = now.since(then).as_nanos().max(1);
-            let fit =
-                u128::from(spent.saturating_sub(spent_then)) * SLICE_LIFE.as_nanos() / elapsed_ns;
+            let tokens =
+                spent.saturating_sub(spent_then).saturating_sub(self.forecast.next_prompt());
+            let fit = u128::from(tokens) * SLICE_LIFE.as_nanos() / elapsed_ns;
             // One burst says little about the rate, so growth is limited.
             let most = self.slice_size.saturating_mul(8).min(MAX_TOKENS);
             self.slice_size = u64::try_from(fit).unwrap_or(most).clamp(MIN_SLICE, most);

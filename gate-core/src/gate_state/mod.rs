@@ -9,6 +9,7 @@ mod agenda;
 mod deadlines;
 mod decode;
 mod failover;
+mod forecast;
 mod grants;
 mod holds;
 mod identity;

@@ -4,6 +4,7 @@ mod budgets;
 mod deadlines;
 mod ending;
 mod failover;
+mod forecasts;
 mod holds;
 mod impacts;
 mod lease;

@@ -315,8 +315,10 @@ impl Plane {
             free.saturating_add(holding) / (2 * self.ledger.leaseholders().count().max(1) as u64);
         match request.want.min(share.saturating_sub(holding)) {
             tokens if request.need > 0 => LoanDecision::Lend(tokens.max(request.need)),
-            // None is made for a trickle.
-            tokens if !queued && tokens > holding / 4 => LoanDecision::Lend(tokens),
+            // None is made for a trickle, unless that is all that was asked for.
+            tokens if !queued && (tokens == request.want || tokens > holding / 4) => {
+                LoanDecision::Lend(tokens)
+            }
             _ => LoanDecision::Ignore,
         }
     }
