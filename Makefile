@@ -21,6 +21,7 @@ PYTEST := $(BIN)/python -m pytest --quiet
 PYTEST_IN_PAIRS := $(PYTEST) --numprocesses 2 --dist loadfile
 UV_INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python
 TOOLS := $(CACHE)/tools
+LITELLM := $(CACHE)/litellm/bin/litellm
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: test test-bindings test-console test-engines test-vllm test-quickstart test-contracts test-packages
@@ -84,17 +85,21 @@ baselines: engines $(TOOLS)/installed
 	cp gate-core/protocol/haltgate.proto gate-ffi/include/haltgate.h tests/compatibility/baseline
 	$(BIN)/python tests/compatibility/python_names.py
 
-# Needs protoc, etcd and valkey-server too. A missed target shows in its row, and stops nothing.
+# Needs protoc, etcd, valkey-server and nginx too. A missed target shows in its row, and stops nothing.
 bench: PACKAGE_PROFILE := release
 bench: FIGURES := cargo run --locked --release -p haltgate-benches --features cedar,etcd --bin
-bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines
-bench: control-plane engines
+bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines:$(CURDIR)/gate-python/benches
+bench: control-plane engines $(LITELLM)
 	$(FIGURES) in-process || [ $$? = 3 ]
 	$(FIGURES) networked -- --plot docs/stops.svg || [ $$? = 3 ]
 	cargo bench --locked -p gate-control --features etcd --bench refill
 	cargo bench --locked -p gate-control --features etcd --bench fleet || [ $$? = 3 ]
 	$(BIN)/python gate-python/benches/token_path.py
+	$(BIN)/python gate-python/benches/middleware.py
+	$(BIN)/python gate-python/benches/prompts.py
+	$(BIN)/python -m gateways $(LITELLM)
 	$(BIN)/python gate-python/benches/vllm_step.py
+	$(BIN)/python gate-python/benches/vllm_api_server.py
 	$(BIN)/python gate-python/benches/vllm_throughput.py
 	$(BIN)/python gate-python/benches/availability.py
 	$(MAKE) -C gate-ffi bench
@@ -131,6 +136,11 @@ $(VENV)/tools: tests/requirements.txt
 	$(BIN)/pip install --quiet $$(grep '^uv==' $<)
 	$(UV_INSTALL) --requirements $<
 	touch $@
+
+# Apart from VENV, whose versions it would change.
+$(LITELLM): | $(VENV)/tools
+	$(PYTHON) -m venv $(CACHE)/litellm
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(@D)/python 'litellm[proxy]==1.108.22'
 
 $(TOOLS)/installed: tests/tools.txt
 	micromamba create --yes --quiet --prefix $(TOOLS) --override-channels --channel conda-forge --file $<

@@ -15,6 +15,8 @@ use crate::{Haltgate, Options};
 
 /// A round is one stop, after this pause. It is prime, so as not to keep step with heartbeats.
 const PAUSE: Duration = Duration::from_millis(73);
+/// Stops for each time that a grant is set running. They end before its reports are forgotten.
+const RUNNING_ROUND: usize = 10;
 /// Long enough for every gate to be struck off.
 const FREEZE: Duration = Duration::from_secs(4);
 const RETURN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,8 +30,12 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     let mut published = Latencies::default();
     fan_out(layout, stops / 2, &mut published)?;
 
+    let few = Layout { gates: layout.shares().count(), per_process: 1 };
+    let alone = revoke_running(&mut Haltgate::start(few)?, stops)?;
+
     let mut haltgate = Haltgate::start(layout)?;
     let (start, ours) = (Instant::now(), revoke(&mut haltgate, stops)?);
+    let running = revoke_running(&mut haltgate, stops)?;
     let rest = soak.saturating_sub(start.elapsed()).max(soak / 10);
     let used = share_of_a_core(haltgate.plane.process_id(), rest)?;
     let (health, soaked) = (haltgate.rig.gates.health()?, start.elapsed().as_secs());
@@ -40,19 +46,18 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     let thawed = await_return(&mut haltgate, gates, Instant::now())?;
     drop(haltgate);
 
-    // The gates share this machine, so at the default lease their heartbeats leave little of it.
-    let mut haltgate = Haltgate::serving_with(vec!["--lease=5s".to_owned()], layout)?;
-    let unhurried = revoke(&mut haltgate, stops)?;
-    let used_unhurried = share_of_a_core(haltgate.plane.process_id(), soak / 10)?;
-    drop(haltgate);
-
     fan_out(layout, stops / 2, &mut published)?;
 
     let last = format!("revoke sent to the last refusal of {gates} gates");
     let subscriber = format!("Valkey publish to the last of {gates} subscribers");
     let (last, subscriber) = ((&*last, &ours.last), (&*subscriber, &published.last));
+    let of_few = format!("the same, for a grant that runs on {} of them", few.gates);
+    let (of_few, alone) = ((&*of_few, &running.last), ("with only those gates", &alone.last));
     report.add(compare(50.0, last, subscriber).target(AtMostTimes(2.0)));
     report.add(compare(99.0, last, subscriber));
+    report.add(compare(50.0, of_few, subscriber).target(AtMostTimes(0.2)));
+    report.add(compare(50.0, of_few, alone).target(AtMostTimes(3.0)));
+    report.add(compare(99.0, of_few, alone));
     let receipt = format!("revoke sent to a receipt for {gates} gates, p50");
     report.add(Row::new(receipt, ours.answer.quantile(0.5)));
     let lapses = Count(health.lapses.try_into().unwrap_or(u32::MAX).max(gates - health.live));
@@ -66,11 +71,6 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
         report.add(lost.target(AtMost(Count(0))));
         report.add(Row::new(format!("the last gate's return after {fault}"), took));
     }
-
-    let last = format!("with a 5 s lease: {}", last.0);
-    report.add(compare(50.0, (&last, &unhurried.last), subscriber));
-    report.add(compare(99.0, (&last, &unhurried.last), subscriber));
-    report.add(Row::new(format!("with a 5 s lease: {heartbeats}"), Percent(used_unhurried)));
     Ok(())
 }
 
@@ -78,6 +78,15 @@ fn revoke(haltgate: &mut Haltgate, stops: usize) -> io::Result<Latencies> {
     let mut latencies = Latencies::default();
     for _ in 0..stops {
         latencies.extend(haltgate.rig.revoke(&haltgate.grants.create(1)?, PAUSE)?);
+    }
+    Ok(latencies)
+}
+
+fn revoke_running(haltgate: &mut Haltgate, stops: usize) -> io::Result<Latencies> {
+    let mut latencies = Latencies::default();
+    for _ in 0..stops / RUNNING_ROUND {
+        let targets = haltgate.grants.create(RUNNING_ROUND)?;
+        latencies.extend(haltgate.rig.revoke_running(&targets, PAUSE)?);
     }
     Ok(latencies)
 }

@@ -84,12 +84,8 @@ struct Haltgate {
 
 impl Haltgate {
     fn start(layout: Layout) -> io::Result<Self> {
-        Self::serving_with(Vec::new(), layout)
-    }
-
-    fn serving_with(arguments: Vec<String>, layout: Layout) -> io::Result<Self> {
         let program = env::current_exe()?;
-        let plane = OwnPlane::start(&program, arguments)?;
+        let plane = OwnPlane::start(&program, Vec::new())?;
         let access = plane.access()?;
         let (client, rig) = (access.client()?, Rig::start(&program, &access, layout)?);
         Ok(Self { rig, grants: open_grants(&client)?, client, plane })

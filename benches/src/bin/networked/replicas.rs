@@ -3,6 +3,7 @@
 use std::{env, io};
 
 use haltgate_benches::Report;
+use haltgate_benches::Target::AtMostTimes;
 use lab::bench::{Latencies, OwnPlane, ROUND, Rig, Schedule};
 
 use crate::peers::Etcd;
@@ -22,6 +23,7 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     // Five processes share the machine, and must be asleep again before the next.
     let schedule = Schedule { calls: ROUND, period: 4 * PERIOD };
 
+    let mut refusals = Vec::new();
     for (place, replica) in [("the same", &first), ("the other", &second)] {
         access.gate.url = replica.url();
         let mut rig = Rig::start(&program, &access, ALONE)?;
@@ -37,6 +39,9 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
                 report.add(compare(percentile, (&what, ours), (&watch, &put.first)));
             }
         }
+        refusals.push((format!("first refusal on {place} replica"), ours.first));
     }
+    let [same, other] = [0, 1].map(|place| (&*refusals[place].0, &refusals[place].1));
+    report.add(compare(50.0, other, same).target(AtMostTimes(2.0)));
     Ok(())
 }

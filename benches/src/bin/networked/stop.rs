@@ -34,7 +34,7 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     let (publish, watch) = ((PUBLISH, &published.first), (WATCH, &put.first));
     let relay = (RELAY, &relayed.first);
     report.add(compare(50.0, refusal, relay));
-    report.add(compare(50.0, refusal, publish).target(AtMostTimes(1.6)));
+    report.add(compare(50.0, refusal, publish).target(AtMostTimes(1.3)));
     report.add(compare(50.0, refusal, watch).target(AtMostTimes(0.4)));
     report.add(compare(99.0, refusal, publish).target(AtMostTimes(2.0)));
     report.add(compare(99.9, refusal, publish));

@@ -2,12 +2,15 @@
 
 use std::path::Path;
 use std::time::Duration;
-use std::{fmt, io};
+use std::{fmt, io, thread};
 
 use model::api::{Action, Outcome};
 
 use super::caller::Caller;
 use super::{Access, Gates, LANES, Layout, Sample, Schedule, Target};
+
+/// Two heartbeats at the default lease.
+const UNTIL_REPORTED: Duration = Duration::from_millis(200);
 
 pub struct Rig {
     pub gates: Gates,
@@ -39,7 +42,27 @@ impl Rig {
         targets: &[Target],
         period: Duration,
     ) -> io::Result<Vec<Sample>> {
-        self.gates.watch(targets.iter().map(|target| target.key.clone()).collect())?;
+        self.gates.watch(keys(targets))?;
+        self.send(action, targets, period)
+    }
+
+    /// [`revoke`](Self::revoke), where each target runs on one gate of each process, and no other.
+    pub fn revoke_running(
+        &mut self,
+        targets: &[Target],
+        period: Duration,
+    ) -> io::Result<Vec<Sample>> {
+        self.gates.watch_running(keys(targets))?;
+        thread::sleep(UNTIL_REPORTED);
+        self.send(Action::Revoke, targets, period)
+    }
+
+    fn send(
+        &mut self,
+        action: Action,
+        targets: &[Target],
+        period: Duration,
+    ) -> io::Result<Vec<Sample>> {
         self.lanes.iter_mut().try_for_each(|lane| lane.caller.warm_up())?;
         let schedule = Schedule { calls: targets.len(), period };
         let timings = schedule.run(&mut self.lanes, |lane, slot| {
@@ -57,6 +80,10 @@ impl Rig {
     pub fn fenced(&self) -> u64 {
         self.lanes.iter().map(|lane| lane.fenced).sum()
     }
+}
+
+fn keys(targets: &[Target]) -> Vec<String> {
+    targets.iter().map(|target| target.key.clone()).collect()
 }
 
 impl fmt::Debug for Rig {

@@ -61,7 +61,8 @@ impl Child {
             Order::TakeServed => reply(Ok(self.streams.take())),
             Order::Probe { keys } => reply(self.start_probe(&keys)),
             Order::LastAllow => reply(Ok(self.probe.last_allow_ns())),
-            Order::Watch { keys } => reply(self.watch(&keys)),
+            Order::Watch { keys } => reply(self.watch(&keys, 0, 0)),
+            Order::WatchRunning { keys } => reply(self.watch(&keys, self.gates.len() - 1, 1)),
             Order::Refusals => reply(self.refusals()),
             Order::Health => reply(Ok(self.health())),
             Order::Close => {
@@ -88,9 +89,10 @@ impl Child {
         Ok(())
     }
 
-    fn watch(&mut self, keys: &[String]) -> io::Result<()> {
-        for gate in &self.gates {
-            let permits = keys.iter().map(|key| admit(gate, key)).collect::<io::Result<_>>()?;
+    fn watch(&mut self, keys: &[String], first_gate: usize, tokens: u64) -> io::Result<()> {
+        for gate in &self.gates[first_gate..] {
+            let start = |key: &String| admit(gate, key).inspect(|permit| _ = permit.spend(tokens));
+            let permits = keys.iter().map(start).collect::<io::Result<_>>()?;
             let watch = Watch::new(permits);
             self.watch_tasks.spawn(Arc::clone(&watch).keep());
             self.watches.push(watch);

@@ -64,6 +64,7 @@ enum Order {
     Probe { keys: Vec<String> },
     LastAllow,
     Watch { keys: Vec<String> },
+    WatchRunning { keys: Vec<String> },
     Refusals,
     Health,
     Close,
@@ -157,6 +158,11 @@ impl Gates {
     /// Admits one request for each key on every gate.
     pub fn watch(&self, keys: Vec<String>) -> io::Result<()> {
         self.ask_all::<()>(&Order::Watch { keys }).map(drop)
+    }
+
+    /// The same on one gate of each process, where each request also spends a token.
+    pub(super) fn watch_running(&self, keys: Vec<String>) -> io::Result<()> {
+        self.ask_all::<()>(&Order::WatchRunning { keys }).map(drop)
     }
 
     /// When each of those was refused. Call it once all of their stops have returned.

@@ -1,0 +1,1 @@
+"""The benchmark beside nginx and LiteLLM."""
