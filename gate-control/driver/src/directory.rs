@@ -29,13 +29,20 @@ struct Listing {
     revision: u64,
     /// A revoked token has no role.
     tokens: HashMap<Digest, Option<Role>>,
-    /// From the start of each key's digest to the root of its tree.
+    /// From the start of each key's digest.
     keys: HashMap<u64, GrantId>,
     /// From the hash of each grant's name.
     names: HashMap<u64, GrantId>,
-    /// Where each grant is in those two.
-    grants: HashMap<GrantId, (u64, u64)>,
+    grants: HashMap<GrantId, ListedGrant>,
     shares: HashMap<CallerId, Arc<Share>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct ListedGrant {
+    /// Where it is in those two maps.
+    key: u64,
+    name: u64,
+    parent: Option<GrantId>,
 }
 
 /// An agent can make keys at will, so all the keys of a tree count as one caller.
@@ -75,8 +82,13 @@ impl Default for Share {
 }
 
 impl Listing {
+    /// From that grant up to its root.
+    fn path(&self, id: GrantId) -> impl Iterator<Item = GrantId> {
+        std::iter::successors(Some(id), |id| self.grants.get(id)?.parent)
+    }
+
     fn unlist(&mut self, id: GrantId) {
-        if let Some((key, name)) = self.grants.remove(&id) {
+        if let Some(ListedGrant { key, name, .. }) = self.grants.remove(&id) {
             self.keys.remove(&key);
             // An erased grant's name may be another's by now.
             if self.names.get(&name) == Some(&id) {
@@ -113,9 +125,9 @@ impl Directory {
             listing.unlist(grant.id);
             let (key, name) =
                 (grant.digest.prefix(), listing.names.hasher().hash_one(&grant.details.name));
-            listing.keys.insert(key, grant.root);
+            listing.keys.insert(key, grant.id);
             listing.names.insert(name, grant.id);
-            listing.grants.insert(grant.id, (key, name));
+            listing.grants.insert(grant.id, ListedGrant { key, name, parent: grant.parent });
         }
     }
 
@@ -133,6 +145,13 @@ impl Directory {
         role.is_some_and(|role| Permission::Operate.roles().contains(&role))
     }
 
+    /// Whether that is the key of this grant, or of one above it.
+    pub(super) fn reaches(&self, credential: &Digest, grant: GrantId) -> bool {
+        let listing = self.lock();
+        let own = listing.keys.get(&credential.prefix());
+        own.is_some_and(|own| listing.path(grant).any(|above| above == *own))
+    }
+
     /// What anyone who is listed is, and their share.
     pub(super) fn find(&self, credential: &Digest) -> Option<(Holder, Arc<Share>)> {
         let mut listing = self.lock();
@@ -140,7 +159,10 @@ impl Directory {
             Some(&role) => {
                 (role.map_or(Holder::Nobody, Holder::Token), CallerId::Token(*credential))
             }
-            None => (Holder::Agent, CallerId::Tree(*listing.keys.get(&credential.prefix())?)),
+            None => (
+                Holder::Agent,
+                CallerId::Tree(listing.path(*listing.keys.get(&credential.prefix())?).last()?),
+            ),
         };
         Some((role, Arc::clone(listing.shares.entry(caller).or_default())))
     }

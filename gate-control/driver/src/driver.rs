@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::deferred_stops::DeferredStops;
 use super::directory::Directory;
+use super::early_holds::EarlyHolds;
 use super::handle::Handle;
 use super::host::{CompletedStop, Host, Inbox, Input, Progress};
 use super::jobs::{Job, outcome_unknown, unavailable};
@@ -49,7 +50,7 @@ impl<S: Storage> Driver<S> {
         settings: Settings,
         now: impl Fn() -> Now,
     ) -> Result<Self, StoreError> {
-        let renewals = Arc::default();
+        let renewals = Arc::new(Renewals::new(EarlyHolds::new(settings.small_fleet)));
         let steps = StepLoop::begin(&mut store, &known, settings, &renewals, &[], now)?;
         let state = State::Serving(Box::new(steps));
         Ok(Self { store, known, settings, state, deferred: DeferredStops::default(), renewals })

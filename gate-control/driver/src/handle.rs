@@ -15,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 use super::directory::{Directory, Holder, Share};
+use super::early_holds::{EarlyHold, EarlyHolds};
 use super::host::Progress;
 use super::jobs::{Committed, Job, PendingWrite, find_evicted, outcome_unknown, unavailable};
 use super::queues::Senders;
@@ -25,6 +26,8 @@ use super::view::View;
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// Twice the longest lease, so that only a stalled store reaches it.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
+/// An operator's stop that takes longer than this to commit is pushed to every gate.
+const SLOW_COMMIT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug)]
 pub struct Handle {
@@ -119,18 +122,30 @@ impl Handle {
     ) -> Result<T> {
         let arrived = Instant::now();
         let give_up_at = wait.map(|wait| arrived + wait);
-        let (mut write, answer) = PendingWrite::new(request, arrived, give_up_at, present);
+        let (mut write, mut answer) = PendingWrite::new(request, arrived, give_up_at, present);
+        let stopped = |_| outcome_unknown("the control plane stopped");
+        let early_holds = self.early_holds();
+        // Each takes its place first, so that no gate holds for a stop that is not on its way.
         let done = async {
             if self.is_operator() {
-                // The place comes first, so that no gate holds for a stop that is not on its way.
                 let place = self.senders.urgent.reserve().await.map_err(|_| unavailable())?;
-                write.early_hold =
-                    self.renewals.early_holds().push(&self.directory, &write.request);
+                write.early_hold = early_holds.push(&self.directory, &write.request);
+                let operation = write.early_hold.as_ref().map(EarlyHold::operation);
                 place.send(Job::Write(write));
+                if let Some(operation) = operation {
+                    match timeout(SLOW_COMMIT, &mut answer).await {
+                        Ok(answer) => return answer.map_err(stopped)?,
+                        Err(_) => early_holds.spread(operation),
+                    }
+                }
             } else {
-                self.submit(Job::Write(write)).await?;
+                self.submit(|| {
+                    write.early_hold = early_holds.push(&self.directory, &write.request);
+                    Job::Write(write)
+                })
+                .await?;
             }
-            answer.await.map_err(|_| outcome_unknown("the control plane stopped"))?
+            answer.await.map_err(stopped)?
         };
         timeout(WRITE_TIMEOUT, done).await.map_err(|_| outcome_unknown("the store is stalled"))?
     }
@@ -173,7 +188,7 @@ impl Handle {
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         let done = async {
-            self.submit(Job::Read(Box::new(|view| _ = reply.send(read(view))))).await?;
+            self.submit(|| Job::Read(Box::new(|view| _ = reply.send(read(view))))).await?;
             answer.await.map_err(|_| unavailable())?
         };
         timeout(READ_TIMEOUT, done).await.map_err(|_| unavailable())?
@@ -181,6 +196,10 @@ impl Handle {
 
     pub fn relay(&self, session: SessionId) -> Relay {
         Relay::spawn(&self.runtime, self.senders.clone(), Arc::clone(&self.renewals), session)
+    }
+
+    pub fn early_holds(&self) -> &Arc<EarlyHolds> {
+        self.renewals.early_holds()
     }
 
     /// The runtime that serves only the driver and the gates.
@@ -223,16 +242,20 @@ impl Handle {
         change: impl Fn(&mut Plane, &dyn Reader, Now) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, mut answer) = mpsc::channel(1);
-        self.submit(Job::PlaneEdit(Box::new(move |plane, store, now| {
-            let (outcome, reply) = (change(plane, store, now), reply.clone());
-            Box::new(move |committed| _ = reply.try_send(committed.and(outcome)))
-        })))
+        self.submit(|| {
+            Job::PlaneEdit(Box::new(move |plane, store, now| {
+                let (outcome, reply) = (change(plane, store, now), reply.clone());
+                Box::new(move |committed| _ = reply.try_send(committed.and(outcome)))
+            }))
+        })
         .await?;
         answer.recv().await.ok_or_else(unavailable)?
     }
 
-    async fn submit(&self, job: Job) -> Result<()> {
+    /// Makes the job once it is sure of its place.
+    async fn submit(&self, job: impl FnOnce() -> Job) -> Result<()> {
         let turn = Arc::clone(&self.share.turn).acquire_owned().await.map_err(|_| unavailable())?;
-        self.senders.shared.send((job, turn)).await.map_err(|_| unavailable())
+        self.senders.shared.reserve().await.map_err(|_| unavailable())?.send((job(), turn));
+        Ok(())
     }
 }

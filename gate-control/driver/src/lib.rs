@@ -23,12 +23,12 @@ mod view;
 
 pub use self::directory::Directory;
 pub use self::driver::Driver;
-pub use self::early_holds::EarlyHolds;
+pub use self::early_holds::{EarlyHolds, PeerLink};
 pub use self::handle::Handle;
 pub use self::host::{CompletedStop, Host, Inbox, Input, Progress, read_clocks};
 pub use self::jobs::{Committed, Job, PendingWrite, unavailable};
 pub use self::relay::Relay;
 pub use self::renewals::{LONGEST_STALL, Renewals};
 pub use self::step_loop::Settings;
-pub use self::traffic::Traffic;
+pub use self::traffic::{Outgoing, Traffic};
 pub use self::view::{Fleet, View};

@@ -67,6 +67,10 @@ pub(super) struct Granted {
 }
 
 impl Renewals {
+    pub(super) fn new(early_holds: EarlyHolds) -> Self {
+        Self { early_holds: Arc::new(early_holds), open: Mutex::default() }
+    }
+
     pub fn early_holds(&self) -> &Arc<EarlyHolds> {
         &self.early_holds
     }

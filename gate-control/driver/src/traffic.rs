@@ -1,5 +1,8 @@
 //! What passes between a gate's stream and the driver.
 
+use std::collections::VecDeque;
+use std::task::{Context, Poll, ready};
+
 use gate_protocol::wire::{self, Report, Up, down, up};
 use state::ledger::Digest;
 use state::plane::{Dismissal, Frame};
@@ -21,6 +24,39 @@ pub(super) type WeakDownlink = mpsc::WeakSender<Result<Frame, Dismissal>>;
 pub(super) fn offer(link: &WeakDownlink, message: down::Kind) -> bool {
     let link = link.upgrade().filter(|link| link.capacity() > link.max_capacity() / 2);
     link.is_some_and(|link| link.try_send(Ok(message.into())).is_ok())
+}
+
+/// The other end of a [`Downlink`], at which a hold overtakes all that still waits for the gate.
+///
+/// It only moves forward, so it still comes before the update that settles it.
+#[derive(Debug)]
+pub struct Outgoing {
+    queue: mpsc::Receiver<Result<Frame, Dismissal>>,
+    taken: VecDeque<Result<Frame, Dismissal>>,
+    /// Nothing may come before the first message.
+    has_begun: bool,
+}
+
+impl Outgoing {
+    pub fn new(queue: mpsc::Receiver<Result<Frame, Dismissal>>) -> Self {
+        Self { queue, taken: VecDeque::new(), has_begun: false }
+    }
+
+    /// Whether the driver has let go of it for want of room.
+    pub fn has_overflowed(&self) -> bool {
+        self.queue.capacity() == 0 && self.queue.is_closed()
+    }
+
+    pub fn poll_next(&mut self, task: &mut Context<'_>) -> Poll<Option<Result<Frame, Dismissal>>> {
+        if self.taken.is_empty() {
+            self.taken.extend(ready!(self.queue.poll_recv(task)));
+        }
+        let room = self.queue.max_capacity().saturating_sub(self.taken.len());
+        self.taken.extend((0..room).map_while(|_| self.queue.try_recv().ok()));
+        let hold = self.taken.iter().position(|it| it.as_ref().is_ok_and(Frame::is_hold));
+        let has_begun = std::mem::replace(&mut self.has_begun, true);
+        Poll::Ready(self.taken.remove(hold.filter(|_| has_begun).unwrap_or(0)))
+    }
 }
 
 #[derive(Debug)]

@@ -1,14 +1,16 @@
 //! Carries each gate's stream to and from the driver.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::HeaderMap;
 use axum::routing::post;
-use driver::{Handle, Relay, Traffic, unavailable};
+use driver::{Handle, Outgoing, Relay, Traffic, unavailable};
 use gate_protocol::wire::{Up, up};
 use gate_protocol::{FOLLOW_PATH, MAX_LEASE};
 use model::api::{Code, Problem};
@@ -17,8 +19,7 @@ use state::ledger::{Digest, Permission};
 use state::plane::{Dismissal, Frame, SessionId};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt};
 use tonic::codegen::{BoxFuture, BoxStream};
 use tonic::server::{Grpc, StreamingService};
 use tonic::{Request, Response, Status, Streaming};
@@ -97,7 +98,7 @@ impl Service {
         });
         // The driver lets go silently when its store fails, or when it stops.
         let final_status = tokio_stream::once(Err(refusal(unavailable())));
-        let messages = ReceiverStream::new(messages).map(|message| message.map_err(status));
+        let messages = Messages(Outgoing::new(messages));
         Ok(Box::pin(messages.chain(final_status)))
     }
 
@@ -107,6 +108,16 @@ impl Service {
         let driver = self.driver.identify(&credential).await?;
         driver.recognize(credential, Permission::Connect).await?;
         Ok(credential)
+    }
+}
+
+struct Messages(Outgoing);
+
+impl Stream for Messages {
+    type Item = Result<Frame, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next(task).map_err(status)
     }
 }
 

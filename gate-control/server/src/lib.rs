@@ -10,6 +10,7 @@ mod error;
 mod grpc;
 mod listen;
 mod metrics;
+mod peer_link;
 #[doc(hidden)]
 pub mod present;
 mod socket;
@@ -37,6 +38,7 @@ pub use self::error::StartError;
 use self::listen::Port;
 #[doc(hidden)]
 pub use self::metrics::Metrics;
+use self::peer_link::Datagrams;
 pub use self::tls::TlsFiles;
 #[doc(hidden)]
 pub use self::trail::Trail;
@@ -133,12 +135,10 @@ impl Server {
             let _context = api_runtime.enter();
             listen::bind(listen).map_err(|source| StartError::listen(listen, source))?
         };
-        let url = format!(
-            "{}://{}",
-            if tls.is_some() { "https" } else { "http" },
-            listener.local_addr()?
-        );
+        let address = listener.local_addr()?;
+        let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
 
+        let etcd_urls = etcd.as_ref().map(|etcd| etcd.urls.clone());
         let location = Location::new(&folder, etcd, retention)?;
         let start = DriverStart {
             lease,
@@ -154,6 +154,12 @@ impl Server {
             #[cfg(feature = "etcd")]
             (OpenStore::Etcd(store), known) => start.spawn(store, known)?,
         };
+        if let Some(urls) = etcd_urls {
+            let _context = api_runtime.enter();
+            if let Err(error) = Datagrams::start(address, &urls, handle.early_holds()) {
+                tracing::warn!(%error, "cannot use the UDP port; other replicas' stops come later");
+            }
+        }
         let port = Port { listener, tls, api_runtime: api_runtime.handle().clone() };
         if let Some(sender) = sender {
             api_runtime.spawn(sender.run(handle.clone(), trail.clone()));

@@ -43,6 +43,32 @@ fn revoke_through_one_replica_is_confirmed_by_gates_on_the_other() {
 }
 
 #[test]
+fn a_gate_on_the_other_replica_holds_while_etcd_is_frozen_and_a_refused_stop_lets_go() {
+    let mut etcd = Etcd::start(1, &[]);
+    let [first, second] = etcd.replicas(Duration::from_secs(60));
+    let far = second.gate("far");
+    // Its receipt rests on the other replica's notice, which also says where to send holds.
+    let permit = admit(&far, &first.admin().create("agent"));
+    first.admin().act("agent", "resume");
+    let send = |action, body| {
+        let line = format!("POST /v1/grants/agent/{action}");
+        Socket::send(first.url(), request(&line, &first.token("admin"), body))
+    };
+
+    for (action, body, is_applied) in [("pause", r#"{"tokens":1}"#, false), ("revoke", "", true)] {
+        etcd.cluster.freeze(0).unwrap();
+        let sent = send(action, body);
+        wait_for_verdict(&permit, Verdict::Hold(Reason::Stopping));
+        etcd.cluster.thaw(0).unwrap();
+        assert_eq!(sent.answer().unwrap().is_success(), is_applied);
+        let verdict = if is_applied { Verdict::Deny(Reason::Revoked) } else { Verdict::Allow };
+        wait_for_verdict(&permit, verdict);
+    }
+    let trail = first.admin().get("/v1/audit?kind=hold_abandoned").ok::<AuditPage>();
+    assert!(trail.entries.is_empty());
+}
+
+#[test]
 fn approval_is_decided_on_one_replica_and_claimed_once_over_both() {
     let etcd = Etcd::start(1, &[]);
     let [first, second] = etcd.replicas(LONG_LEASE);

@@ -119,6 +119,30 @@ fn acknowledged_revoke_survives_sigkill() {
 }
 
 #[test]
+fn an_agents_stop_holds_its_own_tree_before_the_store_has_answered_and_no_other() {
+    let (plane, disk) = Plane::on_faulty_disk(Duration::from_secs(60));
+    let keys = ["agent", "agent/helper", "other"].map(|name| plane.admin().create(name));
+    let gate = plane.gate("gate");
+    let permits = keys.each_ref().map(|key| admit(&gate, key));
+    let _stuck = plane.stall(&disk);
+    let send = |key, path| Socket::send(plane.url(), request(&format!("POST {path}"), key, ""));
+
+    let forbidden = [
+        send(&keys[0], "/v1/grants/other/revoke"),
+        send(&keys[0], "/v1/grants/agent/pause"),
+        send(&keys[1], "/v1/grants/agent/revoke"),
+    ];
+    let own = send(&keys[0], "/v1/grants/agent/helper/revoke");
+    wait_for_verdict(&permits[1], Verdict::Hold(Reason::Stopping));
+    assert_eq!([permits[0].check(), permits[2].check()], [Verdict::Allow; 2]);
+
+    disk.set(0);
+    assert!(own.answer().unwrap().ok::<Receipt>().complete);
+    assert_eq!(permits[1].check(), Verdict::Deny(Reason::Revoked));
+    assert!(forbidden.into_iter().all(|sent| !sent.answer().unwrap().is_success()));
+}
+
+#[test]
 fn every_stop_of_a_grant_holds_it_before_the_store_has_answered() {
     let (plane, disk) = Plane::on_faulty_disk(Duration::from_secs(60));
     let stops = [

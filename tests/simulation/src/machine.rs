@@ -3,6 +3,7 @@
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -62,6 +63,10 @@ impl Machine<'_> {
             }
         };
         self.server().renewals = driver.renewals();
+        if self.is_shared() {
+            let link = Arc::clone(&self.server().passed_holds);
+            driver.renewals().early_holds().link_to_peers(link);
+        }
         while driver.turn(&mut self).is_continue() {}
         let now = {
             let world = self.world();

@@ -1,13 +1,14 @@
 //! Streams between gates and the control plane. Like TCP's, each direction keeps its order, and
 //! loses only a tail; a faulty proxy may also drop one message on its way down.
 
-use driver::Traffic;
+use std::task::{Context, Poll, Waker};
+
+use driver::{Outgoing, Traffic};
 use gate_core::LinkError;
 use gate_core::protocol::wire::{self, down, up};
 use state::ledger::Digest;
 use state::plane::{Dismissal, Frame, SessionId};
-use tokio::sync::mpsc::error::TryRecvError;
-use tokio::sync::mpsc::{self};
+use tokio::sync::mpsc;
 
 use super::trace::Seen;
 use super::world::{Event, Micros, World};
@@ -22,7 +23,7 @@ pub(super) struct Stream {
     server: usize,
     pipes: [Pipe; 2],
     /// Present while the control plane has this stream open.
-    downlink: Option<mpsc::Receiver<Result<Frame, Dismissal>>>,
+    downlink: Option<Outgoing>,
     inlet: Option<mpsc::WeakSender<Result<Frame, Dismissal>>>,
     /// Whether it has lost something other than a lease or a hold, which excuses a protocol error.
     pub(super) has_gap: bool,
@@ -83,7 +84,8 @@ impl World {
                 trace!(self, "gate-{} > Hello, to server-{server} on stream {id}", stream.gate);
                 self.trace.count_if(!hello.holds.is_empty(), Seen::HoldOutlivedItsStream);
                 let (downlink, receiver) = mpsc::channel(DOWNLINK);
-                (stream.downlink, stream.inlet) = (Some(receiver), Some(downlink.downgrade()));
+                (stream.downlink, stream.inlet) =
+                    (Some(Outgoing::new(receiver)), Some(downlink.downgrade()));
                 Traffic::Hello { credential: Digest::of("gate"), hello, downlink }
             }
             None if stream.downlink.is_none() => return self.forget_unless_open(id),
@@ -117,13 +119,12 @@ impl World {
         let mut sent = Vec::new();
         for (&id, stream) in &mut self.streams {
             while let Some(downlink) = &mut stream.downlink {
-                let is_full = downlink.capacity() == 0 && downlink.is_closed();
-                self.trace.count_if(is_full, Seen::DownlinkOverflowed);
-                match downlink.try_recv() {
-                    Ok(Ok(frame)) => sent.push((id, Ok(frame.read()))),
-                    Err(TryRecvError::Empty) => break,
-                    end => {
-                        sent.push((id, Err(end.ok().and_then(Result::err))));
+                self.trace.count_if(downlink.has_overflowed(), Seen::DownlinkOverflowed);
+                match downlink.poll_next(&mut Context::from_waker(Waker::noop())) {
+                    Poll::Ready(Some(Ok(frame))) => sent.push((id, Ok(frame.read()))),
+                    Poll::Pending => break,
+                    Poll::Ready(end) => {
+                        sent.push((id, Err(end.and_then(Result::err))));
                         stream.downlink = None;
                     }
                 }

@@ -40,6 +40,13 @@ impl Operator {
         self.orders[order].1.as_ref()
     }
 
+    /// The operation of an attempt that no replica is going to commit.
+    pub(super) fn lose(&mut self, order: Order) -> u64 {
+        self.attempts.push(self.orders.len());
+        self.orders.push((order, None));
+        self.attempts.len() as u64 - 1
+    }
+
     pub(super) fn is_done(&self) -> bool {
         self.planned == 0 && self.awaited.is_empty()
     }
@@ -105,9 +112,19 @@ impl World {
             PendingWrite::new(to_request(attempt), arrived, give_up_at, present::done);
         let to = &mut self.servers[server];
         write.early_hold = to.renewals.early_holds().push(&to.directory, &write.request);
+        let operation = write.early_hold.as_ref().map(|hold| hold.operation());
         to.submit(Job::Write(write));
         self.collect_downlinks();
+        self.carry_holds(server);
+        if let Some(operation) = operation {
+            self.plan_within(20 * MILLISECOND, Event::Spread(server, operation));
+        }
         self.operator.awaited.push((number, server, answer));
+    }
+
+    pub(super) fn spread(&mut self, server: usize, operation: u64) {
+        self.servers[server].renewals.early_holds().spread(operation);
+        self.collect_downlinks();
     }
 
     pub(super) fn collect_answers(&mut self) {

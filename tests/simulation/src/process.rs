@@ -11,6 +11,7 @@ use store::{KnownHead, PeerEvent};
 use super::aside::Unsaved;
 use super::deployment::Swap;
 use super::injection::PlannedInjection;
+use super::sharing::PassedHolds;
 use super::world::{MILLISECOND, Micros, World};
 
 #[derive(Default)]
@@ -23,6 +24,7 @@ pub(super) struct Server {
     pub(super) peer_events: VecDeque<PeerEvent>,
     pub(super) directory: Directory,
     pub(super) renewals: Arc<Renewals>,
+    pub(super) passed_holds: Arc<PassedHolds>,
     pub(super) unsaved: Unsaved,
     /// Its file, which outlives the process.
     pub(super) known: KnownHead,

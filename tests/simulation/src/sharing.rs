@@ -1,10 +1,30 @@
-//! What a store that replicas share adds: events that are late or lost, and appends that land late.
+//! What a store that replicas share adds: events and holds that are late or lost, and appends that land late.
 
+use std::sync::Mutex;
+
+use driver::PeerLink;
+use gate_core::protocol::wire;
 use state::ledger::Commit;
 use store::{PeerEvent, Position};
 
 use super::trace::Seen;
 use super::world::{Event, World};
+
+/// Keeps the holds that a replica passes on, for the world to carry.
+#[derive(Debug, Default)]
+pub(super) struct PassedHolds(Mutex<Vec<wire::Hold>>);
+
+impl PeerLink for PassedHolds {
+    fn contact(&self) -> String {
+        String::new()
+    }
+
+    fn meet(&self, _contact: &str) {}
+
+    fn pass_on(&self, hold: wire::Hold) {
+        self.0.lock().unwrap().push(hold);
+    }
+}
 
 impl World {
     pub(super) fn is_shared(&self) -> bool {
@@ -26,10 +46,24 @@ impl World {
     }
 
     pub(super) fn tell_others(&mut self, sender: Option<usize>, event: impl Fn() -> PeerEvent) {
-        for number in (0..self.servers.len()).filter(|number| Some(*number) != sender) {
-            let is_late = self.fault_plan.is_some() && self.one_in(20);
-            let window = if is_late { self.deployment.lease() } else { 300 };
-            self.plan_within(window, Event::FromPeer(number, event()));
+        self.plan_for_others(sender, |number| Event::FromPeer(number, event()));
+    }
+
+    pub(super) fn carry_holds(&mut self, sender: usize) {
+        let holds = std::mem::take(&mut *self.servers[sender].passed_holds.0.lock().unwrap());
+        for hold in holds {
+            self.plan_for_others(Some(sender), |number| Event::HoldFromPeer(number, hold));
+        }
+    }
+
+    /// It does not go through the store, so it reaches a replica that is cut off from that.
+    pub(super) fn arrive_peer_hold(&mut self, number: usize, hold: wire::Hold) {
+        if self.fault_plan.is_none() || !self.one_in(10) {
+            trace!(self, "server-{number}: hears of {hold:?}");
+            self.trace.count(Seen::HoldFromAnotherReplica);
+            let now = self.clocks(number, self.now).clock;
+            self.servers[number].renewals.early_holds().push_for_peer(hold, now);
+            self.collect_downlinks();
         }
     }
 
@@ -53,6 +87,14 @@ impl World {
         if (at, swaps) == (self.disk.position(), self.deployment.swaps) {
             self.trace.count(Seen::AppendLandedLate);
             self.append(None, commit);
+        }
+    }
+
+    fn plan_for_others(&mut self, sender: Option<usize>, event: impl Fn(usize) -> Event) {
+        for number in (0..self.servers.len()).filter(|number| Some(*number) != sender) {
+            let is_late = self.fault_plan.is_some() && self.one_in(20);
+            let window = if is_late { self.deployment.lease() } else { 300 };
+            self.plan_within(window, event(number));
         }
     }
 }

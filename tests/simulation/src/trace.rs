@@ -57,6 +57,7 @@ seen! {
     HoldCameToNothing,
     HoldOvertookAnUpdate,
     HoldOutlivedItsStream,
+    HoldFromAnotherReplica,
     LateResumeRefused,
     LateAnswerToHeartbeat,
     UpdateInParts,

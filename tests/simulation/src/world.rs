@@ -49,6 +49,9 @@ pub(super) enum Event {
     Up(u64, Option<wire::Up>),
     Down(u64, Downward),
     FromPeer(usize, PeerEvent),
+    HoldFromPeer(usize, wire::Hold),
+    /// That operation has been waiting for its commit.
+    Spread(usize, u64),
     /// An append that reaches the store after its call has failed, and how many swaps came before.
     LateAppend(Position, Box<Commit>, u32),
     Save(usize),
@@ -113,6 +116,8 @@ impl World {
                 Event::Up(stream, message) => self.arrive_up(stream, message),
                 Event::Down(stream, message) => self.arrive_down(stream, message),
                 Event::FromPeer(server, event) => self.arrive_peer_event(server, event),
+                Event::HoldFromPeer(server, hold) => self.arrive_peer_hold(server, hold),
+                Event::Spread(server, operation) => self.spread(server, operation),
                 Event::LateAppend(at, commit, swaps) => self.land_late_append(at, &commit, swaps),
                 Event::Save(server) => self.save(server),
                 Event::Link(gate) => self.run_link_timer(gate),

@@ -41,6 +41,8 @@ pub struct Settings {
     pub bounds: Bounds,
     /// A snapshot follows no fewer events than this.
     pub snapshot_after: usize,
+    /// Up to this many gates all get each stop ahead of its commit.
+    pub small_fleet: usize,
 }
 
 impl Settings {
@@ -50,6 +52,7 @@ impl Settings {
             feed_limits: FeedLimits::default(),
             bounds: Bounds::default(),
             snapshot_after: 256,
+            small_fleet: 16,
         }
     }
 }
@@ -84,7 +87,7 @@ impl StepLoop {
         deferred_stops: &[Request],
         now: impl Fn() -> Now,
     ) -> Result<Self> {
-        let Settings { lease, feed_limits, bounds, snapshot_after } = settings;
+        let Settings { lease, feed_limits, bounds, snapshot_after, .. } = settings;
         let (mut ledger, position) = store.load()?;
         known.check(store.reader(), &ledger)?;
         ledger.bounds = bounds;
@@ -239,7 +242,9 @@ impl StepLoop {
     fn begin_to_stop(&mut self, now: Instant) {
         self.stop_at.get_or_insert(now + DRAIN);
         if self.plane.is_shared() {
-            self.downlinks.drain().for_each(|(id, _)| self.plane.handle_disconnected(id));
+            Vec::from_iter(self.downlinks.keys().copied())
+                .into_iter()
+                .for_each(|id| self.disconnect(id));
         }
     }
 

@@ -10,9 +10,9 @@ use state::plane::{Dismissal, Output, ReceiptRecord, Room, WaitId, Written};
 use store::{Reader, Storage, StoreError};
 
 use super::{Result, StepLoop};
-use crate::Host;
 use crate::host::CompletedStop;
 use crate::jobs::{Committed, PendingWrite, outcome_unknown};
+use crate::{Host, PeerLink};
 
 const OWN_RECEIPTS: usize = 4096;
 
@@ -72,16 +72,17 @@ impl StepLoop {
                 }
                 Output::Synced(id) => {
                     if let Some(link) = self.downlinks.get(&id) {
-                        self.renewals.early_holds().listen(link);
+                        self.renewals.early_holds().listen(id, link);
                     }
                 }
                 Output::Dismiss(id, dismissal) => {
                     if dismissal != Dismissal::Closed {
                         tracing::warn!(?dismissal, "ended a gate's stream");
                     }
-                    if let Some(link) = self.downlinks.remove(&id) {
+                    if let Some(link) = self.downlinks.get(&id) {
                         _ = link.try_send(Err(dismissal));
                     }
+                    self.disconnect(id);
                 }
                 Output::Complete(id, record) => receipts.push((id, record)),
                 Output::Impact(gate, impact) => {
@@ -99,7 +100,9 @@ impl StepLoop {
     }
 
     pub(super) fn tell_peers(&mut self, store: &mut dyn Storage, now: Instant) -> Result<()> {
-        for notice in self.plane.poll_notices(now) {
+        let early_holds = self.renewals.early_holds();
+        for mut notice in self.plane.poll_notices(early_holds.take_withdrawn(), now) {
+            notice.contact = early_holds.peer_link().map(PeerLink::contact);
             store.post(serde_json::to_vec(&notice)?);
         }
         Ok(())

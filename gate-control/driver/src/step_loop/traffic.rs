@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use gate_protocol::wire;
+use gate_protocol::Instant;
+use gate_protocol::wire::{self, up};
 use state::plane::{Now, ResumeCheck, SessionId, TICK};
 use store::{Head, Reader, Storage};
 
@@ -41,8 +42,8 @@ impl StepLoop {
         if is_paused {
             self.resume_renewals();
         }
-        for notice in step.notices.drain(..) {
-            self.plane.handle_notice(notice, host.now().clock);
+        if self.plane.is_shared() {
+            self.hear_peers(step, host.now().clock);
         }
         Ok(freshness)
     }
@@ -69,7 +70,20 @@ impl StepLoop {
 
     pub(super) fn disconnect(&mut self, id: SessionId) {
         self.downlinks.remove(&id);
+        self.renewals.early_holds().forget(id);
         self.plane.handle_disconnected(id);
+    }
+
+    fn hear_peers(&mut self, step: &mut Step, now: Instant) {
+        let early_holds = self.renewals.early_holds();
+        for notice in step.notices.drain(..) {
+            if let Some((link, contact)) = early_holds.peer_link().zip(notice.contact.as_deref()) {
+                link.meet(contact);
+            }
+            early_holds.end_for_peers(self.plane.handle_notice(notice, now));
+        }
+        // Their replica has died, or its word was lost.
+        self.plane.abandon(&early_holds.open_for_peers_since(now - self.plane.lease()));
     }
 
     fn freshness(
@@ -116,7 +130,12 @@ impl StepLoop {
                     }
                 }
             }
-            Traffic::Message(message) => self.plane.handle_message(id, message, now),
+            Traffic::Message(message) => {
+                if let Some(up::Kind::Report(report)) = &message.kind {
+                    self.renewals.early_holds().note_report(&self.plane, id, report, now.clock);
+                }
+                self.plane.handle_message(id, message, now);
+            }
             Traffic::Disconnected => self.disconnect(id),
         }
     }

@@ -27,6 +27,10 @@ impl Frame {
         Self { grants, ..down::Kind::Update(update).into() }
     }
 
+    pub fn is_hold(&self) -> bool {
+        matches!(self.own.kind, Some(down::Kind::Hold(_)))
+    }
+
     pub fn encode(&self, buffer: &mut impl BufMut) -> Result<(), prost::EncodeError> {
         self.own.encode(buffer).map(|()| buffer.put_slice(&self.grants.0))
     }

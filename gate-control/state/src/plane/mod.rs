@@ -209,6 +209,10 @@ impl Plane {
         &self.ledger
     }
 
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
     pub fn ledger_mut(&mut self) -> &mut Ledger {
         &mut self.ledger
     }

@@ -22,7 +22,8 @@ const WAITERS_PER_NOTICE: usize = 1000;
 const IMPACTS_PER_GATE: usize = 32;
 
 /// Fields may be added, since replicas of two versions run side by side during an upgrade.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[expect(missing_debug_implementations, reason = "its contact holds a secret")]
 pub struct Notice {
     origin: u64,
     history: u64,
@@ -32,6 +33,13 @@ pub struct Notice {
     awaited: u64,
     gates: Vec<PeerGate>,
     waiters: Vec<Waiter>,
+    /// Stops that the sender passed on ahead of their commit, and that it has not committed and
+    /// never will.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    withdrawn: Vec<u64>,
+    /// Where to pass stops on to the sender.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contact: Option<String>,
 }
 
 /// A gate that is connected to the sender.
@@ -87,12 +95,13 @@ impl UnsentImpacts {
 }
 
 impl Plane {
-    pub fn handle_notice(&mut self, notice: Notice, now: Instant) {
+    /// Returns the operations whose holds may now be settled.
+    pub fn handle_notice(&mut self, notice: Notice, now: Instant) -> Vec<u64> {
         let meta = self.ledger.meta();
         if (notice.origin, notice.history) != (meta.origin, meta.history)
             || notice.revision.max(notice.awaited) > meta.revision
         {
-            return;
+            return Vec::new();
         }
         if let Some(peers) = self.peers.as_mut().filter(|peers| peers.awaited < notice.awaited) {
             // A repeated write appends nothing, so gates may have confirmed this already.
@@ -112,10 +121,11 @@ impl Plane {
             }
         }
         self.lending.add_peer_waiters(notice.waiters, now);
+        notice.withdrawn
     }
 
     /// What the others should hear. Call once the step is committed.
-    pub fn poll_notices(&mut self, now: Instant) -> Vec<Notice> {
+    pub fn poll_notices(&mut self, withdrawn: Vec<u64>, now: Instant) -> Vec<Notice> {
         let Some(peers) = &mut self.peers else { return Vec::new() };
         let (due, is_due) =
             (std::mem::take(&mut peers.gates_due), std::mem::take(&mut peers.is_due));
@@ -150,8 +160,8 @@ impl Plane {
         let is_due = is_due || (is_full_report && !self.waits.is_empty());
         let about = |gates: &[PeerGate]| Notice { gates: gates.to_vec(), ..self.notice() };
         let mut notices = Vec::from_iter(gates.chunks(GATES_PER_NOTICE).map(about));
-        if !waiters.is_empty() || (is_due && notices.is_empty()) {
-            notices.push(Notice { waiters, ..self.notice() });
+        if !waiters.is_empty() || !withdrawn.is_empty() || (is_due && notices.is_empty()) {
+            notices.push(Notice { waiters, withdrawn, ..self.notice() });
         }
         notices
     }

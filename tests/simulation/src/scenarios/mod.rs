@@ -1,5 +1,6 @@
 //! Scripted runs of the same world. The oracle judges these too.
 
+mod early_holds;
 mod staying_up;
 
 use gate_core::{Reason, Verdict};
@@ -14,7 +15,7 @@ use super::faults::Fault;
 use super::gate::{SLOW, TRUE};
 use super::injection::{Injection, PlannedInjection, Site};
 use super::oracle::GrantChange::{self, Pause, Release, Revoke, SetBudget};
-use super::oracle::Order::On;
+use super::oracle::Order::{self, On};
 use super::trace::Trace;
 use super::world::{MILLISECOND, Micros, SECOND};
 
@@ -26,6 +27,8 @@ const ROTATE: GrantChange = GrantChange::Rotate { keep_permits: false };
 const TEAM: usize = 0;
 const AGENT: usize = 1;
 const SIBLING: usize = 3;
+const STOPPING: Verdict = Verdict::Hold(Reason::Stopping);
+const TREE: [(usize, Option<u64>); 3] = [(TEAM, None), (AGENT, None), (SIBLING, None)];
 
 #[test]
 fn a_disconnected_gate_is_fenced_only_after_its_lease_and_the_drift_allowance() {
@@ -323,6 +326,17 @@ impl Simulation {
     fn admit(&mut self, gate: usize, grant: usize) -> usize {
         let key = self.world().oracle.now().grants[grant].unwrap().key;
         self.world().admit(gate, key).unwrap()
+    }
+
+    /// Gives an order, and returns once its append has stalled there.
+    fn stall(&mut self, site: Site, time: Micros, order: Order) -> usize {
+        let stall = PlannedInjection { site, skips: 0, injection: Injection::Stall(time) };
+        self.world().servers[0].injections.push(stall);
+        let id = self.world().give(order);
+        self.wait_for("the stall", |sim| {
+            sim.world().servers[0].injections.is_empty().then_some(())
+        });
+        id
     }
 
     fn apply_fault(&mut self, fault: Fault, gate: usize) {

@@ -5,7 +5,7 @@ use gate_core::{Reason, Verdict};
 use server::present;
 use state::ledger::Bounds;
 
-use super::{AGENT, LEASE, SIBLING, TEAM, outcomes};
+use super::{AGENT, LEASE, SIBLING, STOPPING, TEAM, TREE, outcomes};
 use crate::Simulation;
 use crate::faults::Fault;
 use crate::injection::{Injection, PlannedInjection, Site};
@@ -15,8 +15,6 @@ use crate::trace::{Seen, Trace};
 use crate::world::{MILLISECOND, Micros, SECOND};
 
 const STALE: Verdict = Verdict::Deny(Reason::Stale);
-const STOPPING: Verdict = Verdict::Hold(Reason::Stopping);
-const TREE: [(usize, Option<u64>); 3] = [(TEAM, None), (AGENT, None), (SIBLING, None)];
 
 #[test]
 fn leases_go_on_through_a_stalled_append_and_a_stop_sent_meanwhile_holds_at_once() {
@@ -181,17 +179,6 @@ impl Simulation {
         sim.world().deployment.settings.bounds = bounds;
         sim.populate(1, &TREE);
         sim
-    }
-
-    /// Gives an order, and returns once its append has stalled there.
-    fn stall(&mut self, site: Site, time: Micros, order: Order) -> usize {
-        let stall = PlannedInjection { site, skips: 0, injection: Injection::Stall(time) };
-        self.world().servers[0].injections.push(stall);
-        let id = self.world().give(order);
-        self.wait_for("the stall", |sim| {
-            sim.world().servers[0].injections.is_empty().then_some(())
-        });
-        id
     }
 
     /// Checks that request of gate 0 throughout that time.
