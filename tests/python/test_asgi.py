@@ -390,6 +390,23 @@ async def test_a_stop_leaves_the_servers_task_uncancelled_and_the_servers_own_ca
         await cancelled
 
 
+async def test_a_head_that_follows_an_early_hint_through_a_pause_is_not_lost(plane, gate):
+    grant, written = plane.grant(), []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.early_hint", "links": []})
+        grant.act("pause")
+        await send({"type": "http.response.start", "status": 200})
+        grant.act("resume")
+        await send({"type": "http.response.body"})
+
+    async def note(message):
+        written.append(message["type"].rpartition(".")[2])
+
+    await asgi.Middleware(app, gate, model="m")(chat_scope(grant), asyncio.Event().wait, note)
+    assert written == ["early_hint", "start", "body"]
+
+
 async def test_a_request_with_no_output_yet_gets_its_status(plane, client, engine):
     for body in ({}, {"stream": "text/event-stream"}):
         grant = plane.grant()

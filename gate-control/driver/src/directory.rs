@@ -8,7 +8,7 @@ use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gate_protocol::Instant;
-use model::api::Role;
+use model::api::{Role, State};
 use model::limits;
 use state::ledger::{Digest, GrantId, Permission};
 use state::plane::Plane;
@@ -43,6 +43,8 @@ struct ListedGrant {
     key: u64,
     name: u64,
     parent: Option<GrantId>,
+    /// Whether the ledger refuses its key, and every key below it.
+    is_refused: bool,
 }
 
 /// An agent can make keys at will, so all the keys of a tree count as one caller.
@@ -127,7 +129,10 @@ impl Directory {
                 (grant.digest.prefix(), listing.names.hasher().hash_one(&grant.details.name));
             listing.keys.insert(key, grant.id);
             listing.names.insert(name, grant.id);
-            listing.grants.insert(grant.id, ListedGrant { key, name, parent: grant.parent });
+            let is_refused = grant.state().is_denied() || grant.state() == State::Quarantined;
+            listing
+                .grants
+                .insert(grant.id, ListedGrant { key, name, parent: grant.parent, is_refused });
         }
     }
 
@@ -145,11 +150,13 @@ impl Directory {
         role.is_some_and(|role| Permission::Operate.roles().contains(&role))
     }
 
-    /// Whether that is the key of this grant, or of one above it.
+    /// Whether that is the key of this grant, or of one above it, and the grant has yet to be stopped.
     pub(super) fn reaches(&self, credential: &Digest, grant: GrantId) -> bool {
         let listing = self.lock();
         let own = listing.keys.get(&credential.prefix());
+        let is_live = |id| listing.grants.get(&id).is_some_and(|it| !it.is_refused);
         own.is_some_and(|own| listing.path(grant).any(|above| above == *own))
+            && listing.path(grant).all(is_live)
     }
 
     /// What anyone who is listed is, and their share.

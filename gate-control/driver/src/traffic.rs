@@ -48,7 +48,7 @@ impl Outgoing {
     }
 
     pub fn poll_next(&mut self, task: &mut Context<'_>) -> Poll<Option<Result<Frame, Dismissal>>> {
-        if self.taken.is_empty() {
+        if self.taken.is_empty() && !self.queue.is_closed() {
             self.taken.extend(ready!(self.queue.poll_recv(task)));
         }
         let room = self.queue.max_capacity().saturating_sub(self.taken.len());

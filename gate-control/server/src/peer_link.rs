@@ -12,7 +12,7 @@ use std::{fmt, io};
 
 use axum::http::Uri;
 use driver::{EarlyHolds, PeerLink};
-use gate_protocol::{Instant, MAX_LEASE, wire};
+use gate_protocol::{Instant, wire};
 use hmac::{Hmac, KeyInit, Mac};
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -20,8 +20,6 @@ use sha2::Sha256;
 
 const SIGNATURE_BYTES: usize = 32;
 const DATAGRAM_BYTES: usize = 128;
-/// A replica that has gates repeats its contact five times in a lease.
-const CONTACT_LIFETIME: Duration = MAX_LEASE;
 
 /// Random, for one run of one replica.
 type Key = [u8; 32];
@@ -41,7 +39,7 @@ struct Contact {
 
 #[derive(Default)]
 struct Peers {
-    /// With when each was last heard of.
+    /// With when each is forgotten.
     addresses: HashMap<Key, (SocketAddr, Instant)>,
     sent: u64,
 }
@@ -76,8 +74,12 @@ impl Datagrams {
         Ok(())
     }
 
+    /// Those that have lately been heard of.
     fn peers(&self) -> MutexGuard<'_, Peers> {
-        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
+        let (mut peers, now) =
+            (self.peers.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        peers.addresses.retain(|_, (_, until)| now < *until);
+        peers
     }
 }
 
@@ -86,11 +88,9 @@ impl PeerLink for Datagrams {
         serde_json::to_string(&self.own).unwrap_or_default()
     }
 
-    fn meet(&self, contact: &str) {
+    fn meet(&self, contact: &str, time: Duration) {
         if let Ok(Contact { address, key }) = serde_json::from_str(contact) {
-            let (addresses, now) = (&mut self.peers().addresses, Instant::now());
-            addresses.retain(|_, (_, heard_at)| now.since(*heard_at) < CONTACT_LIFETIME);
-            addresses.insert(key, (address, now));
+            self.peers().addresses.insert(key, (address, Instant::now() + time));
         }
     }
 

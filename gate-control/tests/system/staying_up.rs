@@ -127,6 +127,8 @@ fn ended_grants_leave_memory_and_stay_in_the_store() {
     assert_eq!(admin.try_create("early", json!({})).code(), Code::Conflict);
     assert_eq!(admin.try_create("other", adopted).code(), Code::Conflict);
     assert_eq!(admin.try_act("early", "resume", Value::Null).code(), Code::Conflict);
+    let transfer = admin.try_act("early", "transfer", json!({ "owner": "grace" }));
+    assert_eq!(transfer.code(), Code::Conflict);
     assert_eq!(admin.act("early", "revoke").grants, ["early"]);
     let first: Receipt = admin.get(&format!("/v1/receipts/{}", revoked.id)).ok();
     assert_eq!(first.grants, ["early", "early/helper"]);

@@ -343,7 +343,7 @@ impl Account {
         if let Some((then, spent_then)) = self.last_loan.replace((now, spent)) {
             let elapsed_ns = now.since(then).as_nanos().max(1);
             let tokens =
-                spent.saturating_sub(spent_then).saturating_sub(self.forecast.next_prompt());
+                spent.saturating_sub(spent_then).saturating_sub(self.forecast.take_foreseen());
             let fit = u128::from(tokens) * SLICE_LIFE.as_nanos() / elapsed_ns;
             // One burst says little about the rate, so growth is limited.
             let most = self.slice_size.saturating_mul(8).min(MAX_TOKENS);

@@ -12,6 +12,8 @@ pub(super) struct Forecast {
     last_prompt: Option<u64>,
     /// Zero until there have been two.
     next_prompt: u64,
+    /// The latest, if its like is now borrowed for, until it is taken.
+    foreseen: u64,
     /// The longest of the latest pauses between calls.
     pause: Duration,
 }
@@ -32,8 +34,13 @@ impl Forecast {
         if let Some(last) = self.last_prompt.replace(tokens) {
             let (larger, growth) = (tokens.max(last), tokens.saturating_sub(last));
             let margin = growth.saturating_add(growth / 2).clamp(larger / 8, larger / 2);
-            self.next_prompt = larger.saturating_add(margin);
+            (self.next_prompt, self.foreseen) = (larger.saturating_add(margin), tokens);
         }
+    }
+
+    /// Of the tokens spent since the last call, those that a slice's size need not allow for.
+    pub(super) fn take_foreseen(&mut self) -> u64 {
+        std::mem::take(&mut self.foreseen)
     }
 
     /// Until the next prompt.

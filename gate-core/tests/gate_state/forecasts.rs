@@ -67,6 +67,21 @@ fn after_two_prompts_none_waits_and_little_more_than_one_is_held() {
 }
 
 #[test]
+fn slices_still_grow_with_the_rate_of_a_long_answer() {
+    let mut lender = Lender::new();
+    (0..3).for_each(|_| _ = lender.call(8000, 2 * BEAT));
+    let permit = lender.plane.admit(1);
+    let mut loans = Vec::new();
+    for _ in 0..40 {
+        assert_eq!(permit.spend(1000), Allow);
+        lender.run_for(BEAT);
+        loans.push(lender.account.lent);
+    }
+    loans.dedup();
+    assert!(loans.len() <= 12, "{loans:?}");
+}
+
+#[test]
 fn nothing_is_kept_for_an_agent_that_has_stopped_calling() {
     let (mut lender, pause) = (Lender::new(), Duration::from_secs(2));
     (0..3).for_each(|_| _ = lender.call(8000, pause));

@@ -1,6 +1,7 @@
 //! What a store that replicas share adds: events and holds that are late or lost, and appends that land late.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use driver::PeerLink;
 use gate_core::protocol::wire;
@@ -19,7 +20,7 @@ impl PeerLink for PassedHolds {
         String::new()
     }
 
-    fn meet(&self, _contact: &str) {}
+    fn meet(&self, _contact: &str, _time: Duration) {}
 
     fn pass_on(&self, hold: wire::Hold) {
         self.0.lock().unwrap().push(hold);

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
+use std::time::Duration;
 
 use gate_protocol::{Instant, MAX_HOLDS, wire};
 
@@ -16,8 +17,9 @@ pub trait PeerLink: fmt::Debug + Send + Sync {
     /// How to reach this replica. It travels through the store, and may hold a secret.
     fn contact(&self) -> String;
 
-    /// Takes note of another replica's contact.
-    fn meet(&self, contact: &str);
+    /// Takes note of another replica's contact, for that long. So a replica that has lost the store,
+    /// and may not know that a token was revoked, soon passes nothing on.
+    fn meet(&self, contact: &str, time: Duration);
 
     /// Has each of the others call [`EarlyHolds::push_for_peer`](super::EarlyHolds::push_for_peer).
     fn pass_on(&self, hold: wire::Hold);

@@ -79,6 +79,12 @@ impl StepLoop {
             }
         };
         (self.position, self.head_read_at) = (position, began.clock);
+        if self.plane.is_shared()
+            && let ended = now().clock
+            && ended.since(began.clock) > self.plane.lease() / 5
+        {
+            self.stalled_until = ended;
+        }
         self.known.advance(self.plane.ledger(), position.head);
         Ok(has_won)
     }

@@ -63,6 +63,8 @@ pub(super) struct StepLoop {
     known: KnownHead,
     /// When the last append, or read of the head, that succeeded began.
     head_read_at: Instant,
+    /// When the last of those that was slow ended.
+    stalled_until: Instant,
     snapshot_after: usize,
     downlinks: HashMap<SessionId, Downlink>,
     renewals: Arc<Renewals>,
@@ -99,6 +101,7 @@ impl StepLoop {
             position,
             known: known.clone(),
             head_read_at: began.clock,
+            stalled_until: began.clock,
             snapshot_after,
             downlinks,
             renewals: Arc::clone(renewals),

@@ -75,15 +75,17 @@ impl StepLoop {
     }
 
     fn hear_peers(&mut self, step: &mut Step, now: Instant) {
-        let early_holds = self.renewals.early_holds();
+        let (early_holds, lease) = (self.renewals.early_holds(), self.plane.lease());
         for notice in step.notices.drain(..) {
             if let Some((link, contact)) = early_holds.peer_link().zip(notice.contact.as_deref()) {
-                link.meet(contact);
+                link.meet(contact, lease);
             }
             early_holds.end_for_peers(self.plane.handle_notice(notice, now));
         }
-        // Their replica has died, or its word was lost.
-        self.plane.abandon(&early_holds.open_for_peers_since(now - self.plane.lease()));
+        // Their replica has died, or its word was lost. A stall of the store is no sign of either.
+        if now.since(self.stalled_until) >= lease {
+            self.plane.abandon(&early_holds.open_for_peers_since(now - lease));
+        }
     }
 
     fn freshness(

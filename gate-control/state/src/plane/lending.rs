@@ -309,10 +309,12 @@ impl Plane {
             return LoanDecision::Wait(short.map(|budget| budget.id).collect());
         }
 
-        // No gate holds more than half of an even share, so a budget's end needs few recalls.
+        // No gate holds more than half of an even share, with one newcomer counted, so a budget's
+        // end needs few recalls.
         let holding = self.ledger.account(gate, grant).outstanding();
-        let share =
-            free.saturating_add(holding) / (2 * self.ledger.leaseholders().count().max(1) as u64);
+        let others = self.ledger.holders_of(grant).filter(|holder| *holder != gate).count();
+        let gates = self.ledger.leaseholders().take(others + 2).count().max(1);
+        let share = free.saturating_add(holding) / (2 * gates as u64);
         match request.want.min(share.saturating_sub(holding)) {
             tokens if request.need > 0 => LoanDecision::Lend(tokens.max(request.need)),
             // None is made for a trickle, unless that is all that was asked for.

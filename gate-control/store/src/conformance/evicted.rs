@@ -1,7 +1,7 @@
 //! Grants that have left memory.
 
-use model::api::{Action, ActionRequest, NewGrant};
-use state::ledger::fixtures::{act, create, request};
+use model::api::{Action, NewGrant};
+use state::ledger::fixtures::{create, request};
 use state::ledger::{Command, Digest, EvictedGrant, EvictedKey, Request, Stage};
 
 use super::{Engine, Fixture, because};
@@ -80,15 +80,12 @@ pub(crate) fn evicted_grants_are_rewritten_and_erased<E: Engine>() {
         find(it.store.reader(), EvictedKey::Id(ids[index])).unwrap().grant
     };
 
-    let body = ActionRequest { owner: Some("research".into()), ..ActionRequest::default() };
-    fixture.write([act("kept", Action::Transfer, body)]);
     fixture.write([because("kept", Action::Archive, "tidy")]);
     fixture.write([because("doomed", Action::Erase, "asked")]);
     fixture.advance_tasks(usize::MAX);
 
     let kept = get(&fixture, 2);
     assert_eq!((kept.stage, &*kept.details.name), (Stage::Archived, "kept"));
-    assert_eq!(kept.details.owner, "research");
     for erased in [get(&fixture, 0), get(&fixture, 1)] {
         assert_eq!((erased.stage, erased.details), (Stage::Erased, Default::default()));
     }

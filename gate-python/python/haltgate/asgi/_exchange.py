@@ -144,7 +144,7 @@ class Exchange:
     async def _send_when_releasable(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             # Kept until there is a body, so that an early refusal still gets its own status.
-            self._pending_head = message
+            self._pending_head, self._is_answering = message, False
         elif (
             self._pending_head
             and self._pending_head["status"] == 500
