@@ -46,8 +46,9 @@ impl Relay {
     pub async fn send(&self, traffic: Traffic) {
         if let Traffic::Message(Up { kind: Some(up::Kind::Heartbeat(Heartbeat { nonce })) }) =
             traffic
+            && self.renewals.renew(self.session, nonce, read_clocks())
         {
-            self.renewals.renew(self.session, nonce, read_clocks());
+            return;
         }
         for piece in traffic.into_pieces() {
             if let Ok(room) = Arc::clone(&self.room).acquire_many_owned(piece.weight()).await {

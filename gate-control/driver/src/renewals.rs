@@ -75,14 +75,12 @@ impl Renewals {
         &self.early_holds
     }
 
-    /// Answers that heartbeat if it can, and otherwise leaves it to the driver. `now` must have been
-    /// read after it arrived.
-    pub fn renew(&self, session: SessionId, nonce: u64, now: Now) {
-        if let Some(open) =
-            self.lock().as_mut().filter(|open| now.clock < open.answered_at + LONGEST_STALL)
-        {
-            open.renew(&self.early_holds, session, nonce, now);
-        }
+    /// Answers that heartbeat if it can, and returns false if it is left to the driver. `now` must
+    /// have been read after it arrived.
+    pub fn renew(&self, session: SessionId, nonce: u64, now: Now) -> bool {
+        let mut open = self.lock();
+        let open = open.as_mut().filter(|open| now.clock < open.answered_at + LONGEST_STALL);
+        open.and_then(|open| open.renew(&self.early_holds, session, nonce, now)).is_some()
     }
 
     pub(super) fn open(

@@ -70,7 +70,9 @@ impl Traffic {
     /// Cuts a long report up, so that other gates are served in between. Its items stand alone.
     pub(super) fn into_pieces(self) -> Vec<Self> {
         match self {
-            Self::Message(Up { kind: Some(up::Kind::Report(Report { accounts, impacts })) }) => {
+            Self::Message(Up { kind: Some(up::Kind::Report(Report { accounts, impacts })) })
+                if accounts.len() > PIECE_ACCOUNTS || impacts.len() > PIECE_IMPACTS =>
+            {
                 let accounts = accounts.chunks(PIECE_ACCOUNTS).map(|piece| (piece, &[][..]));
                 let impacts = impacts.chunks(PIECE_IMPACTS).map(|piece| (&[][..], piece));
                 let pieces = accounts.chain(impacts).map(|(accounts, impacts)| {

@@ -7,9 +7,12 @@ use gate_protocol::Instant;
 
 use crate::token_path::{Attention, Cell, FlagKey};
 
-/// Mere spending is reported in turns: each heartbeat takes this part of the active accounts.
-const TURNS: usize = 10;
-const MIN_ACCOUNTS_PER_TURN: usize = 32;
+/// Mere spending is reported with each heartbeat, for this many accounts at most.
+const FEW_ACCOUNTS: usize = 32;
+/// Any more take turns, since each costs the control plane as much as a small write. A turn has this
+/// part of them.
+const TURNS: usize = 25;
+const MIN_ACCOUNTS_PER_TURN: usize = 8;
 
 /// When an account must next be served, if nothing else brings it up.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +36,9 @@ pub(super) struct Agenda {
     timers: BTreeSet<(Instant, u64)>,
     /// Served since the last report.
     served: BTreeSet<u64>,
+    /// The first few to have become active since the last turn. Stops go first to the gates that
+    /// have reported a grant, so these do not wait for theirs.
+    new: Vec<u64>,
     /// Where the last turn ended.
     last_in_turn: u64,
 }
@@ -41,6 +47,9 @@ impl Agenda {
     pub(super) fn activate(&mut self, cell: &Cell) {
         if self.active.insert(cell.id) {
             self.by_ancestor.extend(cell.ancestors().map(|above| (above.id, cell.id)));
+            if self.new.len() < FEW_ACCOUNTS {
+                self.new.push(cell.id);
+            }
         }
     }
 
@@ -68,11 +77,15 @@ impl Agenda {
 
     /// The active accounts whose turn it is.
     pub(super) fn next_turn(&mut self) -> Vec<u64> {
-        let share = (self.active.len() / TURNS).max(MIN_ACCOUNTS_PER_TURN);
+        let share = match self.active.len() {
+            few @ ..=FEW_ACCOUNTS => few,
+            many => many.div_ceil(TURNS).max(MIN_ACCOUNTS_PER_TURN),
+        };
         let later = self.active.range((Excluded(self.last_in_turn), Unbounded));
         let earlier = self.active.range(..=self.last_in_turn);
-        let turn = Vec::from_iter(later.chain(earlier).copied().take(share));
+        let mut turn = Vec::from_iter(later.chain(earlier).copied().take(share));
         self.last_in_turn = turn.last().copied().unwrap_or_default();
+        turn.extend(self.new.drain(..).filter(|grant| self.active.contains(grant)));
         turn
     }
 

@@ -142,10 +142,10 @@ pub(super) struct TableEdits {
 impl TableEdits {
     /// The revision goes between the tables. Whoever sees it finds its grants by id, and whoever
     /// finds a new key writes a ticket no older than that key.
-    pub(super) fn publish(self, shared: &Shared, position: &wire::Position) {
-        shared.grants.apply(self.grants.into_iter().collect());
+    pub(super) fn publish(mut self, shared: &Shared, position: &wire::Position) {
+        shared.grants.apply(&mut Vec::from_iter(self.grants));
         shared.applied.set(position.history, position.revision);
-        shared.keys.apply(self.keys);
+        shared.keys.apply(&mut self.keys);
     }
 
     fn find(&self, shared: &Shared, id: u64) -> Option<(Arc<Cell>, KeyDigest)> {

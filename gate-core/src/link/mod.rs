@@ -1,11 +1,12 @@
 //! Drives a `GateState` over tonic, on a thread and runtime of its own, so that a busy engine cannot
 //! delay a stop. If that thread fails, the gate denies.
 
+mod alarm;
 mod dial;
 mod tcp;
 
 use std::future::pending;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError, mpsc as blocking};
 use std::time::Duration;
@@ -18,6 +19,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tonic::Streaming;
 
+use self::alarm::Alarm;
 use self::dial::Dialer;
 pub use self::dial::follow;
 use crate::config::Config;
@@ -48,7 +50,7 @@ impl Link {
         thread::Builder::new().name("haltgate-link".to_owned()).spawn(move || {
             let _running = running;
             let shared = Arc::clone(state.shared());
-            if !matches!(catch_unwind(AssertUnwindSafe(|| run(state, &dialer))), Ok(Ok(()))) {
+            if !matches!(catch_unwind(AssertUnwindSafe(|| run(state, dialer))), Ok(Ok(()))) {
                 shared.atomics.fail();
                 shared.set_problem(LinkError::Failed);
             }
@@ -73,23 +75,25 @@ impl Drop for Link {
     }
 }
 
-fn run(state: GateState, dialer: &Dialer) -> io::Result<()> {
+fn run(state: GateState, dialer: Dialer) -> io::Result<()> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.max_blocking_threads(LOOK_UP_THREADS).enable_all().build()?;
-    let drive = async {
+    // A task of its own, since each wake of the runtime's main future costs a system call.
+    let drive = runtime.spawn(async move {
         let wakes = state.shared().link_waker.receiver()?;
-        Driver { state, wakes }.run(dialer).await;
-        Ok(())
-    };
-    let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(drive)));
+        Driver { state, wakes, alarm: Alarm::new()? }.run(&dialer).await
+    });
+    let outcome = runtime.block_on(drive);
     // A name look-up may be stuck, and must hold up neither the host's exit nor the report of a panic.
     runtime.shutdown_background();
-    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    outcome?
 }
 
 /// Why the link stopped what it was doing.
 enum Interruption {
     Closed,
+    /// Without its timer it cannot go on.
+    Failed(io::Error),
     Lost(LinkError),
 }
 
@@ -102,16 +106,23 @@ impl<E: Into<LinkError>> From<E> for Interruption {
 struct Driver {
     state: GateState,
     wakes: UnixDatagram,
+    alarm: Alarm,
 }
 
 impl Driver {
-    async fn run(mut self, dialer: &Dialer) {
-        while let Err(Interruption::Lost(cause)) = self.follow(dialer).await {
+    async fn run(mut self, dialer: &Dialer) -> io::Result<()> {
+        let mut outcome = self.follow(dialer).await;
+        while let Err(Interruption::Lost(cause)) = outcome {
             self.state.handle_disconnected(cause);
             let pause = jitter(self.state.poll_redial().back_off);
-            if self.await_with_timers(sleep(pause), None).await.is_err() {
-                return;
-            }
+            outcome = match self.await_with_timers(sleep(pause), None).await {
+                Ok(()) => self.follow(dialer).await,
+                interrupted => interrupted,
+            };
+        }
+        match outcome {
+            Err(Interruption::Failed(error)) => Err(error),
+            _ => Ok(()),
         }
     }
 
@@ -176,7 +187,7 @@ impl Driver {
                 biased;
                 output = &mut work => return Ok(output),
                 () = woken(&self.wakes) => {}
-                () = sleep(self.state.poll_timeout(now).since(now)) => {}
+                rung = self.alarm.ring_by(self.state.poll_timeout(now)) => rung.map_err(Interruption::Failed)?,
             }
         }
     }

@@ -43,9 +43,11 @@ fn spend_one_each(permits: &[Permit]) {
 
 #[test]
 fn spending_is_reported_in_turns() {
-    for (busy, share) in [(20, 20), (256, 32), (1000, 100)] {
+    for (busy, share) in [(20, 20), (40, 8), (250, 10), (1000, 40)] {
         let mut plane = Plane::serving((1..=busy).map(grant));
         let permits = Vec::from_iter((1..=busy).map(|id| plane.admit(id)));
+        // A whole round, in whose first turn the new ones come too.
+        (0..busy / share).for_each(|_| _ = plane.beat());
         for _ in 0..2 {
             let mut heard = Vec::new();
             for _ in 0..busy / share {
@@ -57,6 +59,15 @@ fn spending_is_reported_in_turns() {
             assert_eq!(heard, Vec::from_iter(1..=busy));
         }
     }
+}
+
+#[test]
+fn a_grant_that_begins_to_run_does_not_wait_for_its_turn() {
+    let mut plane = Plane::serving((1..=1000).map(grant));
+    let _busy = Vec::from_iter((1..1000).map(|id| plane.admit(id)));
+    plane.beat();
+    spend_one_each(&[plane.admit(1000)]);
+    assert_eq!(ids(plane.beat()), [1000]);
 }
 
 #[test]

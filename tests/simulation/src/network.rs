@@ -94,8 +94,9 @@ impl World {
                 trace!(self, "gate-{} > {}", stream.gate, describe_up(&message));
                 if let Some(up::Kind::Heartbeat(heartbeat)) = message.kind {
                     let now = self.clocks(server, self.now);
-                    self.servers[server].renewals.renew(SessionId(id), heartbeat.nonce, now);
-                    self.collect_downlinks();
+                    if self.servers[server].renewals.renew(SessionId(id), heartbeat.nonce, now) {
+                        return self.collect_downlinks();
+                    }
                 }
                 Traffic::Message(message)
             }

@@ -13,8 +13,8 @@ use crate::peers::Valkey;
 use crate::stop::compare;
 use crate::{Haltgate, Options};
 
-/// A round is one stop, after this pause. It is prime, so as not to keep step with heartbeats.
-const PAUSE: Duration = Duration::from_millis(73);
+/// A round is one stop, after this pause, in which the fleet finishes the last. It is prime, so as not to keep step with heartbeats.
+const PAUSE: Duration = Duration::from_millis(293);
 /// Stops for each time that a grant is set running. They end before its reports are forgotten.
 const RUNNING_ROUND: usize = 10;
 /// Long enough for every gate to be struck off.
@@ -22,7 +22,7 @@ const FREEZE: Duration = Duration::from_secs(4);
 const RETURN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
-    let (gates, stops) = (1000, options.size(200, 40));
+    let (gates, stops) = (1000, options.size(100, 20));
     let soak = Duration::from_secs(options.size(300, 5));
     let layout = Layout { gates: gates as usize, per_process: 250 };
 
@@ -116,6 +116,6 @@ fn await_return(
         if missing == 0 || took > RETURN_TIMEOUT {
             return Ok((missing, took));
         }
-        thread::sleep(PAUSE);
+        thread::sleep(PAUSE / 4);
     }
 }

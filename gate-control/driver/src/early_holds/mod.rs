@@ -11,6 +11,7 @@ mod activity;
 mod peers;
 
 use std::collections::BTreeMap;
+use std::iter::once;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gate_protocol::wire::{self, down};
@@ -168,7 +169,10 @@ impl EarlyHolds {
         let (mut activity, tree) = (self.activity(), plane.ledger().tree());
         activity.advance(plane.lease(), now);
         for account in &report.accounts {
-            activity.note(gate, tree.ancestors(GrantId(account.grant)).map(|grant| grant.id));
+            // Most are noted already, and then the tree is not looked at.
+            let grant = GrantId(account.grant);
+            let above = once(grant).flat_map(|it| tree.ancestors(it).skip(1)).map(|it| it.id);
+            activity.note(gate, once(grant).chain(above));
         }
     }
 

@@ -52,6 +52,7 @@ impl StepLoop {
     pub(super) fn pause_renewals(&mut self) {
         let granted = self.renewals.pause();
         for (stream, nonce, at) in granted.leases {
+            self.plane.note_heartbeat(stream.session, at);
             self.plane.note_lease(stream, nonce, at);
         }
         self.plane.settle(&granted.operations);

@@ -125,6 +125,16 @@ impl Plane {
         }
     }
 
+    /// A heartbeat arrived at that time, whoever answers it.
+    pub fn note_heartbeat(&mut self, id: SessionId, at: Instant) {
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.wants_head = true;
+            if session.in_flight.is_empty() {
+                session.progress_at = session.progress_at.max(at);
+            }
+        }
+    }
+
     /// The gate stays on the roster: it may still hold a lease.
     pub fn handle_disconnected(&mut self, id: SessionId) {
         if let Some(session) = self.sessions.remove(&id) {
@@ -246,10 +256,7 @@ impl Plane {
         match message.kind {
             Some(up::Kind::Heartbeat(wire::Heartbeat { nonce })) => {
                 session.heartbeat = Some(nonce).filter(|nonce| Some(*nonce) > session.answered);
-                session.wants_head = true;
-                if session.in_flight.is_empty() {
-                    session.progress_at = now.clock;
-                }
+                self.note_heartbeat(id, now.clock);
             }
             Some(up::Kind::Confirm(wire::Confirm { revision })) => {
                 session.progress_at = now.clock;
