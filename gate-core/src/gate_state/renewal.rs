@@ -20,6 +20,8 @@ const ASSUMED_LEASE: Duration = Duration::from_millis(500);
 #[derive(Debug)]
 pub(super) struct Renewal {
     lease_length: Duration,
+    /// Between heartbeats, as the control plane of a large fleet has asked.
+    asked_period: Duration,
     is_leased: bool,
     /// The end of the lease that was just replaced, which may have passed before its renewal landed.
     replaced_lease: Option<Instant>,
@@ -53,6 +55,7 @@ impl Renewal {
     pub(super) fn new() -> Self {
         Self {
             lease_length: ASSUMED_LEASE,
+            asked_period: Duration::ZERO,
             is_leased: false,
             replaced_lease: None,
             last_nonce: 0,
@@ -124,6 +127,7 @@ impl Renewal {
             return Err(LinkError::Protocol("an answer to a heartbeat that was never sent"));
         }
         self.set_lease_length(lease.lease_ms)?;
+        self.asked_period = Duration::from_millis(lease.heartbeat_ms);
         // A shorter lease could run out before the heartbeat that was planned under the longer one.
         heartbeats.due_at = heartbeats.due_at.min(now + self.heartbeat_period());
         let answered = heartbeats.sent.iter().find(|(nonce, _)| *nonce == lease.nonce);
@@ -157,6 +161,7 @@ impl Renewal {
     }
 
     fn heartbeat_period(&self) -> Duration {
-        self.lease_length / HEARTBEATS_PER_LEASE
+        let usual = self.lease_length / HEARTBEATS_PER_LEASE;
+        self.asked_period.clamp(usual, 2 * usual)
     }
 }

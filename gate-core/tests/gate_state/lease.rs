@@ -5,7 +5,7 @@ use std::time::Duration;
 use gate_core::LinkError;
 use gate_core::Reason::{Revoked, Stale};
 use gate_core::Verdict::{Allow, Deny};
-use gate_core::protocol::wire::{self, up};
+use gate_core::protocol::wire::{self, down, up};
 use gate_core::protocol::{Instant, Restrictions};
 
 use crate::support::{LEASE_MS, Plane, grant, seconds_ago, with};
@@ -211,4 +211,18 @@ fn overtaken_answer_shortens_the_lease_only_if_its_length_has_changed() {
     plane.lease_ms = LEASE_MS / 2;
     plane.answer(older).unwrap();
     assert_eq!(left_ms(&plane), (LEASE_MS / 2 - LEASE_MS / 5).into());
+}
+
+#[test]
+fn heartbeats_slow_down_when_asked_but_to_no_less_than_half_their_pace() {
+    let usual = LEASE_MS / 5;
+    for (asked, period) in [(1, usual), (usual * 3 / 2, usual * 3 / 2), (u64::MAX, 2 * usual)] {
+        let mut plane = Plane::serving([grant(1)]);
+        let nonce = plane.next_heartbeat();
+        let lease = wire::Lease { heartbeat_ms: asked, ..plane.lease(nonce) };
+        plane.send(down::Kind::Lease(lease)).unwrap();
+        plane.next_heartbeat();
+        let next = plane.state.poll_timeout(plane.now).since(plane.now);
+        assert_eq!(next, Duration::from_millis(period));
+    }
 }

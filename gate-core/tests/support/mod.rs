@@ -202,7 +202,7 @@ impl Plane {
 
     pub fn lease(&self, nonce: u64) -> wire::Lease {
         let Self { revision, lease_ms, wall_ns, .. } = *self;
-        wire::Lease { nonce, revision, lease_ms, wall_ns, holds: Vec::new() }
+        wire::Lease { nonce, revision, lease_ms, wall_ns, ..wire::Lease::default() }
     }
 
     /// Moves on to the next heartbeat, and returns its nonce.

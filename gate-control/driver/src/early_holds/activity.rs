@@ -10,7 +10,7 @@ use state::plane::SessionId;
 
 /// A tree that runs on more has no few to put first.
 const GATES_PER_TREE: usize = 32;
-/// A gate reports each grant that is spending within five.
+/// A gate reports each grant that is spending within ten.
 const LEASES_PER_PERIOD: u32 = 12;
 
 /// A report counts for its own period and the next, so its size follows what is running.

@@ -314,7 +314,7 @@ impl Plane {
     pub fn poll_timeout(&self, now: Now) -> Duration {
         let has_room = self.room == Room::Plenty;
         if self.has_bulk_work(now.clock)
-            || (has_room && self.usage.is_in_round())
+            || (has_room && self.usage.is_in_round() && self.waits.is_empty())
             || self.sessions.values().any(|session| session.can_continue(self.feed_limits))
         {
             return Duration::ZERO;

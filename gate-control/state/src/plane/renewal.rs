@@ -12,9 +12,14 @@ use model::time::millis;
 use super::{Plane, SessionId, with_drift};
 use crate::ledger::{Commit, Entry, Event, GateId};
 
+/// A large fleet is asked to send no more heartbeats than one in this time, as far as its lease allows.
+/// At the usual pace they would take the processor that stops and renewals need.
+const HEARTBEAT_SPACING: Duration = Duration::from_millis(1);
+
 #[derive(Clone, Copy, Debug)]
 pub struct LeaseTerms {
     length: Duration,
+    heartbeat: Duration,
     /// The first deadline that is not yet in the log.
     next_deadline: Option<Timestamp>,
 }
@@ -46,6 +51,7 @@ impl LeaseTerms {
             lease_ms: millis(self.length),
             wall_ns: nanos(wall),
             holds,
+            heartbeat_ms: millis(self.heartbeat),
         })
     }
 }
@@ -54,7 +60,10 @@ impl Plane {
     /// Call only when the ledger is as committed.
     pub fn lease_terms(&self) -> LeaseTerms {
         let next_deadline = self.ledger.tree().timers().next().map(|(due, _)| due);
-        LeaseTerms { length: self.lease, next_deadline }
+        // A replica's gates need the usual pace, to leave it in time if it fails.
+        let gates = if self.is_shared() { 0 } else { self.sessions.len() };
+        let heartbeat = HEARTBEAT_SPACING * u32::try_from(gates).unwrap_or(u32::MAX);
+        LeaseTerms { length: self.lease, heartbeat, next_deadline }
     }
 
     /// In the order of their sessions. Call only when every output has been sent.

@@ -15,7 +15,9 @@ use crate::ledger::{Account, Command, GateId, Grant, GrantId, Ledger, Reading};
 
 /// Mere spending frees nothing, and gates repeat it on each new stream, so it is posted only this often.
 const USAGE_PERIOD: Duration = Duration::from_secs(5);
-const READINGS_PER_STEP: usize = 2048;
+const READINGS_PER_STEP: usize = 512;
+/// While a write is under way, which would wait for them at each of its steps.
+const READINGS_BESIDE_A_WRITE: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct UnpostedUsage {
@@ -112,6 +114,8 @@ impl Plane {
 
     /// Once in each period, posts all the readings, a share in each step.
     pub(super) fn post_round(&mut self, now: Now) {
+        let has_write = !self.waits.is_empty() || !self.journal.entries.is_empty();
+        let most = if has_write { READINGS_BESIDE_A_WRITE } else { READINGS_PER_STEP };
         let UnpostedUsage { readings, schedule } = &mut self.usage;
         if schedule.round.is_none() && now.clock.since(schedule.round_began_at) >= USAGE_PERIOD {
             (schedule.round, schedule.round_began_at) =
@@ -119,7 +123,7 @@ impl Plane {
         }
         let Some(first) = schedule.round else { return };
         let mut rest = readings.range(first..).map(|(key, _)| *key);
-        let share = rest.by_ref().take(READINGS_PER_STEP).map(|(grant, gate)| (gate, grant));
+        let share = rest.by_ref().take(most).map(|(grant, gate)| (gate, grant));
         let share = Vec::from_iter(share);
         schedule.round = rest.next();
         self.post(share, now);
