@@ -30,7 +30,9 @@ async def events(port: int, key: str, path: str, body: Mapping[str, object]) -> 
         writer.close()
 
 
-async def count_events(port: int, keys: Iterable[str], path: str, body: Mapping[str, object]) -> int:
+async def count_events(
+    port: int, keys: Iterable[str], path: str, body: Mapping[str, object]
+) -> int:
     """Runs a stream for each key, all at once."""
 
     async def count(key: str) -> int:

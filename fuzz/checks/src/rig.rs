@@ -31,6 +31,7 @@ use tower::Service;
 
 /// Small, so that a handful of grants and writes reach split updates, full windows and snapshots.
 const SETTINGS: Settings = Settings {
+    small_fleet: 1,
     lease: Rig::LEASE,
     feed_limits: FeedLimits {
         grants_per_part: 2,

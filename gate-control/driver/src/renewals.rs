@@ -75,12 +75,16 @@ impl Renewals {
         &self.early_holds
     }
 
-    /// Answers that heartbeat if it can, and returns false if it is left to the driver. `now` must
+    /// Answers that heartbeat if it can, and returns false if the driver needs it too. `now` must
     /// have been read after it arrived.
     pub fn renew(&self, session: SessionId, nonce: u64, now: Now) -> bool {
         let mut open = self.lock();
         let open = open.as_mut().filter(|open| now.clock < open.answered_at + LONGEST_STALL);
-        open.and_then(|open| open.renew(&self.early_holds, session, nonce, now)).is_some()
+        // A wall clock that steps past a deadline does not wake the driver.
+        open.is_some_and(|open| {
+            open.renew(&self.early_holds, session, nonce, now).is_some()
+                && !open.terms.is_overdue(now.wall)
+        })
     }
 
     pub(super) fn open(

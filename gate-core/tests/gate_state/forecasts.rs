@@ -5,8 +5,9 @@ use std::time::Duration;
 use gate_core::Verdict::Allow;
 use gate_core::protocol::wire::{self, Recall};
 
-use crate::support::{LEASE_MS, Plane, loan, metered};
+use crate::support::{Plane, loan, metered};
 
+const LEASE_MS: u64 = 500;
 const BEAT: Duration = Duration::from_millis(LEASE_MS / 5);
 
 struct Lender {
@@ -18,7 +19,11 @@ struct Lender {
 
 impl Lender {
     fn new() -> Self {
-        Self { plane: Plane::serving([metered(1)]), account: <_>::default(), most_held: 0 }
+        let mut plane = Plane::serving([metered(1)]);
+        let nonce = plane.next_heartbeat();
+        plane.lease_ms = LEASE_MS;
+        plane.answer(nonce).unwrap();
+        Self { plane, account: wire::Account::default(), most_held: 0 }
     }
 
     fn held(&self) -> u64 {

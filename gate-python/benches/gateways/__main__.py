@@ -71,8 +71,8 @@ async def compare(setups: dict[str, Setup]) -> None:
             for part in (0, 1)
         )
         print(
-            f"{name:9} adds {first * 1e3:6.2f} ms and {added_cpu[name] * 1e6:6.1f} µs, and delivers "
-            f"{await after_revocation(setups[name])} of {TOKENS - REVOKED_AFTER} after a revocation"
+            f"{name:9} adds {first * 1e3:6.2f} ms and {added_cpu[name] * 1e6:6.1f} µs, and after a "
+            f"revocation delivers {await after_revocation(setups[name])} more"
         )
     for name, times in (("nginx", 1), ("LiteLLM", 100)):
         outcome = "met" if added_cpu["Haltgate"] * times < added_cpu[name] else "MISSED"

@@ -68,7 +68,9 @@ def all_setups(folder: Path, litellm: str) -> Iterator[dict[str, Setup]]:
         server = start(bare, _uvicorn("bare", bare), {})
         ours = [plane.process.pid, *start(gated, _uvicorn("gated", gated), plane.gate_env)]
         fastest = start(nginx, _nginx(folder, nginx, bare), {})
-        usual = start(proxy, _litellm(litellm, folder, proxy, bare), LITELLM_OFFLINE | _keys(folder))
+        usual = start(
+            proxy, _litellm(litellm, folder, proxy, bare), LITELLM_OFFLINE | _keys(folder)
+        )
         yield {
             "ungated": Setup(bare, server, file_key),
             "Haltgate": Setup(gated, ours, grant_key),

@@ -120,10 +120,15 @@ impl Simulation {
             }
             self.run_for(6 * SECOND);
         }
-        let shown = self.read(|view| {
-            GRANTS.map(|(name, _)| {
-                view.ledger.tree().named(name).map(|it| present::grant(view.ledger, it))
-            })
+        // A read takes time, in which a grant can be evicted.
+        let shown = self.wait_for("a read of the latest state", |sim| {
+            let before = sim.world().oracle.latest();
+            let shown = sim.read(|view| {
+                GRANTS.map(|(name, _)| {
+                    view.ledger.tree().named(name).map(|it| present::grant(view.ledger, it))
+                })
+            });
+            (sim.world().oracle.latest() == before).then_some(shown)
         });
         let world = &mut *self.world();
         let running = Vec::from_iter(world.gates.keys().copied());

@@ -41,6 +41,8 @@ pub struct EarlyHolds {
 
 #[derive(Debug, Default)]
 struct State {
+    /// Whether the driver will see every entry from now on, and so learn if a hold is abandoned.
+    is_following: bool,
     listeners: BTreeMap<SessionId, WeakDownlink>,
     pending: BTreeMap<u64, PendingStop>,
     of_peers: PeerStops,
@@ -116,7 +118,8 @@ impl EarlyHolds {
         // otherwise be withheld carries it.
         if let Some(hold) = hold.filter(|_| if_version.is_none()) {
             let reached = self.send(state, hold);
-            let link = self.peer_link.get().inspect(|link| link.pass_on(hold));
+            let link = self.peer_link().filter(|_| state.is_following);
+            link.inspect(|link| link.pass_on(hold));
             stop.has_gates_left = reached < state.listeners.len();
             (stop.was_sent, stop.binds_peers) = (reached > 0 || link.is_some(), link.is_some());
         }
@@ -218,6 +221,11 @@ impl EarlyHolds {
                 self.end_for_peers([operation]);
             }
         }
+    }
+
+    /// Call once the store has been loaded.
+    pub(super) fn begin_following(&self) {
+        self.lock().is_following = true;
     }
 
     /// The store has failed, and every stream has ended. The last append may yet land, so nothing is

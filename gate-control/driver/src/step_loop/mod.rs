@@ -121,6 +121,7 @@ impl StepLoop {
             }
         })?;
         entries.iter().for_each(commit::trace);
+        renewals.early_holds().begin_following();
         Ok(steps)
     }
 

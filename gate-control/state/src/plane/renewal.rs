@@ -35,6 +35,11 @@ pub struct Renewable {
 }
 
 impl LeaseTerms {
+    /// Whether a deadline has passed that is not yet in the log.
+    pub fn is_overdue(self, wall: Timestamp) -> bool {
+        self.next_deadline.is_some_and(|due| due <= wall)
+    }
+
     /// The answer to a heartbeat that arrived before `wall` was read. There is none for a gate that
     /// would allow what a deadline or one of `holds` stops.
     pub fn lease(
@@ -44,7 +49,7 @@ impl LeaseTerms {
         wall: Timestamp,
         holds: Vec<wire::Hold>,
     ) -> Option<wire::Lease> {
-        let is_plain = holds.is_empty() && self.next_deadline.is_none_or(|due| wall < due);
+        let is_plain = holds.is_empty() && !self.is_overdue(wall);
         (stream.obeys_terms || is_plain).then(|| wire::Lease {
             nonce,
             revision: stream.revision,

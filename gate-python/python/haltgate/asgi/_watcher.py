@@ -1,4 +1,4 @@
-"""Tells open requests when the gate refuses them, at the cost of one batch check for each change."""
+"""Tells open requests when the gate refuses them, with one batch check for each change."""
 
 import asyncio
 from collections.abc import Callable

@@ -254,7 +254,8 @@ impl Oracle {
     /// Every old lease has been waited out, so the new state binds at once.
     pub(super) fn restored(&mut self, now: Micros, memory: Memory) {
         let mut state = self.history[memory.state].state;
-        state.edit(|_| true, |grant| grant.is_quarantined = !grant.has_ended && !grant.is_archived);
+        state
+            .edit(|_| true, |grant| grant.is_quarantined |= !grant.has_ended && !grant.is_archived);
         self.memory = memory;
         self.drop_releases();
         self.forget_unmetered(|_| true);
