@@ -144,7 +144,7 @@ mod tests {
             let (table, mut map) = (Table::new(2), BTreeMap::new());
             let key = |number: u64| number.wrapping_mul(spread);
             for round in 1..=20 {
-                let edit = |it: u64| (key(it), (it % round > 0).then_some(round));
+                let edit = |it: u64| (key(it), (!it.is_multiple_of(round)).then_some(round));
                 let mut edits = Vec::from_iter((30 * round..50 * round).map(edit));
                 map.extend(edits.iter().copied());
                 table.apply(&mut edits);

@@ -22,7 +22,7 @@ impl Lender {
         let mut plane = Plane::serving([metered(1)]);
         let nonce = plane.next_heartbeat();
         plane.lease_ms = LEASE_MS;
-        plane.answer(nonce).unwrap();
+        plane.answer(nonce).expect("a lease");
         Self { plane, account: wire::Account::default(), most_held: 0 }
     }
 
@@ -31,7 +31,7 @@ impl Lender {
     }
 
     fn run_for(&mut self, time: Duration) {
-        for _ in 0..time.div_duration_f64(BEAT).ceil() as u64 {
+        for _ in 0..time.as_millis() / BEAT.as_millis() {
             let Some(account) = self.plane.beat().into_iter().flat_map(|it| it.accounts).last()
             else {
                 continue;

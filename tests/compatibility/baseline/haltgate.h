@@ -4,6 +4,7 @@
 //
 //     gate = haltgate_gate_connect(NULL, &error);                   once in each process
 //     permit = haltgate_gate_admit(gate, key, ..., &reason);        for each request
+//     haltgate_permit_set_prompt(permit, prompt_tokens);
 //     haltgate_permit_spend(permit, prompt_tokens, &reason);        before the prefill
 //     if (haltgate_permit_spend(permit, 1, &reason))                for each token, or
 //         release the token;                                        haltgate_gate_spend_batch
@@ -276,6 +277,10 @@ HALTGATE_MUST_USE
 haltgate_verdict haltgate_permit_spend(const haltgate_permit *permit,
                                        uint64_t tokens,
                                        haltgate_reason *reason);
+
+// Says that the next `tokens` that this permit is charged are a prompt, and the rest output. Call
+// it before charging each prompt. It only divides reported usage, and charges nothing.
+void haltgate_permit_set_prompt(const haltgate_permit *permit, uint64_t tokens);
 
 // Blocks until the verdict is 1 or final, or for `timeout_ms`, and returns it. After a held spend
 // it also waits for the refill. It charges nothing, so spend again.
