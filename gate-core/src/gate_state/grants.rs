@@ -44,6 +44,17 @@ impl PendingGrant {
     }
 }
 
+/// What an update builds on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Base {
+    /// The gate's own revision.
+    Revision,
+    /// Nothing, so a grant that it does not mention no longer exists.
+    Scratch,
+    /// The same, in a history that is new to the gate, where a generation may mean another key.
+    NewHistory,
+}
+
 /// What one part of an update newly restricted.
 #[derive(Default)]
 pub(super) struct Stops {
@@ -93,13 +104,12 @@ pub(super) fn restrict(
     stops
 }
 
-/// Applies the rest of a whole update to the cells. With `from_scratch`, a grant that it does not
-/// mention no longer exists.
+/// Applies the rest of a whole update to the cells.
 pub(super) fn apply(
     shared: &Shared,
     deadlines: &mut Deadlines,
     pending: Vec<PendingGrant>,
-    from_scratch: bool,
+    base: Base,
 ) -> Result<TableEdits, LinkError> {
     // Only large, flat allocations are made for the work, since only those go back to the system.
     let mut places = Vec::from_iter(pending.iter().map(|grant| grant.record.id).zip(0_usize..));
@@ -110,7 +120,7 @@ pub(super) fn apply(
     let mut pending = Vec::from_iter(pending.into_iter().map(Some));
     let (keys, grants) = (Edits::with_capacity(places.len()), HashMap::with_capacity(places.len()));
     let mut edits = TableEdits { scopes: HashSet::new(), keys, grants };
-    if from_scratch {
+    if base != Base::Revision {
         for id in shared.grants.keys().into_iter().filter(|&id| place_of(id).is_none()) {
             edits.forget(shared, id);
         }
@@ -126,7 +136,7 @@ pub(super) fn apply(
             chain.push(grant);
         }
         while let Some(grant) = chain.pop() {
-            edits.store(shared, deadlines, grant, from_scratch)?;
+            edits.store(shared, deadlines, grant, base)?;
         }
     }
     Ok(edits)
@@ -174,7 +184,7 @@ impl TableEdits {
         shared: &Shared,
         deadlines: &mut Deadlines,
         PendingGrant { record, known }: PendingGrant,
-        from_scratch: bool,
+        base: Base,
     ) -> Result<(), LinkError> {
         let Some(key) = record.key else {
             self.forget(shared, record.id);
@@ -194,7 +204,7 @@ impl TableEdits {
         let existing = known.filter(|KnownGrant { cell, has_same_key, .. }| {
             let lifted = cell.state().restrictions().without(record.restrictions);
             !lifted.intersects(Restrictions::PERMANENT)
-                && (!from_scratch || *has_same_key)
+                && (base != Base::NewHistory || *has_same_key)
                 && *cell.models == *record.models // A scope is fixed with its cell.
                 && cell.parent.as_ref().map(Arc::as_ptr) == parent.as_ref().map(Arc::as_ptr)
         });

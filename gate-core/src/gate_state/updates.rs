@@ -6,7 +6,7 @@ use gate_protocol::Instant;
 use gate_protocol::wire::{self, up};
 
 use super::decode::{UpdateEnd, UpdatePart};
-use super::grants::PendingGrant;
+use super::grants::{Base, PendingGrant};
 use super::stream::Stream;
 use super::{GateState, grants};
 use crate::error::LinkError;
@@ -22,8 +22,12 @@ impl GateState {
         // In a restored history this gate's revisions mean nothing, so it starts again from none.
         let own = self.position.as_ref().filter(|own| own.history == welcome.history);
         let revision = own.map_or(0, |own| own.revision);
-        let from_scratch = own.is_none() || (welcome.starts_over && !stream.synced);
-        if part.sequence != stream.updates || part.from != if from_scratch { 0 } else { revision } {
+        let (base, from) = match own {
+            None => (Base::NewHistory, 0),
+            Some(_) if welcome.starts_over && !stream.synced => (Base::Scratch, 0),
+            Some(_) => (Base::Revision, revision),
+        };
+        if part.sequence != stream.updates || part.from != from {
             return Err(LinkError::Protocol("a gap in the updates"));
         }
         stream.updates += 1;
@@ -54,7 +58,7 @@ impl GateState {
             if !stream.synced {
                 self.permits.request_all_usage(now);
             }
-            self.finish_update(std::mem::take(&mut stream.records), end, from_scratch, now)?;
+            self.finish_update(std::mem::take(&mut stream.records), end, base, now)?;
             // Ahead of the confirmation, since the control plane takes silence to mean no cuts.
             self.report();
             stream.synced = true;
@@ -68,9 +72,10 @@ impl GateState {
         &mut self,
         records: Vec<PendingGrant>,
         end: UpdateEnd,
-        from_scratch: bool,
+        base: Base,
         now: Instant,
     ) -> Result<(), LinkError> {
+        let from_scratch = base != Base::Revision;
         // A grant that is only forgotten has woken its waiters already, if it had any.
         let changed = from_scratch
             || records.iter().any(|grant| grant.record.key.is_some())
@@ -78,7 +83,7 @@ impl GateState {
         // Budgets restrict too, so they tighten before anything loosens.
         self.permits.set_metering(&records, now);
         self.permits.apply_slices(&end.slices, now)?;
-        let edits = grants::apply(&self.shared, &mut self.deadlines, records, from_scratch)?;
+        let edits = grants::apply(&self.shared, &mut self.deadlines, records, base)?;
         self.shared.atomics.set_fleet_paused(end.fleet_paused);
         edits.publish(&self.shared, &end.position);
         self.position = Some(end.position);

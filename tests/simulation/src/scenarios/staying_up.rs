@@ -173,6 +173,21 @@ fn an_evicted_grant_keeps_its_name_and_a_gate_that_missed_its_end_starts_over() 
     assert!(answer.unwrap_err().message.contains("already exists"));
 }
 
+#[test]
+fn a_gate_that_starts_over_keeps_the_requests_that_a_rotation_kept() {
+    let mut sim = Simulation::bounded(1, Bounds { chunk: 1, kept_ended: 0 });
+    let request = sim.admit(0, SIBLING);
+    sim.world().apply_fault(Fault::Partition, 0, 8 * LEASE);
+    sim.order(On(SIBLING, GrantChange::Rotate { keep_permits: true }));
+    sim.order(On(AGENT, Complete));
+    sim.run_for(4 * LEASE);
+    sim.world().restart(0, LEASE);
+    sim.run_for(4 * LEASE);
+    sim.settle();
+    assert!(sim.world().trace.counts.contains_key(&Seen::StartedOver));
+    assert_eq!(sim.world().check(0, request), Verdict::Allow);
+}
+
 impl Simulation {
     fn bounded(servers: usize, bounds: Bounds) -> Self {
         let mut sim = Self::new(0, LEASE, servers, Trace::default());
