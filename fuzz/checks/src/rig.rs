@@ -17,13 +17,14 @@ use driver::{
 };
 use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
+use life_cycle::Location;
 use model::api;
 use model::problem::Result;
 use server::present::{self, Done};
 use server::{Metrics, Trail};
 use state::ledger::{Bounds, Command, Digest, Event, Ledger, Request};
 use state::plane::{Dismissal, FeedLimits, Frame, Now, Plane, SessionId};
-use store::{Location, Position, Reader, ServedSqlite, Sqlite};
+use store::{Position, Reader, ServedSqlite, Sqlite};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{mpsc, oneshot};

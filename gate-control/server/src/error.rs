@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use store::OpenError;
+use life_cycle::OpenError;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -26,9 +26,11 @@ use std::{io, thread};
 
 use driver::{Driver, Handle, Settings, read_clocks};
 use gate_protocol::MAX_LEASE;
+use life_cycle::{Location, OpenStore};
+pub use life_cycle::{OpenError, Restored, restore, restore_to_etcd};
 pub use state::plane::with_drift;
-pub use store::{EtcdLogin, EtcdOptions, OpenError, Restored, Retention, restore, restore_to_etcd};
-use store::{Folder, KnownHead, Location, OpenStore, Storage};
+pub use store::{EtcdLogin, EtcdOptions, Retention};
+use store::{Folder, KnownHead, Storage};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -118,7 +120,7 @@ impl Server {
             return Err(StartError::Plaintext(listen));
         }
         let tls = tls.as_ref().map(TlsFiles::acceptor).transpose()?;
-        let folder = store::lock(&data)?;
+        let folder = life_cycle::lock(&data)?;
         let metrics = Metrics::default();
         let sender = webhook.map(|url| {
             let endpoint = Endpoint::new(&url, insecure_allow_plaintext, &folder)

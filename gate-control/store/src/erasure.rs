@@ -9,29 +9,29 @@ use super::{Result, Sealed};
 
 /// A grant's text from one entry. It outlives the entry, when the log is pruned.
 #[derive(Clone, Debug)]
-pub(super) struct GrantText {
-    pub(super) grant: GrantId,
+pub struct GrantText {
+    pub grant: GrantId,
     /// Present if it is about one of the grant's actions.
-    pub(super) approval: Option<ApprovalId>,
-    pub(super) revision: u64,
-    pub(super) slot: u64,
-    pub(super) salted: Vec<u8>,
+    pub approval: Option<ApprovalId>,
+    pub revision: u64,
+    pub slot: u64,
+    pub salted: Vec<u8>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Erasures {
+pub struct Erasures {
     /// With the revision that erased each. That entry's own note is kept.
     grants: HashMap<GrantId, u64>,
     /// No later than any of those revisions.
     earliest: Option<u64>,
     /// The last of them, or 0.
-    pub(super) latest: u64,
+    pub latest: u64,
 }
 
 impl GrantText {
     /// Once a grant or an approval has left memory, its texts last only as long as their entries.
     /// An evicted grant's row has a copy of its own.
-    pub(super) fn is_needed_by(&self, ledger: &Ledger) -> bool {
+    pub fn is_needed_by(&self, ledger: &Ledger) -> bool {
         let Some(id) = self.approval else { return ledger.tree().get(self.grant).is_some() };
         let kept = ledger.approvals().get(id);
         kept.is_some_and(|it| it.text_revisions().any(|revision| revision == self.revision))
@@ -39,7 +39,7 @@ impl GrantText {
 }
 
 impl Erasures {
-    pub(super) fn note(&mut self, entry: &Entry) {
+    pub fn note(&mut self, entry: &Entry) {
         for change in &entry.changes {
             if let Some(grant) = change.event.erases() {
                 self.grants.insert(grant, entry.header.revision);
@@ -49,16 +49,16 @@ impl Erasures {
         }
     }
 
-    pub(super) fn grants(&self) -> impl Iterator<Item = GrantId> {
+    pub fn grants(&self) -> impl Iterator<Item = GrantId> {
         self.grants.keys().copied()
     }
 
-    pub(super) fn has_any_through(&self, revision: u64) -> bool {
+    pub fn has_any_through(&self, revision: u64) -> bool {
         self.earliest.is_some_and(|earliest| earliest <= revision)
     }
 
     /// Forgets the erasures up to that revision, and returns the last of them.
-    pub(super) fn forget_through(&mut self, revision: u64) -> u64 {
+    pub fn forget_through(&mut self, revision: u64) -> u64 {
         let forgotten = self.grants.extract_if(|_, erased_at| *erased_at <= revision);
         let last = forgotten.map(|(_, erased_at)| erased_at).max().unwrap_or(0);
         self.grants.shrink_to_fit();
@@ -68,19 +68,19 @@ impl Erasures {
     }
 
     /// Whether the entry at that revision may have lost any text.
-    pub(super) fn reach(&self, revision: u64) -> bool {
+    pub fn reach(&self, revision: u64) -> bool {
         revision < self.latest
     }
 
     /// Whether what that revision said about the grant is erased.
-    pub(super) fn cover(&self, grant: GrantId, revision: u64) -> bool {
+    pub fn cover(&self, grant: GrantId, revision: u64) -> bool {
         self.grants.get(&grant).is_some_and(|erased_at| revision < *erased_at)
     }
 }
 
 impl Sealed {
     /// `entry` is this one, opened.
-    pub(super) fn grant_texts(&self, entry: &Entry) -> impl Iterator<Item = GrantText> {
+    pub fn grant_texts(&self, entry: &Entry) -> impl Iterator<Item = GrantText> {
         (NOTE_SLOT + 1..).zip(&entry.changes).filter_map(|(slot, change)| {
             let (grant, salted) = (change.event.grant()?, self.texts.get(&slot)?.clone());
             let approval = change.event.approval();
@@ -89,7 +89,7 @@ impl Sealed {
     }
 
     /// Drops the texts that have been erased since, and says whether there were any.
-    pub(super) fn erase(&mut self, erasures: &Erasures) -> Result<bool> {
+    pub fn erase(&mut self, erasures: &Erasures) -> Result<bool> {
         let before = self.texts.len();
         if before > 0 && erasures.reach(self.revision) {
             let revision = self.revision;

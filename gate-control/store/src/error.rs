@@ -20,7 +20,6 @@ pub enum StoreError {
     Newer(i64),
     #[error(transparent)]
     Sqlite(rusqlite::Error),
-    #[cfg(feature = "etcd")]
     #[error("{0}")]
     Etcd(String),
     #[error(transparent)]
@@ -40,10 +39,16 @@ impl From<serde_json::Error> for StoreError {
     }
 }
 
+impl From<prost::DecodeError> for StoreError {
+    fn from(error: prost::DecodeError) -> Self {
+        Self::Damaged(format!("a key cannot be read: {error}"))
+    }
+}
+
 impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
         Code::Unavailable.because(format!("cannot read the store: {error}"))
     }
 }
 
-pub(super) type Result<T, E = StoreError> = std::result::Result<T, E>;
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;

@@ -48,11 +48,11 @@ impl Folder {
         self.path.join("backup.tmp")
     }
 
-    pub(crate) fn known_head(&self) -> PathBuf {
+    pub fn known_head(&self) -> PathBuf {
         self.path.join("head")
     }
 
-    pub(crate) fn revoked_tokens(&self) -> PathBuf {
+    pub fn revoked_tokens(&self) -> PathBuf {
         self.path.join("revoked-tokens")
     }
 
@@ -69,13 +69,13 @@ impl Folder {
     }
 
     /// Makes an empty file that only this user can read, in place of any database there.
-    pub(crate) fn blank(path: &Path) -> io::Result<File> {
+    pub fn blank(path: &Path) -> io::Result<File> {
         Self::journals(path).try_for_each(|journal| Self::discard(&journal))?;
         private().create(true).truncate(true).open(path)
     }
 
     /// The files that SQLite keeps beside a database.
-    pub(crate) fn journals(database: &Path) -> impl Iterator<Item = PathBuf> {
+    pub fn journals(database: &Path) -> impl Iterator<Item = PathBuf> {
         ["-wal", "-shm", "-journal"].into_iter().map(|suffix| Self::beside(database, suffix))
     }
 
@@ -85,14 +85,14 @@ impl Folder {
         name.into()
     }
 
-    pub(crate) fn discard(path: &Path) -> io::Result<()> {
+    pub fn discard(path: &Path) -> io::Result<()> {
         match fs::remove_file(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome,
         }
     }
 
-    pub(crate) fn write_token(&self, name: &str, token: &str) -> io::Result<PathBuf> {
+    pub fn write_token(&self, name: &str, token: &str) -> io::Result<PathBuf> {
         Self::write_line(&self.token(name), token)?;
         Ok(self.token(name))
     }
@@ -106,18 +106,16 @@ impl Folder {
         Self::write_line(&self.path.join("lease"), &humantime::format_duration(lease).to_string())
     }
 
-    pub(crate) fn noted_lease(&self) -> Option<Duration> {
+    pub fn noted_lease(&self) -> Option<Duration> {
         humantime::parse_duration(fs::read_to_string(self.path.join("lease")).ok()?.trim()).ok()
     }
 
     /// Which store on etcd this folder has served, so that its loss is not taken for a first start.
-    #[cfg(feature = "etcd")]
-    pub(crate) fn note_identity(&self, identity: super::StoreIdentity) -> io::Result<()> {
+    pub fn note_identity(&self, identity: super::StoreIdentity) -> io::Result<()> {
         Self::write_line(&self.origin(), &serde_json::to_string(&identity)?)
     }
 
-    #[cfg(feature = "etcd")]
-    pub(crate) fn noted_identity(&self) -> Option<super::StoreIdentity> {
+    pub fn noted_identity(&self) -> Option<super::StoreIdentity> {
         serde_json::from_slice(&fs::read(self.origin()).ok()?).ok()
     }
 
@@ -126,7 +124,7 @@ impl Folder {
     }
 
     /// Makes that file the store.
-    pub(crate) fn adopt(&self, draft: &Path) -> io::Result<()> {
+    pub fn adopt(&self, draft: &Path) -> io::Result<()> {
         File::open(draft)?.sync_all()?;
         fs::rename(draft, self.store())?;
         File::open(&self.path)?.sync_all()

@@ -45,7 +45,7 @@ struct HeadRecord {
 
 impl KnownHead {
     /// Call before the store is opened, since that could damage a file that has replaced it.
-    pub(crate) fn read(folder: &Folder) -> Result<Self> {
+    pub fn read(folder: &Folder) -> Result<Self> {
         let path = folder.known_head();
         let note: Option<HeadRecord> = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,

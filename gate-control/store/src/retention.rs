@@ -21,23 +21,23 @@ pub struct Retention {
 
 /// A part of the log that is pruned as one.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Segment {
-    pub(crate) end: Head,
+pub struct Segment {
+    pub end: Head,
     /// With its receipts.
-    pub(crate) bytes: u64,
-    pub(crate) first_at: Timestamp,
-    pub(crate) last_at: Timestamp,
+    pub bytes: u64,
+    pub first_at: Timestamp,
+    pub last_at: Timestamp,
 }
 
 impl Retention {
     /// Only what a snapshot has can be pruned. This says whether a limit calls for another, given what
     /// has been written since the last, and for how long.
-    pub(crate) fn needs_snapshot(&self, bytes: u64, age: Duration) -> bool {
+    pub fn needs_snapshot(&self, bytes: u64, age: Duration) -> bool {
         self.max_bytes.is_some_and(|max| bytes >= max / 4)
             || self.max_age.is_some_and(|max| age > max / STEPS)
     }
 
-    pub(crate) fn extend(&self, segments: &mut Vec<Segment>, next: Segment) {
+    pub fn extend(&self, segments: &mut Vec<Segment>, next: Segment) {
         let has_room = |last: &Segment| {
             let span = between(last.first_at, next.last_at);
             self.max_bytes.is_none_or(|max| last.bytes < max / u64::from(STEPS))
@@ -53,7 +53,7 @@ impl Retention {
 
     /// Removes the segments that are past a limit, and returns the log's new start. The newest is
     /// never removed for its size, since replicas may still be reading it.
-    pub(crate) fn prune(&self, segments: &mut Vec<Segment>, now: Timestamp) -> Option<Head> {
+    pub fn prune(&self, segments: &mut Vec<Segment>, now: Timestamp) -> Option<Head> {
         let mut start = None;
         while let [oldest, later @ ..] = &segments[..] {
             let bytes = segments.iter().map(|segment| segment.bytes).sum::<u64>();

@@ -11,14 +11,14 @@ use state::ledger::{Digest, Ledger};
 
 /// One digest on each line. Lines are only ever added.
 #[derive(Debug)]
-pub(crate) struct RevokedTokens {
+pub struct RevokedTokens {
     path: PathBuf,
     noted: HashSet<Digest>,
 }
 
 impl RevokedTokens {
     /// A line that a crash cut short is skipped, and is written again from the ledger.
-    pub(crate) fn read(path: &Path) -> io::Result<Self> {
+    pub fn read(path: &Path) -> io::Result<Self> {
         let bytes = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             bytes => bytes?,
@@ -27,12 +27,12 @@ impl RevokedTokens {
         Ok(Self { path: path.to_owned(), noted: digests.flatten().map(Digest).collect() })
     }
 
-    pub(crate) fn contains(&self, digest: &Digest) -> bool {
+    pub fn contains(&self, digest: &Digest) -> bool {
         self.noted.contains(digest)
     }
 
     /// Adds those that are revoked in this committed ledger.
-    pub(crate) fn follow(&mut self, ledger: &Ledger) -> io::Result<()> {
+    pub fn follow(&mut self, ledger: &Ledger) -> io::Result<()> {
         for token in ledger.tokens().filter(|token| token.revoked) {
             if !self.contains(&token.digest) {
                 let mut file =

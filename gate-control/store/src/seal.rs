@@ -14,7 +14,7 @@ use super::StoreError;
 use crate::records::{AsRecord, Stored};
 
 /// The slot of an entry's note. The text of its first change is in the next, and so on.
-pub(super) const NOTE_SLOT: usize = 0;
+pub const NOTE_SLOT: usize = 0;
 
 #[derive(Clone, Debug)]
 pub struct Sealed {
@@ -22,7 +22,7 @@ pub struct Sealed {
     pub body: String,
     pub hash: Digest,
     /// By slot. An erased text is absent.
-    pub(super) texts: BTreeMap<usize, Vec<u8>>,
+    pub texts: BTreeMap<usize, Vec<u8>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,7 +112,7 @@ impl Sealed {
         Ok(Vec::from_iter(grants))
     }
 
-    pub(super) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.body.len() + self.texts.values().map(Vec::len).sum::<usize>()
     }
 
@@ -122,7 +122,7 @@ impl Sealed {
 }
 
 /// Gives a snapshot's approvals their texts back. `find` has one by its approval and revision.
-pub(super) fn restore_approvals<T: AsRef<[u8]>>(
+pub fn restore_approvals<T: AsRef<[u8]>>(
     rows: &mut [Row],
     mut find: impl FnMut(ApprovalId, u64) -> Result<Option<T>, StoreError>,
 ) -> Result<(), StoreError> {
@@ -137,7 +137,7 @@ pub(super) fn restore_approvals<T: AsRef<[u8]>>(
     Ok(())
 }
 
-pub(super) fn unsalt<T: Stored>(bytes: &[u8]) -> Result<T, StoreError> {
+pub fn unsalt<T: Stored>(bytes: &[u8]) -> Result<T, StoreError> {
     Ok(serde_json::from_slice::<Salted<AsRecord<T>>>(bytes)?.text.0)
 }
 
@@ -149,7 +149,7 @@ fn owners(events: &[Event], slot: usize) -> Vec<GrantId> {
     }
 }
 
-pub(super) fn salt(text: &impl Stored) -> Result<Vec<u8>, StoreError> {
+pub fn salt(text: &impl Stored) -> Result<Vec<u8>, StoreError> {
     Ok(serde_json::to_vec(&Salted { salt: secret::random()?, text: AsRecord(text) })?)
 }
 

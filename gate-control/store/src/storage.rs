@@ -21,7 +21,6 @@ pub struct Position {
 
 /// What became of an append.
 #[derive(Debug)]
-#[cfg_attr(not(any(test, feature = "etcd")), allow(dead_code, reason = "SQLite is never shared"))]
 pub enum Appended {
     /// The store now ends here.
     At(Position),
@@ -33,7 +32,6 @@ pub enum Appended {
 
 /// An event from another replica. It may be late or lost.
 #[derive(Debug)]
-#[cfg_attr(not(any(test, feature = "etcd")), allow(dead_code, reason = "SQLite is never shared"))]
 pub enum PeerEvent {
     Grew { revision: u64, batches: u64 },
     Notice(Vec<u8>),

@@ -9,14 +9,14 @@ use state::plane::ReceiptRecord;
 const MOST: usize = 65_536;
 
 /// By revision.
-pub(crate) type Receipts = BTreeMap<u64, Arc<ReceiptRecord>>;
+pub type Receipts = BTreeMap<u64, Arc<ReceiptRecord>>;
 
 /// Clones share it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct UnsavedReceipts(Arc<Mutex<Receipts>>);
+pub struct UnsavedReceipts(Arc<Mutex<Receipts>>);
 
 impl UnsavedReceipts {
-    pub(crate) fn add(&self, receipts: BTreeMap<u64, ReceiptRecord>) {
+    pub fn add(&self, receipts: BTreeMap<u64, ReceiptRecord>) {
         let mut unsaved = self.lock();
         unsaved.extend(receipts.into_iter().map(|(at, record)| (at, Arc::new(record))));
         while unsaved.len() > MOST {
@@ -25,17 +25,17 @@ impl UnsavedReceipts {
     }
 
     /// Look here before the store, since a receipt leaves only once it is there.
-    pub(crate) fn get(&self, revision: u64) -> Option<ReceiptRecord> {
+    pub fn get(&self, revision: u64) -> Option<ReceiptRecord> {
         self.lock().get(&revision).map(|record| ReceiptRecord::clone(record))
     }
 
     /// They stay until [`Self::mark_saved`].
-    pub(crate) fn oldest(&self, most: usize) -> Receipts {
+    pub fn oldest(&self, most: usize) -> Receipts {
         self.lock().iter().take(most).map(|(at, record)| (*at, Arc::clone(record))).collect()
     }
 
     /// One that has been replaced meanwhile stays.
-    pub(crate) fn mark_saved(&self, saved: &Receipts) {
+    pub fn mark_saved(&self, saved: &Receipts) {
         let mut unsaved = self.lock();
         for (at, record) in saved {
             if unsaved.get(at).is_some_and(|now| Arc::ptr_eq(now, record)) {

@@ -20,17 +20,17 @@ pub struct UsageRow {
 }
 
 impl UsageRow {
-    pub(crate) fn hourly((key, tokens): (UsageKey, Tokens)) -> Self {
+    pub fn hourly((key, tokens): (UsageKey, Tokens)) -> Self {
         Self { start_hour: key.hour, hours: 1, grant: key.grant, model: key.model, tokens }
     }
 
     /// Hours before this one are due to be rolled up. It begins a day, so days are rolled up whole.
-    pub(crate) fn first_hour_kept(now: Timestamp) -> i64 {
+    pub fn first_hour_kept(now: Timestamp) -> i64 {
         start_of_day(UsageKey::hour_of(now)) - HOURLY_DAYS * i64::from(DAY_HOURS)
     }
 
     /// The same tokens, to be added to those of its day.
-    pub(crate) fn into_day(self) -> Self {
+    pub fn into_day(self) -> Self {
         Self { start_hour: start_of_day(self.start_hour), hours: DAY_HOURS, ..self }
     }
 }

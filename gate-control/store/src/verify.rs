@@ -7,7 +7,7 @@ use state::ledger::{EvictedKey, GrantId, Ledger, Stage};
 use crate::{Head, Reader, Result, StoreError};
 
 /// Checks the page after `verified` and moves that past it. `ledger` is the state at the log's end.
-pub(crate) fn verify_page(reader: &dyn Reader, verified: &mut Head, ledger: &Ledger) -> Result<()> {
+pub fn verify_page(reader: &dyn Reader, verified: &mut Head, ledger: &Ledger) -> Result<()> {
     let page = reader.read(verified.0)?;
     if page.first().is_none_or(|first| first.revision != verified.0 + 1) {
         // The log may have been pruned since the last page.

@@ -28,7 +28,7 @@ use axum::Router;
 use axum::extract::FromRef;
 use axum::routing::get;
 use driver::Handle;
-use store::Location;
+use life_cycle::Location;
 use tokio::sync::Mutex;
 
 use self::backup::Backups;

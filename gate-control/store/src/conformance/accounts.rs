@@ -10,35 +10,35 @@ use state::ledger::{
 use super::{Engine, Fixture, because};
 use crate::{Appended, Storage, UsageRow};
 
-pub(crate) const GATE: GateId = GateId(0xc1);
+pub const GATE: GateId = GateId(0xc1);
 
 type Step<'a, E> = &'a dyn Fn(&mut Fixture<E>);
 
 impl<E: Engine> Fixture<E> {
-    pub(crate) fn record(&mut self, at: Timestamp, event: Event) {
+    pub fn record(&mut self, at: Timestamp, event: Event) {
         let entry = self.ledger.record(at, vec![event.into()]);
         self.commit(&vec![entry].into());
     }
 
-    pub(crate) fn enrol(&mut self) {
+    pub fn enrol(&mut self) {
         self.record(START, Event::GateEnrolled { gate: GATE, name: "gate".into(), stream: 0 });
     }
 
     /// Applies it to the ledger alone.
-    pub(crate) fn batch(&mut self, at: Timestamp, readings: Vec<Reading>) -> Commit {
+    pub fn batch(&mut self, at: Timestamp, readings: Vec<Reading>) -> Commit {
         let (number, after) = (self.position.batches + 1, self.revision());
         let batch = AccountBatch { number, after, at, readings };
         self.ledger.apply_batch(&batch);
         Commit { batch: Some(batch), ..Commit::default() }
     }
 
-    pub(crate) fn report(&mut self, at: Timestamp, readings: Vec<Reading>) {
+    pub fn report(&mut self, at: Timestamp, readings: Vec<Reading>) {
         let commit = self.batch(at, readings);
         self.commit(&commit);
     }
 
     /// The store's usage, in the order of [`crate::Sqlite::usage`].
-    pub(crate) fn usage(&self) -> Vec<UsageRow> {
+    pub fn usage(&self) -> Vec<UsageRow> {
         let mut rows = self.engine.usage();
         rows.sort_by_key(|row| (row.start_hour, row.hours, row.grant, row.model.clone()));
         rows
@@ -46,7 +46,7 @@ impl<E: Engine> Fixture<E> {
 }
 
 /// So far, the grant has had that many output tokens of the model `m`, and twice as many in prompts.
-pub(crate) fn reading(grant: GrantId, output: u64) -> Reading {
+pub fn reading(grant: GrantId, output: u64) -> Reading {
     let account = Account { unmetered: 3 * output, ..Account::default() };
     let models =
         vec![ModelUsage { model: "m".into(), tokens: Tokens { prompt: 2 * output, output } }];
@@ -54,12 +54,12 @@ pub(crate) fn reading(grant: GrantId, output: u64) -> Reading {
 }
 
 /// What readings that grew by `output` in that hour come to.
-pub(crate) fn row(at: Timestamp, grant: GrantId, output: u64) -> UsageRow {
+pub fn row(at: Timestamp, grant: GrantId, output: u64) -> UsageRow {
     let key = UsageKey { hour: UsageKey::hour_of(at), grant, model: "m".into() };
     UsageRow::hourly((key, Tokens { prompt: 2 * output, output }))
 }
 
-pub(crate) fn batches_replay_in_order_wherever_the_snapshot_falls<E: Engine>() {
+pub fn batches_replay_in_order_wherever_the_snapshot_falls<E: Engine>() {
     let now = Timestamp::now();
     // A batch that was replayed too early or too late would find no account, or leave one open.
     let steps: [Step<'_, E>; 8] = [
@@ -94,7 +94,7 @@ pub(crate) fn batches_replay_in_order_wherever_the_snapshot_falls<E: Engine>() {
     }
 }
 
-pub(crate) fn an_append_behind_the_last_batch_appends_no_entry<E: Engine>() {
+pub fn an_append_behind_the_last_batch_appends_no_entry<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.enrol();
     fixture.write([create("a", None)]);
@@ -113,7 +113,7 @@ pub(crate) fn an_append_behind_the_last_batch_appends_no_entry<E: Engine>() {
     fixture.check(fixture.engine.open());
 }
 
-pub(crate) fn usage_is_counted_once_across_loads_and_backups<E: Engine>() {
+pub fn usage_is_counted_once_across_loads_and_backups<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.enrol();
     fixture.write([create("a", None)]);
@@ -139,7 +139,7 @@ pub(crate) fn usage_is_counted_once_across_loads_and_backups<E: Engine>() {
     }
 }
 
-pub(crate) fn old_hours_become_days<E: Engine>() {
+pub fn old_hours_become_days<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.enrol();
     fixture.write([create("a", None)]);

@@ -8,12 +8,12 @@ use super::{Engine, Fixture, because};
 use crate::{Reader, Storage};
 
 /// The agent of `parent` creates a grant whose key is `key of PARENT/NAME`.
-pub(crate) fn delegate(parent: &str, name: &str) -> Request {
+pub fn delegate(parent: &str, name: &str) -> Request {
     let command = Command::Create(NewGrant { name: name.into(), ..NewGrant::default() });
     request(&format!("key of {parent}"), command, &format!("key of {parent}/{name}"))
 }
 
-pub(crate) fn find(reader: &dyn Reader, key: EvictedKey) -> Option<EvictedGrant> {
+pub fn find(reader: &dyn Reader, key: EvictedKey) -> Option<EvictedGrant> {
     let mut found = reader.evicted(&[key]).unwrap();
     assert!(found.len() <= 1, "{found:?}");
     found.pop()
@@ -25,7 +25,7 @@ fn names(found: Vec<EvictedGrant>) -> Vec<String> {
     names
 }
 
-pub(crate) fn evicted_grants_are_found_by_id_name_key_and_path<E: Engine>() {
+pub fn evicted_grants_are_found_by_id_name_key_and_path<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.write(["a", "a/b", "a/live", "z"].map(|name| create(name, None)));
     fixture.write([delegate("a/b", "c")]);
@@ -66,7 +66,7 @@ pub(crate) fn evicted_grants_are_found_by_id_name_key_and_path<E: Engine>() {
     }
 }
 
-pub(crate) fn evicted_grants_are_rewritten_and_erased<E: Engine>() {
+pub fn evicted_grants_are_rewritten_and_erased<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.ledger.bounds.chunk = 2;
     fixture.write(["doomed", "kept"].map(|name| create(name, None)));

@@ -7,7 +7,7 @@ use state::ledger::{ApprovalAction, Digest, GrantId, TrailKey};
 use super::{Engine, Fixture, because, numbered};
 use crate::{Appended, PAGE_BYTES, PAGE_ENTRIES, Reader, Storage};
 
-pub(crate) fn a_load_gives_the_same_ledger_wherever_the_snapshot_falls<E: Engine>() {
+pub fn a_load_gives_the_same_ledger_wherever_the_snapshot_falls<E: Engine>() {
     let transfer = || ActionRequest { owner: Some("research".into()), ..Default::default() };
     let story = || {
         [
@@ -33,7 +33,7 @@ pub(crate) fn a_load_gives_the_same_ledger_wherever_the_snapshot_falls<E: Engine
     }
 }
 
-pub(crate) fn an_append_behind_the_head_appends_nothing<E: Engine>() {
+pub fn an_append_behind_the_head_appends_nothing<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     let mut late = fixture.engine.open();
     let (mut ledger, old) = late.load().unwrap();
@@ -50,7 +50,7 @@ pub(crate) fn an_append_behind_the_head_appends_nothing<E: Engine>() {
     fixture.check(fixture.engine.open());
 }
 
-pub(crate) fn pages_cover_the_log_once_and_in_order<E: Engine>() {
+pub fn pages_cover_the_log_once_and_in_order<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     for numbers in [0..1, 1..400, 400..403, 403..700] {
         fixture.write(numbered(numbers));
@@ -78,7 +78,7 @@ pub(crate) fn pages_cover_the_log_once_and_in_order<E: Engine>() {
     }
 }
 
-pub(crate) fn an_append_of_megabytes_is_whole<E: Engine>() {
+pub fn an_append_of_megabytes_is_whole<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.write(numbered(0..6_000));
     fixture.check(fixture.engine.open());
@@ -86,7 +86,7 @@ pub(crate) fn an_append_of_megabytes_is_whole<E: Engine>() {
     fixture.check(fixture.engine.open());
 }
 
-pub(crate) fn receipts_outlast_the_process_and_the_last_one_counts<E: Engine>() {
+pub fn receipts_outlast_the_process_and_the_last_one_counts<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.write([create("a", None)]);
     let spent = |it: &Fixture<E>| {
@@ -101,7 +101,7 @@ pub(crate) fn receipts_outlast_the_process_and_the_last_one_counts<E: Engine>() 
     assert_eq!(spent(&fixture.reopen()), Some(2));
 }
 
-pub(crate) fn erased_text_is_gone_and_the_chain_still_verifies<E: Engine>() {
+pub fn erased_text_is_gone_and_the_chain_still_verifies<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     let name = |number: usize| {
         format!("{}-{number}", if number.is_multiple_of(3) { "doomed" } else { "kept" })
@@ -124,7 +124,7 @@ pub(crate) fn erased_text_is_gone_and_the_chain_still_verifies<E: Engine>() {
     fixture.check(fixture.engine.open());
 }
 
-pub(crate) fn texts_count_towards_a_page<E: Engine>() {
+pub fn texts_count_towards_a_page<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.write([policy(""), create("a", None), ask("a", "tool", "1")]);
     let (before, id) = (fixture.revision(), fixture.ledger.approvals().iter().next().unwrap().id);
@@ -134,7 +134,7 @@ pub(crate) fn texts_count_towards_a_page<E: Engine>() {
     assert_eq!(fixture.store.reader().read(before).unwrap().len(), 1);
 }
 
-pub(crate) fn approvals_keep_their_texts_until_their_grant_is_erased<E: Engine>() {
+pub fn approvals_keep_their_texts_until_their_grant_is_erased<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.write([policy(""), create("a", None), create("b", None)]);
     fixture.write([ask("a", "doomed tool", "1"), ask("b", "kept tool", "1")]);
@@ -157,7 +157,7 @@ pub(crate) fn approvals_keep_their_texts_until_their_grant_is_erased<E: Engine>(
     fixture.checked_backup();
 }
 
-pub(crate) fn a_backup_has_the_state_the_log_and_the_receipts<E: Engine>() {
+pub fn a_backup_has_the_state_the_log_and_the_receipts<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.write(numbered(0..10));
     fixture.tidy();
@@ -170,7 +170,7 @@ pub(crate) fn a_backup_has_the_state_the_log_and_the_receipts<E: Engine>() {
     assert_eq!(copy.receipt(fixture.revision()).unwrap().unwrap().tokens_spent, 7);
 }
 
-pub(crate) fn a_search_finds_every_entry_with_the_key_on_both_sides_of_the_snapshot<E: Engine>() {
+pub fn a_search_finds_every_entry_with_the_key_on_both_sides_of_the_snapshot<E: Engine>() {
     let mut fixture = Fixture::<E>::new();
     fixture.write([create("a", None), create("a/b", None)]);
     let (a, b) = (fixture.id("a"), fixture.id("a/b"));
@@ -202,7 +202,7 @@ pub(crate) fn a_search_finds_every_entry_with_the_key_on_both_sides_of_the_snaps
     }
 }
 
-pub(crate) fn a_tasks_note_is_erased_with_any_of_its_grants<E: Engine>() {
+pub fn a_tasks_note_is_erased_with_any_of_its_grants<E: Engine>() {
     // The last child is erased before the task reaches it, or after.
     for chunks_before in [0, 1, usize::MAX] {
         let mut fixture = Fixture::<E>::new();

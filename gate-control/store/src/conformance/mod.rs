@@ -1,9 +1,9 @@
 //! What every store must do. Each engine runs all of it, through [`conformance_suite`].
 
-pub(crate) mod accounts;
-pub(crate) mod evicted;
-pub(crate) mod log;
-pub(crate) mod retention;
+pub mod accounts;
+pub mod evicted;
+pub mod log;
+pub mod retention;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -18,7 +18,7 @@ use crate::{
     Appended, Folder, Position, Reader, Result, Retention, Sqlite, Storage, UsageRow, verify_page,
 };
 
-pub(super) trait Engine {
+pub trait Engine {
     type Store: Storage;
 
     /// With a log of that one entry.
@@ -40,6 +40,7 @@ pub(super) trait Engine {
     fn retain(&mut self, retention: Retention);
 }
 
+#[macro_export]
 macro_rules! conformance_suite {
     ($engine:ty) => {
         $crate::conformance::conformance_suite!(
@@ -75,37 +76,37 @@ macro_rules! conformance_suite {
         )+
     };
 }
-pub(super) use conformance_suite;
+pub use crate::conformance_suite;
 
-pub(super) struct Fixture<E: Engine> {
-    pub(super) store: E::Store,
-    pub(super) ledger: Ledger,
-    pub(super) position: Position,
-    pub(super) engine: E,
+pub struct Fixture<E: Engine> {
+    pub store: E::Store,
+    pub ledger: Ledger,
+    pub position: Position,
+    pub engine: E,
 }
 
 impl<E: Engine> Fixture<E> {
-    pub(super) fn new() -> Self {
+    pub fn new() -> Self {
         let (mut ledger, first) = founded();
         let engine = E::found(&first, &mut ledger);
         let mut store = engine.open();
         Self { position: store.load().unwrap().1, store, ledger, engine }
     }
 
-    pub(super) fn revision(&self) -> u64 {
+    pub fn revision(&self) -> u64 {
         self.position.head.0
     }
 
-    pub(super) fn id(&self, name: &str) -> GrantId {
+    pub fn id(&self, name: &str) -> GrantId {
         self.ledger.tree().named(name).unwrap().id
     }
 
-    pub(super) fn entry(&self, revision: u64) -> Entry {
+    pub fn entry(&self, revision: u64) -> Entry {
         self.store.reader().entry(revision).unwrap().unwrap()
     }
 
     /// The ledger has applied it already.
-    pub(super) fn commit(&mut self, commit: &Commit) {
+    pub fn commit(&mut self, commit: &Commit) {
         match self.store.append(self.position, commit).unwrap() {
             Appended::At(position) => self.position = position,
             Appended::Overtaken { .. } => panic!("overtaken"),
@@ -113,7 +114,7 @@ impl<E: Engine> Fixture<E> {
     }
 
     /// In one append. Each may name an evicted grant that the others do not.
-    pub(super) fn write(&mut self, requests: impl IntoIterator<Item = Request>) {
+    pub fn write(&mut self, requests: impl IntoIterator<Item = Request>) {
         let mut commit = Commit::default();
         for request in requests {
             let keys = self.ledger.evicted_keys(&request);
@@ -126,7 +127,7 @@ impl<E: Engine> Fixture<E> {
     }
 
     /// Appends up to that many chunks.
-    pub(super) fn advance_tasks(&mut self, chunks: usize) {
+    pub fn advance_tasks(&mut self, chunks: usize) {
         for _ in 0..chunks {
             let Some(task) = self.ledger.next_task().cloned() else { return };
             let under = |path| self.store.reader().evicted_under(path, self.ledger.bounds.chunk);
@@ -138,7 +139,7 @@ impl<E: Engine> Fixture<E> {
     }
 
     /// Evicts every grant that has ended.
-    pub(super) fn evict(&mut self) {
+    pub fn evict(&mut self) {
         while let chosen = self.ledger.evictable(u64::MAX)
             && !chosen.is_empty()
         {
@@ -147,19 +148,19 @@ impl<E: Engine> Fixture<E> {
         }
     }
 
-    pub(super) fn tidy(&mut self) {
+    pub fn tidy(&mut self) {
         self.commit(&Commit::default());
         self.engine.tidy(&mut self.store, &mut self.ledger);
     }
 
     /// Asserts that `store` loads what has been written, and returns it.
-    pub(super) fn check<S: Storage>(&self, mut store: S) -> S {
+    pub fn check<S: Storage>(&self, mut store: S) -> S {
         self.check_loaded(store.load().unwrap(), store.reader());
         store
     }
 
     /// The same for a backup, with the folder that it is in.
-    pub(super) fn checked_backup(&self) -> (Sqlite, TempDir) {
+    pub fn checked_backup(&self) -> (Sqlite, TempDir) {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("backup");
         Folder::blank(&path).unwrap();
@@ -169,7 +170,7 @@ impl<E: Engine> Fixture<E> {
         (copy, folder)
     }
 
-    pub(super) fn verify(&self, reader: &dyn Reader) -> Result<()> {
+    pub fn verify(&self, reader: &dyn Reader) -> Result<()> {
         let mut verified = reader.start()?;
         while verified != self.position.head {
             verify_page(reader, &mut verified, &self.ledger)?;
@@ -178,7 +179,7 @@ impl<E: Engine> Fixture<E> {
     }
 
     /// The revisions of all that a search gives.
-    pub(super) fn search(&self, key: TrailKey) -> Vec<u64> {
+    pub fn search(&self, key: TrailKey) -> Vec<u64> {
         let (mut all, mut after) = (Vec::new(), 0);
         while let found = self.store.reader().find(key, after).unwrap()
             && found.through > after
@@ -190,14 +191,14 @@ impl<E: Engine> Fixture<E> {
         all
     }
 
-    pub(super) fn save_receipt(&mut self, tokens_spent: u64) {
+    pub fn save_receipt(&mut self, tokens_spent: u64) {
         let revision = self.revision();
         let record = ReceiptRecord { revision, tokens_spent, ..ReceiptRecord::default() };
         self.store.save_receipts(BTreeMap::from([(revision, record)]));
     }
 
     /// Goes on with the ledger that a new store loads, as a restart does.
-    pub(super) fn reopen(self) -> Self {
+    pub fn reopen(self) -> Self {
         self.store.close().unwrap();
         let mut store = self.engine.open();
         let (mut ledger, position) = store.load().unwrap();
@@ -207,7 +208,7 @@ impl<E: Engine> Fixture<E> {
         Self { store, ledger, ..self }
     }
 
-    pub(super) fn retain(mut self, retention: Retention) -> Self {
+    pub fn retain(mut self, retention: Retention) -> Self {
         self.engine.retain(retention);
         self.reopen()
     }
@@ -219,10 +220,10 @@ impl<E: Engine> Fixture<E> {
     }
 }
 
-pub(super) fn because(name: &str, action: Action, reason: &str) -> Request {
+pub fn because(name: &str, action: Action, reason: &str) -> Request {
     act(name, action, ActionRequest { reason: Some(reason.into()), ..Default::default() })
 }
 
-pub(super) fn numbered(numbers: std::ops::Range<u32>) -> impl Iterator<Item = Request> {
+pub fn numbered(numbers: std::ops::Range<u32>) -> impl Iterator<Item = Request> {
     numbers.map(|number| create(&format!("g{number}"), None))
 }

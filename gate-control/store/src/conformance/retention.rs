@@ -11,15 +11,15 @@ use super::evicted::{delegate, find};
 use super::{Engine, Fixture, because};
 use crate::{Reader, Retention, Storage};
 
-pub(crate) const SMALL: Retention = Retention { max_bytes: Some(64 << 10), max_age: None };
+pub const SMALL: Retention = Retention { max_bytes: Some(64 << 10), max_age: None };
 
 impl<E: Engine> Fixture<E> {
-    pub(crate) fn start(&self) -> u64 {
+    pub fn start(&self) -> u64 {
         self.store.reader().start().unwrap().0
     }
 
     /// Writes twice what [`SMALL`] keeps, about the grant `busy`, and prunes as it goes.
-    pub(crate) fn turn_over(&mut self) {
+    pub fn turn_over(&mut self) {
         for _ in 0..8 {
             self.write((0..16).map(|_| because("busy", Action::Pause, &"long ".repeat(160))));
             self.tidy();
@@ -27,7 +27,7 @@ impl<E: Engine> Fixture<E> {
     }
 }
 
-pub(crate) fn a_limit_on_size_prunes_the_oldest_and_keeps_what_is_needed<E: Engine>() {
+pub fn a_limit_on_size_prunes_the_oldest_and_keeps_what_is_needed<E: Engine>() {
     let mut fixture = Fixture::<E>::new().retain(SMALL);
     fixture.write([policy(""), create("busy", None), create("doomed", None)]);
     fixture.write([ask("doomed", "doomed tool", "1"), because("busy", Action::Pause, "old note")]);
@@ -55,7 +55,7 @@ pub(crate) fn a_limit_on_size_prunes_the_oldest_and_keeps_what_is_needed<E: Engi
     fixture.check(fixture.engine.open());
 }
 
-pub(crate) fn a_limit_on_age_prunes_only_what_a_snapshot_has<E: Engine>() {
+pub fn a_limit_on_age_prunes_only_what_a_snapshot_has<E: Engine>() {
     let (mut ledger, now) = (Ledger::default(), Timestamp::now());
     let days_ago = |days: i64| now - SignedDuration::from_hours(24 * days);
     let first = ledger.record(days_ago(40), vec![Event::Founded { origin: 7, history: 1 }.into()]);
@@ -75,7 +75,7 @@ pub(crate) fn a_limit_on_age_prunes_only_what_a_snapshot_has<E: Engine>() {
     }
 }
 
-pub(crate) fn only_delegated_grants_are_forgotten_with_their_eviction<E: Engine>() {
+pub fn only_delegated_grants_are_forgotten_with_their_eviction<E: Engine>() {
     let mut fixture = Fixture::<E>::new().retain(SMALL);
     fixture.write([create("busy", None), create("busy/by-operator", None)]);
     fixture.write([delegate("busy", "by-agent")]);

@@ -15,11 +15,7 @@ pub struct PartialCopy<'a>(Transaction<'a>);
 
 impl Sqlite {
     /// Begins a log that goes on from `start`, with the grants' texts from before that.
-    pub(crate) fn begin_copy(
-        &mut self,
-        start: Head,
-        texts: &[GrantText],
-    ) -> Result<PartialCopy<'_>> {
+    pub fn begin_copy(&mut self, start: Head, texts: &[GrantText]) -> Result<PartialCopy<'_>> {
         let transaction = self.db.transaction()?;
         if start != Head::default() {
             transaction.execute("INSERT INTO log VALUES (?1, '', ?2)", (start.0, start.1.0))?;
@@ -34,7 +30,7 @@ impl Sqlite {
     }
 
     /// All that the ledger needs, oldest first.
-    pub(crate) fn grant_texts(&self, ledger: &Ledger) -> Result<Vec<GrantText>> {
+    pub fn grant_texts(&self, ledger: &Ledger) -> Result<Vec<GrantText>> {
         let (mut all, grants) = (Vec::new(), ledger.tree().iter().map(|grant| grant.id));
         texts::visit_details(&self.db, grants.collect(), u64::MAX, |grant, revision, slot, it| {
             all.push(GrantText { grant, approval: None, revision, slot, salted: it.to_vec() });
@@ -55,18 +51,18 @@ impl Sqlite {
 }
 
 impl PartialCopy<'_> {
-    pub(crate) fn add_entry(&self, sealed: &Sealed) -> Result<()> {
+    pub fn add_entry(&self, sealed: &Sealed) -> Result<()> {
         append::insert(&self.0, &sealed.open()?, sealed)
     }
 
-    pub(crate) fn add_receipt(&self, revision: u64, json: &[u8]) -> Result<()> {
+    pub fn add_receipt(&self, revision: u64, json: &[u8]) -> Result<()> {
         let mut add =
             self.0.prepare_cached("INSERT INTO receipts VALUES (?1, CAST(?2 AS TEXT))")?;
         Ok(add.execute((revision, json)).map(drop)?)
     }
 
     /// Its text is stored too, as of no entry, unless the entries so far have brought it.
-    pub(crate) fn add_evicted(&self, it: &EvictedGrant) -> Result<()> {
+    pub fn add_evicted(&self, it: &EvictedGrant) -> Result<()> {
         let (id, details) = (it.grant.id, &it.grant.details);
         let found = texts::details(&self.0, vec![id], u64::MAX)?;
         if *details != Details::default() && found.get(&id) != Some(details) {
@@ -78,7 +74,7 @@ impl PartialCopy<'_> {
     }
 
     /// Adds to what is there.
-    pub(crate) fn add_usage(&self, row: &UsageRow) -> Result<()> {
+    pub fn add_usage(&self, row: &UsageRow) -> Result<()> {
         usage::add(&self.0, row)
     }
 

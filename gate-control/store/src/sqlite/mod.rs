@@ -2,7 +2,6 @@
 //! [`ServedSqlite`] shares one between the driver and a thread that writes aside.
 
 mod append;
-#[cfg(feature = "etcd")]
 mod copy;
 mod evicted;
 mod fair_mutex;
@@ -107,7 +106,7 @@ impl Sqlite {
     }
 
     /// The ledger of a store, which keeps its format.
-    pub(crate) fn peek(path: &Path) -> Result<Ledger> {
+    pub fn peek(path: &Path) -> Result<Ledger> {
         let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         let _never_committed = db.unchecked_transaction()?;
         if format_of(&db)? < FORMAT {
@@ -117,7 +116,7 @@ impl Sqlite {
     }
 
     /// Completes a copy of the file `from`, if that is a store which was not closed.
-    pub(crate) fn copy_wal(from: &Path, to: &Path) -> Result<()> {
+    pub fn copy_wal(from: &Path, to: &Path) -> Result<()> {
         Files::copy_wal(from, to)
     }
 

@@ -1,8 +1,8 @@
 mod disk;
 mod faults;
-mod life_cycle;
 mod migration;
 mod pruning;
+mod restore;
 mod serving;
 mod sizes;
 
