@@ -262,10 +262,10 @@ impl World {
         let gate = self.gates.get_mut(&number).unwrap();
         let had_lease = gate.lease_end(self.now).is_some();
         if let Err(error) = gate.state.handle_message(message, gate.clock(self.now)) {
-            let has_gap = gate.stream.is_some_and(|id| self.streams[&id].has_gap);
             // An old copy can have the whole log, and still lack loans.
-            let is_excused =
-                has_gap || self.oracle.is_clone(number) || self.oracle.is_on_old_copy();
+            let stream = gate.stream.map(|id| &self.streams[&id]);
+            let is_excused = stream.is_some_and(|it| it.has_gap || it.is_of_old_copy)
+                || self.oracle.is_clone(number);
             assert!(is_excused, "gate-{number} refused a sound stream: {error}");
             self.trace.count(Seen::GapNoticed);
             return Err(error);

@@ -21,10 +21,15 @@ impl Simulation {
         let grant = self.spend_a_whole_budget();
         let are_exact = self.check_accounts();
 
+        let evictions = self.evictions();
         let receipt = self.order(Order::On(grant, GrantChange::Revoke));
         let outcomes = Vec::from_iter(receipt.gates.iter().map(|gate| gate.outcome));
         let everyone = vec![Outcome::Confirmed; self.world().gates.len()];
-        assert_eq!(outcomes, everyone, "a stop was not confirmed by just the running gates");
+        // With too few tombstones for one eviction, one that this stop brings sends every gate back.
+        let keeps_too_few = self.world().deployment.settings.feed_limits.tombstones < GRANTS.len();
+        if !(keeps_too_few && self.evictions() > evictions) {
+            assert_eq!(outcomes, everyone, "a stop was not confirmed by just the running gates");
+        }
         self.shut_down();
         let world = &mut *self.world();
         let usage = world.disk.usage();
@@ -101,6 +106,10 @@ impl Simulation {
             .trace
             .count_if(survivor.is_some() && remaining > 0, Seen::OldBudgetSpentExactly);
         grant
+    }
+
+    fn evictions(&self) -> Option<u64> {
+        self.world().trace.counts.get(&Seen::Evicted).copied()
     }
 
     /// Gates report what they have spent with their next heartbeat.

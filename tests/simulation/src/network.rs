@@ -27,6 +27,8 @@ pub(super) struct Stream {
     inlet: Option<mpsc::WeakSender<Result<Frame, Dismissal>>>,
     /// Whether it has lost something other than a lease or a hold, which excuses a protocol error.
     pub(super) has_gap: bool,
+    /// Whether an old copy has sent on it. That excuses one too, even after a restore.
+    pub(super) is_of_old_copy: bool,
     pub(super) is_clogged: bool,
 }
 
@@ -199,6 +201,7 @@ impl World {
             self.oracle.judge_lease_behind(state, obeyed.unwrap_or_default());
         }
         let stream = self.streams.get_mut(&id).unwrap();
+        stream.is_of_old_copy |= self.oracle.is_on_old_copy();
         let gate = self.gates.get_mut(&stream.gate);
         if gate.is_some_and(|gate| std::mem::take(&mut gate.routes[DOWN].drops_next)) {
             trace!(self, "gate-{} never gets {}", stream.gate, describe_down(&message));
