@@ -59,7 +59,6 @@ impl OpenError {
             StoreError::Damaged(_) => Self::Damaged { path, cause },
             StoreError::WentBack(_) | StoreError::Replaced => Self::RolledBack { path, cause },
             StoreError::Newer(_) => Self::Newer { path, cause },
-            #[cfg(feature = "etcd")]
             StoreError::Etcd(_) => Self::Etcd(cause),
             StoreError::Sqlite(_) | StoreError::Io(_) => Self::Unusable { path, cause },
         }
