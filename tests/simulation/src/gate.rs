@@ -265,7 +265,8 @@ impl World {
             // An old copy can have the whole log, and still lack loans.
             let stream = gate.stream.map(|id| &self.streams[&id]);
             let is_excused = stream.is_some_and(|it| it.has_gap || it.is_of_old_copy)
-                || self.oracle.is_clone(number);
+                || self.oracle.is_clone(number)
+                || self.oracle.is_on_old_copy();
             assert!(is_excused, "gate-{number} refused a sound stream: {error}");
             self.trace.count(Seen::GapNoticed);
             return Err(error);
