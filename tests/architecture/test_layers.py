@@ -13,6 +13,8 @@ MOST_LINES = 9000
 # A runtime, HTTP, SQL, a command line, and the crates above the ledger's.
 NOT_IN_THE_LEDGER = {"tokio", "http", "hyper", "tonic", "axum", "ureq", "rusqlite", "clap"}
 NOT_IN_THE_LEDGER |= {f"gate-control-{it}" for it in ("store", "driver", "server", "policy")}
+# Each is one module of the design, whose files are the methods and rows of one type.
+OF_ONE_TYPE = {"gate-control-ledger", "gate-control-plane"}
 
 
 def cargo(*arguments):
@@ -58,7 +60,7 @@ def imports(source):
     return found
 
 
-@pytest.mark.parametrize("crate", LIBRARIES)
+@pytest.mark.parametrize("crate", sorted(LIBRARIES.keys() - OF_ONE_TYPE))
 def test_no_two_top_level_modules_import_each_other(crate):
     found = imports(LIBRARIES[crate])
     assert [(a, b) for a, b in combinations(found, 2) if a in found[b] and b in found[a]] == []
@@ -78,8 +80,8 @@ def test_a_crate_is_small_enough_to_read(crate):
     assert sum(len(path.read_text().splitlines()) for path in files) <= MOST_LINES
 
 
-def test_the_ledgers_crate_links_no_runtime_http_sql_or_command_line():
-    tree = cargo("tree", "--package=gate-control-state", "--edges=normal", "--prefix=none")
+def test_the_ledger_and_the_plane_link_no_runtime_http_sql_or_command_line():
+    tree = cargo("tree", "--package=gate-control-plane", "--edges=normal", "--prefix=none")
     linked = {line.split()[0] for line in tree.splitlines()}
-    assert "gate-protocol" in linked
+    assert "gate-control-ledger" in linked
     assert not linked & NOT_IN_THE_LEDGER

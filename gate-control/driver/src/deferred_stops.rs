@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use model::limits;
-use state::ledger::{Digest, Ledger, Permission, Request};
+use ledger::{Digest, Ledger, Permission, Request};
 
 #[derive(Debug, Default)]
 pub(super) struct DeferredStops {

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use gate_protocol::Instant;
 use model::api::{Role, State};
 use model::limits;
-use state::ledger::{Digest, GrantId, Permission};
-use state::plane::Plane;
+use ledger::{Digest, GrantId, Permission};
+use plane::Plane;
 use tokio::sync::Semaphore;
 
 /// Enough for one busy caller's writes to share a sync, and few enough to keep no other waiting.

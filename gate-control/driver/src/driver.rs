@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::{Instant, MAX_LEASE};
-use state::plane::Now;
+use plane::Now;
 use store::{KnownHead, Storage, StoreError};
 use tokio::runtime;
 use tokio::sync::{mpsc, watch};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gate_protocol::Instant;
 use jiff::Timestamp;
-use state::plane::{Now, Plane, SessionId};
+use plane::{Now, Plane, SessionId};
 use store::PeerEvent;
 use tokio::runtime;
 use tokio::sync::{mpsc, watch};

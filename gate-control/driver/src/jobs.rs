@@ -3,10 +3,10 @@
 use gate_protocol::Instant;
 use model::limits;
 use model::problem::{Code, Problem, Result};
-use state::ledger::{
+use ledger::{
     ApprovalAction, Command, Digest, Entry, EvictedGrant, EvictedKey, Ledger, Request,
 };
-use state::plane::{Now, Plane, ReceiptRecord, Written};
+use plane::{Now, Plane, ReceiptRecord, Written};
 use store::Reader;
 use tokio::sync::oneshot;
 

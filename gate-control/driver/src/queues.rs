@@ -3,7 +3,7 @@
 //! Gates come first, then operators' writes. All other callers take turns at what
 //! is left of each step. A sender that has used its room waits in its own task, and not in a queue.
 
-use state::plane::SessionId;
+use plane::SessionId;
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 

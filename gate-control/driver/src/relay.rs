@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use gate_protocol::wire::{Heartbeat, Up, up};
-use state::plane::SessionId;
+use plane::SessionId;
 use tokio::runtime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use gate_protocol::Instant;
 use gate_protocol::wire::{self, down};
-use state::plane::{LeaseTerms, Now, Renewable, SessionId};
+use plane::{LeaseTerms, Now, Renewable, SessionId};
 
 use super::early_holds::EarlyHolds;
 use super::traffic::{WeakDownlink, offer};

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use model::problem::Result;
-use state::plane::{Notice, Now, Plane, SessionId, Written};
+use plane::{Notice, Now, Plane, SessionId, Written};
 use store::{PeerEvent, Reader};
 
 use super::jobs::{Job, PendingWrite, PlaneEdit, Read, Reply};

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::task::{Context, Poll, ready};
 
 use gate_protocol::wire::{self, Report, Up, down, up};
-use state::ledger::Digest;
-use state::plane::{Dismissal, Frame};
+use ledger::Digest;
+use plane::{Dismissal, Frame};
 use tokio::sync::mpsc;
 
 /// The most weight that one gate has queued: one full piece of a report, or 16 small messages.

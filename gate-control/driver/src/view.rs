@@ -2,8 +2,8 @@
 
 use gate_protocol::Instant;
 use jiff::Timestamp;
-use state::ledger::{Entry, Ledger};
-use state::plane::{GateStatus, Now, Plane, ReceiptRecord};
+use ledger::{Entry, Ledger};
+use plane::{GateStatus, Now, Plane, ReceiptRecord};
 use store::Head;
 
 #[derive(Clone, Copy, Debug)]

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use etcd_client::{Compare, CompareOp, KeyValue, Txn, TxnOp};
-use state::ledger::{AccountBatch, Commit};
+use ledger::{AccountBatch, Commit};
 use store::{Position, Result, Sealed, StoreError, records};
 
 use super::chunked_kv::{ChunkedKv, KEY_BYTES, PART_BYTES};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use etcd_client::KeyValue;
 use prost::Message;
 use serde::{Deserialize, Serialize};
-use state::ledger::{ApprovalId, Digest, GrantId, Row};
+use ledger::{ApprovalId, Digest, GrantId, Row};
 use store::erasure::GrantText;
 use store::retention::Segment;
 use store::{FORMAT, Head, Position, Result, Sealed, StoreError, records};

@@ -3,7 +3,7 @@
 //! The log has none before a migration or a restore, and none after the last snapshot.
 
 use prost::Message;
-use state::ledger::TrailKey;
+use ledger::TrailKey;
 
 #[derive(Message)]
 pub(super) struct Index {

@@ -1,7 +1,7 @@
 //! The names of the store's keys.
 
 use etcd_client::{DeleteOptions, GetOptions, KeyValue, TxnOp};
-use state::ledger::{Digest, GrantId};
+use ledger::{Digest, GrantId};
 use store::{Result, StoreError};
 
 /// A series of numbered keys, in that order.

@@ -33,8 +33,8 @@ use std::time::Duration;
 
 use etcd_client::{Compare, CompareOp};
 use model::secret;
-use state::ledger::{Commit, Digest, Entry, Ledger, Snapshot};
-use state::plane::ReceiptRecord;
+use ledger::{Commit, Digest, Entry, Ledger, Snapshot};
+use plane::ReceiptRecord;
 use store::unsaved::UnsavedReceipts;
 use store::{
     Appended, EtcdOptions, Listener, Position, Reader, Result, Sealed, SnapshotNeed, Storage,

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 use std::{io, thread};
 
-use state::plane::ReceiptRecord;
+use plane::ReceiptRecord;
 use store::unsaved::{Receipts, UnsavedReceipts};
 use store::{Result, records};
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use state::ledger::{AccountBatch, Details, Entry, Ledger};
+use ledger::{AccountBatch, Details, Entry, Ledger};
 use store::erasure::{Erasures, GrantText};
 use store::{Head, Position, Result, Sealed, StoreError, records, seal};
 

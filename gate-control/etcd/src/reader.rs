@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use etcd_client::KeyValue;
 use prost::Message;
-use state::ledger::{Digest, Entry, EvictedGrant, EvictedKey, GrantId, TrailKey};
-use state::plane::ReceiptRecord;
+use ledger::{Digest, Entry, EvictedGrant, EvictedKey, GrantId, TrailKey};
+use plane::ReceiptRecord;
 use store::erasure::Erasures;
 use store::unsaved::UnsavedReceipts;
 use store::{Found, Head, PAGE_BYTES, PAGE_ENTRIES, Reader, Result, Sealed, StoreError, records};

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use state::ledger::Entry;
-use state::plane::ReceiptRecord;
+use ledger::Entry;
+use plane::ReceiptRecord;
 use store::erasure::Erasures;
 use store::{Head, Sealed};
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use etcd_client::{Compare, CompareOp};
 use jiff::Timestamp;
-use state::ledger::{GrantId, Ledger};
+use ledger::{GrantId, Ledger};
 use store::retention::Segment;
 use store::{
     EtcdOptions, Head, Reader, Result, Retention, Sealed, Sqlite, StoreError, StoreIdentity,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
 use prost::Message;
-use state::ledger::{GrantId, Tokens, UsageKey};
+use ledger::{GrantId, Tokens, UsageKey};
 use store::{Result, Retention, StoreError, UsageRow};
 
 use super::chunked_kv::ChunkedKv;

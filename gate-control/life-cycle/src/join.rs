@@ -4,7 +4,7 @@ use std::path::Path;
 
 use etcd::Etcd;
 use jiff::Timestamp;
-use state::ledger::Ledger;
+use ledger::Ledger;
 use store::{EtcdOptions, Folder, KnownHead, StoreError, StoreIdentity};
 
 use super::OpenError;

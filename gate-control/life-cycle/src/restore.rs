@@ -8,8 +8,8 @@ use std::{io, thread};
 
 use model::api::Role;
 use serde::Serialize;
-use state::ledger::{Digest, Event, Ledger, Token};
-use state::plane::with_drift;
+use ledger::{Digest, Event, Ledger, Token};
+use plane::with_drift;
 use store::revoked_tokens::RevokedTokens;
 use store::{EtcdOptions, Folder, Position, Reader, Sqlite, StoreError, verify_page};
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use model::api::Role;
 use model::secret;
-use state::ledger::{Digest, Event, Ledger};
+use ledger::{Digest, Event, Ledger};
 use store::{Folder, KnownHead, Position, Retention, ServedSqlite, Sqlite, StoreError};
 
 use super::OpenError;

@@ -1,7 +1,7 @@
 //! Protobuf for a gate's stream, in which what goes down is partly encoded already.
 
 use gate_protocol::wire::Up;
-use state::plane::Frame;
+use plane::Frame;
 use tonic::Status;
 use tonic::codec::{Codec, EncodeBuf, Encoder};
 use tonic_prost::ProstDecoder;

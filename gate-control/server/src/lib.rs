@@ -28,7 +28,7 @@ use driver::{Driver, Handle, Settings, read_clocks};
 use gate_protocol::MAX_LEASE;
 use life_cycle::{Location, OpenStore};
 pub use life_cycle::{OpenError, Restored, restore, restore_to_etcd};
-pub use state::plane::with_drift;
+pub use plane::with_drift;
 pub use store::{EtcdLogin, EtcdOptions, Retention};
 use store::{Folder, KnownHead, Storage};
 use tokio::signal::unix::{SignalKind, signal};

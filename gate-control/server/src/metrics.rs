@@ -6,7 +6,7 @@ use std::time::Duration;
 use driver::{CompletedStop, View};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
-use state::plane::GateHealth::{self, Live, Lost, Silent, StruckOff, Syncing};
+use plane::GateHealth::{self, Live, Lost, Silent, StruckOff, Syncing};
 
 use crate::present;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use driver::{Handle, View};
 use model::api::Receipt;
 use model::problem::Result;
-use state::ledger::{Actor, Entry, EvictedGrant, EvictedKey, GrantId, Stage};
+use ledger::{Actor, Entry, EvictedGrant, EvictedKey, GrantId, Stage};
 use store::{Reader, StoreError};
 
 use crate::workers::Workers;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use state::ledger::{ApprovalId, Entry, GrantId, Ledger};
+use ledger::{ApprovalId, Entry, GrantId, Ledger};
 
 use super::seal::NOTE_SLOT;
 use super::{Result, Sealed};

@@ -1,7 +1,7 @@
 //! Which store something is, and which of its histories.
 
 use serde::{Deserialize, Serialize};
-use state::ledger::Ledger;
+use ledger::Ledger;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoreIdentity {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
-use state::ledger::{Digest, Ledger};
+use ledger::{Digest, Ledger};
 
 use super::{Head, Reader, Result, StoreError, StoreIdentity};
 use crate::Folder;

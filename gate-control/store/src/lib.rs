@@ -28,7 +28,7 @@ pub mod unsaved;
 mod usage;
 mod verify;
 
-use state::ledger::Digest;
+use ledger::Digest;
 
 pub use self::error::{Result, StoreError};
 pub use self::etcd_options::{EtcdLogin, EtcdOptions};

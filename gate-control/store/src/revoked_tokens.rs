@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use state::ledger::{Digest, Ledger};
+use ledger::{Digest, Ledger};
 
 /// One digest on each line. Lines are only ever added.
 #[derive(Debug)]

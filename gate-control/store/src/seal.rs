@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use model::secret;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
-use state::ledger::{ApprovalId, Change, Digest, Entry, Event, GrantId, Header, Row, Text};
+use ledger::{ApprovalId, Change, Digest, Entry, Event, GrantId, Header, Row, Text};
 
 use super::StoreError;
 use crate::records::{AsRecord, Stored};

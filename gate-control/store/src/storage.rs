@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use state::ledger::{
+use ledger::{
     AccountBatch, Commit, Digest, Entry, EvictedGrant, EvictedKey, GrantId, Ledger, Snapshot,
     TrailKey,
 };
-use state::plane::{ReceiptRecord, Room};
+use plane::{ReceiptRecord, Room};
 
 use super::{Head, Result, Sealed};
 

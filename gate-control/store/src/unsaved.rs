@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use state::plane::ReceiptRecord;
+use plane::ReceiptRecord;
 
 /// Beyond this the oldest are dropped, and their writes read as incomplete.
 const MOST: usize = 65_536;

@@ -1,7 +1,7 @@
 //! Tokens by period, grant and model. Hours older than a week become UTC days, which are kept for good.
 
 use jiff::Timestamp;
-use state::ledger::{GrantId, Tokens, UsageKey};
+use ledger::{GrantId, Tokens, UsageKey};
 
 const DAY_HOURS: u8 = 24;
 const HOURLY_DAYS: i64 = 7;

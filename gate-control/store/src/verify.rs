@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use state::ledger::{EvictedKey, GrantId, Ledger, Stage};
+use ledger::{EvictedKey, GrantId, Ledger, Stage};
 
 use crate::{Head, Reader, Result, StoreError};
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use state::ledger::Snapshot;
-use state::plane::ReceiptRecord;
+use ledger::Snapshot;
+use plane::ReceiptRecord;
 
 use super::trace::Seen;
 use super::world::{Event, MILLISECOND, World};

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use driver::Settings;
 use jiff::{SignedDuration, Timestamp};
-use state::ledger::fixtures::START;
-use state::ledger::{Entry, Event};
-use state::plane::Room;
+use ledger::fixtures::START;
+use ledger::{Entry, Event};
+use plane::Room;
 use store::KnownHead;
 
 use super::disk::Disk;

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use state::ledger::fixtures::founded;
-use state::ledger::{
+use ledger::fixtures::founded;
+use ledger::{
     AccountBatch, Commit, Derived, Entry, EvictedGrant, EvictedKey, GrantId, Ledger, Meta, Row,
     RowKey, Snapshot,
 };
-use state::plane::ReceiptRecord;
+use plane::ReceiptRecord;
 use store::{Head, Position, Sealed};
 
 #[derive(Clone, Default)]

@@ -5,8 +5,8 @@ use std::time::Duration;
 use driver::Job;
 use gate_core::LinkError;
 use jiff::SignedDuration;
-use state::ledger::Bounds;
-use state::plane::FeedLimits;
+use ledger::Bounds;
+use plane::FeedLimits;
 
 use super::deployment::Swap;
 use super::gate::{FAST, SLOW, TRUE};

@@ -9,11 +9,11 @@ use std::{fmt, io};
 
 use corosensei::Yielder;
 use driver::{Driver, Host, Input, Job, Progress, Settings, Traffic};
-use state::ledger::fixtures::assert_same;
-use state::ledger::{
+use ledger::fixtures::assert_same;
+use ledger::{
     Commit, Digest, Entry, EvictedGrant, EvictedKey, GrantId, Ledger, Snapshot, TrailKey,
 };
-use state::plane::{Now, Plane, ReceiptRecord, Room, SessionId};
+use plane::{Now, Plane, ReceiptRecord, Room, SessionId};
 use store::{
     Appended, Found, Head, PeerEvent, Position, Reader, Sealed, SnapshotNeed, Storage, StoreError,
 };

@@ -6,8 +6,8 @@ use std::task::{Context, Poll, Waker};
 use driver::{Outgoing, Traffic};
 use gate_core::LinkError;
 use gate_core::protocol::wire::{self, down, up};
-use state::ledger::Digest;
-use state::plane::{Dismissal, Frame, SessionId};
+use ledger::Digest;
+use plane::{Dismissal, Frame, SessionId};
 use tokio::sync::mpsc;
 
 use super::trace::Seen;

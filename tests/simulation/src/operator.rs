@@ -8,8 +8,8 @@ use model::api::{Action, ActionRequest, Code, GateOutcome, NewGrant, Outcome, Re
 use model::problem::Result;
 use server::present;
 use server::present::Done;
-use state::ledger::fixtures::request;
-use state::ledger::{Command, Digest, Idempotency, Request, Selector};
+use ledger::fixtures::request;
+use ledger::{Command, Digest, Idempotency, Request, Selector};
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use driver::{Directory, Job, Renewals, Settings, Traffic};
 use gate_core::protocol::Instant;
-use state::plane::{Now, Room, SessionId};
+use plane::{Now, Room, SessionId};
 use store::{KnownHead, PeerEvent};
 
 use super::aside::Unsaved;

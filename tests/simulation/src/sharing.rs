@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use driver::PeerLink;
 use gate_core::protocol::wire;
-use state::ledger::Commit;
+use ledger::Commit;
 use store::{PeerEvent, Position};
 
 use super::trace::Seen;

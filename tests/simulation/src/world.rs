@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use gate_core::protocol::wire;
-use state::ledger::Commit;
+use ledger::Commit;
 use store::{PeerEvent, Position};
 
 use super::deployment::Deployment;

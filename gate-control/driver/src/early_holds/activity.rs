@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use state::ledger::GrantId;
-use state::plane::SessionId;
+use ledger::GrantId;
+use plane::SessionId;
 
 /// A tree that runs on more has no few to put first.
 const GATES_PER_TREE: usize = 32;

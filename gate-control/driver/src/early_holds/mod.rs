@@ -18,8 +18,8 @@ use gate_protocol::wire::{self, down};
 use gate_protocol::{Instant, MAX_HOLDS};
 use model::api::Code;
 use model::problem::Result;
-use state::ledger::{Command, Entry, Event, GrantId, Request};
-use state::plane::{Plane, SessionId};
+use ledger::{Command, Entry, Event, GrantId, Request};
+use plane::{Plane, SessionId};
 
 use self::activity::Activity;
 pub use self::peers::PeerLink;

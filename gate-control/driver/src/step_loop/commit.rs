@@ -1,7 +1,7 @@
 //! Makes a step durable, however often another replica appends first.
 
-use state::ledger::{AccountBatch, Actor, Commit, Entry, Event};
-use state::plane::{Now, Plane};
+use ledger::{AccountBatch, Actor, Commit, Entry, Event};
+use plane::{Now, Plane};
 use store::{Appended, Position, Reader, Storage, StoreError};
 
 use super::{Result, StepLoop};

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use gate_protocol::wire::Impact;
-use state::ledger::GateId;
+use ledger::GateId;
 
 const RECEIPTS_PER_STEP: usize = 4;
 /// Past this the oldest receipts keep the counts that they have.

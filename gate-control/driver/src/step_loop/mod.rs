@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use state::ledger::{Bounds, Entry, Request};
-use state::plane::{FeedLimits, Now, Plane, Room, SessionId, WaitId};
+use ledger::{Bounds, Entry, Request};
+use plane::{FeedLimits, Now, Plane, Room, SessionId, WaitId};
 use store::{KnownHead, Position, Reader, SnapshotNeed, Storage, StoreError};
 
 use self::commit::Freshness;

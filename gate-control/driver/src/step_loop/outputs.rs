@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use gate_protocol::Instant;
 use model::api::{Code, Outcome};
 use model::problem;
-use state::ledger::Entry;
-use state::plane::{Dismissal, Output, ReceiptRecord, Room, WaitId, Written};
+use ledger::Entry;
+use plane::{Dismissal, Output, ReceiptRecord, Room, WaitId, Written};
 use store::{Reader, Storage, StoreError};
 
 use super::{Result, StepLoop};

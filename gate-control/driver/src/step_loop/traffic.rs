@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gate_protocol::Instant;
 use gate_protocol::wire::{self, up};
-use state::plane::{Now, ResumeCheck, SessionId, TICK};
+use plane::{Now, ResumeCheck, SessionId, TICK};
 use store::{Head, Reader, Storage};
 
 use super::commit::Freshness;

@@ -1,7 +1,7 @@
 //! The journal of accounts, which replicas share.
 
-use state::ledger::fixtures::{START, create, run};
-use state::ledger::{Commit, GrantId};
+use ledger::fixtures::{START, create, run};
+use ledger::{Commit, GrantId};
 use store::conformance::Engine;
 use store::conformance::accounts::reading;
 use store::{Appended, Storage, records};

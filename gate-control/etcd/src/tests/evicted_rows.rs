@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use model::api::{Action, NewGrant};
-use state::ledger::fixtures::{START, create, request};
-use state::ledger::{Command, Commit, EvictedKey, Stage};
+use ledger::fixtures::{START, create, request};
+use ledger::{Command, Commit, EvictedKey, Stage};
 use store::conformance::accounts::{reading, row};
 use store::conformance::evicted::{delegate, find};
 use store::conformance::retention::SMALL;

@@ -6,8 +6,8 @@ use std::sync::Barrier;
 use std::{fs, thread};
 
 use serde_json::Value;
-use state::ledger::fixtures::START;
-use state::ledger::{Commit, Event, TrailKey};
+use ledger::fixtures::START;
+use ledger::{Commit, Event, TrailKey};
 use store::conformance::Engine;
 use store::conformance::accounts::reading;
 use store::{Appended, Storage, StoreError};

@@ -14,7 +14,7 @@ use model::api::{
 };
 use model::limits::BODY_BYTES;
 use model::problem::Result;
-use state::ledger::{
+use ledger::{
     Actor, Approval, ApprovalAction, ApprovalRequest, ApprovalText, Command, Details, Digest,
     Disposition, GrantId, Ledger, Permission, Principal, RequestText,
 };

@@ -10,7 +10,7 @@ use model::api::{
     AwaitDecision, Code, Reassignment, Wait,
 };
 use model::problem::{Result, refuse};
-use state::ledger::{Approval, ApprovalAction, Command, Ledger, Permission, Principal};
+use ledger::{Approval, ApprovalAction, Command, Ledger, Permission, Principal};
 use tokio::time::{Instant, timeout_at};
 
 use super::caller::{Attempt, Caller};

@@ -11,7 +11,7 @@ use model::time;
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use state::ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal, TrailKey};
+use ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal, TrailKey};
 use store::records::AsRecord;
 use store::{Found, Head, Reader, Sealed, StoreError};
 

@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use life_cycle::Location;
 use model::api::{Code, Problem};
-use state::ledger::Permission;
+use ledger::Permission;
 use tokio::sync::Mutex;
 use tokio_util::io::ReaderStream;
 

@@ -6,7 +6,7 @@ use model::problem::{Result, refuse};
 use policy::redact;
 use serde::Serialize;
 use serde_json::Value;
-use state::ledger::Digest;
+use ledger::Digest;
 
 use super::caller::Caller;
 

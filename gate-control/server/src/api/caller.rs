@@ -15,7 +15,7 @@ use model::problem::{Result, refuse};
 use model::secret;
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
-use state::ledger::{
+use ledger::{
     Command, Digest, EvictedKey, Grant, Idempotency, Ledger, Permission, Principal, Request,
 };
 use tokio::sync::OwnedSemaphorePermit;

@@ -4,8 +4,8 @@ use axum::Json;
 use axum::body::Body;
 use driver::View;
 use model::api::{Code, Explanation, KeyQuestion, State};
-use state::ledger::{Digest, Entry, EvictedKey, Grant, Ledger, Permission};
-use state::plane::GateHealth;
+use ledger::{Digest, Entry, EvictedKey, Grant, Ledger, Permission};
+use plane::GateHealth;
 
 use super::caller::Caller;
 use super::http::Answer;

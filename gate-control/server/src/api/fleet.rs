@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::Response;
 use model::api::{Action, ActionRequest, Fleet, Gates, Wait};
-use state::ledger::{Command, Permission};
+use ledger::{Command, Permission};
 
 use super::caller::Caller;
 use super::grants::{find_action, write_or_preview};

@@ -9,8 +9,8 @@ use driver::{Committed, View};
 use jiff::Timestamp;
 use model::api::{self as types, Action, ActionRequest, CreatedGrant, Preview, Selection, Wait};
 use model::problem::{Code, Result};
-use state::ledger::{Command, EvictedKey, Ledger, Permission, Principal, Selector};
-use state::plane::ReceiptRecord;
+use ledger::{Command, EvictedKey, Ledger, Permission, Principal, Selector};
+use plane::ReceiptRecord;
 
 use super::backup::Backups;
 use super::caller::{Attempt, Caller};

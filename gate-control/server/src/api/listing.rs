@@ -4,7 +4,7 @@ use axum::Json;
 use model::api::{self as types, GrantPage, GrantQuery, Labels};
 use model::limits;
 use model::problem::{Result, refuse};
-use state::ledger::{Details, Grant, Ledger, Permission, Principal, Selector};
+use ledger::{Details, Grant, Ledger, Permission, Principal, Selector};
 
 use super::caller::Caller;
 use super::http::{Answer, Query};

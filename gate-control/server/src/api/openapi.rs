@@ -9,7 +9,7 @@ use model::api::{ErrorBody, IDEMPOTENCY_KEY, Wait};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
-use state::ledger::Permission;
+use ledger::Permission;
 
 use super::{Api, backup};
 

@@ -12,7 +12,7 @@ use model::problem::{Result, refuse};
 use model::ruling::Language;
 use model::{limits, secret, text_file};
 use policy::Policy;
-use state::ledger::{Command, Ledger, Permission, PolicyVersion, RulesChange};
+use ledger::{Command, Ledger, Permission, PolicyVersion, RulesChange};
 
 use super::approvals::unreadable;
 use super::caller::{Attempt, Caller};

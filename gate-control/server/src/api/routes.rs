@@ -1,7 +1,7 @@
 //! Every route under `/v1`. The permissions here are for readers; each handler checks its own.
 
 use model::api::*;
-use state::ledger::Permission::*;
+use ledger::Permission::*;
 
 use super::openapi::Route;
 use super::{

@@ -15,7 +15,7 @@ use model::api::{Code, RunState, Wait};
 use model::problem::Result;
 use model::{limits, secret};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use state::ledger::{Approval, ApprovalAction, ApprovalId, Ledger, Permission};
+use ledger::{Approval, ApprovalAction, ApprovalId, Ledger, Permission};
 
 use super::approvals::advance;
 use super::caller::Caller;

@@ -5,7 +5,7 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::Response;
 use model::api::{Identity, Token, Tokens, Wait};
-use state::ledger::{self, Command, Ledger, Permission, Principal};
+use ledger::{Command, Ledger, Permission, Principal};
 
 use super::caller::Caller;
 use super::http::{Answer, Path, Query, written};

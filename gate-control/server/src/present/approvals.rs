@@ -10,7 +10,7 @@ use model::api::{
 };
 use serde::{Serialize, Serializer, ser};
 use serde_json::value::RawValue;
-use state::ledger::{Approval, ApprovalText, Entry, Event, Ledger};
+use ledger::{Approval, ApprovalText, Entry, Event, Ledger};
 
 use super::actor;
 

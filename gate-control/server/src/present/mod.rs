@@ -5,8 +5,8 @@ mod receipts;
 
 use model::api as types;
 use model::time::millis;
-use state::ledger::{Actor, Grant, GrantId, Ledger};
-use state::plane::{GateHealth, GateStatus};
+use ledger::{Actor, Grant, GrantId, Ledger};
+use plane::{GateHealth, GateStatus};
 
 pub(crate) use self::approvals::{ShownApproval, StoredAction, approval, approval_stats};
 pub use self::receipts::{Done, done, stored_receipt};

@@ -2,8 +2,8 @@
 
 use driver::{Committed, View};
 use model::api::Receipt;
-use state::ledger::{Actor, Digest, Entry, Event, GrantId, Ledger, TaskAction};
-use state::plane::ReceiptRecord;
+use ledger::{Actor, Digest, Entry, Event, GrantId, Ledger, TaskAction};
+use plane::ReceiptRecord;
 
 use super::actor;
 use super::approvals::stopped_actions;

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use model::problem::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use state::ledger::{self, ApprovalStep, Command, Entry, GrantId, Header, Ledger};
+use ledger::{ApprovalStep, Command, Entry, GrantId, Header, Ledger};
 
 use crate::present;
 use crate::trail::{Names, Trail};

@@ -2,8 +2,8 @@
 
 use jiff::{SignedDuration, Timestamp};
 use model::api::Action;
-use state::ledger::fixtures::{START, create, run};
-use state::ledger::{
+use ledger::fixtures::{START, create, run};
+use ledger::{
     Account, AccountBatch, Commit, Event, GateId, GrantId, ModelUsage, Reading, Tokens, UsageKey,
 };
 

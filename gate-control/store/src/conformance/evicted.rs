@@ -1,8 +1,8 @@
 //! Grants that have left memory.
 
 use model::api::{Action, NewGrant};
-use state::ledger::fixtures::{create, request};
-use state::ledger::{Command, Digest, EvictedGrant, EvictedKey, Request, Stage};
+use ledger::fixtures::{create, request};
+use ledger::{Command, Digest, EvictedGrant, EvictedKey, Request, Stage};
 
 use super::{Engine, Fixture, because};
 use crate::{Reader, Storage};

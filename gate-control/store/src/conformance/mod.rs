@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use model::api::{Action, ActionRequest};
-use state::ledger::fixtures::{START, act, assert_same, create, founded, run};
-use state::ledger::{Commit, Entry, GrantId, Ledger, Request, TrailKey};
-use state::plane::ReceiptRecord;
+use ledger::fixtures::{START, act, assert_same, create, founded, run};
+use ledger::{Commit, Entry, GrantId, Ledger, Request, TrailKey};
+use plane::ReceiptRecord;
 use tempfile::TempDir;
 
 use crate::{

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use model::api::Action;
-use state::ledger::fixtures::{ask, create, policy};
-use state::ledger::{Event, EvictedKey, Ledger, TrailKey};
+use ledger::fixtures::{ask, create, policy};
+use ledger::{Event, EvictedKey, Ledger, TrailKey};
 
 use super::evicted::{delegate, find};
 use super::{Engine, Fixture, because};

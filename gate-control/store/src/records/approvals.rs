@@ -8,7 +8,6 @@ use model::ids::{ApprovalId, Digest, GrantId};
 use model::{api, ruling};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use state::ledger;
 
 use super::{Stored, records_of};
 

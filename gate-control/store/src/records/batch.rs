@@ -6,7 +6,7 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 use prost::Message;
-use state::ledger::{self, Account, AccountBatch, GateId, GrantId, ModelUsage, Tokens};
+use ledger::{Account, AccountBatch, GateId, GrantId, ModelUsage, Tokens};
 
 use crate::{Result, StoreError};
 

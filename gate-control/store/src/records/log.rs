@@ -7,7 +7,6 @@ use jiff::{SignedDuration, Timestamp};
 use model::ids::{ApprovalId, Digest, GateId, GrantId};
 use model::{api, ruling};
 use serde::{Deserialize, Serialize};
-use state::ledger;
 
 use super::{Stored, id_runs, records_of};
 

@@ -18,7 +18,7 @@ mod tests;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use state::ledger::{Details, Digest, EvictedGrant};
+use ledger::{Details, Digest, EvictedGrant};
 
 pub use self::batch::{decode_batch, encode_batch};
 use crate::error::Result;

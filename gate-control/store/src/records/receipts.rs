@@ -3,7 +3,6 @@
 use model::api;
 use model::ids::GrantId;
 use serde::{Deserialize, Serialize};
-use state::plane;
 
 use super::{Stored, is_zero, records_of};
 

@@ -7,7 +7,6 @@ use jiff::Timestamp;
 use model::api;
 use model::ids::{Digest, GateId, GrantId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use state::ledger;
 
 use super::{Stored, is_zero, records_of};
 
@@ -212,7 +211,7 @@ impl Stored for ledger::Reading {
 /// For the same reason, `[spent, lent, unaccounted]`.
 mod usage_counts {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
-    use state::ledger::Usage;
+    use ledger::Usage;
 
     pub(super) fn serialize<S: Serializer>(usage: &Usage, to: S) -> Result<S::Ok, S::Error> {
         [usage.spent, usage.lent, usage.unaccounted].serialize(to)

@@ -3,11 +3,11 @@
 
 use model::api::{ApprovalState, Expectation, Outcome, Role, VoidCause};
 use serde_json::{Value, json};
-use state::ledger::{
+use ledger::{
     Actor, ApprovalStep, ApprovalText, Details, Disposition, Ending, Event, EvictedGrant, GrantId,
     Header, Note, Row, Stage, Standing, TaskAction,
 };
-use state::plane::ReceiptRecord;
+use plane::ReceiptRecord;
 
 use super::{Stored, decode, decode_batch, encode, encode_batch};
 

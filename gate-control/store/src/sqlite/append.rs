@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use rusqlite::Connection;
-use state::ledger::{Commit, Entry, Event};
+use ledger::{Commit, Entry, Event};
 
 use super::wal::SCRUB_DELAY;
 use super::{Sqlite, Writer, evicted, log, texts};

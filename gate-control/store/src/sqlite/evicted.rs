@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use rusqlite::{Connection, Params};
-use state::ledger::{Digest, EvictedGrant, EvictedKey, GrantId, Stage};
+use ledger::{Digest, EvictedGrant, EvictedKey, GrantId, Stage};
 
 use super::{STEP_ROWS, Sqlite, Writer, clamp, pack, texts};
 use crate::{Result, records};

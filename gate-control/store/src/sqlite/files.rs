@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rusqlite::Connection;
-use state::plane::Room;
+use plane::Room;
 
 use super::readers::Readers;
 use crate::{Folder, Result, StoreError};

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use rusqlite::Connection;
-use state::ledger::{AccountBatch, GrantId, Ledger, Row};
+use ledger::{AccountBatch, GrantId, Ledger, Row};
 
 use super::log::Connected;
 use super::{Sqlite, log, snapshot, texts};

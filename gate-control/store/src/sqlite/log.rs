@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 
 use rusqlite::{Connection, OptionalExtension};
-use state::ledger::{Digest, Entry, EvictedGrant, EvictedKey, GrantId, TrailKey};
-use state::plane::ReceiptRecord;
+use ledger::{Digest, Entry, EvictedGrant, EvictedKey, GrantId, TrailKey};
+use plane::ReceiptRecord;
 
 use super::{Sqlite, clamp, evicted, marks, snapshot, texts};
 use crate::unsaved::UnsavedReceipts;

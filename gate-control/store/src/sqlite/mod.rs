@@ -26,8 +26,8 @@ use std::time::{Duration, Instant};
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior};
-use state::ledger::{GrantId, Ledger};
-use state::plane::Room;
+use ledger::{GrantId, Ledger};
+use plane::Room;
 
 use self::files::Files;
 use self::readers::Readers;

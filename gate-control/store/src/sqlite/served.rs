@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 use rusqlite::Connection;
-use state::ledger::{Commit, Ledger, Snapshot};
-use state::plane::{ReceiptRecord, Room};
+use ledger::{Commit, Ledger, Snapshot};
+use plane::{ReceiptRecord, Room};
 
 use super::fair_mutex::FairMutex;
 use super::log::Connected;

@@ -7,7 +7,7 @@ use std::vec;
 
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension};
-use state::ledger::{GrantId, Row, RowKey, Snapshot, Tokens, TrailKey, UsageKey};
+use ledger::{GrantId, Row, RowKey, Snapshot, Tokens, TrailKey, UsageKey};
 
 use super::{STEP_BYTES, STEP_ROWS, Sqlite, Writer, end_of_step, texts, usage};
 use crate::{Result, StoreError, UsageRow, records};

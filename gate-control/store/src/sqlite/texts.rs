@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
-use state::ledger::{ApprovalId, Details, Entry, Event, GrantId};
+use ledger::{ApprovalId, Details, Entry, Event, GrantId};
 
 use super::{clamp, pack, unpack};
 use crate::seal::{self, NOTE_SLOT};

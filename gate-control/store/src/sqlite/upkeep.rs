@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use rusqlite::{Connection, ErrorCode};
-use state::ledger::Snapshot;
-use state::plane::Room;
+use ledger::Snapshot;
+use plane::Room;
 
 use super::fair_mutex::FairMutex;
 use super::log::Connected;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Params};
-use state::ledger::{GrantId, Tokens};
+use ledger::{GrantId, Tokens};
 
 use super::log::Connected;
 use super::{STEP_ROWS, Sqlite, Writer, clamp, snapshot};

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use rusqlite::ErrorCode;
-use state::plane::Room;
+use plane::Room;
 
 use super::{Files, Sqlite, Writer, lock, waiting};
 use crate::Result;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gate_core::protocol::wire;
 use jiff::Timestamp;
-use state::ledger::GrantId;
+use ledger::GrantId;
 
 use super::model::is_within;
 use super::{Attempt, GRANTS, Oracle};

@@ -17,7 +17,7 @@ use std::ops::Range;
 use driver::LONGEST_STALL;
 use gate_core::Reason;
 use jiff::Timestamp;
-use state::ledger::{Entry, Event, GateId, GrantId};
+use ledger::{Entry, Event, GateId, GrantId};
 
 use self::holds::Holds;
 use self::model::State;

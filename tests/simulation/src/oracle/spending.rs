@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use model::api;
-use state::ledger::GrantId;
+use ledger::GrantId;
 
 use super::model::{is_within, line};
 use super::{Holder, Oracle};

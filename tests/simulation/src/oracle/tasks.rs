@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use state::ledger::{Entry, Event};
+use ledger::{Entry, Event};
 
 use super::model::{State, is_within, owner};
 use super::{Attempt, GRANTS, GrantChange, Oracle, Order};

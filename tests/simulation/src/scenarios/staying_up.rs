@@ -3,7 +3,7 @@
 use driver::LONGEST_STALL;
 use gate_core::{Reason, Verdict};
 use server::present;
-use state::ledger::Bounds;
+use ledger::Bounds;
 
 use super::{AGENT, LEASE, SIBLING, STOPPING, TEAM, TREE, outcomes};
 use crate::Simulation;

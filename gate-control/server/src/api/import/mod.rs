@@ -18,8 +18,8 @@ use model::api::{Code, ImportRow, Imported, ImportedGrant, Problem, Wait};
 use model::limits;
 use model::problem::Result;
 use model::secret::KEY_PREFIX;
-use state::ledger::{Command, Digest, Permission};
-use state::plane::IMPORT_STEP;
+use ledger::{Command, Digest, Permission};
+use plane::IMPORT_STEP;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::timeout;
 

@@ -1,8 +1,8 @@
 //! A write that fails, or a kill, at each point of an append and of a snapshot.
 
 use jiff::{SignedDuration, Timestamp};
-use state::ledger::TrailKey;
-use state::ledger::fixtures::{assert_same, create, run};
+use ledger::TrailKey;
+use ledger::fixtures::{assert_same, create, run};
 
 use super::{Fixture, disk};
 use crate::conformance::accounts::{reading, row};

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use rusqlite::Connection;
 use serde_json::json;
-use state::ledger::fixtures::{START, assert_same};
-use state::ledger::{Event, TrailKey};
+use ledger::fixtures::{START, assert_same};
+use ledger::{Event, TrailKey};
 use tempfile::TempDir;
 
 use super::{Fixture, InFolder, disk};

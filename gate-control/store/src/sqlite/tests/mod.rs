@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use model::api::{Action, ActionRequest};
-use state::ledger::fixtures::{START, act, assert_same, create};
-use state::ledger::{Entry, GrantId, Ledger, TrailKey};
+use ledger::fixtures::{START, act, assert_same, create};
+use ledger::{Entry, GrantId, Ledger, TrailKey};
 use tempfile::TempDir;
 
 use super::{ServedSqlite, Sqlite};

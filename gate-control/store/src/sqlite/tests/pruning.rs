@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use model::api::Action;
-use state::ledger::fixtures::{ask, create, policy};
+use ledger::fixtures::{ask, create, policy};
 
 use super::{Fixture, disk};
 use crate::conformance::retention::SMALL;

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use life_cycle::{Location, lock, restore};
 use model::api::Action;
-use state::ledger::{EvictedKey, TrailKey};
+use ledger::{EvictedKey, TrailKey};
 use tempfile::TempDir;
 
 use super::Fixture;

@@ -9,9 +9,9 @@ use std::{fs, thread};
 use jiff::Timestamp;
 use model::api::Action;
 use rusqlite::Connection;
-use state::ledger::fixtures::{assert_same, create, founded, run};
-use state::ledger::{Commit, TrailKey};
-use state::plane::Room;
+use ledger::fixtures::{assert_same, create, founded, run};
+use ledger::{Commit, TrailKey};
+use plane::Room;
 
 use super::{Fixture, disk};
 use crate::conformance::accounts::reading;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
-use state::ledger::fixtures::assert_same;
+use ledger::fixtures::assert_same;
 
 use super::{Fixture, disk};
 use crate::Storage;

@@ -1,0 +1,254 @@
+//! A write, from the caller's secret to an entry. It is authorized in the same step that applies it,
+//! so nothing can slip in between a revocation and its effect.
+
+use jiff::Timestamp;
+use model::api::{Action, ActionRequest, NewGrant, NewToken, Role};
+use model::problem::{Result, refuse};
+use model::secret::{KEY_PREFIX, TOKEN_PREFIX};
+use model::text;
+
+use super::change::{check_fields, check_version};
+use super::{
+    ApprovalAction, ApprovalRequest, Change, Digest, Entry, Event, Idempotency, Ledger, Note,
+    Permission, Principal, RulesChange, Selector, Write,
+};
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub credential: Digest,
+    pub command: Command,
+    pub idempotency: Option<Idempotency>,
+    pub nonce: Digest,
+    /// The digest of the key or token to issue, if the command issues one.
+    pub fresh_digest: Digest,
+}
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    Create(NewGrant),
+    Act { name: String, action: Action, request: ActionRequest },
+    Select { action: Action, selector: Selector, reason: Option<String>, if_version: Option<u64> },
+    Fleet { paused: bool, request: ActionRequest },
+    AcceptImport { grants: usize },
+    CreateToken(NewToken),
+    RevokeToken { name: String, request: ActionRequest },
+    Ask(Box<ApprovalRequest>),
+    Approval { id: String, wanted: ApprovalAction },
+    Rules(RulesChange),
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is taken apart at once, and never stored")]
+pub enum Decision {
+    Applied(Entry),
+    /// The same write was applied before, at this revision.
+    Repeat(u64),
+}
+
+impl Command {
+    pub fn permission(&self) -> Permission {
+        match self {
+            Self::Create(_) => Permission::CreateAndEnd,
+            Self::Act { action, .. } => Permission::to(*action),
+            Self::Select { .. } | Self::Fleet { .. } | Self::AcceptImport { .. } => {
+                Permission::Operate
+            }
+            Self::CreateToken(_) | Self::RevokeToken { .. } | Self::Rules(_) => {
+                Permission::Administer
+            }
+            Self::Ask(_) => Permission::Act,
+            Self::Approval { wanted, .. } => wanted.permission(),
+        }
+    }
+
+    /// The prefix of the secret that it issues, if any.
+    pub fn issues(&self) -> Option<&'static str> {
+        match self {
+            Self::Create(NewGrant { key_sha256: None, .. })
+            | Self::Act { action: Action::Rotate, .. } => Some(KEY_PREFIX),
+            Self::CreateToken(_) => Some(TOKEN_PREFIX),
+            _ => None,
+        }
+    }
+
+    pub fn action(&self) -> &'static str {
+        match self {
+            Self::Create(_) => "create",
+            Self::Act { action, .. } | Self::Select { action, .. } => action.as_str(),
+            Self::Fleet { paused: true, .. } => "pause-all",
+            Self::Fleet { paused: false, .. } => "resume-all",
+            Self::AcceptImport { .. } => "import",
+            Self::CreateToken(_) => "create-token",
+            Self::RevokeToken { .. } => "revoke-token",
+            Self::Ask(_) => "request-action",
+            Self::Approval { wanted, .. } => wanted.as_str(),
+            Self::Rules(RulesChange { policy: Some(_), .. }) => "apply-policy",
+            Self::Rules(_) => "change-cases",
+        }
+    }
+
+    fn note(&self) -> Result<Option<Note>> {
+        let (reason, selector) = match self {
+            Self::Act { request, .. }
+            | Self::Fleet { request, .. }
+            | Self::RevokeToken { request, .. } => (request.reason.as_deref(), None),
+            Self::Select { reason, selector, .. } => (reason.as_deref(), Some(selector.describe())),
+            Self::Rules(RulesChange { reason, .. })
+            | Self::Approval {
+                wanted:
+                    ApprovalAction::Reassign { reason, .. } | ApprovalAction::Withdraw { reason },
+                ..
+            } => (reason.as_deref(), None),
+            _ => (None, None),
+        };
+        let note = Note { reason: text::prose("the reason", reason)?, selector };
+        Ok(Some(note).filter(|note| *note != Note::default()))
+    }
+}
+
+impl Ledger {
+    /// Applies the write, or changes nothing.
+    pub fn execute(&mut self, request: &Request, now: Timestamp) -> Result<Decision> {
+        let Request { credential, command, idempotency, nonce, .. } = request;
+        let mut principal = self.recognize(credential, command.permission())?;
+        if let Some(revision) = self.earlier_write(*idempotency)? {
+            return Ok(Decision::Repeat(revision));
+        }
+        // A stopped agent's action is denied with a reason, and it may still report an outcome.
+        if !matches!(
+            command,
+            Command::Ask(_)
+                | Command::Approval {
+                    wanted: ApprovalAction::Claim { .. } | ApprovalAction::Finish { .. },
+                    ..
+                }
+        ) {
+            principal = self.authorize(credential, command.permission())?;
+        }
+        let mut note = command.note()?;
+        let changes = self.decide(&principal, command, request.fresh_digest, now)?;
+        let top = match command {
+            Command::Act { name, .. } => self.tree.find(name).map(|grant| grant.id),
+            _ => None,
+        };
+        let changes = self.bounded(changes, top);
+        let pauses = |change: &Change| matches!(change.event, Event::Paused { .. });
+        if matches!(command, Command::Ask(_)) && changes.iter().any(pauses) {
+            let reason = "it kept asking for an action that a person had rejected";
+            note = Some(Note { reason: Some(reason.to_owned()), selector: None });
+        }
+
+        let mut header = self.next_header(now, principal.into_actor());
+        let idempotency = self.key_to_keep(request, &header.actor, now)?;
+        header.write =
+            Some(Write { action: command.action().to_owned(), nonce: *nonce, idempotency });
+        let entry = Entry { header, changes, note };
+        self.apply(&entry);
+        Ok(Decision::Applied(entry))
+    }
+
+    /// The version of what the command was aimed at, right after its entry was applied.
+    pub fn version_after(&self, entry: &Entry, command: &Command) -> Option<u64> {
+        match command {
+            Command::Fleet { .. } => Some(self.meta.fleet_version),
+            Command::Select { .. } => Some(self.meta.revision),
+            Command::Create(_) | Command::Act { .. } => {
+                Some(self.tree.get(entry.changes.first()?.event.grant()?)?.version)
+            }
+            _ => None,
+        }
+    }
+
+    /// The events that a write would have, and the version that it would be conditional on.
+    pub fn preview(
+        &self,
+        principal: &Principal,
+        command: &Command,
+        now: Timestamp,
+    ) -> Result<(Vec<Event>, u64)> {
+        let version = match command {
+            Command::Select { action, selector, .. } => {
+                return Ok((self.select(*action, selector)?, self.meta.revision));
+            }
+            Command::Act { name, .. } => self.find(principal, name)?.version,
+            _ => self.meta.fleet_version,
+        };
+        let changes = self.decide(principal, command, Digest::default(), now)?;
+        Ok((changes.into_iter().map(|change| change.event).collect(), version))
+    }
+
+    fn decide(
+        &self,
+        principal: &Principal,
+        command: &Command,
+        digest: Digest,
+        now: Timestamp,
+    ) -> Result<Vec<Change>> {
+        let event = match command {
+            Command::Create(new) => {
+                return Ok(vec![self.create(principal, new, digest, false, now)?]);
+            }
+            Command::Act { name, action, request } => {
+                return self.change(self.find(principal, name)?, *action, request, digest, now);
+            }
+            Command::Select { action, selector, if_version, .. } => {
+                let events = self.select(*action, selector)?;
+                if_version.map_or(Ok(()), |version| self.check_unchanged(&events, version))?;
+                if events.is_empty() {
+                    // Success here would tell an operator with a typing slip that all had stopped.
+                    refuse!(
+                        NotFound,
+                        "no grant matches {}; check it with `haltgate grant list`",
+                        selector.describe()
+                    );
+                }
+                return Ok(events.into_iter().map(Change::from).collect());
+            }
+            Command::Fleet { paused, request } => {
+                check_fields(request, if *paused { Action::Pause } else { Action::Resume })?;
+                check_version(request, "the fleet's switch", self.meta.fleet_version)?;
+                if *paused { Event::FleetPaused } else { Event::FleetResumed }
+            }
+            Command::AcceptImport { grants } if *grants == self.tree.staged().len() => {
+                Event::ImportAccepted { grants: *grants as u64 }
+            }
+            Command::AcceptImport { .. } => {
+                refuse!(Unavailable, "the import was interrupted; run it again")
+            }
+            Command::CreateToken(NewToken { name, role }) => {
+                text::name(name)?;
+                if self.tokens.contains_key(name) {
+                    refuse!(Conflict, "a token named {name} exists, or did; choose another name");
+                }
+                Event::TokenCreated { token: name.clone(), role: *role, digest }
+            }
+            Command::RevokeToken { name, request } => {
+                let revoked = self.revoke_token(name, request)?.into();
+                return Ok([revoked].into_iter().chain(self.void_approvals_of(name)).collect());
+            }
+            Command::Ask(asking) => return self.ask(principal.own_grant()?, asking),
+            Command::Approval { id, wanted } => {
+                return Ok(vec![self.advance(principal, id, wanted)?]);
+            }
+            Command::Rules(change) => return self.change_rules(change),
+        };
+        Ok(vec![event.into()])
+    }
+
+    fn revoke_token(&self, name: &str, request: &ActionRequest) -> Result<Event> {
+        check_fields(request, Action::Revoke)?;
+        if request.if_version.is_some() {
+            refuse!(Invalid, "a token has no version; leave `if_version` out");
+        }
+        if !self.tokens.contains_key(name) {
+            refuse!(NotFound, "no token is named {name:?}; `haltgate token list` shows the names");
+        }
+        if !self
+            .tokens()
+            .any(|other| other.name != name && other.role == Role::Admin && !other.revoked)
+        {
+            refuse!(Conflict, "{name} is the last admin token; create another first");
+        }
+        Ok(Event::TokenRevoked { token: name.to_owned() })
+    }
+}

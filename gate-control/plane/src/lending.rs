@@ -1,0 +1,346 @@
+//! Lends slices of budgets to gates, recalls them, and says when a budget is exhausted.
+//!
+//! A loan is debited from every budgeted ancestor, and is in the store before its gate hears of it.
+//! Only a gate's own report frees it again. So no crash, loss or repeat can lend a token twice.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use gate_protocol::wire::{self, Recall};
+use gate_protocol::{Instant, MAX_ACCOUNT_MODELS, MAX_MODEL_BYTES};
+use model::secret;
+use serde::{Deserialize, Serialize};
+
+use super::{Dismissal, Now, Plane};
+use ledger::{
+    Account, AccountBatch, Entry, Event, GateId, Grant, GrantId, ModelUsage, Reading, Tokens,
+};
+
+/// How long another replica's waiter keeps its place here. That replica repeats it several times.
+const PEER_WAITER_LIFETIME: Duration = Duration::from_millis(500);
+
+/// Each loan costs a sync of the store, so those that nobody waits for gather for this long.
+const LOAN_PERIOD: Duration = Duration::from_millis(25);
+
+pub(super) type AccountKey = (GateId, GrantId);
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Lending {
+    requests: BTreeMap<AccountKey, LoanRequest>,
+    next_place: u64,
+    has_new_waiter: bool,
+    /// Since the requests were last looked at.
+    has_new_request: bool,
+    /// When loans that nobody waits for, and returns, are next posted.
+    gathers_until: Instant,
+    /// Slices that have been asked back since their last loan.
+    recalled: BTreeSet<AccountKey>,
+    /// What this step will tell each holder, once it is committed.
+    pending_slice_updates: BTreeMap<AccountKey, wire::Slice>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct LoanRequest {
+    place: u64,
+    /// What the gate had been lent when it asked. Any loan since has answered it.
+    lent: u64,
+    /// Zero if the gate only runs low.
+    need: u64,
+    want: u64,
+    /// Set if the gate is on another replica.
+    #[serde(skip)]
+    lapses_at: Option<Instant>,
+}
+
+/// Replicas share their waiters, so that there is one order, and each recalls its own gates' slices.
+pub(super) type Waiter = (AccountKey, LoanRequest);
+
+enum LoanDecision {
+    Lend(u64),
+    Exhausted {
+        available: u64,
+    },
+    /// Stay in the queue, and recall what is out under these budgets.
+    Wait(Vec<GrantId>),
+    Ignore,
+}
+
+impl Lending {
+    /// A gate asks again on its next stream.
+    pub(super) fn forget(&mut self, gate: GateId) {
+        self.requests.retain(|key, _| key.0 != gate);
+        self.recalled.retain(|key| key.0 != gate);
+        self.pending_slice_updates.retain(|key, _| key.0 != gate);
+    }
+
+    pub(super) fn own_waiters(&self) -> impl Iterator<Item = Waiter> {
+        let own = self
+            .requests
+            .iter()
+            .filter(|(_, request)| request.need > 0 && request.lapses_at.is_none());
+        own.map(|(key, request)| (*key, *request))
+    }
+
+    pub(super) fn take_has_new_waiter(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_waiter)
+    }
+
+    pub(super) fn add_peer_waiters(&mut self, waiters: Vec<Waiter>, now: Instant) {
+        for (key, request) in waiters {
+            self.next_place = self.next_place.max(request.place);
+            if self.requests.get(&key).is_none_or(|known| known.lapses_at.is_some()) {
+                self.requests.insert(
+                    key,
+                    LoanRequest { lapses_at: Some(now + PEER_WAITER_LIFETIME), ..request },
+                );
+            }
+        }
+    }
+}
+
+impl Plane {
+    pub(super) fn take_account(
+        &mut self,
+        gate: GateId,
+        reported: wire::Account,
+        names_models: bool,
+    ) -> Result<(), Dismissal> {
+        let wire::Account { grant, lent, returned, spent, unmetered, need, want, models } =
+            reported;
+        let (grant, key) = (GrantId(grant), (gate, GrantId(grant)));
+        if !self.ledger.tree().get(grant).is_some_and(Grant::is_current) {
+            return Ok(());
+        }
+        let before = self.usage.account(&self.ledger, key);
+        let after = before.merged(Account { lent, returned, spent, unmetered });
+        if lent > before.lent || after.returned.saturating_add(after.spent) > before.lent {
+            return Err(Dismissal::Violation("it accounted for more than it was lent"));
+        }
+        if models.len() > MAX_ACCOUNT_MODELS
+            || models.iter().any(|it| it.model.len() > MAX_MODEL_BYTES)
+        {
+            return Err(Dismissal::Violation("it named too many models, or too long a one"));
+        }
+        // Even if it is no news: a snapshot can have its totals before any batch has its models.
+        if after != Account::default() && self.ledger.gate(gate).is_some() {
+            let usage = |wire::ModelUsage { model, prompt, output }| ModelUsage {
+                model: secret::redact(model),
+                tokens: Tokens { prompt, output },
+            };
+            let reading = match names_models {
+                true => Reading {
+                    gate,
+                    grant,
+                    account: after,
+                    models: models.into_iter().map(usage).collect(),
+                },
+                false => Reading::unnamed(gate, grant, after),
+            };
+            self.take_reading(before, reading);
+        }
+
+        let earlier = self.lending.requests.remove(&key).filter(|earlier| earlier.need > 0);
+        // If a loan is still on its way, the gate will ask afresh when it lands.
+        if want > 0 && lent == before.lent {
+            self.lending.next_place += 1;
+            let place = earlier.map_or(self.lending.next_place, |earlier| earlier.place);
+            self.lending.has_new_request = true;
+            self.lending.has_new_waiter |= need > 0 && earlier.is_none();
+            self.lending
+                .requests
+                .insert(key, LoanRequest { place, lent, need, want, lapses_at: None });
+        }
+        Ok(())
+    }
+
+    /// When loans or returns that are gathering fall due.
+    pub(super) fn next_loans_at(&self) -> Option<Instant> {
+        (self.usage.has_urgent() || self.lending.has_new_request)
+            .then_some(self.lending.gathers_until)
+    }
+
+    /// Answers the requests in order. One that must wait holds up those behind it on the same budget.
+    pub(super) fn lend(&mut self, now: Now) {
+        let is_due = self.is_shared()
+            || now.clock >= self.lending.gathers_until
+            || !self.readings.is_empty()
+            || !self.journal.entries.is_empty()
+            || self.lending.requests.values().any(|request| request.need > 0);
+        if !is_due {
+            return;
+        }
+        self.lending.has_new_request = false;
+        self.lending
+            .requests
+            .retain(|_, request| request.lapses_at.is_none_or(|at| now.clock < at));
+        let confirmed = if self.lending.requests.is_empty() { 0 } else { self.confirmed_by_all() };
+        let mut requests =
+            Vec::from_iter(self.lending.requests.iter().map(|(key, request)| (*key, *request)));
+        requests.sort_by_key(|(_, request)| (request.need == 0, request.place));
+        let mut contended = BTreeSet::new();
+        for ((gate, grant), request) in requests {
+            match self.decide_loan(gate, grant, request, confirmed, &contended) {
+                LoanDecision::Wait(short) => {
+                    contended.extend(short);
+                    continue;
+                }
+                LoanDecision::Lend(tokens) => {
+                    let mut account = self.ledger.account(gate, grant);
+                    account.lent = account.lent.saturating_add(tokens);
+                    self.ledger.account_for(gate, grant, account);
+                    self.usage.mark_urgent((gate, grant));
+                    self.queue_loan_update(gate, grant);
+                }
+                LoanDecision::Exhausted { available } => {
+                    self.queue_slice_update(gate, grant, |slice| slice.available = Some(available))
+                }
+                LoanDecision::Ignore => {}
+            }
+            self.lending.requests.remove(&(gate, grant));
+        }
+        self.recall_under(&contended, Recall::Idle);
+        if self.usage.has_urgent() && !self.is_shared() {
+            self.lending.gathers_until = now.clock + LOAN_PERIOD;
+        }
+        self.post_urgent(now);
+    }
+
+    pub(super) fn hand_out_slices(&mut self) {
+        for ((gate, grant), update) in std::mem::take(&mut self.lending.pending_slice_updates) {
+            if let Some(session) = self.session_of(gate) {
+                let unsent = session.slices.remove(&grant).unwrap_or_default();
+                let recall = update.recall.max(unsent.recall);
+                let available = update.available.or(unsent.available);
+                session.slices.insert(grant, wire::Slice { recall, available, ..update });
+            }
+        }
+    }
+
+    /// Any replica may lend to any gate, and the gate hears of it from its own.
+    pub(super) fn follow_batch(&mut self, batch: &AccountBatch) {
+        let before = batch.readings.iter().map(|it| self.ledger.account(it.gate, it.grant));
+        let before = Vec::from_iter(before);
+        self.ledger.apply_batch(batch);
+        for (&Reading { gate, grant, .. }, before) in batch.readings.iter().zip(before) {
+            let after = self.ledger.account(gate, grant);
+            if after.lent != before.lent {
+                self.queue_loan_update(gate, grant);
+            }
+            if after.unmetered != before.unmetered {
+                self.recall_overdrafts(grant);
+            }
+        }
+    }
+
+    /// A change of budget recalls first. So does an ending, which frees the slices for siblings.
+    pub(super) fn recall_for(&mut self, entry: &Entry) {
+        let tops = entry.changes.iter().filter_map(|change| match change.event {
+            Event::BudgetSet { grant, .. }
+            | Event::Revoked { grant }
+            | Event::Completed { grant }
+            | Event::Expired { grant } => Some(grant),
+            _ => None,
+        });
+        self.recall_under(&tops.collect(), Recall::All);
+    }
+
+    pub(super) fn recall(&mut self, gate: GateId, grant: GrantId, recall: Recall) {
+        self.queue_slice_update(gate, grant, |slice| slice.set_recall(slice.recall().max(recall)));
+    }
+
+    /// A gate that was lost may report spending from before a budget, which has been lent since.
+    pub(super) fn recall_overdrafts(&mut self, grant: GrantId) {
+        let is_overdrawn = |it: &&Grant| it.available().is_some_and(|left| left < it.usage.lent);
+        let tops =
+            self.ledger.tree().ancestors(grant).filter(is_overdrawn).map(|it| it.id).collect();
+        self.recall_under(&tops, Recall::All);
+    }
+
+    fn recall_under(&mut self, tops: &BTreeSet<GrantId>, recall: Recall) {
+        let tree = self.ledger.tree();
+        let has_slices = |top: &&Grant| top.usage.lent > 0 || top.usage.unaccounted > 0;
+        let tops = tops.iter().filter_map(|top| tree.get(*top)).filter(has_slices);
+        // Most are sub-agents that end, and then there is no need to look at every slice.
+        let (leaves, trees): (BTreeSet<_>, BTreeSet<_>) =
+            tops.map(|top| top.id).partition(|top| tree.children(*top).next().is_none());
+        let own = |&grant: &GrantId| self.ledger.holders_of(grant).map(move |gate| (gate, grant));
+        let below = (self.ledger.slices().take_while(|_| !trees.is_empty()))
+            .filter(|(_, grant)| tree.ancestors(*grant).any(|above| trees.contains(&above.id)));
+        for (gate, grant) in Vec::from_iter(leaves.iter().flat_map(own).chain(below)) {
+            if recall == Recall::All || self.lending.recalled.insert((gate, grant)) {
+                self.recall(gate, grant, recall);
+            }
+        }
+    }
+
+    fn decide_loan(
+        &self,
+        gate: GateId,
+        grant: GrantId,
+        request: LoanRequest,
+        confirmed_by_all: u64,
+        contended: &BTreeSet<GrantId>,
+    ) -> LoanDecision {
+        let budgets = Vec::from_iter(
+            self.ledger.tree().ancestors(grant).filter(|above| above.budget.is_some()),
+        );
+        let least =
+            |amount: fn(&Grant) -> Option<u64>| budgets.iter().copied().filter_map(amount).min();
+        let Some((available, free)) = least(Grant::available).zip(least(Grant::free)) else {
+            return LoanDecision::Ignore;
+        };
+        if self.ledger.state(grant).0.is_denied()
+            || self.ledger.account(gate, grant).lent != request.lent
+        {
+            return LoanDecision::Ignore;
+        }
+        // Until every gate knows of a new budget, some may still be spending without asking.
+        let settled = !self.ledger.is_metering(grant)
+            && self.ledger.tree().ancestors(grant).all(|it| it.metered_at <= confirmed_by_all);
+        if !settled || !self.ledger.is_enrolled(gate) {
+            return LoanDecision::Wait(Vec::new());
+        }
+        if request.need > available {
+            return LoanDecision::Exhausted { available };
+        }
+        let queued = budgets.iter().any(|budget| contended.contains(&budget.id));
+        if request.need > free || (queued && request.need > 0) {
+            let short = budgets.iter().filter(|budget| budget.free() < Some(request.need));
+            return LoanDecision::Wait(short.map(|budget| budget.id).collect());
+        }
+
+        // No gate holds more than half of an even share, with one newcomer counted, so a budget's
+        // end needs few recalls.
+        let holding = self.ledger.account(gate, grant).outstanding();
+        let others = self.ledger.holders_of(grant).filter(|holder| *holder != gate).count();
+        let gates = self.ledger.leaseholders().take(others + 2).count().max(1);
+        let share = free.saturating_add(holding) / (2 * gates as u64);
+        match request.want.min(share.saturating_sub(holding)) {
+            tokens if request.need > 0 => LoanDecision::Lend(tokens.max(request.need)),
+            // None is made for a trickle, unless that is all that was asked for.
+            tokens if !queued && (tokens == request.want || tokens > holding / 4) => {
+                LoanDecision::Lend(tokens)
+            }
+            _ => LoanDecision::Ignore,
+        }
+    }
+
+    fn queue_loan_update(&mut self, gate: GateId, grant: GrantId) {
+        self.lending.recalled.remove(&(gate, grant));
+        self.queue_slice_update(gate, grant, |_| {});
+    }
+
+    /// Queues an update about a slice for its holder alone. A gate that is away settles on its return.
+    fn queue_slice_update(
+        &mut self,
+        gate: GateId,
+        grant: GrantId,
+        edit: impl FnOnce(&mut wire::Slice),
+    ) {
+        if self.session_of(gate).is_some() {
+            let slice = self.lending.pending_slice_updates.entry((gate, grant)).or_default();
+            (slice.grant, slice.lent) = (grant.0, self.ledger.account(gate, grant).lent);
+            edit(slice);
+        }
+    }
+}

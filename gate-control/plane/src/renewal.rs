@@ -1,0 +1,129 @@
+//! What a lone control plane lets another thread promise while the plane is busy, or its store is.
+//!
+//! That thread renews only the streams that have been sent all that is committed. It is stopped, and
+//! its leases are noted here, before anything new is sent and before any fence is worked out.
+
+use std::time::Duration;
+
+use gate_protocol::{Instant, wire};
+use jiff::Timestamp;
+use model::time::millis;
+
+use super::{Plane, SessionId, with_drift};
+use ledger::{Commit, Entry, Event, GateId};
+
+/// A large fleet is asked to send no more heartbeats than one in this time, as far as its lease allows.
+/// At the usual pace they would take the processor that stops and renewals need.
+const HEARTBEAT_SPACING: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, Debug)]
+pub struct LeaseTerms {
+    length: Duration,
+    heartbeat: Duration,
+    /// The first deadline that is not yet in the log.
+    next_deadline: Option<Timestamp>,
+}
+
+/// A stream that may be granted leases.
+#[derive(Clone, Copy, Debug)]
+pub struct Renewable {
+    pub session: SessionId,
+    gate: GateId,
+    /// The last that it was sent.
+    revision: u64,
+    obeys_terms: bool,
+}
+
+impl LeaseTerms {
+    /// Whether a deadline has passed that is not yet in the log.
+    pub fn is_overdue(self, wall: Timestamp) -> bool {
+        self.next_deadline.is_some_and(|due| due <= wall)
+    }
+
+    /// The answer to a heartbeat that arrived before `wall` was read. There is none for a gate that
+    /// would allow what a deadline or one of `holds` stops.
+    pub fn lease(
+        self,
+        stream: Renewable,
+        nonce: u64,
+        wall: Timestamp,
+        holds: Vec<wire::Hold>,
+    ) -> Option<wire::Lease> {
+        let is_plain = holds.is_empty() && !self.is_overdue(wall);
+        (stream.obeys_terms || is_plain).then(|| wire::Lease {
+            nonce,
+            revision: stream.revision,
+            lease_ms: millis(self.length),
+            wall_ns: nanos(wall),
+            holds,
+            heartbeat_ms: millis(self.heartbeat),
+        })
+    }
+}
+
+impl Plane {
+    /// Call only when the ledger is as committed.
+    pub fn lease_terms(&self) -> LeaseTerms {
+        let next_deadline = self.ledger.tree().timers().next().map(|(due, _)| due);
+        // A replica's gates need the usual pace, to leave it in time if it fails.
+        let gates = if self.is_shared() { 0 } else { self.sessions.len() };
+        let heartbeat = HEARTBEAT_SPACING * u32::try_from(gates).unwrap_or(u32::MAX);
+        LeaseTerms { length: self.lease, heartbeat, next_deadline }
+    }
+
+    /// In the order of their sessions. Call only when every output has been sent.
+    pub fn renewable(&self) -> impl Iterator<Item = Renewable> {
+        let current = self.sessions.iter().filter(|(_, it)| !it.behind && it.is_latest);
+        current.filter(|(_, it)| self.ledger.is_enrolled(it.gate)).map(|(&session, it)| Renewable {
+            session,
+            gate: it.gate,
+            revision: it.sent,
+            obeys_terms: it.obeys_lease_terms,
+        })
+    }
+
+    /// The stream was granted a lease at that time, for the heartbeat with that nonce.
+    pub fn note_lease(&mut self, stream: Renewable, nonce: u64, at: Instant) {
+        if let Some(tracked) = self.roster.get_mut(&stream.gate) {
+            tracked.leased(at, at + with_drift(self.lease));
+        }
+        if let Some(session) = self.sessions.get_mut(&stream.session) {
+            session.answered = session.answered.max(Some(nonce));
+            session.heartbeat.take_if(|waiting| *waiting <= nonce);
+        }
+    }
+
+    /// What a lease must carry while that is being appended. `None` if a stop is under way which no
+    /// one hold covers, so that no lease may be granted.
+    pub fn holds_for(&self, commit: &Commit) -> Option<Vec<wire::Hold>> {
+        if self.ledger.next_task().is_some_and(|task| task.plan.action.is_stop()) {
+            return None;
+        }
+        let stops = commit.entries.iter().filter(|entry| stops_gates(entry));
+        stops.map(|entry| self.hold_for(entry)).collect()
+    }
+
+    fn hold_for(&self, stop: &Entry) -> Option<wire::Hold> {
+        let (operation, events) = (stop.header.write.as_ref()?.nonce.prefix(), stop.events());
+        let tops = self.ledger.tree().topmost(events.iter().filter_map(|event| event.grant()));
+        match (&events[..], &tops[..]) {
+            ([Event::FleetPaused], _) => Some(wire::Hold { operation, grant: None }),
+            (_, [top]) => Some(wire::Hold { operation, grant: Some(top.0) }),
+            _ => None,
+        }
+    }
+}
+
+/// A withdrawal is a stop too, but not of anything that gates allow.
+fn stops_gates(entry: &Entry) -> bool {
+    let stops = |event: &&Event| matches!(event, Event::Paused { .. } | Event::Revoked { .. });
+    match entry.continues() {
+        Some(_) => entry.events().iter().any(stops),
+        None => entry.is_stop() && !entry.events().is_empty(),
+    }
+}
+
+/// Since the Unix epoch, as gates compare them.
+pub(super) fn nanos(time: Timestamp) -> u64 {
+    time.as_nanosecond().max(0).try_into().unwrap_or(u64::MAX)
+}
