@@ -28,6 +28,7 @@ void Engine::submit(const Request &request) {
     sequence.max_tokens = std::min(request.max_tokens, room);
     sequence.owed = sequence.prompt.size();
     sequence.permit.set_prompt(sequence.owed);
+    sequence.permit.set_request_id(std::to_string(request.id));
     report(request.id, "admitted", {{"prompt_tokens", int64_t(sequence.prompt.size())}});
 
     llama_seq_id slot = 0;
@@ -96,7 +97,8 @@ void Engine::hold_or_end(llama_seq_id slot, haltgate::Verdict verdict) {
 
     // A stop that has yet to be committed. The verdict that follows it says what it was.
     if (verdict.reason() == HALTGATE_REASON_STOPPING) return;
-    if (verdict.reason() == HALTGATE_REASON_REFILLING)
+    if (verdict.reason() == HALTGATE_REASON_REFILLING ||
+        verdict.reason() == HALTGATE_REASON_THROTTLED)
         // A spend does no I/O. A wait, however short, has the gate ask for the tokens at once.
         (void)sequence.permit.wait(0ms);
     else if (std::exchange(sequence.held_for, verdict.reason()) != verdict.reason())

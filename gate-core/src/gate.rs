@@ -84,13 +84,20 @@ impl Gate {
         self.admit_at(Instant::now(), key.as_ref(), None)
     }
 
+    /// [`admit_ignoring_scope`](Self::admit_ignoring_scope), for a server that lets requests wait:
+    /// a held grant gets a permit too, whose checks hold. Run nothing until one allows.
+    pub fn admit_or_hold(&self, key: impl AsRef<[u8]>) -> Result<Permit, Denied> {
+        let refuses = |verdict: Verdict| !verdict.is_held();
+        self.counting_refusals(self.try_admit(Instant::now(), key.as_ref(), None, refuses))
+    }
+
     /// A permit for a request that another process of this engine admitted. Any refusal shows in
     /// its checks; it holds, as `syncing`, while this gate is behind the ticket.
     pub fn attach(&self, ticket: Ticket, model: &str) -> Permit {
         self.attach_for(ticket, Some(model))
     }
 
-    /// [`attach`](Self::attach), where the model was tested at admission.
+    /// [`attach`](Self::attach), where the model was tested at admission. No model's pause holds it.
     pub fn attach_ignoring_scope(&self, ticket: Ticket) -> Permit {
         self.attach_for(ticket, None)
     }
@@ -185,43 +192,57 @@ impl Gate {
         key: &[u8],
         model: Option<&str>,
     ) -> Result<Permit, Denied> {
-        let count = |denied: &Denied| self.shared.counters.count_refusal(denied.reason());
-        self.try_admit(now, key, model).inspect_err(count)
+        self.counting_refusals(self.try_admit(now, key, model, |_| true))
+    }
+
+    fn counting_refusals(&self, admitted: Result<Permit, Reason>) -> Result<Permit, Denied> {
+        admitted
+            .inspect_err(|reason| self.shared.counters.count_refusal(*reason))
+            .map_err(Denied::from)
     }
 
     fn has_ended(&self) -> bool {
         self.shared.is_forked() || self.shared.atomics.shutdown_reason().is_some()
     }
 
-    fn try_admit(&self, now: Instant, key: &[u8], model: Option<&str>) -> Result<Permit, Denied> {
+    /// `refuses` says which verdicts, other than `Allow`, end the admission.
+    fn try_admit(
+        &self,
+        now: Instant,
+        key: &[u8],
+        model: Option<&str>,
+        refuses: fn(Verdict) -> bool,
+    ) -> Result<Permit, Reason> {
         let shared = &self.shared;
         if shared.is_forked() {
-            return Err(Denied(Reason::Forked));
+            return Err(Reason::Forked);
         }
         if let Some(reason) = shared.atomics.view(now, |view| view.gate_refusal()) {
-            return Err(Denied(reason));
+            return Err(reason);
         }
         let found = (key.len() <= MAX_KEY_BYTES).then(|| shared.keys.get(&KeyDigest::of(key)));
-        let (cell, generation) = found.flatten().ok_or(Denied(Reason::UnknownKey))?;
+        let (cell, generation) = found.flatten().ok_or(Reason::UnknownKey)?;
         let in_scope = model.is_none_or(|model| cell.covers(model));
         let (history, revision) = shared.applied.get();
         let ticket = Ticket { grant: cell.id, generation, history, revision };
-        let permit = Permit::new(shared, ticket, Some(Ok(cell)));
+        let permit = Permit::new(shared, ticket, Some(Ok(cell)), model);
         let verdict = permit.check_at(now);
         if !in_scope && !verdict.is_final() {
-            return Err(Denied(Reason::OutOfScope));
+            return Err(Reason::OutOfScope);
         }
-        verdict.into_result()?;
-        permit.register(model);
+        if let Some(reason) = verdict.reason().filter(|_| refuses(verdict)) {
+            return Err(reason);
+        }
+        permit.register();
         Ok(permit)
     }
 
     fn attach_for(&self, ticket: Ticket, model: Option<&str>) -> Permit {
         if self.has_ended() {
-            return Permit::new(&self.shared, ticket, None);
+            return Permit::new(&self.shared, ticket, None, model);
         }
-        let permit = Permit::new(&self.shared, ticket, self.shared.resolve(&ticket, model));
-        permit.register(model);
+        let permit = Permit::new(&self.shared, ticket, self.shared.resolve(&ticket, model), model);
+        permit.register();
         permit
     }
 

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use event_listener::Listener;
-use gate_protocol::Instant;
+use gate_protocol::{Instant, MAX_REQUEST_ID_BYTES};
 
-use crate::permit_state::{Binding, NewPermit, PermitState};
+use crate::permit_state::{Binding, PermitState};
 use crate::shared::Shared;
 use crate::ticket::Ticket;
 use crate::token_path::{Cell, GateView, PermitAtomics};
-use crate::verdict::{Reason, Verdict};
+use crate::verdict::{Denied, Reason, Verdict};
 
 /// The right of one request to generate, for as long as its checks allow. Only a gate makes one.
 ///
@@ -33,8 +33,9 @@ impl Permit {
 
     /// Checks, and on `Allow` charges all of `tokens`; otherwise charges nothing.
     ///
-    /// `Hold(Refilling)` means that the gate is fetching more of the budget: try again, after
-    /// [`wait`](Self::wait) or at the next step. Like `check`, it never blocks.
+    /// `Hold(Refilling)` means that the gate is fetching more tokens, and `Hold(Throttled)` that a
+    /// rate is keeping them back: try again, after [`wait`](Self::wait) or at the next step. Like
+    /// `check`, it never blocks.
     #[inline]
     pub fn spend(&self, tokens: u64) -> Verdict {
         self.spend_at(Instant::now(), tokens)
@@ -44,6 +45,36 @@ impl Permit {
     /// Call it before charging each prompt. It only divides reported usage, and charges nothing.
     pub fn set_prompt(&self, tokens: u64) {
         self.state.set_prompt(tokens);
+    }
+
+    /// Names the model of a permit that was admitted or attached without one, unless the grant does
+    /// not cover it. Usage then counts under that name, and a pause of that model holds the permit.
+    /// One that names several counts under the first, and any model's pause holds it.
+    pub fn set_model(&self, model: &str) -> Result<(), Denied> {
+        if !self.covers(model) {
+            return Err(Reason::OutOfScope.into());
+        }
+        self.state.add_model(model);
+        Ok(())
+    }
+
+    /// Gives other names under which a pause holds the permit, such as an adapter's base model.
+    /// Only the first call counts.
+    pub fn set_aliases(&self, names: impl IntoIterator<Item = impl Into<String>>) {
+        _ = self.state.aliases.set(names.into_iter().map(Into::into).collect());
+    }
+
+    /// Gives the engine's own id for the request, by which a receipt names it. Only the first call
+    /// counts, and only the id's first 128 bytes.
+    pub fn set_request_id(&self, id: &str) {
+        let end = (0..=MAX_REQUEST_ID_BYTES.min(id.len())).rfind(|end| id.is_char_boundary(*end));
+        _ = self.state.request_id.set(id[..end.unwrap_or(0)].to_owned());
+    }
+
+    /// The refusal for a reason that this permit was given. It also says when a budget resets.
+    pub fn denied(&self, reason: Reason) -> Denied {
+        let resets_at = self.state.resets_at().filter(|_| reason == Reason::Exhausted);
+        resets_at.map_or(reason.into(), Denied::exhausted_until)
     }
 
     /// Blocks until `Allow` or a final `Deny`, or returns the current verdict after `timeout`.
@@ -136,19 +167,23 @@ impl Permit {
         self.shared.wake_waiters();
     }
 
-    pub(crate) fn new(shared: &Arc<Shared>, ticket: Ticket, binding: Option<Binding>) -> Self {
+    pub(crate) fn new(
+        shared: &Arc<Shared>,
+        ticket: Ticket,
+        binding: Option<Binding>,
+        model: Option<&str>,
+    ) -> Self {
         Self {
             cell: binding.clone().and_then(Result::ok),
             atomics: PermitAtomics::new(ticket.generation),
             shared: Arc::clone(shared),
-            state: Arc::new(PermitState::new(ticket, binding)),
+            state: Arc::new(PermitState::new(ticket, binding, model)),
         }
     }
 
     /// Makes the permit known to the link, which counts it and keeps its slice filled.
-    pub(crate) fn register(&self, model: Option<&str>) {
-        let model = model.map(str::to_owned);
-        self.shared.new_permits.push(NewPermit { permit: Arc::clone(&self.state), model });
+    pub(crate) fn register(&self) {
+        self.shared.new_permits.push(Arc::clone(&self.state));
         if self.cell.as_ref().is_none_or(|cell| cell.balance.is_metered()) {
             self.shared.link_waker.wake();
         }
@@ -189,11 +224,13 @@ impl Permit {
         if self.shared.is_forked() {
             return self.atomics.end(Reason::Forked);
         }
-        match self.state.binding.get() {
+        let verdict = match self.state.binding.get() {
             Some(Ok(cell)) => self.atomics.check_slow(view, Some(cell)),
             Some(Err(reason)) => self.atomics.end(*reason),
             None => self.atomics.check_slow(view, None),
-        }
+        };
+        let is_paused = || self.shared.paused_models.holds(view, self.state.model_names());
+        if verdict.is_allowed() && is_paused() { Verdict::Hold(Reason::Paused) } else { verdict }
     }
 
     /// Call only on `Allow`.
@@ -212,7 +249,7 @@ impl Permit {
             Verdict::Allow
         } else {
             self.shared.attention.raise(cell.id);
-            Verdict::Hold(Reason::Refilling)
+            Verdict::Hold(self.state.refill.reason())
         }
     }
 
@@ -227,11 +264,11 @@ impl Permit {
     }
 
     /// The verdict that repeating the last spend would get, without charging it.
-    fn next_spend_verdict(&self) -> Verdict {
+    pub(crate) fn next_spend_verdict(&self) -> Verdict {
         match self.check_with_exhaustion() {
             Verdict::Allow if self.state.refill.is_unmet() && self.metered_cell().is_some() => {
                 self.shared.link_waker.wake();
-                Verdict::Hold(Reason::Refilling)
+                Verdict::Hold(self.state.refill.reason())
             }
             verdict => verdict,
         }

@@ -3,28 +3,30 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::ticket::Ticket;
 use crate::token_path::{Cell, RefillRequest};
 use crate::verdict::Reason::{self, Completed, Expired, Revoked};
 use crate::verdict::Verdict;
 
+/// That of the year 9999, after which a time cannot be written.
+const LAST_SECOND: u64 = 253_402_300_799;
+
 /// The cell that a ticket names, or why the ticket was refused.
 pub(crate) type Binding = Result<Arc<Cell>, Reason>;
-
-/// A new permit, on its way to the link.
-#[derive(Debug)]
-pub(crate) struct NewPermit {
-    pub(crate) permit: Arc<PermitState>,
-    /// What its usage counts under. For a ticket from ahead of this gate, it is yet to be tested.
-    pub(crate) model: Option<String>,
-}
 
 #[derive(Debug)]
 pub(crate) struct PermitState {
     pub(crate) ticket: Ticket,
     /// Set at admission, or by the link once it reaches the ticket's revision.
     pub(crate) binding: OnceLock<Binding>,
+    /// What its usage counts under. For a ticket from ahead of this gate, it is yet to be tested.
+    model: OnceLock<String>,
+    has_many_models: AtomicBool,
+    /// Other names under which that model can be paused.
+    pub(crate) aliases: OnceLock<Box<[String]>>,
+    pub(crate) request_id: OnceLock<String>,
     pub(crate) refill: RefillRequest,
     /// How many of the next tokens charged are a prompt.
     prompt_left: AtomicU64,
@@ -35,28 +37,53 @@ pub(crate) struct PermitState {
     output: AtomicU64,
     /// Whether it has been charged, or its ticket taken for another process to charge.
     counted: AtomicBool,
-    exhausted: AtomicBool,
+    /// 0, or else one more than the second at which the budget that refused it resets, if it does.
+    exhausted: AtomicU64,
     closed: AtomicBool,
     saw_stop: AtomicBool,
     dropped: AtomicBool,
 }
 
 impl PermitState {
-    pub(crate) fn new(ticket: Ticket, binding: Option<Binding>) -> Self {
+    pub(crate) fn new(ticket: Ticket, binding: Option<Binding>, model: Option<&str>) -> Self {
         Self {
             ticket,
             binding: binding.map_or_else(OnceLock::new, OnceLock::from),
+            model: model.map_or_else(OnceLock::new, |model| model.to_owned().into()),
+            has_many_models: AtomicBool::new(false),
+            aliases: OnceLock::new(),
+            request_id: OnceLock::new(),
             refill: RefillRequest::new(),
             prompt_left: AtomicU64::new(0),
             opening: AtomicU64::new(0),
             prompt: AtomicU64::new(0),
             output: AtomicU64::new(0),
             counted: AtomicBool::new(false),
-            exhausted: AtomicBool::new(false),
+            exhausted: AtomicU64::new(0),
             closed: AtomicBool::new(false),
             saw_stop: AtomicBool::new(false),
             dropped: AtomicBool::new(false),
         }
+    }
+
+    pub(crate) fn model(&self) -> Option<&str> {
+        self.model.get().map(String::as_str)
+    }
+
+    pub(crate) fn add_model(&self, model: &str) {
+        if self.model.get_or_init(|| model.to_owned()) != model {
+            // Relaxed, here and below: the engine names a model before it checks for its output.
+            self.has_many_models.store(true, Relaxed);
+        }
+    }
+
+    /// Every name of the model that it runs. An empty one could be any.
+    pub(crate) fn model_names(&self) -> impl Iterator<Item = &str> {
+        let aliases = self.aliases.get().into_iter().flatten().map(String::as_str);
+        self.model()
+            .into_iter()
+            .chain(aliases)
+            .chain(self.has_many_models.load(Relaxed).then_some(""))
     }
 
     #[inline]
@@ -117,14 +144,20 @@ impl PermitState {
         self.counted.load(Relaxed)
     }
 
-    pub(crate) fn exhaust(&self) {
-        // Relaxed, here and below: the flag is the whole message.
-        self.exhausted.store(true, Relaxed);
+    /// `resets_at` is as in a slice.
+    pub(crate) fn exhaust(&self, resets_at: u64) {
+        // Relaxed, here and below: the word is the whole message.
+        self.exhausted.store(resets_at.saturating_add(1), Relaxed);
     }
 
     #[inline]
     pub(crate) fn is_exhausted(&self) -> bool {
-        self.exhausted.load(Relaxed)
+        self.exhausted.load(Relaxed) != 0
+    }
+
+    pub(crate) fn resets_at(&self) -> Option<SystemTime> {
+        let second = self.exhausted.load(Relaxed).saturating_sub(1);
+        (1..=LAST_SECOND).contains(&second).then(|| UNIX_EPOCH + Duration::from_secs(second))
     }
 
     pub(crate) fn mark_closed(&self, last_verdict: Verdict) {

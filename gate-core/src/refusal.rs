@@ -1,5 +1,7 @@
 //! How a refusal looks over HTTP, in one shape that the OpenAI and Anthropic clients both read.
 
+use std::time::SystemTime;
+
 use crate::verdict::Denied;
 
 impl Denied {
@@ -14,13 +16,27 @@ impl Denied {
             _ => "api_error",
         };
         // Every part is our own text, which a test shows to need no escaping.
-        let message = format!("Haltgate refused this request ({reason}): {}", reason.description());
-        let error =
-            format!(r#"{{"type":"{kind}","code":"{reason}","message":"{message}","param":null}}"#);
+        let mut message =
+            format!("Haltgate refused this request ({reason}): {}", reason.description());
+        let mut more = String::new();
+        if let Some(time) = self.resets_at().map(humantime::format_rfc3339_seconds) {
+            message = format!("{message} It resets at {time}.");
+            more = format!(r#","resets_at":"{time}""#);
+        }
+        let error = format!(
+            r#"{{"type":"{kind}","code":"{reason}","message":"{message}","param":null{more}}}"#
+        );
         format!(r#"{{"type":"error","error":{error}}}"#)
     }
 
-    /// The response's headers, with lower-case names, apart from its content's type and length.
+    /// The value of `retry-after`, in seconds, for a budget that [resets](Self::resets_at).
+    pub fn retry_after(self) -> Option<u64> {
+        let left = self.resets_at()?.duration_since(SystemTime::now()).unwrap_or_default();
+        Some(left.as_secs() + 1)
+    }
+
+    /// The response's headers, with lower-case names, apart from its content's type and length, and
+    /// from [`retry_after`](Self::retry_after).
     pub fn http_headers(self) -> impl Iterator<Item = (&'static str, &'static str)> {
         let reason = self.reason();
         let status = reason.http_status();
@@ -38,6 +54,8 @@ impl Denied {
 
 #[cfg(test)]
 mod tests {
+    use std::time::{Duration, SystemTime};
+
     use crate::{Denied, Reason};
 
     #[test]
@@ -50,6 +68,19 @@ mod tests {
                 r#"No grant has this key.","param":null}}"#
             )
         );
+    }
+
+    #[test]
+    fn a_budget_with_a_period_says_when_it_resets() {
+        let later = SystemTime::UNIX_EPOCH + Duration::from_secs(4_102_444_800);
+        let denied = Denied::exhausted_until(later);
+        assert!(denied.to_json().ends_with(concat!(
+            r#"It resets at 2100-01-01T00:00:00Z.","param":null,"#,
+            r#""resets_at":"2100-01-01T00:00:00Z"}}"#
+        )));
+        assert!(denied.retry_after() > Some(86_400));
+        assert_eq!(Denied::exhausted_until(SystemTime::UNIX_EPOCH).retry_after(), Some(1));
+        assert_eq!(Denied::from(Reason::Exhausted).retry_after(), None);
     }
 
     #[test]

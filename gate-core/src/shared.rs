@@ -14,10 +14,10 @@ use crate::error::LinkError;
 use crate::fork;
 use crate::link_waker::LinkWaker;
 use crate::metrics::Counters;
-use crate::permit_state::{Binding, NewPermit};
+use crate::permit_state::{Binding, PermitState};
 use crate::table::Table;
 use crate::ticket::Ticket;
-use crate::token_path::{Attention, Cell, GateAtomics};
+use crate::token_path::{Attention, Cell, GateAtomics, PausedModels};
 use crate::verdict::Reason;
 
 pub(crate) struct Shared {
@@ -29,10 +29,11 @@ pub(crate) struct Shared {
     pub(crate) grants: Table<u64, (Arc<Cell>, KeyDigest)>,
     pub(crate) applied: AppliedRevision,
     /// New permits, which the link collects at least five times per lease.
-    pub(crate) new_permits: SegQueue<NewPermit>,
+    pub(crate) new_permits: SegQueue<Arc<PermitState>>,
     pub(crate) link_waker: LinkWaker,
     /// Boxed, to keep its writes away from the words that checks read.
     pub(crate) attention: Box<Attention>,
+    pub(crate) paused_models: Box<PausedModels>,
     /// Fires when a verdict may have changed.
     pub(crate) changed: Event,
     pub(crate) problem: ArcSwapOption<LinkError>,
@@ -52,6 +53,7 @@ impl Shared {
             new_permits: SegQueue::new(),
             link_waker: LinkWaker::new()?,
             attention: Box::new(Attention::new()),
+            paused_models: Box::new(PausedModels::new()),
             changed: Event::new(),
             problem: ArcSwapOption::empty(),
             counters: Counters::default(),

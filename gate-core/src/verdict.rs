@@ -1,6 +1,7 @@
 //! What a check answers, and why.
 
 use std::fmt;
+use std::time::SystemTime;
 
 /// The answer to a check. Only [`Verdict::Allow`] lets a token out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,7 +42,7 @@ impl Verdict {
 
     /// `Ok` for `Allow` alone.
     pub fn into_result(self) -> Result<(), Denied> {
-        self.reason().map_or(Ok(()), |reason| Err(Denied(reason)))
+        self.reason().map_or(Ok(()), |reason| Err(reason.into()))
     }
 }
 
@@ -125,7 +126,7 @@ reasons! {
     Internal = 9 "internal",
     /// The gate has no lease, so it cannot trust what it knows.
     Stale = 32 "stale",
-    /// The grant, an ancestor or the whole fleet is paused.
+    /// The grant, an ancestor, the model or the whole fleet is paused.
     Paused = 64 "paused",
     /// The grant or an ancestor passed its review date.
     ReviewDue = 65 "review_due",
@@ -139,6 +140,10 @@ reasons! {
     Refilling = 69 "refilling",
     /// The gate has yet to reach the ticket's revision.
     Syncing = 70 "syncing",
+    /// The grant or an ancestor has reached its rate.
+    Throttled = 71 "throttled",
+    /// The key of the grant or an ancestor has not checked in.
+    Unattended = 72 "unattended",
 }
 
 impl Reason {
@@ -172,23 +177,36 @@ impl fmt::Display for Reason {
 
 /// A refusal, as an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("denied: {0}")]
-pub struct Denied(pub(crate) Reason);
+#[error("denied: {reason}")]
+pub struct Denied {
+    reason: Reason,
+    resets_at: Option<SystemTime>,
+}
 
 impl From<Reason> for Denied {
     fn from(reason: Reason) -> Self {
-        Self(reason)
+        Self { reason, resets_at: None }
     }
 }
 
 impl Denied {
+    /// A refusal as `exhausted`, by a budget whose next period begins at that time.
+    pub fn exhausted_until(resets_at: SystemTime) -> Self {
+        Self { reason: Reason::Exhausted, resets_at: Some(resets_at) }
+    }
+
     /// Why.
     pub fn reason(self) -> Reason {
-        self.0
+        self.reason
+    }
+
+    /// When a new request can have the tokens that this one was refused, if a period brings them.
+    pub fn resets_at(self) -> Option<SystemTime> {
+        self.resets_at
     }
 
     /// Whether the same request may succeed later.
     pub fn is_retryable(self) -> bool {
-        !self.0.is_final()
+        !self.reason.is_final()
     }
 }

@@ -68,6 +68,9 @@ class Permit {
     Verdict check() const noexcept { return ask(haltgate_permit_check); }
     Verdict spend(uint64_t tokens) const noexcept { return ask(haltgate_permit_spend, tokens); }
     void set_prompt(uint64_t tokens) const noexcept { haltgate_permit_set_prompt(get(), tokens); }
+    void set_request_id(std::string_view id) const noexcept {
+        haltgate_permit_set_request_id(get(), id.data(), id.size());
+    }
     Verdict
     wait(std::chrono::milliseconds timeout = std::chrono::milliseconds::max()) const noexcept {
         return ask(haltgate_permit_wait, timeout.count() < 0 ? 0 : uint64_t(timeout.count()));
@@ -81,6 +84,7 @@ class Permit {
         return haltgate_permit_grace_remaining_ms(get());
     }
 
+    uint64_t resets_at() const noexcept { return haltgate_permit_resets_at(get()); }
     uint64_t tree() const noexcept { return haltgate_permit_tree(get()); }
     std::string ticket() const { return detail::copy_out(haltgate_permit_ticket, get()); }
     void close() const noexcept { haltgate_permit_close(get()); }

@@ -3,11 +3,11 @@
 use std::borrow::Borrow;
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use gate_core::{Permit, Verdict};
+use gate_core::{Permit, Reason, Verdict};
 
-use crate::boundary::{HALTGATE_FOREVER, copy_out, guard, whole_ms};
+use crate::boundary::{HALTGATE_FOREVER, copy_out, guard, text, whole_ms};
 use crate::reason::{FAILED, decode, haltgate_reason, haltgate_verdict, split_verdict};
 
 /// Room for any ticket and its NUL.
@@ -36,7 +36,8 @@ pub extern "C" fn haltgate_permit_check(
 
 /// Checks, and on 1 charges all of `tokens`; otherwise charges nothing. It is as cheap as a check.
 ///
-/// `refilling` means that the gate is fetching more of the budget: spend again later.
+/// `refilling` means that the gate is fetching more tokens, and `throttled` that a rate is keeping
+/// them back: spend again later.
 #[must_use]
 #[unsafe(no_mangle)]
 pub extern "C" fn haltgate_permit_spend(
@@ -52,6 +53,27 @@ pub extern "C" fn haltgate_permit_spend(
 #[unsafe(no_mangle)]
 pub extern "C" fn haltgate_permit_set_prompt(permit: Option<&haltgate_permit>, tokens: u64) {
     guard(|| permit.map(|permit| permit.0.set_prompt(tokens)));
+}
+
+/// Gives the engine's own id for the request, by which a receipt names it. Only the first call
+/// counts, and only the id's first 128 bytes. One that is NULL, too long or not UTF-8 is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn haltgate_permit_set_request_id(
+    permit: Option<&haltgate_permit>,
+    id: *const c_char,
+    id_length: usize,
+) {
+    // SAFETY: the header's rules for pointers bind the caller.
+    let id = unsafe { text(id, id_length) };
+    guard(|| permit.zip(id).map(|(permit, id)| permit.0.set_request_id(id)));
+}
+
+/// After `exhausted`: when a new period brings the tokens, in seconds since the Unix epoch. 0 if
+/// none will.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_permit_resets_at(permit: Option<&haltgate_permit>) -> u64 {
+    let time = || permit?.0.denied(Reason::Exhausted).resets_at()?.duration_since(UNIX_EPOCH).ok();
+    guard(time).flatten().map_or(0, |time| time.as_secs())
 }
 
 /// Blocks until the verdict is 1 or final, or for `timeout_ms`, and returns it. After a held spend

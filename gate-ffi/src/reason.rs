@@ -33,6 +33,8 @@ pub const HALTGATE_REASON_QUARANTINED: haltgate_reason = 67;
 pub const HALTGATE_REASON_STOPPING: haltgate_reason = 68;
 pub const HALTGATE_REASON_REFILLING: haltgate_reason = 69;
 pub const HALTGATE_REASON_SYNCING: haltgate_reason = 70;
+pub const HALTGATE_REASON_THROTTLED: haltgate_reason = 71;
+pub const HALTGATE_REASON_UNATTENDED: haltgate_reason = 72;
 
 /// The stable name, such as "unknown_key". The text is static and ends in a NUL.
 ///

@@ -40,7 +40,7 @@ def measure(gate: haltgate.Gate, keys: list[str]) -> None:
     rounds = [
         {call: timers[call].timeit(n) / n for call, n in calls.items()} for _ in range(ROUNDS)
     ]
-    if batch.check():
+    if len(batch.check()) > 0:
         raise SystemExit("the gate was refusing, so this measured the wrong path")
     for call in calls:
         nanoseconds = statistics.median(each[call] for each in rounds) * 1e9

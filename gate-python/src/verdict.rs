@@ -1,5 +1,7 @@
 //! Verdicts, and what a server says when it refuses.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use gate_core::{Denied, Reason};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -80,8 +82,13 @@ pub(crate) struct Refusal(Denied);
 #[pymethods]
 impl Refusal {
     #[new]
-    fn new(reason: &str) -> PyResult<Self> {
+    #[pyo3(signature = (reason, resets_at=None))]
+    fn new(reason: &str, resets_at: Option<u32>) -> PyResult<Self> {
+        let resets_at = resets_at.map(|second| UNIX_EPOCH + Duration::from_secs(second.into()));
         match Reason::ALL.iter().find(|known| known.as_str() == reason) {
+            Some(Reason::Exhausted) if let Some(time) = resets_at => {
+                Ok(Self(Denied::exhausted_until(time)))
+            }
             Some(&reason) => Ok(Self(reason.into())),
             None => Err(PyValueError::new_err(format!("{reason:?} is not a reason for refusal"))),
         }
@@ -103,8 +110,9 @@ impl Refusal {
     }
 
     #[getter]
-    fn headers(&self) -> Vec<(&'static str, &'static str)> {
-        self.0.http_headers().collect()
+    fn headers(&self) -> Vec<(&'static str, String)> {
+        let fixed = self.0.http_headers().map(|(name, value)| (name, value.to_owned()));
+        fixed.chain(self.0.retry_after().map(|it| ("retry-after", it.to_string()))).collect()
     }
 
     #[getter]

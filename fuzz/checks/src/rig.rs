@@ -17,13 +17,13 @@ use driver::{
 };
 use gate_core::protocol::{Instant, wire};
 use jiff::Timestamp;
+use ledger::{Bounds, Command, Digest, Event, Ledger, Request};
 use life_cycle::Location;
 use model::api;
 use model::problem::Result;
+use plane::{Dismissal, FeedLimits, Frame, Now, Plane, SessionId};
 use server::present::{self, Done};
 use server::{Metrics, Trail};
-use ledger::{Bounds, Command, Digest, Event, Ledger, Request};
-use plane::{Dismissal, FeedLimits, Frame, Now, Plane, SessionId};
 use store::{Position, Reader, ServedSqlite, Sqlite};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::mpsc::error::TryRecvError;
@@ -156,8 +156,9 @@ impl Rig {
     /// Every grant, whatever its stage, in the order of ids.
     pub fn grants(&self) -> Vec<api::Grant> {
         let view = self.view();
-        let mut grants =
-            Vec::from_iter(view.ledger.tree().iter().map(|it| present::grant(view.ledger, it)));
+        let mut grants = Vec::from_iter(
+            view.ledger.tree().iter().map(|it| present::grant(view.ledger, it, self.host.now.wall)),
+        );
         grants.sort_by(|one, other| one.id.cmp(&other.id));
         grants
     }

@@ -16,9 +16,9 @@ use std::time::Duration;
 
 use gate_core::Config;
 use model::api::{
-    Action, ActionRequest, AuditPage, AuditQuery, CreatedGrant, Explanation, Fleet, Gates, Grant,
-    GrantPage, GrantQuery, Identity, Import, Imported, KeyQuestion, NewGrant, NewToken, Preview,
-    Receipt, Selection, Tokens, Verification, Wait,
+    Action, ActionRequest, AuditPage, AuditQuery, CheckIn, CreatedGrant, Explanation, Fleet, Gates,
+    Grant, GrantPage, GrantQuery, Identity, Import, Imported, KeyQuestion, NewGrant, NewToken,
+    Preview, Receipt, Selection, Tokens, UsageQuery, UsageReport, Verification, Wait,
 };
 use model::time::millis;
 use model::{limits, secret};
@@ -110,10 +110,20 @@ impl Client {
         self.transport.ask("explain", Some(&encode(question)?), TIMEOUT)
     }
 
+    /// With a grant's own key. It is safe to repeat.
+    pub fn check_in(&self) -> Result<CheckIn, Error> {
+        self.transport.ask("check-in", Some(b"{}"), TIMEOUT)
+    }
+
+    pub fn usage(&self, query: &UsageQuery) -> Result<UsageReport, Error> {
+        self.get(&with_query("usage", query)?, LONG_TIMEOUT)
+    }
+
     pub fn fleet(&self) -> Result<Fleet, Error> {
         self.get("fleet", TIMEOUT)
     }
 
+    /// Or, with `body.model`, only the requests that run that model.
     pub fn pause_all(&self, body: &ActionRequest) -> Result<Receipt, Error> {
         refuse_dry_run(body.dry_run)?;
         self.post("fleet/pause", body, TIMEOUT)

@@ -3,8 +3,8 @@
 
 use std::collections::HashSet;
 
-use model::limits;
 use ledger::{Digest, Ledger, Permission, Request};
+use model::limits;
 
 #[derive(Debug, Default)]
 pub(super) struct DeferredStops {

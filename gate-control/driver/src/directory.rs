@@ -8,9 +8,9 @@ use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gate_protocol::Instant;
+use ledger::{Digest, GrantId, Permission};
 use model::api::{Role, State};
 use model::limits;
-use ledger::{Digest, GrantId, Permission};
 use plane::Plane;
 use tokio::sync::Semaphore;
 

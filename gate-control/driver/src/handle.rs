@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use model::api::ImportRow;
+use ledger::{Digest, Permission, Request};
+use model::api::{CheckIn, ImportRow};
 use model::limits;
 use model::problem::{Result, refuse};
-use ledger::{Digest, Permission, Request};
-use plane::{Now, Plane, SessionId};
+use plane::{Now, Plane, Room, SessionId};
 use store::Reader;
 use tokio::runtime;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
@@ -17,7 +17,9 @@ use tokio::time::timeout;
 use super::directory::{Directory, Holder, Share};
 use super::early_holds::{EarlyHold, EarlyHolds};
 use super::host::Progress;
-use super::jobs::{Committed, Job, PendingWrite, find_evicted, outcome_unknown, unavailable};
+use super::jobs::{
+    Committed, Job, PendingWrite, PlaneEdit, find_evicted, outcome_unknown, unavailable,
+};
 use super::queues::Senders;
 use super::relay::Relay;
 use super::renewals::Renewals;
@@ -157,7 +159,7 @@ impl Handle {
         earlier: usize,
         rows: Vec<(ImportRow, Digest)>,
     ) -> Result<()> {
-        self.change(move |plane, store, now| {
+        self.change(Job::PlaneEdit, move |plane, store, now| {
             let evicted = find_evicted(store, &plane.ledger().evicted_keys_of_rows(&rows))?;
             plane.handle_rows(&credential, earlier, &rows, &evicted, now)
         })
@@ -166,16 +168,24 @@ impl Handle {
 
     /// Has the staged rows published if `accept` succeeds, and otherwise discarded.
     pub async fn end_rows(&self, accept: Result<Request>) -> Result<()> {
-        self.change(move |plane, _, now| {
+        self.change(Job::PlaneEdit, move |plane, _, now| {
             plane.handle_rows_ended(accept.as_ref().map_err(Clone::clone), now).map(drop)
         })
         .await
     }
 
-    /// Puts all the usage that gates have reported into the store.
+    pub async fn check_in(&self, credential: Digest) -> Result<CheckIn> {
+        let done = self
+            .change(Job::SmallEdit, move |plane, _, now| plane.handle_check_in(&credential, now));
+        timeout(READ_TIMEOUT, done).await.map_err(|_| unavailable())?
+    }
+
+    /// Puts all the usage that gates have reported into the store, unless its room is kept for stops.
     pub async fn post_usage(&self) -> Result<()> {
-        self.change(|plane, _, now| {
-            plane.post_usage(now);
+        self.change(Job::PlaneEdit, |plane, _, now| {
+            if plane.room == Room::Plenty {
+                plane.post_usage(now);
+            }
             Ok(())
         })
         .await
@@ -239,11 +249,12 @@ impl Handle {
     /// since an import that skipped a step would leave its rows staged. It may run more than once.
     async fn change<T: Send + 'static>(
         &self,
+        job: fn(PlaneEdit) -> Job,
         change: impl Fn(&mut Plane, &dyn Reader, Now) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, mut answer) = mpsc::channel(1);
         self.submit(|| {
-            Job::PlaneEdit(Box::new(move |plane, store, now| {
+            job(Box::new(move |plane, store, now| {
                 let (outcome, reply) = (change(plane, store, now), reply.clone());
                 Box::new(move |committed| _ = reply.try_send(committed.and(outcome)))
             }))

@@ -1,11 +1,9 @@
 //! What callers ask of the driver, and how it answers them.
 
 use gate_protocol::Instant;
+use ledger::{ApprovalAction, Command, Digest, Entry, EvictedGrant, EvictedKey, Ledger, Request};
 use model::limits;
 use model::problem::{Code, Problem, Result};
-use ledger::{
-    ApprovalAction, Command, Digest, Entry, EvictedGrant, EvictedKey, Ledger, Request,
-};
 use plane::{Now, Plane, ReceiptRecord, Written};
 use store::Reader;
 use tokio::sync::oneshot;
@@ -24,7 +22,9 @@ pub type Read = Box<dyn FnOnce(&View<'_>) + Send>;
 #[expect(missing_debug_implementations, reason = "it holds closures")]
 pub enum Job {
     Write(Box<PendingWrite>),
+    /// One that may be large, so that no more should be synced with it.
     PlaneEdit(PlaneEdit),
+    SmallEdit(PlaneEdit),
     Read(Read),
     /// Lets waiting writes finish, then ends the driver.
     Stop,

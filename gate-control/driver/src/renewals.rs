@@ -83,7 +83,7 @@ impl Renewals {
         // A wall clock that steps past a deadline does not wake the driver.
         open.is_some_and(|open| {
             open.renew(&self.early_holds, session, nonce, now).is_some()
-                && !open.terms.is_overdue(now.wall)
+                && !open.terms.is_overdue(now)
         })
     }
 
@@ -144,7 +144,7 @@ impl Open {
             }
         };
         let stream = &mut self.streams[index];
-        let lease = self.terms.lease(stream.renewable, nonce, now.wall, holds)?;
+        let lease = self.terms.lease(stream.renewable, nonce, now, holds)?;
         offer(&stream.downlink, down::Kind::Lease(lease)).then(|| {
             stream.granted = Some((nonce, now.clock));
         })

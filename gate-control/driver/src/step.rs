@@ -24,7 +24,8 @@ pub(super) struct Step {
     /// The same, for the batches of accounts.
     pub(super) batches: u64,
     pub(super) writes: Vec<PendingWrite>,
-    pub(super) change: Option<PlaneEdit>,
+    edits: Vec<PlaneEdit>,
+    has_large_edit: bool,
     pub(super) reads: Vec<Read>,
     pub(super) must_stop: bool,
 }
@@ -33,7 +34,7 @@ pub(super) struct Step {
 #[derive(Default)]
 pub(super) struct Outcomes {
     pub(super) writes: Vec<Result<Written>>,
-    pub(super) change: Option<Reply>,
+    pub(super) edits: Vec<Reply>,
 }
 
 impl Step {
@@ -54,9 +55,9 @@ impl Step {
             .map_while(|_| host.try_peer_event())
             .for_each(|event| step.take_peer_event(event));
         while (step.reads.is_empty() || reads + step.reads.len() < QUEUED_READS)
-            && step.change.is_none()
+            && !step.has_large_edit
             && !step.writes.last().is_some_and(PendingWrite::is_large)
-            && step.writes.len() < WRITES_PER_STEP
+            && step.writes.len() + step.edits.len() < WRITES_PER_STEP
             && let Some(job) = host.try_job()
         {
             step.take_job(job);
@@ -65,7 +66,7 @@ impl Step {
     }
 
     pub(super) fn has_callers(&self) -> bool {
-        !self.writes.is_empty() || self.change.is_some() || !self.reads.is_empty()
+        !self.writes.is_empty() || !self.edits.is_empty() || !self.reads.is_empty()
     }
 
     pub(super) fn has_hello(&self) -> bool {
@@ -75,7 +76,7 @@ impl Step {
     pub(super) fn attempt(&mut self, plane: &mut Plane, store: &dyn Reader, now: Now) -> Outcomes {
         Outcomes {
             writes: self.writes.iter().map(|write| write.apply(plane, store, now)).collect(),
-            change: self.change.as_mut().map(|change| change(plane, store, now)),
+            edits: self.edits.iter_mut().map(|edit| edit(plane, store, now)).collect(),
         }
     }
 
@@ -101,7 +102,11 @@ impl Step {
     fn take_job(&mut self, job: Job) {
         match job {
             Job::Write(write) => self.writes.push(*write),
-            Job::PlaneEdit(change) => self.change = Some(change),
+            Job::PlaneEdit(edit) => {
+                self.edits.push(edit);
+                self.has_large_edit = true;
+            }
+            Job::SmallEdit(edit) => self.edits.push(edit),
             Job::Read(read) => self.reads.push(read),
             Job::Stop => self.must_stop = true,
         }

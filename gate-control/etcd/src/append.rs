@@ -63,7 +63,12 @@ impl Encoded {
         let seal =
             |entry| Sealed::new(entry, end.head.1).inspect(|it| end.head = (it.revision, it.hash));
         let entries = commit.entries.iter().map(seal).collect::<Result<_>>()?;
-        Ok(Self { from, entries, batch: commit.batch.as_ref().map(records::encode_batch), end })
+        Ok(Self {
+            from,
+            entries,
+            batch: commit.batch.as_ref().map(records::encode_batch).transpose()?,
+            end,
+        })
     }
 
     pub(super) fn batch_bytes(&self) -> u64 {
@@ -74,7 +79,7 @@ impl Encoded {
     fn is_first_of(&self, newer: &Newer) -> bool {
         let before = newer.batches.iter().take_while(|batch| batch.after < self.end.head.0);
         newer.entries.iter().any(|sealed| (sealed.revision, sealed.hash) == self.end.head)
-            && before.map(records::encode_batch).eq(self.batch.clone())
+            && before.map(|it| records::encode_batch(it).ok()).eq(self.batch.clone().map(Some))
     }
 }
 

@@ -7,8 +7,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use etcd_client::{Compare, CompareOp, GetOptions, KeyValue, Txn, TxnOp};
-use prost::Message;
 use ledger::{Details, Digest, Event, EvictedGrant, EvictedKey, GrantId, Stage};
+use prost::Message;
 use store::{Result, Sealed, StoreError, records};
 
 use super::chunked_kv::{ChunkedKv, TXN_OPS, TxnBatch};

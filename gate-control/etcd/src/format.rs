@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use etcd_client::KeyValue;
+use ledger::{ApprovalId, Digest, GrantId, Row};
 use prost::Message;
 use serde::{Deserialize, Serialize};
-use ledger::{ApprovalId, Digest, GrantId, Row};
 use store::erasure::GrantText;
 use store::retention::Segment;
 use store::{FORMAT, Head, Position, Result, Sealed, StoreError, records};

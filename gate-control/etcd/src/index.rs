@@ -2,8 +2,8 @@
 //!
 //! The log has none before a migration or a restore, and none after the last snapshot.
 
-use prost::Message;
 use ledger::TrailKey;
+use prost::Message;
 
 #[derive(Message)]
 pub(super) struct Index {

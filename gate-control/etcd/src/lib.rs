@@ -32,8 +32,8 @@ use std::thread;
 use std::time::Duration;
 
 use etcd_client::{Compare, CompareOp};
-use model::secret;
 use ledger::{Commit, Digest, Entry, Ledger, Snapshot};
+use model::secret;
 use plane::ReceiptRecord;
 use store::unsaved::UnsavedReceipts;
 use store::{
@@ -51,6 +51,7 @@ use self::point_in_time::PointInTime;
 use self::reader::EtcdReader;
 use self::recent::{Recent, SharedRecent};
 pub use self::transfer::{Destination, back_up};
+pub use self::usage::read_usage;
 use self::watcher::Watcher;
 
 /// How long closing waits for the last receipts and notices.

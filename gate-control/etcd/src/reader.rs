@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use etcd_client::KeyValue;
-use prost::Message;
 use ledger::{Digest, Entry, EvictedGrant, EvictedKey, GrantId, TrailKey};
 use plane::ReceiptRecord;
+use prost::Message;
 use store::erasure::Erasures;
 use store::unsaved::UnsavedReceipts;
 use store::{Found, Head, PAGE_BYTES, PAGE_ENTRIES, Reader, Result, Sealed, StoreError, records};

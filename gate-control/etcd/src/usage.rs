@@ -1,20 +1,26 @@
 //! Usage up to the snapshot, as one value that is replaced with it, so each batch is added once.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use jiff::Timestamp;
-use prost::Message;
 use ledger::{GrantId, Tokens, UsageKey};
-use store::{Result, Retention, StoreError, UsageRow};
+use prost::Message;
+use store::{EtcdOptions, Result, Retention, StoreError, UsageRead, UsageRow, UsageVisitor};
 
 use super::chunked_kv::ChunkedKv;
+use super::members::Priority;
+use super::point_in_time::PointInTime;
 
 /// Usage may take this fraction of the trail's size limit, on top of it.
 const SHARE: u64 = 8;
 
 /// By the period's first hour and its length, then by grant and model.
 #[derive(Debug, Default)]
-pub(super) struct UsageTotals(BTreeMap<(i64, u8, GrantId, String), Tokens>);
+pub(super) struct UsageTotals {
+    rows: BTreeMap<(i64, u8, GrantId, String), Tokens>,
+    whole_from: Option<i64>,
+}
 
 #[derive(Message)]
 struct StoredUsage {
@@ -22,6 +28,9 @@ struct StoredUsage {
     models: Vec<String>,
     #[prost(message, repeated, tag = 2)]
     rows: Vec<StoredRow>,
+    /// The hour before which rows have been left out, if any have.
+    #[prost(sint64, optional, tag = 3)]
+    whole_from: Option<i64>,
 }
 
 #[derive(Message)]
@@ -48,7 +57,7 @@ impl UsageTotals {
 
     pub(super) fn add(&mut self, row: UsageRow) {
         let UsageRow { start_hour, hours, grant, model, tokens } = row;
-        *self.0.entry((start_hour, hours, grant, model)).or_default() += tokens;
+        *self.rows.entry((start_hour, hours, grant, model)).or_default() += tokens;
     }
 
     pub(super) fn add_hours(&mut self, usage: BTreeMap<UsageKey, Tokens>) {
@@ -57,7 +66,7 @@ impl UsageTotals {
 
     /// Oldest first.
     pub(super) fn into_rows(self) -> impl DoubleEndedIterator<Item = UsageRow> {
-        self.0.into_iter().map(|((start_hour, hours, grant, model), tokens)| UsageRow {
+        self.rows.into_iter().map(|((start_hour, hours, grant, model), tokens)| UsageRow {
             start_hour,
             hours,
             grant,
@@ -69,11 +78,12 @@ impl UsageTotals {
     /// Rolls up the hours that are due, and leaves out the oldest rows if there is no room for them.
     pub(super) fn encode(self, now: Timestamp, retention: Retention) -> Vec<u8> {
         let (first_kept, mut rolled) = (UsageRow::first_hour_kept(now), Self::default());
+        let mut stored = StoredUsage { whole_from: self.whole_from, ..StoredUsage::default() };
         for row in self.into_rows() {
             rolled.add(if row.start_hour < first_kept { row.into_day() } else { row });
         }
         let room = retention.max_bytes.map_or(u64::MAX, |max| max / SHARE);
-        let (mut stored, mut places, mut bytes) = (StoredUsage::default(), HashMap::new(), 0);
+        let (mut places, mut bytes) = (HashMap::new(), 0);
         for UsageRow { start_hour, hours, grant, model, tokens } in rolled.into_rows().rev() {
             let known = places.get(&model).copied();
             let row = StoredRow {
@@ -87,6 +97,7 @@ impl UsageTotals {
             // With the tag and the length of each.
             bytes += (row.encoded_len() + 2 + known.map_or(model.len() + 3, |_| 0)) as u64;
             if bytes > room {
+                stored.whole_from = stored.whole_from.max(Some(start_hour + i64::from(hours)));
                 break;
             }
             if known.is_none() {
@@ -99,15 +110,38 @@ impl UsageTotals {
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
-        let StoredUsage { models, rows } = StoredUsage::decode(bytes)?;
+        let StoredUsage { models, rows, whole_from } = StoredUsage::decode(bytes)?;
         let total = |StoredRow { start_hour, hours, grant, model, prompt, output }| {
             let model = models.get(usize::try_from(model).ok()?)?.clone();
             let key = (start_hour, u8::try_from(hours).ok()?, GrantId(grant), model);
             Some((key, Tokens { prompt, output }))
         };
         let totals = rows.into_iter().map(total).collect::<Option<_>>();
-        totals.map(Self).ok_or_else(|| StoreError::Damaged("the usage cannot be read".to_owned()))
+        totals.map(|rows| Self { rows, whole_from }).ok_or_else(unreadable)
     }
+}
+
+/// Visits the usage of those hours, as it was at one instant. Writes go on.
+pub fn read_usage(
+    options: &EtcdOptions,
+    hours: Range<i64>,
+    visit: UsageVisitor<'_>,
+) -> Result<UsageRead> {
+    let kv = ChunkedKv::new(options, Priority::Bulk)?;
+    let point = PointInTime::take(&kv)?;
+    let bytes = kv.value(kv.keys.usage(), point.etcd_revision)?.unwrap_or_default();
+    let StoredUsage { models, rows, whole_from } = StoredUsage::decode(&*bytes)?;
+    let hours = hours.start.max(whole_from.unwrap_or(i64::MIN)).min(hours.end)..hours.end;
+    for row in rows.into_iter().filter(|row| hours.contains(&row.start_hour)) {
+        let model = usize::try_from(row.model).ok().and_then(|place| models.get(place));
+        let tokens = Tokens { prompt: row.prompt, output: row.output };
+        visit(GrantId(row.grant), model.ok_or_else(unreadable)?, tokens);
+    }
+    Ok(UsageRead::finish(point.replay(|_, _| {})?.ledger, hours, visit))
+}
+
+fn unreadable() -> StoreError {
+    StoreError::Damaged("the usage cannot be read".to_owned())
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ pub enum Permission {
     Operate,
     Administer,
     Connect,
-    /// Ask for an action, claim it and record its outcome. It is for agents alone.
+    /// Check in, ask for an action, claim it and record its outcome. It is for agents alone.
     Act,
     Decide,
     Reassign,

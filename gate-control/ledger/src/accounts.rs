@@ -54,8 +54,8 @@ impl Account {
     fn usage(self, standing: Standing) -> Usage {
         let (spent, out) = (self.spent.saturating_add(self.unmetered), self.outstanding());
         match standing {
-            Standing::Lost => Usage { spent, lent: 0, unaccounted: out },
-            _ => Usage { spent, lent: out, unaccounted: 0 },
+            Standing::Lost => Usage { spent, unaccounted: out, ..Usage::default() },
+            _ => Usage { spent, lent: out, ..Usage::default() },
         }
     }
 }
@@ -128,7 +128,9 @@ impl Ledger {
         let before = self.account(gate, grant);
         let after = before.merged(counts);
         if after != before && self.tree.get(grant).is_some_and(|grant| grant.is_current()) {
-            self.shift(grant, before.usage(standing), after.usage(standing));
+            let returned = after.returned - before.returned;
+            let recovered = if standing == Standing::Lost { returned } else { 0 };
+            self.shift(grant, before.usage(standing), Usage { recovered, ..after.usage(standing) });
             self.will_change(RowKey::Account(gate, grant));
             let new = || Reading { gate, grant, account: after, models: Vec::new() };
             self.accounts.entry((grant, gate)).or_insert_with(new).account = after;
@@ -139,18 +141,22 @@ impl Ledger {
     /// Call once the ledger is at the revision that the batch follows.
     pub fn apply_batch(&mut self, batch: &AccountBatch) {
         batch.readings.iter().for_each(|reading| self.apply_reading(reading, batch.at));
+        batch.meters.iter().for_each(|&(grant, meter)| self.set_meter(grant, meter));
         self.meta.batches = batch.number;
     }
 
-    /// Numbers the readings that were applied since the entry with the revision `after`.
+    /// Numbers the readings and meters that were applied since the entry with the revision `after`.
     pub fn seal_batch(
         &mut self,
         after: u64,
         at: Timestamp,
         readings: Vec<Reading>,
+        meters: impl IntoIterator<Item = GrantId>,
     ) -> AccountBatch {
+        let meters = meters.into_iter().filter_map(|id| Some((id, *self.meters.get(&id)?)));
+        let meters = meters.collect();
         self.meta.batches += 1;
-        AccountBatch { number: self.meta.batches, after, at, readings }
+        AccountBatch { number: self.meta.batches, after, at, readings, meters }
     }
 
     /// What is new in it by model counts towards the hour of `at`.
@@ -188,7 +194,7 @@ impl Ledger {
         gate.since = at;
         for grant in self.slices_of(id).collect::<Vec<_>>() {
             let account = self.account(id, grant);
-            self.shift(grant, account.usage(before), account.usage(standing));
+            self.reclassify(grant, account.usage(before), account.usage(standing));
         }
     }
 
@@ -242,9 +248,15 @@ impl Ledger {
         if settled {
             left.unaccounted = 0;
         }
-        self.shift(grant, account.usage(standing), left);
+        self.reclassify(grant, account.usage(standing), left);
         self.will_change(RowKey::Account(gate, grant));
         self.unfile(gate, grant);
+    }
+
+    /// For an account whose counts stay as they are.
+    fn reclassify(&mut self, grant: GrantId, from: Usage, to: Usage) {
+        let recovered = from.unaccounted.saturating_sub(to.unaccounted);
+        self.shift(grant, from, Usage { recovered, ..to });
     }
 
     fn shift(&mut self, grant: GrantId, from: Usage, to: Usage) {
@@ -254,6 +266,7 @@ impl Ledger {
             self.will_change(RowKey::Usage(id));
             let Some(usage) = self.tree.usage_mut(id) else { continue };
             usage.spent = usage.spent.saturating_add(to.spent - from.spent);
+            usage.recovered = usage.recovered.saturating_add(to.recovered);
             usage.lent = usage.lent.saturating_sub(from.lent).saturating_add(to.lent);
             usage.unaccounted =
                 usage.unaccounted.saturating_sub(from.unaccounted).saturating_add(to.unaccounted);

@@ -1,7 +1,10 @@
 //! Events become state. Nothing here can fail or refuse, so a replay always reaches the same state.
 
 use super::grant::{Ending, Grant, Stage, Usage};
-use super::{Change, Entry, Event, GrantId, Header, Ledger, RowKey, Standing, TaskAction, Token};
+use super::{
+    Change, Entry, Event, GrantId, Header, Ledger, Limits, Meter, RowKey, Standing, TaskAction,
+    Token,
+};
 
 const RECENT_STOPS: usize = 100;
 
@@ -79,6 +82,14 @@ impl Ledger {
                 self.meta.fleet_paused = false;
                 self.meta.fleet_version += 1;
             }
+            Event::ModelPaused { ref model } => {
+                self.meta.paused_models.entry(model.clone()).or_insert(revision);
+                self.meta.fleet_version += 1;
+            }
+            Event::ModelResumed { ref model } => {
+                self.meta.paused_models.remove(model);
+                self.meta.fleet_version += 1;
+            }
 
             Event::Created {
                 grant,
@@ -86,6 +97,7 @@ impl Ledger {
                 digest,
                 delegated,
                 budget,
+                limits,
                 expires_at,
                 review,
                 staged,
@@ -119,6 +131,8 @@ impl Ledger {
                     review_due: false,
                     approval_holds: 0,
                     budget,
+                    limits,
+                    unattended: false,
                     usage: Usage::default(),
                     live_below: 0,
                     metered_at: 0,
@@ -126,6 +140,10 @@ impl Ledger {
                     stopped_at: 0,
                 });
                 self.count_live_under(parent, 1);
+                // A replay may have been given a later one already.
+                if !limits.is_none() && !self.meters.contains_key(&grant) {
+                    self.set_meter(grant, Meter { checked_in_at: header.at, ..Meter::default() });
+                }
             }
             Event::Paused { grant } => self.stop(revision, cause, grant, |it| {
                 (it.paused, it.paused_at) = (true, it.paused_at.max(cause.revision));
@@ -149,7 +167,18 @@ impl Ledger {
             Event::Renewed { grant, review } => {
                 self.amend(revision, grant, |it| (it.review, it.review_due) = (review, false));
             }
-            Event::BudgetSet { grant, budget } => self.set_budget(revision, cause, grant, budget),
+            Event::BudgetSet { grant, budget } => {
+                let limits = self.tree.get(grant).map(|it| it.limits.for_budget(budget));
+                self.set_limits(revision, cause, grant, budget, limits.unwrap_or_default());
+            }
+            Event::LimitsSet { grant, budget, limits } => {
+                self.set_limits(revision, cause, grant, budget, limits)
+            }
+            Event::BudgetLow { .. } | Event::BudgetExhausted { .. } => {}
+            Event::Unattended { grant } => {
+                self.stop(revision, cause, grant, |it| it.unattended = true)
+            }
+            Event::Attended { grant } => self.amend(revision, grant, |it| it.unattended = false),
             Event::Transferred { grant } => {
                 let details = change.details().cloned().unwrap_or_default();
                 self.amend(revision, grant, |it| it.details.merge(details));
@@ -233,6 +262,10 @@ impl Ledger {
     pub(super) fn remove_grant(&mut self, id: GrantId) {
         self.will_change(RowKey::Grant(id));
         self.will_change(RowKey::Usage(id));
+        if self.meters.contains_key(&id) {
+            self.will_change(RowKey::Meter(id));
+            self.meters.remove(&id);
+        }
         if let Some(gone) = self.tree.remove(id) {
             self.count_live_under(gone.parent, -gone.live_weight().cast_signed());
         }
@@ -249,13 +282,21 @@ impl Ledger {
         }
     }
 
-    fn set_budget(&mut self, revision: u64, cause: Cause, id: GrantId, budget: Option<u64>) {
+    fn set_limits(
+        &mut self,
+        revision: u64,
+        cause: Cause,
+        id: GrantId,
+        budget: Option<u64>,
+        limits: Limits,
+    ) {
         let was_metered = self.tree.is_metered(id);
         self.amend(revision, id, |grant| {
-            if grant.budget.is_none() {
+            if !grant.is_limited() {
                 grant.metered_at = revision;
             }
-            grant.budget = budget;
+            (grant.budget, grant.limits) = (budget, limits);
+            grant.unattended &= limits.check_in.is_some();
         });
         if was_metered != self.tree.is_metered(id) && !cause.has_task {
             let below = self.tree.subtree(id).filter(|grant| grant.is_current());

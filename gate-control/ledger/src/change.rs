@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use model::api::{Action, ActionRequest, Code};
 use model::problem::{Result, refuse};
-use model::{limits, text};
+use model::text;
 
 use super::create::{deadline, review};
 use super::{Change, Details, Digest, Event, Grant, Ledger, Review, Stage, Text};
@@ -16,7 +16,15 @@ pub(super) fn check_fields(request: &ActionRequest, action: Action) -> Result<()
         ("expires", request.expires.is_some(), action == Action::Extend),
         ("review", request.review.is_some(), action == Action::Renew),
         ("tokens", request.tokens.is_some(), matches!(action, Action::TopUp | Action::SetBudget)),
-        ("unlimited", request.unlimited, action == Action::SetBudget),
+        ("unlimited", request.unlimited, matches!(action, Action::SetBudget | Action::Edit)),
+        ("budget", request.budget.is_some(), action == Action::Edit),
+        ("per", request.per.is_some(), action == Action::Edit),
+        ("warn_at", request.warn_at.is_some(), action == Action::Edit),
+        ("rate", request.rate.is_some(), action == Action::Edit),
+        ("burst", request.burst.is_some(), action == Action::Edit),
+        ("check_in", request.check_in.is_some(), action == Action::Edit),
+        // The fleet's switch takes it out first.
+        ("model", request.model.is_some(), false),
         ("owner", request.owner.is_some(), action == Action::Transfer),
         ("tree", request.tree, action == Action::Release),
         // A preview never comes this far.
@@ -77,24 +85,14 @@ impl Ledger {
             }
             Action::Renew => Event::Renewed { grant, review: renewal(target, request, now)? },
             Action::TopUp => {
-                let tokens = request.tokens.ok_or_else(|| needs("tokens"))?;
-                let Some(budget) = target.budget else {
-                    refuse!(
-                        Conflict,
-                        "{name} has no budget to add to; give it one with `grant set-budget`"
-                    );
-                };
-                let budget = budget
-                    .checked_add(tokens)
-                    .ok_or_else(|| limits::BUDGET_TOKENS.exceeded("the budget"))?;
-                self.check_budget(target.parent, Some(budget))?;
-                Event::BudgetSet { grant, budget: Some(budget) }
+                self.top_up(target, request.tokens.ok_or_else(|| needs("tokens"))?, now)?
             }
+            Action::Edit => self.edit(target, request)?,
             Action::SetBudget if request.tokens.is_some() == request.unlimited => {
                 refuse!(Invalid, "set-budget needs either `tokens` or `unlimited`")
             }
             Action::SetBudget => {
-                self.check_budget(target.parent, request.tokens)?;
+                self.check_budget(target.parent, request.tokens, target.limits.period)?;
                 Event::BudgetSet { grant, budget: request.tokens }
             }
             Action::Rotate => return Ok(self.rotate(target, request, fresh_digest)),

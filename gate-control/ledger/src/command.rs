@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use model::api::{Action, ActionRequest, NewGrant, NewToken, Role};
 use model::problem::{Result, refuse};
 use model::secret::{KEY_PREFIX, TOKEN_PREFIX};
-use model::text;
+use model::{limits, text};
 
 use super::change::{check_fields, check_version};
 use super::{
@@ -75,8 +75,12 @@ impl Command {
         match self {
             Self::Create(_) => "create",
             Self::Act { action, .. } | Self::Select { action, .. } => action.as_str(),
-            Self::Fleet { paused: true, .. } => "pause-all",
-            Self::Fleet { paused: false, .. } => "resume-all",
+            Self::Fleet { paused, request } => match (paused, &request.model) {
+                (true, None) => "pause-all",
+                (false, None) => "resume-all",
+                (true, Some(_)) => "pause-model",
+                (false, Some(_)) => "resume-model",
+            },
             Self::AcceptImport { .. } => "import",
             Self::CreateToken(_) => "create-token",
             Self::RevokeToken { .. } => "revoke-token",
@@ -204,11 +208,7 @@ impl Ledger {
                 }
                 return Ok(events.into_iter().map(Change::from).collect());
             }
-            Command::Fleet { paused, request } => {
-                check_fields(request, if *paused { Action::Pause } else { Action::Resume })?;
-                check_version(request, "the fleet's switch", self.meta.fleet_version)?;
-                if *paused { Event::FleetPaused } else { Event::FleetResumed }
-            }
+            Command::Fleet { paused, request } => self.switch(*paused, request.clone())?,
             Command::AcceptImport { grants } if *grants == self.tree.staged().len() => {
                 Event::ImportAccepted { grants: *grants as u64 }
             }
@@ -233,6 +233,29 @@ impl Ledger {
             Command::Rules(change) => return self.change_rules(change),
         };
         Ok(vec![event.into()])
+    }
+
+    fn switch(&self, paused: bool, mut request: ActionRequest) -> Result<Event> {
+        let model = request.model.take().map(|model| text::model(&model)).transpose()?;
+        check_fields(&request, if paused { Action::Pause } else { Action::Resume })?;
+        check_version(&request, "the fleet's switch", self.meta.fleet_version)?;
+        let Some(model) = model else {
+            return Ok(if paused { Event::FleetPaused } else { Event::FleetResumed });
+        };
+        let known = &self.meta.paused_models;
+        if paused {
+            let after = known.len() + usize::from(!known.contains_key(&model));
+            limits::PAUSED_MODELS.check("the number of paused models", after)?;
+            return Ok(Event::ModelPaused { model });
+        }
+        if !known.contains_key(&model) {
+            // Success here would leave an operator with a typing slip waiting for requests to go on.
+            refuse!(
+                NotFound,
+                "the model {model:?} is not paused; `haltgate gates` lists those that are"
+            );
+        }
+        Ok(Event::ModelResumed { model })
     }
 
     fn revoke_token(&self, name: &str, request: &ActionRequest) -> Result<Event> {

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Account, Entry, EvictedGrant, GateId, GrantId};
+use super::{Account, Entry, EvictedGrant, GateId, GrantId, Meter};
 
 #[derive(Clone, Debug, Default)]
 pub struct Commit {
@@ -15,7 +15,7 @@ pub struct Commit {
     pub rewritten: Vec<EvictedGrant>,
 }
 
-/// Loans and usage. Batches are a journal beside the log: outside the hash chain and the audit trail,
+/// Loans, usage and meters. Batches are a journal beside the log: outside the hash chain and the audit trail,
 /// and deleted once a snapshot has them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AccountBatch {
@@ -25,6 +25,7 @@ pub struct AccountBatch {
     pub after: u64,
     pub at: Timestamp,
     pub readings: Vec<Reading>,
+    pub meters: Vec<(GrantId, Meter)>,
 }
 
 /// One account's cumulative counts.

@@ -7,8 +7,8 @@ use model::{limits, text, time};
 
 use super::apply::Cause;
 use super::{
-    Change, Details, Digest, Entry, Event, Grant, GrantId, Ledger, Permission, Principal, Review,
-    Text,
+    Change, Details, Digest, Entry, Event, Grant, GrantId, Ledger, Limits, Permission, Principal,
+    Review, Text,
 };
 
 impl Ledger {
@@ -62,13 +62,15 @@ impl Ledger {
         let expires_at = deadline(now, "expires", new.expires.as_deref())?;
         let parent = parent.map(|parent| parent.id);
         self.check_expiry(parent, expires_at)?;
-        self.check_budget(parent, new.budget)?;
+        let limits = self.limits_after(parent, new.budget, Limits::default(), new.into())?;
+        self.check_budget(parent, new.budget, limits.period)?;
         let event = Event::Created {
             grant: self.next_grant_id(),
             parent,
             digest: self.digest_for(principal, new, fresh_digest)?,
             delegated: principal.agent().is_some(),
             budget: new.budget,
+            limits,
             expires_at,
             review: review(now, new.review.as_deref())?,
             staged,
@@ -88,21 +90,6 @@ impl Ledger {
                 refuse!(
                     Invalid,
                     "a child cannot outlast {}, which expires at {limit:.0}; set an earlier expiry, or none",
-                    above.name()
-                );
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn check_budget(&self, parent: Option<GrantId>, budget: Option<u64>) -> Result<()> {
-        let Some(own) = budget else { return Ok(()) };
-        limits::BUDGET_TOKENS.check("the budget", own)?;
-        for above in parent.into_iter().flat_map(|id| self.tree.ancestors(id)) {
-            if let Some(limit) = above.budget.filter(|limit| own > *limit) {
-                refuse!(
-                    Invalid,
-                    "a child's budget cannot exceed that of {}, which is {limit}; set a smaller one, or none",
                     above.name()
                 );
             }

@@ -10,7 +10,8 @@ use model::api::{Case, Labels, Role};
 use model::ruling::Language;
 
 use super::{
-    Account, ApprovalId, ApprovalStep, ApprovalText, Digest, GateId, GrantId, TaskAction, TaskPlan,
+    Account, ApprovalId, ApprovalStep, ApprovalText, Digest, GateId, GrantId, Limits, TaskAction,
+    TaskPlan,
 };
 
 /// One atomic step of the log.
@@ -144,6 +145,12 @@ pub enum Event {
     },
     FleetPaused,
     FleetResumed,
+    ModelPaused {
+        model: String,
+    },
+    ModelResumed {
+        model: String,
+    },
 
     Created {
         grant: GrantId,
@@ -151,6 +158,7 @@ pub enum Event {
         digest: Digest,
         delegated: bool,
         budget: Option<u64>,
+        limits: Limits,
         expires_at: Option<Timestamp>,
         review: Option<Review>,
         /// Part of an import, and invisible until that is accepted and published.
@@ -190,6 +198,32 @@ pub enum Event {
     BudgetSet {
         grant: GrantId,
         budget: Option<u64>,
+    },
+    LimitsSet {
+        grant: GrantId,
+        budget: Option<u64>,
+        limits: Limits,
+    },
+    /// These two only tell of the budget, and each comes once for a total and a period.
+    BudgetLow {
+        grant: GrantId,
+        used: u64,
+        budget: u64,
+        resets_at: Option<Timestamp>,
+    },
+    BudgetExhausted {
+        grant: GrantId,
+        used: u64,
+        budget: u64,
+        resets_at: Option<Timestamp>,
+    },
+    /// Its key has missed a check-in.
+    Unattended {
+        grant: GrantId,
+    },
+    /// It has made one since.
+    Attended {
+        grant: GrantId,
     },
     Transferred {
         grant: GrantId,
@@ -298,6 +332,11 @@ impl Entry {
         }
     }
 
+    /// Those that a receipt accounts for. A step of an approval affects no grant.
+    pub fn events(&self) -> Vec<&Event> {
+        self.changes.iter().map(|it| &it.event).filter(|it| it.approval().is_none()).collect()
+    }
+
     /// The task that it begins.
     pub fn plan(&self) -> Option<&TaskPlan> {
         match &self.changes.last()?.event {
@@ -331,6 +370,14 @@ impl Event {
         if let Self::Approval { approval, .. } = *self { Some(approval) } else { None }
     }
 
+    /// The model that it pauses or resumes.
+    pub fn model(&self) -> Option<&str> {
+        match self {
+            Self::ModelPaused { model } | Self::ModelResumed { model } => Some(model),
+            _ => None,
+        }
+    }
+
     /// The grant that the event is about.
     pub fn grant(&self) -> Option<GrantId> {
         match *self {
@@ -345,6 +392,11 @@ impl Event {
             | Self::ReviewDue { grant }
             | Self::Renewed { grant, .. }
             | Self::BudgetSet { grant, .. }
+            | Self::LimitsSet { grant, .. }
+            | Self::BudgetLow { grant, .. }
+            | Self::BudgetExhausted { grant, .. }
+            | Self::Unattended { grant }
+            | Self::Attended { grant }
             | Self::Transferred { grant }
             | Self::Released { grant }
             | Self::Archived { grant }

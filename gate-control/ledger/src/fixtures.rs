@@ -61,7 +61,7 @@ pub fn assert_same(one: &Ledger, other: &Ledger) {
     assert_eq!((&one.tokens, &one.gates), (&other.tokens, &other.gates));
     assert_eq!((&one.accounts, &one.slices), (&other.accounts, &other.slices));
     assert_eq!((&one.approvals, &one.rules), (&other.approvals, &other.rules));
-    assert_eq!(one.tasks, other.tasks);
+    assert_eq!((&one.tasks, &one.meters), (&other.tasks, &other.meters));
     assert_eq!((&one.writes, &one.claimed), (&other.writes, &other.claimed));
 }
 

@@ -4,7 +4,7 @@ use gate_protocol::restriction;
 use jiff::Timestamp;
 use model::api::State;
 
-use super::{Details, Digest, Event, GrantId, Review};
+use super::{Details, Digest, Event, GrantId, Limits, Review};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {
@@ -31,10 +31,13 @@ pub struct Grant {
     /// Its pending requests that hold its tokens.
     pub approval_holds: u32,
     pub budget: Option<u64>,
+    pub limits: Limits,
+    /// Whether its key has missed a check-in, and made none since.
+    pub unattended: bool,
     pub usage: Usage,
     /// The grants below it that have not ended, unless with it. A load counts them again.
     pub live_below: u64,
-    /// The revision at which it went from no budget to one, or 0.
+    /// The revision at which it went from neither a budget nor a rate to either, or 0.
     pub metered_at: u64,
     /// The revision of the last change that gates must hear of.
     pub changed_at: u64,
@@ -63,6 +66,15 @@ pub struct Usage {
     /// Held by gates that can still be asked for them.
     pub lent: u64,
     pub unaccounted: u64,
+    /// Unaccounted for a time, and then given back by their gate.
+    pub recovered: u64,
+}
+
+impl Usage {
+    /// What rates and periods count: each token that was spent, or lost with a gate. It never falls.
+    pub fn charged(self) -> u64 {
+        self.spent.saturating_add(self.unaccounted).saturating_add(self.recovered)
+    }
 }
 
 impl Grant {
@@ -72,6 +84,11 @@ impl Grant {
 
     pub fn is_staged(&self) -> bool {
         matches!(self.stage, Stage::Staged(_))
+    }
+
+    /// Whether gates must borrow what they spend under it.
+    pub fn is_limited(&self) -> bool {
+        self.budget.is_some() || self.limits.rate.is_some()
     }
 
     /// Its path or, once that is erased, its id.
@@ -92,12 +109,13 @@ impl Grant {
             _ if self.quarantined => State::Quarantined,
             _ if self.paused => State::Paused,
             _ if self.review_due => State::ReviewDue,
+            _ if self.unattended => State::Unattended,
             _ if self.approval_holds > 0 => State::AwaitingApproval,
             _ => State::Active,
         }
     }
 
-    /// As the bits that gates are sent.
+    /// As the bits that gates keep.
     pub fn restrictions(&self) -> u32 {
         [
             (self.ending == Some(Ending::Revoked), restriction::REVOKED),
@@ -106,6 +124,7 @@ impl Grant {
             (self.quarantined, restriction::QUARANTINED),
             (self.paused, restriction::PAUSED),
             (self.review_due, restriction::REVIEW_DUE),
+            (self.unattended, restriction::UNATTENDED),
             (self.approval_holds > 0, restriction::AWAITING_APPROVAL),
         ]
         .into_iter()
@@ -132,15 +151,5 @@ impl Grant {
     /// What it adds to the `live_below` of its parent.
     pub(super) fn live_weight(&self) -> u64 {
         if self.ending.is_none() { 1 + self.live_below } else { 0 }
-    }
-
-    /// What its own budget still allows: the free tokens, and those that can be recalled.
-    pub fn available(&self) -> Option<u64> {
-        Some(self.budget?.saturating_sub(self.usage.spent).saturating_sub(self.usage.unaccounted))
-    }
-
-    /// What its own budget can lend without recalling anything.
-    pub fn free(&self) -> Option<u64> {
-        Some(self.available()?.saturating_sub(self.usage.lent))
     }
 }

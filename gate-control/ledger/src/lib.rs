@@ -15,7 +15,9 @@ mod eviction;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
 mod grant;
+mod grant_limits;
 mod idempotency;
+mod meter;
 mod rules;
 mod selector;
 mod snapshot;
@@ -45,8 +47,10 @@ pub use self::derived::{Derived, TrailKey, UsageKey};
 pub use self::entry::*;
 pub use self::eviction::{EvictedGrant, EvictedKey};
 pub use self::grant::{Ending, Grant, Stage, Usage};
+pub use self::grant_limits::{Limits, TopUp};
 use self::idempotency::KeptWrites;
 pub use self::idempotency::Stamp;
+pub use self::meter::{Balance, Meter, Reached};
 use self::rules::Rules;
 pub use self::rules::{PolicyVersion, RulesChange};
 pub use self::selector::Selector;
@@ -64,6 +68,7 @@ pub struct Ledger {
     accounts: BTreeMap<(GrantId, GateId), Reading>,
     /// The accounts that have tokens out.
     slices: BTreeSet<(GateId, GrantId)>,
+    meters: BTreeMap<GrantId, Meter>,
     approvals: ApprovalIndex,
     claimed: ClaimedCalls,
     rules: Rules,
@@ -106,6 +111,8 @@ pub struct Meta {
     pub fleet_paused: bool,
     pub fleet_version: u64,
     pub fleet_stopped_at: u64,
+    /// Each with the revision that paused it.
+    pub paused_models: BTreeMap<String, u64>,
     pub import_accepted: bool,
     /// The revisions of the latest stops that have a receipt, oldest first.
     pub recent_stops: VecDeque<u64>,
@@ -148,7 +155,7 @@ impl Ledger {
         let tightest =
             self.tree.ancestors(id).min_by_key(|grant| u8::MAX - grant.state().severity());
         match tightest.map_or(State::Erased, Grant::state) {
-            State::Active | State::AwaitingApproval if self.meta.fleet_paused => {
+            state if self.meta.fleet_paused && state.severity() <= State::Unattended.severity() => {
                 (State::Paused, None)
             }
             state => (state, tightest),

@@ -8,7 +8,8 @@ use model::api::Case;
 
 use super::{
     Account, Approval, ApprovalId, ClaimsPage, Derived, Details, Gate, GateId, Grant, GrantId,
-    Idempotency, Ledger, Meta, PolicyVersion, Reading, Stage, Stamp, Task, Token, Tree, Usage,
+    Idempotency, Ledger, Meta, Meter, PolicyVersion, Reading, Stage, Stamp, Task, Token, Tree,
+    Usage,
 };
 
 /// Replaying an event takes about as long as this many readings.
@@ -43,6 +44,7 @@ pub enum Row {
     Reading(Reading),
     /// It overrides the usage in the grant's own row, which spending then need not rewrite.
     Usage(GrantId, Usage),
+    Meter(GrantId, Meter),
     Task(Task),
     Write(u64, Idempotency),
     StampedWrite(u64, Idempotency, Stamp),
@@ -60,6 +62,7 @@ pub enum RowKey {
     Gate(GateId),
     Account(GateId, GrantId),
     Usage(GrantId),
+    Meter(GrantId),
     Task(u64),
     Write(u64),
     Approval(ApprovalId),
@@ -77,6 +80,7 @@ impl fmt::Display for RowKey {
             Self::Gate(id) => write!(f, "gate/{id}"),
             Self::Account(gate, grant) => write!(f, "account/{gate}/{grant}"),
             Self::Usage(id) => write!(f, "usage/{id}"),
+            Self::Meter(id) => write!(f, "meter/{id}"),
             Self::Task(revision) => write!(f, "task/{revision:016x}"),
             Self::Write(revision) => write!(f, "write/{revision:016x}"),
             Self::Approval(id) => write!(f, "approval/{id}"),
@@ -115,6 +119,7 @@ impl Ledger {
             .chain(self.tokens.keys().cloned().map(RowKey::Token))
             .chain(self.gates.keys().copied().map(RowKey::Gate))
             .chain(self.accounts.keys().map(|&(grant, gate)| RowKey::Account(gate, grant)))
+            .chain(self.meters.keys().copied().map(RowKey::Meter))
             .chain(self.tasks.keys().copied().map(RowKey::Task))
             .chain(self.writes.revisions().map(RowKey::Write))
             .chain(self.approvals.iter().map(|approval| RowKey::Approval(approval.id)))
@@ -197,6 +202,7 @@ impl Ledger {
             Row::Account(gate, grant, account) => self.file(Reading::unnamed(gate, grant, account)),
             Row::Reading(reading) => self.file(reading),
             Row::Usage(id, usage) => self.tree.usage_mut(id).into_iter().for_each(|it| *it = usage),
+            Row::Meter(id, meter) => _ = self.meters.insert(id, meter),
             Row::Task(task) => _ = self.tasks.insert(task.revision, task),
             Row::Write(revision, key) => self.writes.insert(revision, key, None),
             Row::StampedWrite(revision, key, stamp) => {
@@ -217,6 +223,7 @@ impl Ledger {
             RowKey::Gate(id) => _ = self.gates.remove(id),
             RowKey::Account(gate, grant) => self.unfile(*gate, *grant),
             RowKey::Usage(id) => self.put(Row::Usage(*id, Usage::default())),
+            RowKey::Meter(id) => _ = self.meters.remove(id),
             RowKey::Task(revision) => _ = self.tasks.remove(revision),
             RowKey::Write(revision) => self.writes.remove(*revision),
             RowKey::Approval(id) => _ = self.approvals.remove(*id),
@@ -236,6 +243,7 @@ impl Ledger {
                 Row::Reading(self.accounts.get(&(grant, gate))?.clone())
             }
             RowKey::Usage(id) => Row::Usage(id, self.tree.get(id)?.usage),
+            RowKey::Meter(id) => Row::Meter(id, *self.meters.get(&id)?),
             RowKey::Task(revision) => Row::Task(self.tasks.get(&revision)?.clone()),
             RowKey::Write(revision) => self.writes.row(revision)?,
             RowKey::Approval(id) => Row::Approval(Box::new(self.approvals.get(id)?.clone())),

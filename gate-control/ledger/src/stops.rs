@@ -19,6 +19,7 @@ impl Command {
                 | Action::Renew
                 | Action::TopUp
                 | Action::SetBudget
+                | Action::Edit
                 | Action::Transfer
                 | Action::Release
                 | Action::Archive
@@ -51,6 +52,10 @@ impl Command {
                 Action::ALL.map(|action| Command::Act { name: name(), action, request: request() });
             let others = [
                 Command::Fleet { paused: true, request: request() },
+                Command::Fleet {
+                    paused: true,
+                    request: ActionRequest { model: Some(name()), ..request() },
+                },
                 Command::RevokeToken { name: name(), request: request() },
                 Command::Approval { id: name(), wanted: ApprovalAction::Withdraw { reason: None } },
             ];

@@ -36,7 +36,7 @@ pub enum TaskAction {
     Release,
     /// To the owner of the top grant.
     Transfer,
-    /// Tells gates that a budget now applies, or no longer does.
+    /// Tells gates that a budget or a rate now applies, or no longer does.
     Meter,
     Archive,
     Erase,
@@ -113,7 +113,7 @@ impl Ledger {
     pub(super) fn bounded(&self, mut changes: Vec<Change>, top: Option<GrantId>) -> Vec<Change> {
         let Some(last) = changes.last().map(|change| &change.event) else { return changes };
         let (action, mut grants) = match (TaskAction::of(last), last) {
-            (_, &Event::BudgetSet { grant, budget }) => match self.to_meter(grant, budget) {
+            (None, event) => match self.to_meter(event) {
                 Some(grants) => (TaskAction::Meter, grants),
                 None => return changes,
             },
@@ -189,9 +189,15 @@ impl Ledger {
     }
 
     /// The grants below that gates must be told of, if that takes a task.
-    fn to_meter(&self, top: GrantId, budget: Option<u64>) -> Option<Vec<GrantId>> {
-        let is_metered_above = self.tree.ancestors(top).skip(1).any(|it| it.budget.is_some());
-        let flips = self.tree.is_metered(top) != (is_metered_above || budget.is_some());
+    fn to_meter(&self, event: &Event) -> Option<Vec<GrantId>> {
+        let (top, budget, limits) = match *event {
+            Event::BudgetSet { grant, budget } => (grant, budget, self.tree.get(grant)?.limits),
+            Event::LimitsSet { grant, budget, limits } => (grant, budget, limits),
+            _ => return None,
+        };
+        let is_limited = budget.is_some() || limits.rate.is_some();
+        let is_metered_above = self.tree.ancestors(top).skip(1).any(Grant::is_limited);
+        let flips = self.tree.is_metered(top) != (is_metered_above || is_limited);
         let below = self.tree.subtree(top).skip(1).filter(|it| it.is_current());
         let below = Vec::from_iter(below.take_while(|_| flips).map(|it| it.id));
         // With nothing to do, it still waits its turn behind the task that makes this budget bind.

@@ -94,7 +94,7 @@ impl Tree {
     }
 
     pub fn is_metered(&self, id: GrantId) -> bool {
-        self.ancestors(id).any(|grant| grant.budget.is_some())
+        self.ancestors(id).any(Grant::is_limited)
     }
 
     pub fn children(&self, id: GrantId) -> impl Iterator<Item = &Grant> {

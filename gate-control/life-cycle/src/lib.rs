@@ -7,12 +7,16 @@ mod restore;
 mod start;
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 #[cfg(feature = "etcd")]
 use etcd::Etcd;
-use store::{EtcdOptions, Folder, KnownHead, Reader, Retention, ServedSqlite, Sqlite, StoreError};
+use store::{
+    EtcdOptions, Folder, KnownHead, Reader, Retention, ServedSqlite, Sqlite, StoreError, UsageRead,
+    UsageVisitor,
+};
 
 pub use self::error::OpenError;
 pub use self::restore::{Restored, restore, restore_to_etcd};
@@ -93,6 +97,19 @@ impl Location {
             Self::Sqlite(path, _) => OpenError::at(path, error),
             #[cfg(feature = "etcd")]
             Self::Etcd(etcd) => join::unusable(etcd)(error),
+        }
+    }
+
+    /// Visits the usage of those hours on a connection of its own, so that the driver never waits.
+    pub fn read_usage(
+        &self,
+        hours: Range<i64>,
+        visit: UsageVisitor<'_>,
+    ) -> Result<UsageRead, StoreError> {
+        match self {
+            Self::Sqlite(path, _) => Sqlite::read_usage(path, hours, visit),
+            #[cfg(feature = "etcd")]
+            Self::Etcd(options) => etcd::read_usage(options, hours, visit),
         }
     }
 

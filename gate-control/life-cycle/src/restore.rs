@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
 
-use model::api::Role;
-use serde::Serialize;
 use ledger::{Digest, Event, Ledger, Token};
+use model::api::Role;
 use plane::with_drift;
+use serde::Serialize;
 use store::revoked_tokens::RevokedTokens;
 use store::{EtcdOptions, Folder, Position, Reader, Sqlite, StoreError, verify_page};
 

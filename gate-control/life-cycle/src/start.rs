@@ -6,9 +6,9 @@ use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use ledger::{Digest, Event, Ledger};
 use model::api::Role;
 use model::secret;
-use ledger::{Digest, Event, Ledger};
 use store::{Folder, KnownHead, Position, Retention, ServedSqlite, Sqlite, StoreError};
 
 use super::OpenError;

@@ -10,6 +10,7 @@ pub mod loopback;
 pub mod problem;
 pub mod ruling;
 pub mod secret;
+pub mod spending;
 pub mod text;
 pub mod text_file;
 pub mod time;

@@ -31,6 +31,11 @@ limits! {
     /// Past this, those that ended first leave memory and lists. They stay in the store.
     KEPT_ENDED_GRANTS "kept_ended_grants" = 10_000;
     BUDGET_TOKENS "budget_tokens" = gate_protocol::MAX_TOKENS;
+    /// A budget's period, a rate's unit of time, or the interval between check-ins.
+    PERIOD_SECONDS "period_seconds" = 366 * 24 * 60 * 60;
+    PAUSED_MODELS "paused_models" = gate_protocol::MAX_PAUSED_MODELS as u64;
+    /// Those that spent anything in the span of one report, unless it is by model.
+    USAGE_GRANTS "usage_grants" = 2_000_000;
     IDEMPOTENCY_KEY_BYTES "idempotency_key_bytes" = 256;
     /// Keys within their time: of one token, of one tree's grants, and of all trees.
     TOKEN_IDEMPOTENCY_KEYS "token_idempotency_keys" = 500_000;

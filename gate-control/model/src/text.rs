@@ -37,7 +37,7 @@ pub fn models(models: &[String]) -> Result<Vec<String>> {
 }
 
 /// A gate compares a model's name whole, so a pattern or a list would cover nothing that was meant.
-fn model(text: &str) -> Result<String> {
+pub fn model(text: &str) -> Result<String> {
     const NO_NAMES: [&str; 12] = [
         "all",
         "all-proxy-models",

@@ -6,9 +6,9 @@
 use std::time::Duration;
 
 use gate_protocol::Instant;
+use ledger::{Entry, Event, EvictedGrant, GrantId, Task};
 
 use super::{Now, Plane, Room};
-use ledger::{Entry, Event, EvictedGrant, GrantId, Task};
 
 /// How long to wait when few of the ended grants could be evicted.
 const EVICTION_PAUSE: Duration = Duration::from_secs(1);
@@ -56,6 +56,9 @@ impl Plane {
             let next = self.ledger.tree().timers().next();
             self.pace.has_more_due = next.is_some_and(|(due, _)| due <= now.wall);
             has_done_a_chunk |= self.pace.has_more_due;
+        }
+        if self.room != Room::Stops {
+            self.record_missed_check_ins(now);
         }
         if has_done_a_chunk {
             (self.pace.chunk_at, self.awaited) = (self.ledger.revision(), self.ledger.revision());

@@ -6,14 +6,15 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use gate_protocol::restriction;
 use gate_protocol::wire::{self, down};
+use ledger::{Digest, Grant, GrantId, Ledger};
 
 use super::frame::{Frame, Grants};
 use super::renewal::nanos;
 use super::session::Session;
 use super::tombstones::Tombstones;
 use super::{Now, Output, Plane};
-use ledger::{Digest, Grant, GrantId, Ledger};
 
 /// A gate that asks for tokens may wait this much longer.
 const LONGEST_LINGER: Duration = Duration::from_millis(10);
@@ -111,7 +112,7 @@ impl Plane {
         let terms = self.lease_terms();
         let answers = self.renewable().filter_map(|stream| {
             let nonce = self.sessions.get(&stream.session)?.heartbeat?;
-            Some((stream, terms.lease(stream, nonce, now.wall, Vec::new())?))
+            Some((stream, terms.lease(stream, nonce, now, Vec::new())?))
         });
         for (stream, lease) in Vec::from_iter(answers) {
             self.note_lease(stream, lease.nonce, now.clock);
@@ -179,6 +180,17 @@ impl Session {
             update.to = Some(wire::Position { origin, history, revision, hash: hash.0.to_vec() });
             (update.fleet_paused, update.fleet_stopped_at) =
                 (meta.fleet_paused, meta.fleet_stopped_at);
+            let paused = |(model, &stopped_at): (&String, _)| wire::PausedModel {
+                model: model.clone(),
+                stopped_at,
+            };
+            update.paused_models = meta.paused_models.iter().map(paused).collect();
+            // A gate of the first release cannot hold one model, so it holds them all.
+            if let Some(&at) = meta.paused_models.values().max().filter(|_| !self.obeys_lease_terms)
+            {
+                (update.fleet_paused, update.fleet_stopped_at) =
+                    (true, at.max(meta.fleet_stopped_at));
+            }
             update.settled = std::mem::take(&mut self.settled);
             update.slices = std::mem::take(&mut self.slices).into_values().collect();
             (self.sent, self.cursor, self.behind) = (revision, (revision, GrantId::MAX), false);
@@ -190,7 +202,7 @@ impl Session {
 
 /// Tells a gate to forget a grant. A request that it still has for it ends.
 fn forgetting(id: GrantId, grant: Option<&Grant>) -> wire::Grant {
-    let known = grant.map(|it| (it.generation, it.restrictions(), it.stopped_at));
+    let known = grant.map(|it| (it.generation, sent_restrictions(it), it.stopped_at));
     let (generation, restrictions, stopped_at) = known.unwrap_or_default();
     wire::Grant { id: id.0, generation, restrictions, stopped_at, ..wire::Grant::default() }
 }
@@ -201,10 +213,16 @@ fn record(ledger: &Ledger, grant: &Grant) -> wire::Grant {
         parent: grant.parent.map(|parent| parent.0),
         key_digest: grant.digest.0.to_vec(),
         generation: grant.generation,
-        restrictions: grant.restrictions(),
+        restrictions: sent_restrictions(grant),
+        unattended: grant.unattended && !grant.paused,
         models: grant.details.models.clone(),
         metered: ledger.tree().is_metered(grant.id),
         stopped_at: grant.stopped_at,
         deadline_ns: grant.next_due().map(nanos),
     }
+}
+
+fn sent_restrictions(grant: &Grant) -> u32 {
+    let stand_in = if grant.unattended { restriction::PAUSED } else { 0 };
+    grant.restrictions() & !restriction::UNATTENDED | stand_in
 }

@@ -3,8 +3,9 @@
 //! An operation is settled in the conclusion of an update, which is never behind the head. So the
 //! gate has the stop, if there was one, before its hold ends.
 
-use super::{Now, Plane};
 use ledger::Event;
+
+use super::{Now, Plane};
 
 impl Plane {
     /// Each of these operations is in the ledger by now, or never will be.

@@ -1,11 +1,11 @@
 //! Takes an import through its steps: rows are staged, then all published or all discarded.
 
 use gate_protocol::Instant;
+use ledger::{Digest, Entry, Event, EvictedGrant, Request};
 use model::api::ImportRow;
 use model::problem::{Result, refuse};
 
 use super::{Now, Plane, Written};
-use ledger::{Digest, Entry, Event, EvictedGrant, Request};
 
 /// The most grants that one step of an import handles, so that it delays no heartbeat or stop.
 pub const IMPORT_STEP: usize = 50;

@@ -1,4 +1,4 @@
-//! Lends slices of budgets to gates, recalls them, and says when a budget is exhausted.
+//! Takes gates' requests for slices, answers them as `loans` decides, and recalls slices.
 //!
 //! A loan is debited from every budgeted ancestor, and is in the store before its gate hears of it.
 //! Only a gate's own report frees it again. So no crash, loss or repeat can lend a token twice.
@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use gate_protocol::wire::{self, Recall};
 use gate_protocol::{Instant, MAX_ACCOUNT_MODELS, MAX_MODEL_BYTES};
-use model::secret;
-use serde::{Deserialize, Serialize};
-
-use super::{Dismissal, Now, Plane};
 use ledger::{
     Account, AccountBatch, Entry, Event, GateId, Grant, GrantId, ModelUsage, Reading, Tokens,
 };
+use model::secret;
+use serde::{Deserialize, Serialize};
+
+use super::loans::{LoanDecision, Queue};
+use super::{Dismissal, Now, Plane};
 
 /// How long another replica's waiter keeps its place here. That replica repeats it several times.
 const PEER_WAITER_LIFETIME: Duration = Duration::from_millis(500);
@@ -35,6 +36,8 @@ pub(super) struct Lending {
     gathers_until: Instant,
     /// Slices that have been asked back since their last loan.
     recalled: BTreeSet<AccountKey>,
+    /// When a bucket next has room for a waiter.
+    refilled_at: Option<Instant>,
     /// What this step will tell each holder, once it is committed.
     pending_slice_updates: BTreeMap<AccountKey, wire::Slice>,
 }
@@ -43,10 +46,16 @@ pub(super) struct Lending {
 pub(super) struct LoanRequest {
     place: u64,
     /// What the gate had been lent when it asked. Any loan since has answered it.
-    lent: u64,
+    pub(super) lent: u64,
     /// Zero if the gate only runs low.
-    need: u64,
-    want: u64,
+    pub(super) need: u64,
+    pub(super) want: u64,
+    /// Whether it will wait for a rate in any case, so that it can gather with others.
+    #[serde(skip)]
+    can_gather: bool,
+    /// Whether its gate has been told that it waits for one.
+    #[serde(skip)]
+    is_throttled: bool,
     /// Set if the gate is on another replica.
     #[serde(skip)]
     lapses_at: Option<Instant>,
@@ -54,16 +63,6 @@ pub(super) struct LoanRequest {
 
 /// Replicas share their waiters, so that there is one order, and each recalls its own gates' slices.
 pub(super) type Waiter = (AccountKey, LoanRequest);
-
-enum LoanDecision {
-    Lend(u64),
-    Exhausted {
-        available: u64,
-    },
-    /// Stay in the queue, and recall what is out under these budgets.
-    Wait(Vec<GrantId>),
-    Ignore,
-}
 
 impl Lending {
     /// A gate asks again on its next stream.
@@ -104,6 +103,7 @@ impl Plane {
         gate: GateId,
         reported: wire::Account,
         names_models: bool,
+        now: Now,
     ) -> Result<(), Dismissal> {
         let wire::Account { grant, lent, returned, spent, unmetered, need, want, models } =
             reported;
@@ -136,7 +136,7 @@ impl Plane {
                 },
                 false => Reading::unnamed(gate, grant, after),
             };
-            self.take_reading(before, reading);
+            self.take_reading(before, reading, now);
         }
 
         let earlier = self.lending.requests.remove(&key).filter(|earlier| earlier.need > 0);
@@ -146,26 +146,34 @@ impl Plane {
             let place = earlier.map_or(self.lending.next_place, |earlier| earlier.place);
             self.lending.has_new_request = true;
             self.lending.has_new_waiter |= need > 0 && earlier.is_none();
-            self.lending
-                .requests
-                .insert(key, LoanRequest { place, lent, need, want, lapses_at: None });
+            let is_throttled =
+                need > 0 && earlier.is_some_and(|it| it.is_throttled && it.lent == lent);
+            let is_at_rate = |it: &Grant| {
+                it.limits.rate.is_some() && self.ledger.meter(it.id).is_throttled(now.wall)
+            };
+            let can_gather = self.ledger.tree().ancestors(grant).any(is_at_rate);
+            let request =
+                LoanRequest { place, lent, need, want, can_gather, is_throttled, lapses_at: None };
+            self.lending.requests.insert(key, request);
         }
         Ok(())
     }
 
     /// When loans or returns that are gathering fall due.
     pub(super) fn next_loans_at(&self) -> Option<Instant> {
-        (self.usage.has_urgent() || self.lending.has_new_request)
-            .then_some(self.lending.gathers_until)
+        let is_gathering = self.usage.has_urgent() || self.lending.has_new_request;
+        let at = if is_gathering { Some(Instant::default()) } else { self.lending.refilled_at };
+        at.map(|at| at.max(self.lending.gathers_until))
     }
 
-    /// Answers the requests in order. One that must wait holds up those behind it on the same budget.
+    /// Answers the requests in order. One that must wait holds up those behind it under the same limit.
     pub(super) fn lend(&mut self, now: Now) {
         let is_due = self.is_shared()
             || now.clock >= self.lending.gathers_until
             || !self.readings.is_empty()
             || !self.journal.entries.is_empty()
-            || self.lending.requests.values().any(|request| request.need > 0);
+            || !self.meters.changed.is_empty()
+            || self.lending.requests.values().any(|it| it.need > 0 && !it.can_gather);
         if !is_due {
             return;
         }
@@ -177,32 +185,55 @@ impl Plane {
         let mut requests =
             Vec::from_iter(self.lending.requests.iter().map(|(key, request)| (*key, *request)));
         requests.sort_by_key(|(_, request)| (request.need == 0, request.place));
-        let mut contended = BTreeSet::new();
-        for ((gate, grant), request) in requests {
-            match self.decide_loan(gate, grant, request, confirmed, &contended) {
-                LoanDecision::Wait(short) => {
-                    contended.extend(short);
+        let mut queue = Queue::default();
+        for (key @ (gate, grant), request) in requests {
+            match self.decide_loan(key, request, confirmed, &mut queue, now) {
+                LoanDecision::Wait => continue,
+                LoanDecision::Throttled => {
+                    self.throttle(key);
                     continue;
                 }
-                LoanDecision::Lend(tokens) => {
-                    let mut account = self.ledger.account(gate, grant);
-                    account.lent = account.lent.saturating_add(tokens);
-                    self.ledger.account_for(gate, grant, account);
-                    self.usage.mark_urgent((gate, grant));
-                    self.queue_loan_update(gate, grant);
-                }
-                LoanDecision::Exhausted { available } => {
-                    self.queue_slice_update(gate, grant, |slice| slice.available = Some(available))
+                LoanDecision::Lend(tokens) => self.make_loan(key, tokens, request.need > 0, now),
+                LoanDecision::Exhausted { available, resets_at } => {
+                    let resets_at = resets_at.map_or(0, |it| it.as_second().max(0).cast_unsigned());
+                    self.queue_slice_update(gate, grant, |slice| {
+                        (slice.available, slice.resets_at) = (Some(available), resets_at);
+                    });
                 }
                 LoanDecision::Ignore => {}
             }
-            self.lending.requests.remove(&(gate, grant));
+            self.lending.requests.remove(&key);
         }
-        self.recall_under(&contended, Recall::Idle);
-        if self.usage.has_urgent() && !self.is_shared() {
+        self.recall_under(&queue.to_recall, Recall::Idle);
+        self.lending.refilled_at = queue.shortest_wait.map(|wait| now.clock + wait);
+        if (self.usage.has_urgent() || !queue.at_rate.is_empty()) && !self.is_shared() {
             self.lending.gathers_until = now.clock + LOAN_PERIOD;
         }
+        for grant in queue.at_rate {
+            self.edit_meter(grant, now.wall, |meter| meter.note_throttled(now.wall));
+        }
         self.post_urgent(now);
+    }
+
+    fn make_loan(&mut self, (gate, grant): AccountKey, tokens: u64, is_awaited: bool, now: Now) {
+        self.open_periods_above(grant, now.wall);
+        let budgets =
+            self.ledger.tree().ancestors(grant).filter(|it| is_awaited && it.budget.is_some());
+        for above in Vec::from_iter(budgets.map(|it| it.id)) {
+            self.edit_meter(above, now.wall, |meter| meter.refused = 0);
+        }
+        let mut account = self.ledger.account(gate, grant);
+        account.lent = account.lent.saturating_add(tokens);
+        self.ledger.account_for(gate, grant, account);
+        self.usage.mark_urgent((gate, grant));
+        self.queue_loan_update(gate, grant);
+    }
+
+    fn throttle(&mut self, key @ (gate, grant): AccountKey) {
+        if let Some(request) = self.lending.requests.get_mut(&key).filter(|it| !it.is_throttled) {
+            (request.is_throttled, request.can_gather) = (true, true);
+            self.queue_slice_update(gate, grant, |slice| slice.throttled = true);
+        }
     }
 
     pub(super) fn hand_out_slices(&mut self) {
@@ -210,47 +241,82 @@ impl Plane {
             if let Some(session) = self.session_of(gate) {
                 let unsent = session.slices.remove(&grant).unwrap_or_default();
                 let recall = update.recall.max(unsent.recall);
-                let available = update.available.or(unsent.available);
-                session.slices.insert(grant, wire::Slice { recall, available, ..update });
+                let throttled =
+                    update.throttled || (unsent.throttled && unsent.lent == update.lent);
+                let refusal = if update.available.is_some() { update } else { unsent };
+                let wire::Slice { available, resets_at, .. } = refusal;
+                let merged = wire::Slice { recall, available, resets_at, throttled, ..update };
+                session.slices.insert(grant, merged);
             }
         }
     }
 
     /// Any replica may lend to any gate, and the gate hears of it from its own.
-    pub(super) fn follow_batch(&mut self, batch: &AccountBatch) {
+    pub(super) fn follow_batch(&mut self, batch: &AccountBatch, now: Now) {
         let before = batch.readings.iter().map(|it| self.ledger.account(it.gate, it.grant));
         let before = Vec::from_iter(before);
         self.ledger.apply_batch(batch);
+        self.check_ins.to_review.extend(batch.meters.iter().map(|(grant, _)| *grant));
         for (&Reading { gate, grant, .. }, before) in batch.readings.iter().zip(before) {
             let after = self.ledger.account(gate, grant);
             if after.lent != before.lent {
+                self.watch_periods_above(grant);
                 self.queue_loan_update(gate, grant);
             }
-            if after.unmetered != before.unmetered {
-                self.recall_overdrafts(grant);
-            }
+            self.note_spending(grant, before, after, now);
         }
     }
 
-    /// A change of budget recalls first. So does an ending, which frees the slices for siblings.
+    /// A change of limits recalls first. So does an ending, which frees the slices for siblings.
     pub(super) fn recall_for(&mut self, entry: &Entry) {
         let tops = entry.changes.iter().filter_map(|change| match change.event {
             Event::BudgetSet { grant, .. }
+            | Event::LimitsSet { grant, .. }
             | Event::Revoked { grant }
             | Event::Completed { grant }
             | Event::Expired { grant } => Some(grant),
             _ => None,
         });
         self.recall_under(&tops.collect(), Recall::All);
+        // A lost gate's slices have been charged to that period, so it must not spend them in another.
+        for change in &entry.changes {
+            if let Event::GateLost { gate } = change.event {
+                self.recall_all_of(gate);
+            }
+        }
     }
 
-    pub(super) fn recall(&mut self, gate: GateId, grant: GrantId, recall: Recall) {
+    pub(super) fn recall_all_of(&mut self, gate: GateId) {
+        for grant in Vec::from_iter(self.ledger.slices_of(gate)) {
+            self.recall(gate, grant, Recall::All);
+        }
+    }
+
+    fn recall(&mut self, gate: GateId, grant: GrantId, recall: Recall) {
         self.queue_slice_update(gate, grant, |slice| slice.set_recall(slice.recall().max(recall)));
     }
 
+    /// Call when the ledger has taken in an account's later counts.
+    pub(super) fn note_spending(
+        &mut self,
+        grant: GrantId,
+        before: Account,
+        after: Account,
+        now: Now,
+    ) {
+        if after.spent != before.spent || after.unmetered != before.unmetered {
+            self.note_charge(grant, now.clock);
+        }
+        if after.unmetered != before.unmetered {
+            self.recall_overdrafts(grant, now);
+        }
+    }
+
     /// A gate that was lost may report spending from before a budget, which has been lent since.
-    pub(super) fn recall_overdrafts(&mut self, grant: GrantId) {
-        let is_overdrawn = |it: &&Grant| it.available().is_some_and(|left| left < it.usage.lent);
+    fn recall_overdrafts(&mut self, grant: GrantId, now: Now) {
+        let is_overdrawn = |it: &&Grant| {
+            self.ledger.balance(it, now.wall).is_some_and(|left| left.available < it.usage.lent)
+        };
         let tops =
             self.ledger.tree().ancestors(grant).filter(is_overdrawn).map(|it| it.id).collect();
         self.recall_under(&tops, Recall::All);
@@ -270,58 +336,6 @@ impl Plane {
             if recall == Recall::All || self.lending.recalled.insert((gate, grant)) {
                 self.recall(gate, grant, recall);
             }
-        }
-    }
-
-    fn decide_loan(
-        &self,
-        gate: GateId,
-        grant: GrantId,
-        request: LoanRequest,
-        confirmed_by_all: u64,
-        contended: &BTreeSet<GrantId>,
-    ) -> LoanDecision {
-        let budgets = Vec::from_iter(
-            self.ledger.tree().ancestors(grant).filter(|above| above.budget.is_some()),
-        );
-        let least =
-            |amount: fn(&Grant) -> Option<u64>| budgets.iter().copied().filter_map(amount).min();
-        let Some((available, free)) = least(Grant::available).zip(least(Grant::free)) else {
-            return LoanDecision::Ignore;
-        };
-        if self.ledger.state(grant).0.is_denied()
-            || self.ledger.account(gate, grant).lent != request.lent
-        {
-            return LoanDecision::Ignore;
-        }
-        // Until every gate knows of a new budget, some may still be spending without asking.
-        let settled = !self.ledger.is_metering(grant)
-            && self.ledger.tree().ancestors(grant).all(|it| it.metered_at <= confirmed_by_all);
-        if !settled || !self.ledger.is_enrolled(gate) {
-            return LoanDecision::Wait(Vec::new());
-        }
-        if request.need > available {
-            return LoanDecision::Exhausted { available };
-        }
-        let queued = budgets.iter().any(|budget| contended.contains(&budget.id));
-        if request.need > free || (queued && request.need > 0) {
-            let short = budgets.iter().filter(|budget| budget.free() < Some(request.need));
-            return LoanDecision::Wait(short.map(|budget| budget.id).collect());
-        }
-
-        // No gate holds more than half of an even share, with one newcomer counted, so a budget's
-        // end needs few recalls.
-        let holding = self.ledger.account(gate, grant).outstanding();
-        let others = self.ledger.holders_of(grant).filter(|holder| *holder != gate).count();
-        let gates = self.ledger.leaseholders().take(others + 2).count().max(1);
-        let share = free.saturating_add(holding) / (2 * gates as u64);
-        match request.want.min(share.saturating_sub(holding)) {
-            tokens if request.need > 0 => LoanDecision::Lend(tokens.max(request.need)),
-            // None is made for a trickle, unless that is all that was asked for.
-            tokens if !queued && (tokens == request.want || tokens > holding / 4) => {
-                LoanDecision::Lend(tokens)
-            }
-            _ => LoanDecision::Ignore,
         }
     }
 

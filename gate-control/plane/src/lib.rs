@@ -6,13 +6,17 @@
 //! calls. The ledger runs ahead of the store only inside a step, and nothing leaves the plane until
 //! the store has caught up. If the append fails, the plane is thrown away and rebuilt from the store.
 
+mod buckets;
 mod bulk;
+mod check_ins;
 mod feed;
 mod frame;
 mod holds;
 mod import;
 mod leases;
 mod lending;
+mod loans;
+mod meters;
 mod peers;
 mod receipts;
 mod renewal;
@@ -29,18 +33,25 @@ use std::time::Duration;
 
 use gate_protocol::{Instant, wire};
 use jiff::Timestamp;
+use ledger::{
+    Change, Commit, Decision, Digest, Entry, Event, EvictedGrant, GateId, GrantId, Ledger, Reading,
+    Request,
+};
 use model::problem::{Result, refuse};
 use model::time::millis;
 
+use self::buckets::Buckets;
 use self::bulk::Pace;
+use self::check_ins::CheckIns;
 pub use self::feed::FeedLimits;
 pub use self::frame::Frame;
 pub use self::import::IMPORT_STEP;
 use self::import::Importer;
 use self::lending::Lending;
+use self::meters::Meters;
 pub use self::peers::Notice;
 use self::peers::Peers;
-pub use self::receipts::ReceiptRecord;
+pub use self::receipts::{CutRequest, ReceiptRecord, merge_impact};
 pub use self::renewal::{LeaseTerms, Renewable};
 use self::roster::TrackedGate;
 use self::session::Session;
@@ -51,17 +62,13 @@ use self::tombstones::Tombstones;
 use self::usage::UnpostedUsage;
 pub use self::waits::WaitId;
 use self::waits::{Settled, Wait};
-use ledger::{
-    Change, Commit, Decision, Digest, Entry, Event, EvictedGrant, GateId, GrantId, Ledger, Reading,
-    Request,
-};
 
 /// Housekeeping runs at least this often.
 pub const TICK: Duration = Duration::from_millis(100);
 /// How often to look whether the store has caught up.
 const STORE_POLL: Duration = Duration::from_millis(5);
 
-/// Leases and fences use `clock`. Only expiries, reviews and the audit trail use `wall`.
+/// Leases, fences and rates use `clock`. Expiries, reviews, periods and the audit trail use `wall`.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub clock: Instant,
@@ -132,6 +139,9 @@ pub struct Plane {
     session_ids: BTreeMap<GateId, SessionId>,
     roster: BTreeMap<GateId, TrackedGate>,
     lending: Lending,
+    meters: Meters,
+    buckets: Buckets,
+    check_ins: CheckIns,
     usage: UnpostedUsage,
     waits: BTreeMap<WaitId, Wait>,
     next_wait: u64,
@@ -168,6 +178,7 @@ impl Plane {
         Self {
             roster: ledger.gates().map(|gate| (gate.id, tracked(gate))).collect(),
             tombstones: Tombstones::new(ledger.meta().evicted_at),
+            check_ins: CheckIns::new(&ledger, now),
             ledger,
             hash,
             journal: Commit::default(),
@@ -184,6 +195,8 @@ impl Plane {
             sessions: BTreeMap::new(),
             session_ids: BTreeMap::new(),
             lending: Lending::default(),
+            meters: Meters::new(now.clock),
+            buckets: Buckets::default(),
             usage: UnpostedUsage::new(now.clock),
             waits: BTreeMap::new(),
             next_wait: 0,
@@ -235,6 +248,7 @@ impl Plane {
         }
         self.record(now, self.ledger.due_before(request, now.wall));
         self.post_usage_before(&request.command, now);
+        let meter = self.meter_for_edit(&request.command, now);
         let (decision, version) = self.with_evicted(evicted, |ledger| {
             let decision = ledger.execute(request, now.wall)?;
             let version = match &decision {
@@ -249,6 +263,10 @@ impl Plane {
             Decision::Repeat(revision) => (revision, Some(head)),
             Decision::Applied(entry) => {
                 let through = self.ledger.concerns_gates(&entry).then_some(head);
+                if let Some((grant, meter)) = meter {
+                    self.set_meter(grant, meter);
+                    self.watch_periods_above(grant);
+                }
                 self.log(entry);
                 (head, through)
             }
@@ -273,12 +291,16 @@ impl Plane {
             self.lend(now);
             self.review_roster(now);
             self.record_orphans(now);
+            self.store_debts(now);
+            self.record_budget_alerts(now);
         }
         let mut commit = std::mem::take(&mut self.journal);
-        if !self.readings.is_empty() {
+        let has_meters = self.room == Room::Plenty && !self.meters.changed.is_empty();
+        if has_meters || !self.readings.is_empty() {
             let after = self.ledger.revision() - commit.entries.len() as u64;
             let readings = std::mem::take(&mut self.readings);
-            commit.batch = Some(self.ledger.seal_batch(after, now.wall, readings));
+            let meters = std::mem::take(&mut self.meters.changed);
+            commit.batch = Some(self.ledger.seal_batch(after, now.wall, readings, meters));
         }
         commit
     }
@@ -304,6 +326,7 @@ impl Plane {
     /// Everything that may now leave the plane, in order. `now` must have been read after every
     /// heartbeat so far had arrived, and every lease so far was [noted](Self::note_lease).
     pub fn poll_outputs(&mut self, now: Now) -> VecDeque<Output> {
+        self.check_ins.follow(&self.ledger, now);
         self.await_ended_tasks(now.clock);
         self.feed(now);
         self.finish_waits(now.clock);
@@ -324,7 +347,9 @@ impl Plane {
         let loans = self.next_loans_at().filter(|_| has_room).map(|at| at.since(now.clock));
         let fences = self.waits.values().map(|wait| wait.review_at.since(now.clock));
         let store = self.is_store_behind.then_some(STORE_POLL);
-        fences.chain(timer).chain(loans).chain(store).fold(TICK, Duration::min)
+        let check_in = self.check_ins.deadlines().next().filter(|_| self.room != Room::Stops);
+        let check_in = check_in.map(|(deadline, _)| deadline.since(now.clock));
+        fences.chain(timer).chain(check_in).chain(loans).chain(store).fold(TICK, Duration::min)
     }
 
     /// Has `decide` see those grants as this step has left them, and stores what it changes.
@@ -373,10 +398,13 @@ impl Plane {
                 Event::Evicted { ref grants } => {
                     self.tombstones.add(entry.header.revision, grants, self.feed_limits.tombstones);
                 }
-                Event::BudgetSet { grant, .. }
-                | Event::Paused { grant }
-                | Event::Revoked { grant }
-                | Event::Completed { grant } => moves_usage |= reached.insert(grant),
+                Event::BudgetSet { grant, .. } | Event::LimitsSet { grant, .. } => {
+                    self.observe_limits(grant, now);
+                    moves_usage |= reached.insert(grant);
+                }
+                Event::Paused { grant } | Event::Revoked { grant } | Event::Completed { grant } => {
+                    moves_usage |= reached.insert(grant)
+                }
                 Event::FleetPaused => moves_usage = true,
                 ref event => self.observe_standing(event, entry.header.revision, now),
             }

@@ -3,16 +3,16 @@
 //! A notice may be late, repeated or lost. That can make a receipt wait for its fence, or a waiter
 //! for its tokens, but no lease and no loan rests on one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gate_protocol::{Instant, wire};
+use ledger::GateId;
 use model::time::millis;
 use serde::{Deserialize, Serialize};
 
 use super::lending::Waiter;
 use super::{Plane, TICK};
-use ledger::GateId;
 
 /// Every gate is mentioned this often in a lease, so that a few lost notices strike none off.
 const FULL_REPORTS_PER_LEASE: u32 = 5;
@@ -20,6 +20,8 @@ const FULL_REPORTS_PER_LEASE: u32 = 5;
 const GATES_PER_NOTICE: usize = 100;
 const WAITERS_PER_NOTICE: usize = 1000;
 const IMPACTS_PER_GATE: usize = 32;
+/// In all the notices of one step. A receipt names no more than a tenth of that.
+const REQUESTS_PER_STEP: usize = 1000;
 
 /// Fields may be added, since replicas of two versions run side by side during an upgrade.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -50,6 +52,9 @@ struct PeerGate {
     leased_ms_ago: Option<u64>,
     /// Each stop's revision, the requests that it cut, and those still open.
     impacts: Vec<[u64; 3]>,
+    /// Each cut request's stop, grant, model and id.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    requests: Vec<(u64, u64, String, String)>,
     /// Of the stops up to this one, the gate may have said more than `impacts` holds.
     told_to: u64,
 }
@@ -87,10 +92,11 @@ impl UnsentImpacts {
         }
     }
 
-    fn take(&mut self) -> (Vec<[u64; 3]>, u64) {
+    /// Also returns what `told_to` was.
+    fn take(&mut self) -> (Vec<wire::Impact>, u64) {
         let earlier = self.told_to;
         self.told_to = self.impacts.iter().map(|it| it.revision).fold(earlier, u64::max);
-        (self.impacts.drain(..).map(|it| [it.revision, it.cut, it.open]).collect(), earlier)
+        (std::mem::take(&mut self.impacts), earlier)
     }
 }
 
@@ -108,10 +114,21 @@ impl Plane {
             peers.full_report_at = now;
             self.await_for_peers(notice.awaited);
         }
-        for PeerGate { gate, confirmed, leased_ms_ago, impacts, told_to } in notice.gates {
+        for PeerGate { gate, confirmed, leased_ms_ago, impacts, mut requests, told_to } in
+            notice.gates
+        {
             self.note_peer_gate(gate, leased_ms_ago.map(Duration::from_millis), now);
             for [revision, cut, open] in impacts {
-                self.note_impact(gate, wire::Impact { revision, cut, open });
+                let own = requests.extract_if(.., |it| it.0 == revision);
+                let requests = own.map(|(_, grant, model, request_id)| wire::CutRequest {
+                    grant,
+                    model,
+                    request_id,
+                });
+                self.note_impact(
+                    gate,
+                    wire::Impact { revision, cut, open, requests: requests.collect() },
+                );
             }
             if let Some(revision) = confirmed {
                 // The sender speaks for the stream that was the latest at its own head.
@@ -138,18 +155,29 @@ impl Plane {
             peers.waiters_at = now + TICK;
             waiters.extend(self.lending.own_waiters().take(WAITERS_PER_NOTICE));
         }
-        let mut gates = Vec::new();
+        let (mut gates, mut room) = (Vec::new(), REQUESTS_PER_STEP);
         if is_full_report || !due.is_empty() {
             for session in self.sessions.values() {
                 if (is_full_report || due.contains(&session.gate))
                     && let Some(tracked) = self.roster.get_mut(&session.gate)
                 {
                     let (impacts, told_to) = tracked.unsent_impacts.take();
+                    // Each report of a stop names all that the last did.
+                    let named = impacts.iter().filter(|it| !it.requests.is_empty());
+                    let named = BTreeMap::from_iter(named.map(|it| (it.revision, &it.requests)));
+                    let requests = named.into_iter().flat_map(|(stop, requests)| {
+                        requests.iter().map(move |it| {
+                            (stop, it.grant, it.model.clone(), it.request_id.clone())
+                        })
+                    });
+                    let requests = Vec::from_iter(requests.take(room));
+                    room -= requests.len();
                     gates.push(PeerGate {
                         gate: session.gate,
                         confirmed: session.confirmed.filter(|_| session.is_latest),
                         leased_ms_ago: tracked.leased_at.map(|at| millis(now.since(at))),
-                        impacts,
+                        impacts: impacts.iter().map(|it| [it.revision, it.cut, it.open]).collect(),
+                        requests,
                         told_to,
                     });
                 }

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use gate_protocol::wire;
+use ledger::{Event, GateId, GrantId, Ledger, TaskAction};
 use model::api::{GateOutcome, Outcome};
-
-use ledger::{Entry, Event, GateId, GrantId, Ledger, TaskAction};
 
 /// How many of the affected grants a receipt names.
 const NAMED_GRANTS: usize = 1000;
 /// Up to this many gates, a receipt lists them all.
 const LISTED_GATES: usize = 32;
+
+/// How many of the requests that were cut.
+const NAMED_REQUESTS: usize = 100;
 
 /// The part of a receipt that is not in the log. It names grants by id, so erasure reaches it.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +27,16 @@ pub struct ReceiptRecord {
     pub gates: Vec<GateOutcome>,
     /// How many more have confirmed.
     pub gates_unlisted: u64,
+    pub requests: Vec<CutRequest>,
+}
+
+/// Its texts are empty if the engine gave none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CutRequest {
+    pub gate: GateId,
+    pub grant: GrantId,
+    pub model: String,
+    pub request_id: String,
 }
 
 impl ReceiptRecord {
@@ -65,11 +77,30 @@ impl ReceiptRecord {
     }
 
     pub fn note_impacts(&mut self, impacts: impl IntoIterator<Item = (GateId, wire::Impact)>) {
-        let impacts = BTreeMap::from_iter(impacts.into_iter().map(|(id, it)| (id.to_string(), it)));
+        let impacts =
+            BTreeMap::from_iter(impacts.into_iter().map(|(id, it)| (id.to_string(), (id, it))));
         for outcome in &mut self.gates {
-            if let Some(impact) = impacts.get(&outcome.id) {
+            if let Some((_, impact)) = impacts.get(&outcome.id) {
                 (outcome.cut, outcome.open) = (Some(impact.cut), Some(impact.open));
             }
+        }
+        impacts.values().for_each(|(gate, impact)| self.name_requests(*gate, impact));
+    }
+
+    /// A gate's list only grows, so a later one replaces an earlier.
+    pub(super) fn name_requests(&mut self, gate: GateId, impact: &wire::Impact) {
+        if !impact.requests.is_empty() {
+            self.requests.retain(|it| it.gate != gate);
+            let named =
+                impact.requests.iter().take(NAMED_REQUESTS.saturating_sub(self.requests.len()));
+            self.requests.extend(named.cloned().map(
+                |wire::CutRequest { grant, model, request_id }| CutRequest {
+                    gate,
+                    grant: GrantId(grant),
+                    model,
+                    request_id,
+                },
+            ));
         }
     }
 
@@ -87,13 +118,6 @@ impl ReceiptRecord {
         self.gates.sort_by(|one, other| one.gate.cmp(&other.gate));
         self.gates_unlisted = (all - self.gates.len()) as u64;
         self
-    }
-}
-
-impl Entry {
-    /// Those that a receipt accounts for. A step of an approval affects no grant.
-    pub fn events(&self) -> Vec<&Event> {
-        self.changes.iter().map(|it| &it.event).filter(|it| it.approval().is_none()).collect()
     }
 }
 
@@ -124,4 +148,12 @@ fn retires(event: &Event) -> bool {
 fn reaches_one_grant(event: &Event) -> bool {
     matches!(event, Event::Rotated { .. })
         || matches!(TaskAction::of(event), Some(TaskAction::Release | TaskAction::Transfer))
+}
+
+/// Keeps the requests that an earlier report named, if the later one leaves them out.
+pub fn merge_impact(known: &mut wire::Impact, mut later: wire::Impact) {
+    if later.requests.is_empty() {
+        later.requests = std::mem::take(&mut known.requests);
+    }
+    *known = later;
 }

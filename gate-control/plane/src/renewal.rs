@@ -7,21 +7,26 @@ use std::time::Duration;
 
 use gate_protocol::{Instant, wire};
 use jiff::Timestamp;
+use ledger::{Commit, Entry, Event, GateId, GrantId};
 use model::time::millis;
 
-use super::{Plane, SessionId, with_drift};
-use ledger::{Commit, Entry, Event, GateId};
+use super::{Now, Plane, SessionId, with_drift};
 
 /// A large fleet is asked to send no more heartbeats than one in this time, as far as its lease allows.
 /// At the usual pace they would take the processor that stops and renewals need.
 const HEARTBEAT_SPACING: Duration = Duration::from_millis(1);
 
-#[derive(Clone, Copy, Debug)]
+/// The most missed check-ins that a lease names. With more, none is granted until they are logged.
+const CHECK_INS_PER_LEASE: usize = 1024;
+
+#[derive(Clone, Debug)]
 pub struct LeaseTerms {
     length: Duration,
     heartbeat: Duration,
     /// The first deadline that is not yet in the log.
     next_deadline: Option<Timestamp>,
+    /// The first deadlines of check-ins, in order, and one more than a lease can name.
+    check_ins: Vec<(Instant, GrantId)>,
 }
 
 /// A stream that may be granted leases.
@@ -36,27 +41,38 @@ pub struct Renewable {
 
 impl LeaseTerms {
     /// Whether a deadline has passed that is not yet in the log.
-    pub fn is_overdue(self, wall: Timestamp) -> bool {
-        self.next_deadline.is_some_and(|due| due <= wall)
+    pub fn is_overdue(&self, now: Now) -> bool {
+        self.next_deadline.is_some_and(|due| due <= now.wall) || self.missed(now).next().is_some()
     }
 
-    /// The answer to a heartbeat that arrived before `wall` was read. There is none for a gate that
+    fn missed(&self, now: Now) -> impl Iterator<Item = u64> {
+        self.check_ins
+            .iter()
+            .take_while(move |(due, _)| *due <= now.clock)
+            .map(|(_, grant)| grant.0)
+    }
+
+    /// The answer to a heartbeat that arrived before `now` was read. There is none for a gate that
     /// would allow what a deadline or one of `holds` stops.
     pub fn lease(
-        self,
+        &self,
         stream: Renewable,
         nonce: u64,
-        wall: Timestamp,
+        now: Now,
         holds: Vec<wire::Hold>,
     ) -> Option<wire::Lease> {
-        let is_plain = holds.is_empty() && !self.is_overdue(wall);
-        (stream.obeys_terms || is_plain).then(|| wire::Lease {
-            nonce,
-            revision: stream.revision,
-            lease_ms: millis(self.length),
-            wall_ns: nanos(wall),
-            holds,
-            heartbeat_ms: millis(self.heartbeat),
+        let is_plain = holds.is_empty() && !self.is_overdue(now);
+        let overdue = Vec::from_iter(self.missed(now));
+        (is_plain || (stream.obeys_terms && overdue.len() <= CHECK_INS_PER_LEASE)).then(|| {
+            wire::Lease {
+                nonce,
+                revision: stream.revision,
+                lease_ms: millis(self.length),
+                wall_ns: nanos(now.wall),
+                overdue,
+                holds,
+                heartbeat_ms: millis(self.heartbeat),
+            }
         })
     }
 }
@@ -68,7 +84,8 @@ impl Plane {
         // A replica's gates need the usual pace, to leave it in time if it fails.
         let gates = if self.is_shared() { 0 } else { self.sessions.len() };
         let heartbeat = HEARTBEAT_SPACING * u32::try_from(gates).unwrap_or(u32::MAX);
-        LeaseTerms { length: self.lease, heartbeat, next_deadline }
+        let check_ins = self.check_ins.deadlines().take(CHECK_INS_PER_LEASE + 1).collect();
+        LeaseTerms { length: self.lease, heartbeat, next_deadline, check_ins }
     }
 
     /// In the order of their sessions. Call only when every output has been sent.
@@ -107,7 +124,9 @@ impl Plane {
         let (operation, events) = (stop.header.write.as_ref()?.nonce.prefix(), stop.events());
         let tops = self.ledger.tree().topmost(events.iter().filter_map(|event| event.grant()));
         match (&events[..], &tops[..]) {
-            ([Event::FleetPaused], _) => Some(wire::Hold { operation, grant: None }),
+            ([Event::FleetPaused | Event::ModelPaused { .. }], _) => {
+                Some(wire::Hold { operation, grant: None })
+            }
             (_, [top]) => Some(wire::Hold { operation, grant: Some(top.0) }),
             _ => None,
         }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use gate_protocol::Instant;
 use jiff::SignedDuration;
+use ledger::{Entry, Event, Gate, GateId, Standing};
 
 use super::leases::Leases;
 use super::peers::UnsentImpacts;
 use super::{Dismissal, Now, Plane, TICK};
-use ledger::{Entry, Event, Gate, GateId, Standing};
 
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_SILENCE_LIMIT`.
 const SILENT_LEASES: u32 = 3;
@@ -113,15 +113,21 @@ impl Plane {
         let ready = BTreeMap::from_iter(ready.map(|it| (it.gate, (it.name.clone(), it.number))));
         let others = self.ledger.gates().filter(|gate| !ready.contains_key(&gate.id));
         let departures = Vec::from_iter(others.filter_map(|gate| self.departure(gate, now)));
-        let enrol = |(gate, (name, stream))| Event::GateEnrolled { gate, name, stream };
-        self.record(now, ready.into_iter().map(enrol));
-        let removed = BTreeSet::from_iter(departures.iter().filter_map(|event| match *event {
-            Event::GateClosed { gate } | Event::GateForgotten { gate } => Some(gate),
+        let is_lost =
+            |gate: &GateId| self.ledger.gate(*gate).is_some_and(|it| it.standing == Standing::Lost);
+        // Their slices are about to count in another way, so a replay must know what was spent of them.
+        let mut moved = BTreeSet::from_iter(ready.keys().copied().filter(is_lost));
+        moved.extend(departures.iter().filter_map(|event| match *event {
+            Event::GateLost { gate }
+            | Event::GateClosed { gate }
+            | Event::GateForgotten { gate } => Some(gate),
             _ => None,
         }));
-        if !removed.is_empty() {
-            self.post_where(now, |_, (gate, _)| removed.contains(&gate));
+        if !moved.is_empty() {
+            self.post_where(now, |_, (gate, _)| moved.contains(&gate));
         }
+        let enrol = |(gate, (name, stream))| Event::GateEnrolled { gate, name, stream };
+        self.record(now, ready.into_iter().map(enrol));
         self.record(now, departures);
     }
 
@@ -144,6 +150,10 @@ impl Plane {
                 tracked.leases.end_by(now);
                 tracked.own_lease_until = None;
                 self.session_of(gate).into_iter().for_each(|session| session.is_latest = false);
+            }
+            Event::GateLost { gate } => {
+                let grants = Vec::from_iter(self.ledger.slices_of(gate));
+                grants.into_iter().for_each(|grant| self.note_charge(grant, now));
             }
             Event::GateStruckOff { gate } => {
                 let tracked = self.roster.entry(gate).or_default();

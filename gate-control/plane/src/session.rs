@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use gate_protocol::wire::{self, down, up};
 use gate_protocol::{Instant, MAX_HOLDS, VERSION};
+use ledger::{Digest, GateId, GrantId, Permission, Principal};
 use model::time::millis;
 use model::{limits, secret};
 
 use super::{Now, Output, Plane};
-use ledger::{Digest, GateId, GrantId, Permission, Principal};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SessionId(pub u64);
@@ -110,9 +110,7 @@ impl Plane {
         };
         self.send(id, down::Kind::Welcome(welcome));
         // A budget may have shrunk while the gate was away, so it settles before its first lease.
-        for grant in self.ledger.slices_of(gate).collect::<Vec<_>>() {
-            self.recall(gate, grant, wire::Recall::All);
-        }
+        self.recall_all_of(gate);
     }
 
     pub fn has_session(&self, id: SessionId) -> bool {
@@ -273,8 +271,8 @@ impl Plane {
             Some(up::Kind::Report(wire::Report { accounts, impacts })) => {
                 accounts
                     .into_iter()
-                    .try_for_each(|it| self.take_account(gate, it, names_models))?;
-                impacts.into_iter().for_each(|impact| self.take_impact(gate, impact));
+                    .try_for_each(|it| self.take_account(gate, it, names_models, now))?;
+                impacts.into_iter().try_for_each(|impact| self.take_impact(gate, impact))?;
             }
             Some(up::Kind::Goodbye(_)) => {
                 if let Some(tracked) = self.roster.get_mut(&gate).filter(|_| is_latest) {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use gate_protocol::Instant;
+use ledger::{GateId, Standing};
 
 use super::Plane;
-use ledger::{GateId, Standing};
 
 #[derive(Clone, Debug)]
 pub struct GateStatus {

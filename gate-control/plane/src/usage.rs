@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gate_protocol::Instant;
+use ledger::{Account, Command, GateId, Grant, GrantId, Ledger, Reading};
 use model::api::{Action, State};
 
 use super::lending::AccountKey;
 use super::{Now, Plane};
-use ledger::{Account, Command, GateId, Grant, GrantId, Ledger, Reading};
 
 /// Mere spending frees nothing, and gates repeat it on each new stream, so it is posted only this often.
 const USAGE_PERIOD: Duration = Duration::from_secs(5);
@@ -86,7 +86,7 @@ impl Plane {
     /// These commands build on usage or close accounts, so the store must have that first.
     pub(super) fn post_usage_before(&mut self, command: &Command, now: Now) {
         if let Command::Act {
-            action: Action::SetBudget | Action::Archive | Action::Erase,
+            action: Action::SetBudget | Action::Edit | Action::Archive | Action::Erase,
             name,
             ..
         } = command
@@ -130,7 +130,7 @@ impl Plane {
     }
 
     /// `reading` has the latest of every count, and `before` is what was known until now.
-    pub(super) fn take_reading(&mut self, before: Account, reading: Reading) {
+    pub(super) fn take_reading(&mut self, before: Account, reading: Reading, now: Now) {
         let Reading { gate, grant, account: after, .. } = reading;
         self.usage.readings.insert((grant, gate), reading);
         let moves_a_budget = after.returned != before.returned
@@ -141,14 +141,15 @@ impl Plane {
             self.usage.mark_urgent((gate, grant));
         }
         if !self.is_shared() {
-            self.apply_totals((gate, grant), after);
+            self.open_periods(now.wall);
+            self.apply_totals((gate, grant), after, now);
         }
     }
 
     /// Brings the ledger up to the readings that this step will post, so that loans can build on them.
-    pub(super) fn apply_urgent_readings(&mut self) {
+    pub(super) fn apply_urgent_readings(&mut self, now: Now) {
         for key in self.usage.schedule.urgent.clone() {
-            self.apply_totals(key, self.usage.account(&self.ledger, key));
+            self.apply_totals(key, self.usage.account(&self.ledger, key), now);
         }
     }
 
@@ -162,12 +163,10 @@ impl Plane {
         self.usage.schedule.urgent.extend(reached);
     }
 
-    fn apply_totals(&mut self, (gate, grant): AccountKey, after: Account) {
+    fn apply_totals(&mut self, (gate, grant): AccountKey, after: Account, now: Now) {
         let before = self.ledger.account(gate, grant);
         self.ledger.account_for(gate, grant, after);
-        if after.unmetered != before.unmetered {
-            self.recall_overdrafts(grant);
-        }
+        self.note_spending(grant, before, after, now);
     }
 
     /// A replay applies a step's readings before its entries. That gives the same state as long as
@@ -182,6 +181,7 @@ impl Plane {
                 let models = unposted.map(|it| it.models.clone()).unwrap_or_default();
                 let account = self.usage.account(&self.ledger, key);
                 let reading = Reading { gate, grant, account, models };
+                self.apply_totals(key, account, now);
                 self.ledger.apply_reading(&reading, now.wall);
                 self.readings.push(reading);
             }

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use gate_protocol::{Instant, wire};
+use gate_protocol::{Instant, MAX_CUT_REQUESTS, MAX_MODEL_BYTES, MAX_REQUEST_ID_BYTES, wire};
+use ledger::{Entry, GateId, GrantId, Ledger};
 use model::api::{GateOutcome, Outcome, State};
+use model::secret;
 
 use super::receipts::{ReceiptRecord, spent, tops};
 use super::roster::TrackedGate;
-use super::{Output, Plane, TICK, Written};
-use ledger::{Entry, GateId, GrantId, Ledger};
+use super::{Dismissal, Output, Plane, TICK, Written};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WaitId(u64);
@@ -23,7 +24,8 @@ pub(super) struct Wait {
     is_under_way: bool,
     gates: BTreeMap<GateId, GateOutcome>,
     pending: BTreeSet<GateId>,
-    impacts: BTreeMap<GateId, wire::Impact>,
+    /// How many requests each gate has cut, and how many of those are open.
+    impacts: BTreeMap<GateId, (u64, u64)>,
     /// Zero, unless this is a repeat: gates may have told the first attempt what they cut.
     cut_if_unreported: Option<u64>,
     /// Also unknown if requests that an earlier stop cut may still be open.
@@ -126,16 +128,32 @@ impl Plane {
         }
     }
 
-    pub(super) fn take_impact(&mut self, gate: GateId, impact: wire::Impact) {
+    pub(super) fn take_impact(
+        &mut self,
+        gate: GateId,
+        mut impact: wire::Impact,
+    ) -> Result<(), Dismissal> {
+        let fits = |it: &wire::CutRequest| {
+            it.model.len() <= MAX_MODEL_BYTES && it.request_id.len() <= MAX_REQUEST_ID_BYTES
+        };
+        if impact.requests.len() > MAX_CUT_REQUESTS || !impact.requests.iter().all(fits) {
+            return Err(Dismissal::Violation("it named too many requests, or too long a one"));
+        }
+        // Clients may choose both.
+        for text in impact.requests.iter_mut().flat_map(|it| [&mut it.model, &mut it.request_id]) {
+            *text = secret::redact(std::mem::take(text));
+        }
         if self.is_shared() {
-            self.roster.entry(gate).and_modify(|tracked| tracked.unsent_impacts.push(impact));
+            self.roster.entry(gate).and_modify(|it| it.unsent_impacts.push(impact.clone()));
         }
         self.note_impact(gate, impact);
+        Ok(())
     }
 
     pub(super) fn note_impact(&mut self, gate: GateId, impact: wire::Impact) {
         for wait in self.waits.values_mut().filter(|wait| wait.record.revision == impact.revision) {
-            wait.impacts.insert(gate, impact);
+            wait.record.name_requests(gate, &impact);
+            wait.impacts.insert(gate, (impact.cut, impact.open));
         }
         self.outputs.push_back(Output::Impact(gate, impact));
     }
@@ -202,7 +220,9 @@ impl Plane {
 impl Wait {
     fn record(&self) -> ReceiptRecord {
         let gates = self.gates.iter().map(|(id, outcome)| match self.impacts.get(id) {
-            Some(it) => GateOutcome { cut: Some(it.cut), open: Some(it.open), ..outcome.clone() },
+            Some(&(cut, open)) => {
+                GateOutcome { cut: Some(cut), open: Some(open), ..outcome.clone() }
+            }
             None => outcome.clone(),
         });
         self.record.clone().with_gates(gates.collect())

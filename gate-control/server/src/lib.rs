@@ -67,7 +67,7 @@ pub struct Options {
     pub etcd: Option<EtcdOptions>,
     /// How much of the audit trail SQLite keeps. On etcd, [`EtcdOptions`] says that.
     pub retention: Retention,
-    /// A URL that is told of pending approvals and of stops.
+    /// A URL that is told of pending approvals, stops and limits.
     pub webhook: Option<String>,
 }
 

@@ -4,15 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use driver::{Handle, View};
+use ledger::{Actor, Entry, EvictedGrant, EvictedKey, GrantId, Stage};
 use model::api::Receipt;
 use model::problem::Result;
-use ledger::{Actor, Entry, EvictedGrant, EvictedKey, GrantId, Stage};
 use store::{Reader, StoreError};
 
 use crate::workers::Workers;
 
 /// What one request to etcd can look up.
-const KEYS_PER_READ: usize = 100;
+pub(crate) const KEYS_PER_READ: usize = 100;
 
 #[derive(Clone, Debug)]
 pub struct Trail {
@@ -35,6 +35,11 @@ struct Named {
 impl Trail {
     pub fn new(reader: Arc<dyn Reader + Send + Sync>) -> Self {
         Self { reader, workers: Workers::default() }
+    }
+
+    /// For work that is too long to take a worker's turn.
+    pub(crate) fn reader(&self) -> Arc<dyn Reader + Send + Sync> {
+        Arc::clone(&self.reader)
     }
 
     pub(crate) async fn read<T: Send + 'static>(
@@ -91,7 +96,9 @@ impl Trail {
         if let Some(name) = receipt.actor.strip_prefix("grant:").and_then(|id| names.get(id)) {
             receipt.actor = format!("grant:{name}");
         }
-        for shown in &mut receipt.grants {
+        for shown in
+            receipt.grants.iter_mut().chain(receipt.requests.iter_mut().map(|it| &mut it.grant))
+        {
             names.get(shown).inspect(|name| shown.clone_from(name));
         }
         receipt.grants.sort();

@@ -13,6 +13,7 @@ use super::chaos::Chaos;
 use super::grants::GrantCommand;
 use super::policy::PolicyCommand;
 use super::serve::{Restore, Serve};
+use super::usage::Usage;
 
 const AFTER_HELP: &str = "\
 Environment:
@@ -56,7 +57,7 @@ pub(super) enum Command {
     Grant(GrantCommand),
     /// Stop a grant and all below it, for good
     Revoke(Target),
-    /// Hold a grant and all below it, until it is resumed
+    /// Hold a grant and all below it, a model or the fleet, until it is resumed
     Pause(Switch),
     /// End a pause
     Resume(Switch),
@@ -70,6 +71,8 @@ pub(super) enum Command {
     /// Say which actions need a person
     #[command(subcommand)]
     Policy(PolicyCommand),
+    /// Report who spent what, over a span of time
+    Usage(Usage),
     /// List the gates
     Gates,
     /// Read, export or verify the audit trail
@@ -160,6 +163,9 @@ pub(super) struct Switch {
     /// The fleet-wide switch, which leaves single pauses alone
     #[arg(long, group = "which", conflicts_with_all = ["name", "owner", "labels", "dry_run"])]
     pub all: bool,
+    /// Every request that runs this model, whatever its grant
+    #[arg(long, group = "which", conflicts_with_all = ["name", "owner", "labels", "dry_run", "all"])]
+    pub model: Option<String>,
 }
 
 #[derive(Subcommand)]

@@ -5,17 +5,29 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use client::import;
 use model::api::{Action, ActionRequest, GrantPage, GrantQuery, Import, NewGrant, State};
+use model::spending;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 
 use super::args::{Global, One, Target, Write, label};
+use super::limits::{self, Budget, Limits, budget};
 use super::outcome::{Failure, Report};
 use super::{render, stops};
 
 #[derive(Subcommand)]
 pub(super) enum GrantCommand {
     /// Create a grant, and print its key
-    Create(Create),
+    Create(Box<Create>),
+    /// Change a grant's limits. Those that are left out stay as they are
+    #[command(mut_group("limits", |group| group.required(true)))]
+    Edit {
+        #[command(flatten)]
+        one: One,
+        #[command(flatten)]
+        limits: Limits,
+    },
+    /// Check in with a grant's own key, so that it is not held as unattended
+    CheckIn,
     /// Show one grant
     Show { name: String },
     /// List grants
@@ -56,10 +68,11 @@ pub(super) enum GrantCommand {
         #[arg(long, value_name = "WHEN")]
         review: Option<String>,
     },
-    /// Add tokens to a budget
+    /// Add tokens to a budget: for this period only, if it has one
     TopUp {
         #[command(flatten)]
         one: One,
+        #[arg(value_parser = |text: &str| spending::tokens("a top-up", text))]
         tokens: u64,
     },
     /// Replace a budget
@@ -91,9 +104,6 @@ pub(super) enum GrantCommand {
     Erase(One),
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Budget(pub Option<u64>);
-
 #[derive(Args)]
 pub(super) struct Create {
     /// One segment, or a path whose parent exists
@@ -112,9 +122,6 @@ pub(super) struct Create {
     /// Repeatable
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
     pub labels: Vec<(String, String)>,
-    /// The most prompt and generated tokens, over it and all below it
-    #[arg(long, value_name = "TOKENS")]
-    pub budget: Option<u64>,
     /// When it ends: a duration from now (2h), a date or a timestamp
     #[arg(long, value_name = "WHEN")]
     pub expires: Option<String>,
@@ -126,6 +133,8 @@ pub(super) struct Create {
     pub key_sha256: Option<String>,
     #[command(flatten)]
     pub write: Write,
+    #[command(flatten)]
+    pub limits: Limits,
 }
 
 #[derive(Args)]
@@ -134,7 +143,7 @@ pub(super) struct List {
     pub owner: Option<String>,
     #[arg(long, value_name = "KEY=VALUE")]
     pub label: Option<String>,
-    /// Such as active, paused or revoked. Archived grants are listed only when asked for
+    /// Such as active, paused, throttled or exhausted. Archived grants are listed only when asked for
     #[arg(long, value_parser = state)]
     pub state: Option<State>,
     /// This grant and all below it
@@ -145,7 +154,7 @@ pub(super) struct List {
 pub(super) fn run(global: &Global, command: GrantCommand) -> Result<Report, Failure> {
     let plain = ActionRequest::default();
     let (action, one, request) = match command {
-        GrantCommand::Create(options) => return create(global, options),
+        GrantCommand::Create(options) => return create(global, *options),
         GrantCommand::Show { name } => {
             return global.report(&global.client()?.grant(&name)?, render::grant);
         }
@@ -156,6 +165,8 @@ pub(super) fn run(global: &Global, command: GrantCommand) -> Result<Report, Fail
         GrantCommand::Release { target, tree } => {
             return stops::target(global, Action::Release, target, tree);
         }
+        GrantCommand::CheckIn => return limits::check_in(global),
+        GrantCommand::Edit { one, limits } => (Action::Edit, one, limits.into()),
         GrantCommand::Rotate { one, keep_children, keep_permits } => {
             (Action::Rotate, one, ActionRequest { keep_children, keep_permits, ..plain })
         }
@@ -181,6 +192,7 @@ pub(super) fn run(global: &Global, command: GrantCommand) -> Result<Report, Fail
 }
 
 fn create(global: &Global, options: Create) -> Result<Report, Failure> {
+    let ActionRequest { budget, per, warn_at, rate, burst, check_in, .. } = options.limits.into();
     let grant = NewGrant {
         name: options.name,
         parent: options.parent,
@@ -188,7 +200,12 @@ fn create(global: &Global, options: Create) -> Result<Report, Failure> {
         purpose: options.purpose,
         models: options.models,
         labels: stops::labels(options.labels)?,
-        budget: options.budget,
+        budget,
+        per,
+        warn_at,
+        rate,
+        burst,
+        check_in,
         expires: options.expires,
         review: options.review,
         key_sha256: options.key_sha256,
@@ -210,13 +227,6 @@ fn import(global: &Global, file: &Path, dry_run: bool, write: Write) -> Result<R
     }
     let imported = global.writer(write)?.import(&import)?;
     Ok(global.report(&imported, render::imported)?.complete_if(imported.complete))
-}
-
-fn budget(text: &str) -> Result<Budget, &'static str> {
-    if text == "unlimited" {
-        return Ok(Budget(None));
-    }
-    Ok(Budget(Some(text.parse().map_err(|_| "write a whole number of tokens, or `unlimited`")?)))
 }
 
 fn state(text: &str) -> Result<State, serde::de::value::Error> {

@@ -13,12 +13,14 @@ mod doctor;
 mod etcd;
 mod explain;
 mod grants;
+mod limits;
 mod new_file;
 mod outcome;
 mod policy;
 pub mod render;
 mod serve;
 mod stops;
+mod usage;
 
 use std::io;
 use std::path::Path;
@@ -58,6 +60,7 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Explain { model } => explain::run(global, model),
         Command::Doctor => doctor::run(global),
         Command::Completions { shell } => Ok(completions(shell)),
+        Command::Usage(options) => usage::run(global, options),
         Command::Gates => gates(global),
         Command::Audit(audit) => audit::run(global, audit),
         Command::Backup { file } => backup(global, &file),
@@ -168,6 +171,9 @@ mod tests {
             "grant release team --tree",
             "grant release --owner ana --dry-run",
             "grant set-budget team unlimited",
+            "pause --model m --reason bad",
+            "grant edit team --rate 60k/min --burst 1k --budget none --check-in 30s",
+            "usage --since 7d --by label:team --csv",
             "audit verify --json",
         ] {
             assert!(parses(line), "{line}");
@@ -186,6 +192,10 @@ mod tests {
             "pause --all --dry-run",
             "pause --all team",
             "resume --all --label a=b",
+            "pause --model m --all",
+            "pause --model m team",
+            "revoke --model m",
+            "grant edit team",
             "complete team --dry-run",
             "grant release team --dry-run",
             "grant release --owner ana --tree",

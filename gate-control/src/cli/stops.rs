@@ -39,11 +39,12 @@ pub(super) fn target(
 
 /// `action` is `Pause` or `Resume`.
 pub(super) fn switch(global: &Global, action: Action, switch: Switch) -> Result<Report, Failure> {
-    if !switch.all {
+    if !switch.all && switch.model.is_none() {
         return target(global, action, switch.target, false);
     }
     let Change { reason, if_version, write } = switch.target.change;
-    let request = ActionRequest { reason, if_version, ..ActionRequest::default() };
+    let request =
+        ActionRequest { reason, if_version, model: switch.model, ..ActionRequest::default() };
     let client = global.writer(write)?;
     global.receipt(&match action {
         Action::Resume => client.resume_all(&request)?,

@@ -1,7 +1,7 @@
 //! Which store something is, and which of its histories.
 
-use serde::{Deserialize, Serialize};
 use ledger::Ledger;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoreIdentity {

@@ -9,8 +9,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use serde::{Deserialize, Serialize};
 use ledger::{Digest, Ledger};
+use serde::{Deserialize, Serialize};
 
 use super::{Head, Reader, Result, StoreError, StoreIdentity};
 use crate::Folder;

@@ -41,7 +41,7 @@ pub use self::sqlite::{ServedSqlite, Sqlite};
 pub use self::storage::{
     Appended, Found, Listener, PeerEvent, Position, Reader, SnapshotNeed, Storage,
 };
-pub use self::usage::UsageRow;
+pub use self::usage::{UsageRead, UsageRow, UsageVisitor};
 pub use self::verify::verify_page;
 
 pub const FORMAT: i64 = 2;

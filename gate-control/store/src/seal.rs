@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ledger::{ApprovalId, Change, Digest, Entry, Event, GrantId, Header, Row, Text};
 use model::secret;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
-use ledger::{ApprovalId, Change, Digest, Entry, Event, GrantId, Header, Row, Text};
 
 use super::StoreError;
 use crate::records::{AsRecord, Stored};

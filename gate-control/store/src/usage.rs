@@ -1,7 +1,9 @@
 //! Tokens by period, grant and model. Hours older than a week become UTC days, which are kept for good.
 
+use std::ops::Range;
+
 use jiff::Timestamp;
-use ledger::{GrantId, Tokens, UsageKey};
+use ledger::{GrantId, Ledger, Tokens, UsageKey};
 
 const DAY_HOURS: u8 = 24;
 const HOURLY_DAYS: i64 = 7;
@@ -17,6 +19,38 @@ pub struct UsageRow {
     /// Empty if the engine named none.
     pub model: String,
     pub tokens: Tokens,
+}
+
+/// Is shown each count of a span, by grant and model, in no order. A pair may come many times.
+pub type UsageVisitor<'a> = &'a mut dyn FnMut(GrantId, &str, Tokens);
+
+/// What is left once a span's counts have been visited.
+#[derive(Debug)]
+pub struct UsageRead {
+    /// As of the same instant.
+    pub ledger: Ledger,
+    /// The hours that were visited. They begin later than was asked if earlier ones were dropped.
+    pub hours: Range<i64>,
+}
+
+impl UsageRead {
+    /// The whole hours or days that cover a span.
+    pub fn hours_covering(since: Timestamp, until: Timestamp, now: Timestamp) -> Range<i64> {
+        let last = until.checked_sub(jiff::SignedDuration::from_nanos(1)).unwrap_or(until);
+        let (first, last) = (UsageKey::hour_of(since), UsageKey::hour_of(last));
+        let is_daily = |hour| hour < UsageRow::first_hour_kept(now);
+        let start = if is_daily(first) { start_of_day(first) } else { first };
+        start..if is_daily(last) { start_of_day(last) + i64::from(DAY_HOURS) } else { last + 1 }
+    }
+
+    /// Also visits what the ledger's replay has counted, which no snapshot has yet.
+    pub fn finish(mut ledger: Ledger, hours: Range<i64>, visit: UsageVisitor<'_>) -> Self {
+        let replayed = ledger.take_derived().usage.into_iter();
+        for (key, tokens) in replayed.filter(|(key, _)| hours.contains(&key.hour)) {
+            visit(key.grant, &key.model, tokens);
+        }
+        Self { ledger, hours }
+    }
 }
 
 impl UsageRow {

@@ -60,6 +60,8 @@ fn routes() -> Vec<Route> {
         get("receipts/RECEIPT", READERS),
         get("audit", READERS),
         get("audit/verify", READERS),
+        get("usage?since=1h", READERS),
+        post("check-in", Value::Null, AGENT),
         get("tokens", ADMIN),
         get("backup", ADMIN),
         post("grants", json!({ "name": "new-@", "parent": "team" }), WRITERS_AND_AGENT),
@@ -99,6 +101,7 @@ fn routes() -> Vec<Route> {
             Action::Extend => (json!({ "expires": "2h" }), WRITERS),
             Action::Renew => (json!({ "review": "7d" }), WRITERS),
             Action::TopUp | Action::SetBudget => (json!({ "tokens": 5 }), WRITERS),
+            Action::Edit => (json!({ "rate": "60k/min" }), WRITERS),
             Action::Transfer => (json!({ "owner": "grace" }), WRITERS),
             Action::Pause | Action::Resume | Action::Rotate | Action::Release | Action::Archive => {
                 (Value::Null, WRITERS)

@@ -18,12 +18,17 @@ pub const MAX_HOLDS: usize = 256;
 /// The most models that one account names, and the longest name. The rest counts as unnamed.
 pub const MAX_ACCOUNT_MODELS: usize = 32;
 pub const MAX_MODEL_BYTES: usize = 256;
+/// The most models that are paused at a time.
+pub const MAX_PAUSED_MODELS: usize = 32;
+/// The most requests that a gate names for one stop, and the longest id that it names one by.
+pub const MAX_CUT_REQUESTS: usize = 32;
+pub const MAX_REQUEST_ID_BYTES: usize = 128;
 /// The longest lease that a gate accepts.
 pub const MAX_LEASE: std::time::Duration = std::time::Duration::from_secs(60);
 /// The largest budget, and the most that one gate holds of it: exact in any JSON reader.
 pub const MAX_TOKENS: u64 = (1 << 53) - 1;
 
-/// The bits of [`wire::Grant::restrictions`], the most severe first.
+/// The bits of [`wire::Grant::restrictions`].
 pub mod restriction {
     pub const REVOKED: u32 = 1;
     pub const COMPLETED: u32 = 1 << 1;
@@ -32,6 +37,10 @@ pub mod restriction {
     pub const PAUSED: u32 = 1 << 4;
     pub const REVIEW_DUE: u32 = 1 << 5;
     pub const AWAITING_APPROVAL: u32 = 1 << 6;
+    /// Never sent, since a gate of the first release would refuse it: see [`wire::Grant::unattended`].
+    ///
+    /// [`wire::Grant::unattended`]: crate::wire::Grant::unattended
+    pub const UNATTENDED: u32 = 1 << 7;
 }
 
 /// The messages of `haltgate.proto`.

@@ -14,7 +14,7 @@ use super::decode::Slice;
 use super::forecast::Forecast;
 use super::usage::Usage;
 use crate::error::LinkError;
-use crate::permit_state::{NewPermit, PermitState};
+use crate::permit_state::PermitState;
 use crate::token_path::Cell;
 use crate::verdict::Reason;
 
@@ -49,6 +49,8 @@ pub(super) struct Account {
     unmetered: u64,
     /// The control plane wants the whole slice back, and has yet to get it.
     recalled: bool,
+    /// The first waiter waits for a rate.
+    is_throttled: bool,
     used_at: Instant,
     slice_size: u64,
     /// When the last loan came, and what had been spent by then.
@@ -87,6 +89,7 @@ impl Account {
             returned: 0,
             unmetered: 0,
             recalled: false,
+            is_throttled: false,
             used_at: now,
             slice_size: FIRST_SLICE,
             last_loan: None,
@@ -96,8 +99,8 @@ impl Account {
         }
     }
 
-    pub(super) fn add_permit(&mut self, NewPermit { permit, model }: NewPermit, now: Instant) {
-        self.usage.add_permit(Arc::clone(&permit), model);
+    pub(super) fn add_permit(&mut self, permit: Arc<PermitState>, now: Instant) {
+        self.usage.add_permit(Arc::clone(&permit));
         if self.open_permits.is_empty() {
             self.forecast.note_call(now.since(std::mem::replace(&mut self.used_at, now)));
         }
@@ -116,9 +119,9 @@ impl Account {
     }
 
     /// Counts what a permit spent on `cell`, which has ended and is not this account's.
-    pub(super) fn add_superseded_permit(&mut self, cell: &Cell, new: NewPermit) {
+    pub(super) fn add_superseded_permit(&mut self, cell: &Cell, permit: Arc<PermitState>) {
         self.unmetered = self.unmetered.saturating_add(cell.balance.reset(true).1);
-        self.usage.add_permit(new.permit, new.model);
+        self.usage.add_permit(permit);
     }
 
     /// A revived grant has a new cell, and the permits on its old one have ended.
@@ -204,6 +207,7 @@ impl Account {
             self.return_all(metered);
         }
         self.recalled |= slice.recall == Recall::Idle;
+        self.is_throttled |= slice.throttled;
         if slice.recall != Recall::None {
             self.forecast.cancel();
         }
@@ -212,7 +216,7 @@ impl Account {
         if let Some(available) = slice.available {
             for OpenPermit { permit, .. } in &self.open_permits {
                 if permit.refill.is_unmet() && permit.refill.wanted() > available {
-                    permit.exhaust();
+                    permit.exhaust(slice.resets_at);
                     answered = true;
                 }
             }
@@ -255,13 +259,16 @@ impl Account {
             let wanted = refill.wanted();
             if need == 0 && wanted <= pool {
                 pool -= wanted;
+                refill.set_throttled(false);
                 refill.reserve(wanted);
                 (open.reserved_at, answered) = (now, true);
             } else {
                 need = if need == 0 { wanted } else { need };
                 queued = queued.saturating_add(wanted);
+                answered |= refill.set_throttled(self.is_throttled);
             }
         }
+        self.is_throttled &= need > 0;
         // Keeping part of what a waiter needs could deadlock with another gate doing the same.
         if need > 0 || self.recalled || idle {
             self.returned += pool;

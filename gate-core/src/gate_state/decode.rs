@@ -1,7 +1,7 @@
 //! Turns an update's protobuf into types that cannot hold what the gate does not understand.
 
-use gate_protocol::KeyDigest;
 use gate_protocol::wire::{self, Recall};
+use gate_protocol::{KeyDigest, MAX_PAUSED_MODELS};
 
 use crate::error::LinkError;
 use crate::token_path::Restrictions;
@@ -20,6 +20,7 @@ pub(super) struct UpdateEnd {
     pub(super) fleet_stopped_at: u64,
     pub(super) slices: Vec<Slice>,
     pub(super) settled: Vec<u64>,
+    pub(super) paused_models: Vec<wire::PausedModel>,
 }
 
 /// A grant's latest state.
@@ -42,6 +43,8 @@ pub(super) struct Slice {
     pub(super) lent: u64,
     pub(super) recall: Recall,
     pub(super) available: Option<u64>,
+    pub(super) resets_at: u64,
+    pub(super) throttled: bool,
 }
 
 impl TryFrom<wire::Update> for UpdatePart {
@@ -57,7 +60,11 @@ impl TryFrom<wire::Update> for UpdatePart {
             fleet_stopped_at,
             slices,
             settled,
+            paused_models,
         } = update;
+        if paused_models.len() > MAX_PAUSED_MODELS {
+            return Err(LinkError::Protocol("too many paused models"));
+        }
         let records = grants.into_iter().map(GrantRecord::try_from).collect::<Result<_, _>>()?;
         let slices = slices.into_iter().map(Slice::try_from).collect::<Result<_, _>>()?;
         let end = to.map(|position| UpdateEnd {
@@ -66,6 +73,7 @@ impl TryFrom<wire::Update> for UpdatePart {
             fleet_stopped_at,
             slices,
             settled,
+            paused_models,
         });
         Ok(Self { from, sequence, records, end })
     }
@@ -81,6 +89,9 @@ impl TryFrom<wire::Grant> for GrantRecord {
         };
         let mut restrictions = Restrictions::from_bits(grant.restrictions)
             .ok_or(LinkError::Protocol("an unknown restriction"))?;
+        if grant.unattended {
+            restrictions = restrictions.without(Restrictions::PAUSED) | Restrictions::UNATTENDED;
+        }
         // Archiving ends permits, so it must come before any loosening in the same update.
         if key.is_none() && !restrictions.intersects(Restrictions::PERMANENT) {
             restrictions = restrictions | Restrictions::REVOKED;
@@ -103,8 +114,8 @@ impl TryFrom<wire::Slice> for Slice {
     type Error = LinkError;
 
     fn try_from(slice: wire::Slice) -> Result<Self, LinkError> {
-        let wire::Slice { grant, lent, recall, available } = slice;
+        let wire::Slice { grant, lent, recall, available, resets_at, throttled } = slice;
         let recall = recall.try_into().map_err(|_| LinkError::Protocol("an unknown recall"))?;
-        Ok(Self { grant, lent, recall, available })
+        Ok(Self { grant, lent, recall, available, resets_at, throttled })
     }
 }

@@ -59,7 +59,9 @@ pub(super) enum Base {
 #[derive(Default)]
 pub(super) struct Stops {
     pub(super) grants: BTreeMap<u64, Stop>,
-    pub(super) fleet: bool,
+    /// The revision that paused the fleet.
+    pub(super) fleet: Option<u64>,
+    pub(super) models: Vec<wire::PausedModel>,
 }
 
 pub(super) struct Stop {
@@ -71,7 +73,7 @@ pub(super) struct Stop {
 
 impl Stops {
     pub(super) fn is_empty(&self) -> bool {
-        self.grants.is_empty() && !self.fleet
+        self.grants.is_empty() && self.fleet.is_none() && self.models.is_empty()
     }
 }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gate_protocol::wire;
+use gate_protocol::{MAX_CUT_REQUESTS, wire};
 
+use super::usage::reported_model;
 use crate::permit_state::PermitState;
 
 /// Older stops keep the last count of open requests that was reported.
@@ -18,7 +19,9 @@ pub(super) struct Impacts(BTreeMap<u64, Impact>);
 struct Impact {
     cut: u64,
     open: Vec<Arc<PermitState>>,
-    reported: Option<wire::Impact>,
+    requests: Vec<wire::CutRequest>,
+    /// The counts of those cut, and of those open.
+    reported: Option<(u64, u64)>,
 }
 
 impl Impacts {
@@ -26,6 +29,13 @@ impl Impacts {
         let impact = self.0.entry(revision).or_default();
         impact.cut += 1;
         impact.open.push(Arc::clone(permit));
+        if impact.requests.len() < MAX_CUT_REQUESTS {
+            impact.requests.push(wire::CutRequest {
+                grant: permit.ticket.grant,
+                model: reported_model(permit).to_owned(),
+                request_id: permit.request_id.get().cloned().unwrap_or_default(),
+            });
+        }
         if self.0.len() > TRACKED_STOPS {
             self.0.pop_first();
         }
@@ -36,9 +46,13 @@ impl Impacts {
         let changed = self.0.iter_mut().filter_map(|(&revision, impact)| {
             impact.open.retain(|permit| !permit.is_closed());
             impact.open.shrink_to(2 * impact.open.len());
-            let current =
-                wire::Impact { revision, cut: impact.cut, open: impact.open.len() as u64 };
-            (impact.reported.replace(current) != Some(current)).then_some(current)
+            let (cut, open) = (impact.cut, impact.open.len() as u64);
+            let before = impact.reported.replace((cut, open));
+            (before != Some((cut, open))).then(|| {
+                let has_more = before.is_none_or(|(known, _)| known != cut);
+                let requests = if has_more { impact.requests.clone() } else { Vec::new() };
+                wire::Impact { revision, cut, open, requests }
+            })
         });
         changed.collect()
     }

@@ -1,11 +1,12 @@
 //! The gate's half of the protocol: messages and time in, messages out, and no I/O.
 //!
 //! This file has the state and its timers. `stream` takes each message, and hands it to `updates`,
-//! `renewal`, `holds` or `deadlines`. `permits` keeps the accounts, in the order that `agenda` gives,
-//! and `failover` chooses the replica to dial.
+//! `renewal`, `holds`, `deadlines` or `check_ins`. `permits` keeps the accounts, in the order that
+//! `agenda` gives, and `failover` chooses the replica to dial.
 
 mod account;
 mod agenda;
+mod check_ins;
 mod deadlines;
 mod decode;
 mod failover;
@@ -28,6 +29,7 @@ use std::time::Duration;
 use gate_protocol::Instant;
 use gate_protocol::wire::{self, up};
 
+use self::check_ins::MissedCheckIns;
 use self::deadlines::Deadlines;
 use self::failover::Failover;
 pub(crate) use self::failover::Redial;
@@ -61,6 +63,7 @@ pub struct GateState {
     permits: Permits,
     holds: Holds,
     deadlines: Deadlines,
+    missed_check_ins: MissedCheckIns,
     outbox: VecDeque<up::Kind>,
 }
 
@@ -78,6 +81,7 @@ impl GateState {
             permits: Permits::new(Arc::clone(&shared)),
             holds: Holds::default(),
             deadlines: Deadlines::default(),
+            missed_check_ins: MissedCheckIns::default(),
             shared,
             name: name.to_owned(),
             identity: Identity::new(secret),

@@ -11,19 +11,21 @@ use super::decode::Slice;
 use super::grants::{KnownGrant, PendingGrant, Stops};
 use super::impacts::Impacts;
 use crate::error::LinkError;
-use crate::permit_state::NewPermit;
+use crate::permit_state::PermitState;
 use crate::shared::Shared;
 use crate::token_path::Cell;
 
 /// The control plane's limits on one report, less room for the message around it.
 const ACCOUNTS_PER_REPORT: usize = 4096;
 const BYTES_PER_REPORT: usize = 511 << 10;
+/// That many fit, each with all its requests at their longest.
+const IMPACTS_PER_REPORT: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Permits {
     shared: Arc<Shared>,
     /// Attached with tickets from ahead of this gate.
-    unbound: Vec<NewPermit>,
+    unbound: Vec<Arc<PermitState>>,
     /// Counts are cumulative, so an account is kept until the gate forgets its grant.
     accounts: BTreeMap<u64, Account>,
     agenda: Agenda,
@@ -117,9 +119,9 @@ impl Permits {
     }
 
     /// Notes which open permits each of these stops has cut, and has their accounts report in full.
-    pub(super) fn count_cuts(&mut self, stops: &Stops, fleet_revision: u64, now: Instant) {
+    pub(super) fn count_cuts(&mut self, stops: &Stops, now: Instant) {
         self.collect_new_permits(now);
-        let reached = if stops.fleet {
+        let reached = if stops.fleet.is_some() || !stops.models.is_empty() {
             BTreeSet::from_iter(self.agenda.all_active())
         } else {
             let under = stops.grants.iter().flat_map(|(&top, stop)| {
@@ -135,16 +137,20 @@ impl Permits {
                 })
                 .collect();
             let revisions = reaching.iter().map(|stop| stop.revision);
-            let revisions: BTreeSet<_> =
-                revisions.chain(stops.fleet.then_some(fleet_revision)).collect();
+            let revisions = BTreeSet::from_iter(revisions.chain(stops.fleet));
             let running = account.open_permits.iter_mut();
             for open in running.filter(|it| !it.ended && !it.permit.ended_without_stop()) {
                 open.ended = reaching.iter().any(|stop| stop.is_final);
-                let new = Vec::from_iter(revisions.iter().filter(|at| open.note_cut(**at)));
+                let runs =
+                    |model: &str| open.permit.model_names().any(|it| it.is_empty() || it == model);
+                let of_models =
+                    stops.models.iter().filter(|it| runs(&it.model)).map(|it| it.stopped_at);
+                let mut new = Vec::from_iter(revisions.iter().copied().chain(of_models));
+                new.retain(|at| open.note_cut(*at));
                 if !new.is_empty() {
                     self.shared.counters.count_cut();
                 }
-                new.into_iter().for_each(|&at| self.impacts.count_cut(at, &open.permit));
+                new.into_iter().for_each(|at| self.impacts.count_cut(at, &open.permit));
             }
         }
         self.request_usage(reached);
@@ -163,8 +169,9 @@ impl Permits {
         }
         let mut reports = pack(totals);
         if std::mem::take(&mut self.are_impacts_due) {
-            let impacts = Some(self.impacts.report()).filter(|impacts| !impacts.is_empty());
-            reports.extend(impacts.map(|impacts| wire::Report { accounts: Vec::new(), impacts }));
+            let report =
+                |impacts: &[_]| wire::Report { accounts: Vec::new(), impacts: impacts.to_vec() };
+            reports.extend(self.impacts.report().chunks(IMPACTS_PER_REPORT).map(report));
         }
         reports
     }
@@ -213,16 +220,15 @@ impl Permits {
         let shared = Arc::clone(&self.shared);
         let queued = std::iter::from_fn(|| shared.new_permits.pop()).take(shared.new_permits.len());
         let mut bound = false;
-        for new in unbound.into_iter().chain(queued) {
-            let NewPermit { permit, model } = &new;
+        for permit in unbound.into_iter().chain(queued) {
             if permit.binding.get().is_none()
-                && let Some(binding) = shared.resolve(&permit.ticket, model.as_deref())
+                && let Some(binding) = shared.resolve(&permit.ticket, permit.model())
             {
                 bound |= permit.binding.set(binding).is_ok();
             }
             match permit.binding.get() {
-                Some(Ok(cell)) => self.file_permit(&Arc::clone(cell), new, now),
-                None if !permit.is_closed() => self.unbound.push(new),
+                Some(Ok(cell)) => self.file_permit(&Arc::clone(cell), permit, now),
+                None if !permit.is_closed() => self.unbound.push(permit),
                 _ => {}
             }
         }
@@ -231,7 +237,7 @@ impl Permits {
         }
     }
 
-    fn file_permit(&mut self, cell: &Arc<Cell>, new: NewPermit, now: Instant) {
+    fn file_permit(&mut self, cell: &Arc<Cell>, new: Arc<PermitState>, now: Instant) {
         if cell.is_ended() {
             match self.accounts.get_mut(&cell.id) {
                 Some(account) if !Arc::ptr_eq(&account.cell, cell) => {

@@ -142,6 +142,7 @@ impl GateState {
         let answer = self.renewal.verify(&mut stream.heartbeats, applied, &lease, now)?;
         // What restricts is obeyed first, and even if the lease is not taken.
         self.deadlines.advance(&self.shared, lease.wall_ns);
+        self.missed_check_ins.hold(&self.shared, &lease.overdue);
         let mut has_room = true;
         for hold in lease.holds {
             has_room &= self.holds.begin(&self.shared, hold);
@@ -152,6 +153,7 @@ impl GateState {
             self.note_progress(now);
         }
         self.deadlines.rewind(&self.shared, lease.wall_ns);
+        self.missed_check_ins.retain(&self.shared, &lease.overdue);
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use super::grants::{Base, PendingGrant};
 use super::stream::Stream;
 use super::{GateState, grants};
 use crate::error::LinkError;
+use crate::shared::Shared;
 
 impl GateState {
     pub(super) fn apply_update(
@@ -35,14 +36,22 @@ impl GateState {
         let look_up = |record| PendingGrant::look_up(&self.shared, record);
         let records = Vec::from_iter(part.records.into_iter().map(look_up));
         let mut stops = grants::restrict(&self.shared, &mut self.deadlines, &records);
-        if part.end.as_ref().is_some_and(|end| end.fleet_paused) {
-            stops.fleet = !self.shared.atomics.fleet_paused();
-            self.shared.atomics.set_fleet_paused(true);
+        if let Some(end) = &part.end {
+            let Shared { atomics, paused_models, .. } = &*self.shared;
+            if end.fleet_paused && !atomics.fleet_paused() {
+                atomics.set_fleet_paused(true);
+                stops.fleet = Some(end.fleet_stopped_at);
+            }
+            for paused in end.paused_models.iter().filter(|it| !paused_models.has(&it.model)) {
+                if !paused_models.pause(atomics, &paused.model) {
+                    return Err(LinkError::Protocol("too many paused models"));
+                }
+                stops.models.push(paused.clone());
+            }
         }
         if !stops.is_empty() {
             self.shared.wake_waiters();
-            let fleet_stopped_at = part.end.as_ref().map_or(0, |end| end.fleet_stopped_at);
-            self.permits.count_cuts(&stops, fleet_stopped_at, now);
+            self.permits.count_cuts(&stops, now);
         }
         stream.records.extend(records);
 
@@ -85,6 +94,8 @@ impl GateState {
         self.permits.apply_slices(&end.slices, now)?;
         let edits = grants::apply(&self.shared, &mut self.deadlines, records, base)?;
         self.shared.atomics.set_fleet_paused(end.fleet_paused);
+        let still_paused = end.paused_models.iter().map(|it| it.model.as_str());
+        let model_resumed = self.shared.paused_models.retain(&self.shared.atomics, still_paused);
         edits.publish(&self.shared, &end.position);
         self.position = Some(end.position);
         if from_scratch {
@@ -92,7 +103,7 @@ impl GateState {
         }
         let hold_ended = self.holds.settle(&self.shared, &end.settled);
         self.permits.maintain(now);
-        if changed || hold_ended {
+        if changed || hold_ended || model_resumed {
             self.shared.wake_waiters();
         }
         Ok(())

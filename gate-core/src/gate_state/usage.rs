@@ -19,19 +19,17 @@ pub(super) struct Usage {
 #[derive(Debug)]
 struct CountedPermit {
     permit: Arc<PermitState>,
-    model: String,
     gathered: [u64; 2],
 }
 
 impl Usage {
-    pub(super) fn add_permit(&mut self, permit: Arc<PermitState>, model: Option<String>) {
-        let model = model.filter(|model| model.len() <= MAX_MODEL_BYTES).unwrap_or_default();
-        self.permits.push(CountedPermit { permit, model, gathered: [0; 2] });
+    pub(super) fn add_permit(&mut self, permit: Arc<PermitState>) {
+        self.permits.push(CountedPermit { permit, gathered: [0; 2] });
     }
 
     /// Adds what the permits have been charged since the last call.
     pub(super) fn gather(&mut self) {
-        self.permits.retain_mut(|CountedPermit { permit, model, gathered }| {
+        self.permits.retain_mut(|CountedPermit { permit, gathered }| {
             // Read first, so that the count of a dropped permit is its last.
             let is_dropped = permit.is_dropped();
             let charged = permit.charged();
@@ -42,7 +40,7 @@ impl Usage {
                 fresh - skipped
             });
             if prompt > 0 || output > 0 {
-                let row = row_of(&mut self.models, model);
+                let row = row_of(&mut self.models, reported_model(permit));
                 row.prompt = row.prompt.saturating_add(prompt);
                 row.output = row.output.saturating_add(output);
                 self.has_news = true;
@@ -76,6 +74,11 @@ impl Usage {
         self.has_news = false;
         self.models.clone()
     }
+}
+
+/// Empty if it has none, or one that is too long to send.
+pub(super) fn reported_model(permit: &PermitState) -> &str {
+    permit.model().filter(|model| model.len() <= MAX_MODEL_BYTES).unwrap_or_default()
 }
 
 /// One row is kept for the unnamed model, which also takes those that find no room.

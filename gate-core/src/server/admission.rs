@@ -1,15 +1,16 @@
 //! A request's key, and the step from a known key to a permit for one model.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
 
 use super::Upgrade;
-use crate::{Denied, Gate, Permit, Reason};
+use super::waiting::{Place, Waiters};
+use crate::{Denied, Gate, Permit, Reason, Verdict};
 
 /// What a handler finds in the request's extensions: a key that is good for some model.
 ///
@@ -21,9 +22,10 @@ use crate::{Denied, Gate, Permit, Reason};
 pub struct Admission(Arc<Inner>);
 
 struct Inner {
-    gate: Gate,
-    key: Box<[u8]>,
     permit: Arc<Permit>,
+    waiters: Waiters,
+    /// Taken if it was held when its model was named.
+    place: OnceLock<Place>,
     /// Every access to the flags is Relaxed: whatever carries the handler's response to the layer
     /// orders the two, and a stale reading refuses.
     claimed: AtomicBool,
@@ -34,10 +36,18 @@ struct Inner {
 
 impl Admission {
     /// The request's permit, provided that its grant covers `model`. Name the model that will
-    /// really run, after any alias or default has been resolved.
+    /// really run, after any alias or default has been resolved. The permit holds while that model
+    /// is paused, so [`pay`](Permit::pay) before running it.
     pub fn permit(&self, model: &str) -> Result<Arc<Permit>, Denied> {
-        // This second permit is dropped at once, so that receipts count the request once.
-        self.0.gate.admit(&self.0.key, model)?;
+        let permit = &self.0.permit;
+        let covered = permit.set_model(model);
+        match permit.check() {
+            Verdict::Deny(reason) => return Err(reason.into()),
+            Verdict::Hold(reason) if covered.is_ok() && self.0.place.get().is_none() => {
+                _ = self.0.place.set(self.0.waiters.join(permit, reason)?);
+            }
+            _ => covered?,
+        }
         Ok(self.claim())
     }
 
@@ -54,16 +64,22 @@ impl Admission {
         Upgrade::new(self.clone(), Arc::clone(&self.0.upgrades))
     }
 
-    pub(super) fn new(gate: &Gate, headers: &HeaderMap) -> Result<Self, Denied> {
+    pub(super) fn new(gate: &Gate, waiters: &Waiters, headers: &HeaderMap) -> Result<Self, Denied> {
         let key = only_key(headers).ok_or(Reason::UnknownKey)?;
         Ok(Self(Arc::new(Inner {
-            gate: gate.clone(),
-            key: key.into(),
-            permit: Arc::new(gate.admit_ignoring_scope(key)?),
+            permit: Arc::new(gate.admit_or_hold(key)?),
+            waiters: waiters.clone(),
+            place: OnceLock::new(),
             claimed: AtomicBool::new(false),
             runs_no_model: AtomicBool::new(false),
             upgrades: Arc::default(),
         })))
+    }
+
+    /// Its place among those that wait, if it is held.
+    pub(super) fn join_if_held(&self) -> Result<Option<Place>, Denied> {
+        let Inner { permit, waiters, .. } = &*self.0;
+        permit.check().reason().map(|reason| waiters.join(permit, reason)).transpose()
     }
 
     pub(super) fn unclaimed_permit(&self) -> &Arc<Permit> {

@@ -11,26 +11,29 @@ use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
 use tower::{Layer, Service};
 
-use super::Admission;
 use super::response::{self, BoxError, GatedBody};
+use super::waiting::{Place, Waiters};
+use super::{Admission, keep_alive};
 use crate::{Denied, Gate};
 
 /// Admits requests by `Authorization: Bearer` or `x-api-key`, and gives each handler an
 /// [`Admission`] in the request's extensions.
 ///
-/// It holds the response during a pause or an outage, and drops the handler or the body at a stop.
+/// A request for a held grant waits before its handler is polled. The layer holds the response
+/// during a pause or an outage, and drops the handler or the body at a stop.
 /// An event stream then ends with an `error` event, and any other body is broken off. Add it to the
 /// outermost router after the last route, so that it covers them all and sees whole paths.
 #[derive(Clone, Debug)]
 pub struct GateLayer {
     gate: Gate,
     open_paths: Arc<Vec<String>>,
+    waiters: Waiters,
 }
 
 impl GateLayer {
     /// Closes every route.
     pub fn new(gate: Gate) -> Self {
-        Self { gate, open_paths: Arc::default() }
+        Self { gate, open_paths: Arc::default(), waiters: Waiters::default() }
     }
 
     /// Lets requests for exactly this path through, with no key and no checks.
@@ -71,18 +74,25 @@ where
     }
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
-        let GateLayer { gate, open_paths } = &self.layer;
+        let GateLayer { gate, open_paths, waiters } = &self.layer;
         if open_paths.iter().any(|path| path == request.uri().path()) {
             return self.inner.call(request).map_ok(response::boxed).boxed();
         }
-        match Admission::new(gate, request.headers()) {
-            Ok(admission) => {
-                request.extensions_mut().insert(admission.clone());
-                let is_connect = request.method() == Method::CONNECT;
-                let handler = self.inner.call(request).map_ok(response::boxed);
-                supervise(admission, is_connect, handler).boxed()
-            }
-            Err(denied) => ready(Ok(response::refusal(denied))).boxed(),
+        let admitted = Admission::new(gate, waiters, request.headers())
+            .and_then(|admission| Ok((admission.join_if_held()?, admission)));
+        let (place, admission) = match admitted {
+            Ok(admitted) => admitted,
+            Err(denied) => return ready(Ok(response::refusal(denied))).boxed(),
+        };
+        request.extensions_mut().insert(admission.clone());
+        let is_connect = request.method() == Method::CONNECT;
+        let kept_alive = keep_alive::is_wanted(request.headers())
+            .then(|| Arc::clone(admission.unclaimed_permit()));
+        let handler = self.inner.call(request).map_ok(response::boxed);
+        let answer = supervise(admission, place, is_connect, handler).boxed();
+        match kept_alive {
+            Some(permit) => keep_alive::until_answered(permit, answer).boxed(),
+            None => answer,
         }
     }
 }
@@ -90,9 +100,15 @@ where
 /// Runs the handler until it answers or the request ends.
 async fn supervise<E>(
     admission: Admission,
+    place: Option<Place>,
     is_connect: bool,
     handler: impl Future<Output = Result<Response<GatedBody>, E>>,
 ) -> Result<Response<GatedBody>, E> {
+    if let Some(place) = place
+        && let Err(denied) = place.wait().await
+    {
+        return Ok(response::refusal(denied));
+    }
     let response = tokio::select! {
         biased;
         denied = admission.unclaimed_permit().ended() => return Ok(response::refusal(denied)),

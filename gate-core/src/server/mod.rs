@@ -23,11 +23,13 @@
 //! ```
 
 mod admission;
+mod keep_alive;
 mod layer;
 mod payment;
 mod response;
 mod socket;
 mod stream;
+mod waiting;
 
 pub use admission::Admission;
 pub use layer::{GateLayer, GateService};

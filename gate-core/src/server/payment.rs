@@ -30,7 +30,7 @@ impl Permit {
         loop {
             match (self.stopped().await, self.grace_remaining()) {
                 (verdict @ Verdict::Deny(reason), _) if self.must_end(verdict) => {
-                    return reason.into();
+                    return self.denied(reason);
                 }
                 // Whichever comes first, look again.
                 (_, Some(grace)) => _ = timeout(grace, self.ready()).await,

@@ -1,17 +1,18 @@
 //! Refusals, and response bodies that a stop cuts short without letting them look complete.
 
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body::{Body, Frame};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 
 use super::Gated;
+use super::keep_alive::Silence;
 use crate::{Denied, Permit};
 
 pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -28,6 +29,7 @@ impl Denied {
         for (name, value) in self.http_headers().chain([("content-type", "application/json")]) {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
+        response.headers_mut().extend(self.retry_after().map(|it| (RETRY_AFTER, it.into())));
         response
     }
 
@@ -58,13 +60,21 @@ pub(super) fn gated(
 ) -> Response<GatedBody> {
     let (head, body) = response.into_parts();
     let has_events = is_plain_event_stream(&head.headers);
+    let is_kept_alive = has_events && !head.headers.contains_key(CONTENT_LENGTH);
     let mut between_events = true;
+    let mut silence = Silence::default();
     let mut running = Some(Gated::new(permit, BodyStream::new(body)));
     let frames = stream::poll_fn(move |context| {
         let Some(frames) = &mut running else { return Poll::Ready(None) };
         let takes_event = has_events && between_events;
         let is_filler = |data: &Bytes| data.is_empty() || (takes_event && is_keep_alive(data));
-        let next = match ready!(frames.poll_next_unpin(context)) {
+        let Poll::Ready(next) = frames.poll_next_unpin(context) else {
+            let keep_alive =
+                if is_kept_alive && between_events { silence.poll(context) } else { Poll::Pending };
+            return keep_alive.map(|frame| Some(Ok(frame)));
+        };
+        silence.end();
+        let next = match next {
             Some(Ok(Ok(frame))) if !frame.data_ref().is_some_and(is_filler) => {
                 Some(require_charge().map(|()| Ok(frame)))
             }
@@ -97,7 +107,7 @@ fn is_keep_alive(data: &[u8]) -> bool {
     lines.all(|line| matches!(line, [] | [b':', ..])) && ends_event(data)
 }
 
-fn is_plain_event_stream(headers: &HeaderMap) -> bool {
+pub(super) fn is_plain_event_stream(headers: &HeaderMap) -> bool {
     let is_events = |kind: &HeaderValue| kind.as_bytes().starts_with(b"text/event-stream");
     headers.get(CONTENT_TYPE).is_some_and(is_events) && !headers.contains_key(CONTENT_ENCODING)
 }

@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::sync::AtomicU64;
+use crate::verdict::Reason;
 
 /// Set while no budget applies. The other bits then count up what was spent.
 const UNMETERED: u64 = 1 << 63;
@@ -79,11 +80,14 @@ pub(crate) struct RefillRequest {
     /// When the wait began, which orders the queue.
     since_ns: AtomicU64,
     reserved: Balance,
+    /// Whether the link has heard that a rate is what it waits for.
+    is_throttled: AtomicU64,
 }
 
 impl RefillRequest {
     pub(crate) fn new() -> Self {
-        Self { wanted: AtomicU64::new(0), since_ns: AtomicU64::new(0), reserved: Balance::empty() }
+        let [wanted, since_ns, is_throttled] = [0; 3].map(AtomicU64::new);
+        Self { wanted, since_ns, reserved: Balance::empty(), is_throttled }
     }
 
     /// Charges `tokens` to the reservation or to `balance`; failing both, joins the queue.
@@ -115,6 +119,16 @@ impl RefillRequest {
     /// Whether a held spend has yet to be answered.
     pub(crate) fn is_unmet(&self) -> bool {
         self.wanted() > self.reserved()
+    }
+
+    /// Why an unmet spend is held.
+    pub(crate) fn reason(&self) -> Reason {
+        if self.is_throttled.load(Relaxed) == 0 { Reason::Refilling } else { Reason::Throttled }
+    }
+
+    /// Returns whether that is news.
+    pub(crate) fn set_throttled(&self, is_throttled: bool) -> bool {
+        self.is_throttled.swap(is_throttled.into(), Relaxed) != u64::from(is_throttled)
     }
 
     pub(crate) fn reserved(&self) -> u64 {

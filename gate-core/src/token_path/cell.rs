@@ -24,29 +24,34 @@ impl Restrictions {
     pub const PAUSED: Self = Self(restriction::PAUSED);
     pub const REVIEW_DUE: Self = Self(restriction::REVIEW_DUE);
     pub const AWAITING_APPROVAL: Self = Self(restriction::AWAITING_APPROVAL);
+    pub const UNATTENDED: Self = Self(restriction::UNATTENDED);
     /// Those that are never lifted.
     pub const PERMANENT: Self = Self(Self::REVOKED.0 | Self::COMPLETED.0);
     /// A stop is on its way.
     pub(crate) const STOPPING: Self = Self(1 << 30);
     /// An expiry or a review has fallen due.
     pub(crate) const OVERDUE: Self = Self(1 << 29);
+    /// A check-in has.
+    pub(crate) const SILENT: Self = Self(1 << 28);
     /// Those that only the gate sets, ahead of a commit. They are no part of the protocol.
-    pub(super) const HOLDS: Self = Self(Self::STOPPING.0 | Self::OVERDUE.0);
+    pub(super) const HOLDS: Self = Self(Self::STOPPING.0 | Self::OVERDUE.0 | Self::SILENT.0);
 
-    /// By bit number, which is also the order of severity.
-    const REASONS: [Reason; 7] = [
-        Reason::Revoked,
-        Reason::Completed,
-        Reason::Expired,
-        Reason::Quarantined,
-        Reason::Paused,
-        Reason::ReviewDue,
-        Reason::AwaitingApproval,
+    /// The most severe first.
+    const REASONS: [(Self, Reason); 9] = [
+        (Self::REVOKED, Reason::Revoked),
+        (Self::COMPLETED, Reason::Completed),
+        (Self::EXPIRED, Reason::Expired),
+        (Self::QUARANTINED, Reason::Quarantined),
+        (Self::PAUSED, Reason::Paused),
+        (Self::REVIEW_DUE, Reason::ReviewDue),
+        (Self(Self::UNATTENDED.0 | Self::SILENT.0), Reason::Unattended),
+        (Self::AWAITING_APPROVAL, Reason::AwaitingApproval),
+        (Self::HOLDS, Reason::Stopping),
     ];
 
     /// `None` if a bit is unknown: a restriction that is not understood must not be ignored.
     pub fn from_bits(bits: u32) -> Option<Self> {
-        (bits >> Self::REASONS.len() == 0).then_some(Self(bits))
+        (bits < restriction::UNATTENDED).then_some(Self(bits))
     }
 
     pub fn bits(self) -> u32 {
@@ -64,8 +69,7 @@ impl Restrictions {
 
     /// The most severe of them, or `None` if the grant may generate.
     pub fn reason(self) -> Option<Reason> {
-        let committed = Self::REASONS.get(self.0.trailing_zeros() as usize).copied();
-        committed.or(self.intersects(Self::HOLDS).then_some(Reason::Stopping))
+        Self::REASONS.iter().find(|(bits, _)| self.intersects(*bits)).map(|(_, reason)| *reason)
     }
 }
 

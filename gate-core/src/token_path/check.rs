@@ -15,7 +15,8 @@ const FLEET_PAUSED: u64 = 1;
 const CLOSED: u64 = 1 << 1;
 const FAILED: u64 = 1 << 2;
 const FLEET_STOPPING: u64 = 1 << 3;
-const EPOCH: u64 = 1 << 4;
+const MODELS_PAUSED: u64 = 1 << 4;
+const EPOCH: u64 = 1 << 5;
 
 /// The atomics that apply to every permit of a gate.
 ///
@@ -24,7 +25,7 @@ const EPOCH: u64 = 1 << 4;
 /// store, and a walk during which it moved is repeated.
 #[derive(Debug)]
 pub(crate) struct GateAtomics {
-    /// The epoch above four switches. Any thread may close the gate, hence read-modify-writes.
+    /// The epoch above five switches. Any thread may close the gate, hence read-modify-writes.
     mode: AtomicU64,
     pub(crate) lease: Lease,
     pub(super) stamp: VersionStamp,
@@ -83,13 +84,18 @@ impl GateAtomics {
     fn store(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
         let (before, after) = (cell.state(), CellState::new(generation, restrictions));
         if before.restrictions().without(restrictions) != Restrictions::NONE {
-            // Release: pairs with the first load in `view`.
-            self.mode.fetch_add(EPOCH, Release);
+            self.move_epoch();
         }
         cell.store(after);
         if before != after {
             self.stamp.renew();
         }
+    }
+
+    /// Call before each loosening store.
+    pub(super) fn move_epoch(&self) {
+        // Release: pairs with the first load in `view`.
+        self.mode.fetch_add(EPOCH, Release);
     }
 
     /// Adds restrictions, and lifts none.
@@ -107,6 +113,10 @@ impl GateAtomics {
 
     pub(crate) fn set_fleet_stopping(&self, stopping: bool) {
         self.set_switch(FLEET_STOPPING, stopping);
+    }
+
+    pub(super) fn set_models_paused(&self, any: bool) {
+        self.set_switch(MODELS_PAUSED, any);
     }
 
     fn is_on(&self, switch: u64) -> bool {
@@ -158,6 +168,11 @@ impl GateView {
     /// Why the gate refuses every key, whatever its grant.
     pub(crate) fn gate_refusal(self) -> Option<Reason> {
         self.shutdown_reason().or((!self.leased).then_some(Reason::Stale))
+    }
+
+    /// Whether a permit's models must be looked at.
+    pub(super) fn has_paused_models(self) -> bool {
+        self.mode & MODELS_PAUSED != 0
     }
 
     fn fleet_hold(self) -> Option<Reason> {

@@ -8,9 +8,11 @@ mod batch;
 mod cell;
 mod check;
 mod lease;
+mod models;
 
 pub(crate) use attention::{Attention, FlagKey};
 pub(crate) use balance::{Balance, RefillRequest};
 pub(crate) use cell::Cell;
 pub use cell::Restrictions;
 pub(crate) use check::{GateAtomics, GateView, PermitAtomics};
+pub(crate) use models::PausedModels;

@@ -52,7 +52,8 @@ fn committed_restriction_takes_over_and_counts_its_cuts() {
     assert_eq!(permits.each_ref().map(|it| it.check()), [Deny(Expired), Hold(ReviewDue)]);
     let sent = plane.sent();
     let [.., up::Kind::Report(report), up::Kind::Confirm(_)] = &sent[..] else { panic!() };
-    assert_eq!(report.impacts, [wire::Impact { revision: 2, cut: 2, open: 2 }]);
+    let counts = report.impacts.iter().map(|it| (it.revision, it.cut, it.open));
+    assert_eq!(Vec::from_iter(counts), [(2, 2, 2)]);
     plane.push([grant(2)]);
     assert_eq!(permits[1].check(), Allow);
 }

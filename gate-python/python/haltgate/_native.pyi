@@ -1,4 +1,4 @@
-from collections.abc import Coroutine, Hashable, Sized
+from collections.abc import Coroutine, Hashable, Sequence, Sized
 from types import GenericAlias
 from typing import Any, Generic, NoReturn, TypeVar, final
 
@@ -40,6 +40,9 @@ class Gate:
 
     def admit_ignoring_scope(self, key: str | bytes) -> Permit:
         """Admits before the model is known. Whatever runs it must then `attach` with its name."""
+
+    def admit_or_hold(self, key: str | bytes) -> Permit:
+        """`admit_ignoring_scope`, but a held grant gets a permit too, whose checks hold."""
 
     def attach(self, ticket: str, model: str | None = None) -> Permit:
         """A permit for a request that another process admitted. Any refusal shows in its checks.
@@ -85,6 +88,18 @@ class Permit:
         Call it before charging each prompt. It only divides reported usage, and charges nothing.
         """
 
+    def set_model(self, model: str) -> None:
+        """Names the model, if admission did not. Raises `Denied` unless the grant covers it.
+
+        Usage then counts under that name, and a pause of that model holds the permit.
+        """
+
+    def set_aliases(self, names: Sequence[str]) -> None:
+        """Gives other names under which a pause holds it. Only the first call counts."""
+
+    def set_request_id(self, request_id: str) -> None:
+        """Gives the engine's id for the request, by which a receipt names it."""
+
     def wait(self, timeout: float | None = None) -> Verdict:
         """Blocks until Allow or a final Deny, or returns the current verdict after `timeout`.
 
@@ -128,6 +143,10 @@ class Permit:
     @property
     def model(self) -> str | None:
         """The model that it was admitted or attached for, if one was named."""
+
+    @property
+    def resets_at(self) -> int | None:
+        """After "exhausted", the Unix time at which a new period brings the tokens, if one does."""
 
     @property
     def needs_charge(self) -> bool:
@@ -210,7 +229,7 @@ class Status:
 class Refusal:
     """What an HTTP server answers for one reason."""
 
-    def __new__(cls, reason: str) -> Self: ...
+    def __new__(cls, reason: str, resets_at: int | None = None) -> Self: ...
     @property
     def retryable(self) -> bool: ...
     @property

@@ -71,6 +71,10 @@ impl Gate {
         Self::issue(slf, slf.get().core.admit_ignoring_scope(key), None)
     }
 
+    fn admit_or_hold(slf: &Bound<'_, Self>, key: Key) -> PyResult<Permit> {
+        Self::issue(slf, slf.get().core.admit_or_hold(key), None)
+    }
+
     #[pyo3(signature = (ticket, model=None))]
     fn attach(slf: &Bound<'_, Self>, ticket: &str, model: Option<String>) -> PyResult<Permit> {
         let ticket = ticket.parse::<Ticket>().map_err(|e| PyValueError::new_err(e.to_string()))?;

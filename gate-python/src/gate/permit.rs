@@ -1,15 +1,16 @@
 //! One request's handle.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use gate_core::Reason;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 
 use super::Gate;
 use crate::seconds;
-use crate::verdict::{Verdict, Verdicts};
+use crate::verdict::{Verdict, Verdicts, raise};
 
 /// How soon a blocked `wait` notices Ctrl-C. A change of verdict wakes it at once.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
@@ -22,8 +23,7 @@ pub(crate) struct Permit {
     /// Also keeps the gate open for as long as the permit lives.
     #[pyo3(get)]
     gate: Py<Gate>,
-    #[pyo3(get)]
-    model: Option<String>,
+    model: OnceLock<String>,
 }
 
 #[pymethods]
@@ -39,6 +39,21 @@ impl Permit {
 
     fn set_prompt(&self, tokens: u64) {
         self.core.set_prompt(tokens);
+    }
+
+    fn set_model(&self, model: String) -> PyResult<()> {
+        self.core.set_model(&model).map_err(raise)?;
+        _ = self.model.set(model);
+        Ok(())
+    }
+
+    fn set_aliases(&self, names: Vec<String>) {
+        self.core.set_aliases(names);
+    }
+
+    fn set_request_id(&self, request_id: &Bound<'_, PyString>) {
+        // A client may choose it, and JSON can hold half of a surrogate pair.
+        self.core.set_request_id(&request_id.to_string_lossy());
     }
 
     #[pyo3(signature = (timeout=None))]
@@ -88,6 +103,17 @@ impl Permit {
     }
 
     #[getter]
+    fn model(&self) -> Option<&str> {
+        self.model.get().map(String::as_str)
+    }
+
+    #[getter]
+    fn resets_at(&self) -> Option<u64> {
+        let time = self.core.denied(Reason::Exhausted).resets_at()?;
+        Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs())
+    }
+
+    #[getter]
     fn tree(&self) -> u64 {
         self.core.tree()
     }
@@ -134,6 +160,7 @@ impl Permit {
         model: Option<String>,
     ) -> Self {
         let verdicts = gate.get().verdicts;
+        let model = model.map_or_else(OnceLock::new, OnceLock::from);
         Self { core: Arc::new(core), verdicts, gate: gate.clone().unbind(), model }
     }
 }

@@ -86,6 +86,7 @@ impl World {
                 Event::TaskAdvanced { task, .. } if *task < self.deployment.started_at => {
                     Seen::ChunkAfterARestart
                 }
+                Event::Attended { .. } => Seen::Attended,
                 Event::Evicted { .. } => Seen::Evicted,
                 Event::GateLost { .. } => Seen::GateLost,
                 Event::GateForgotten { .. } => Seen::GateForgotten,
@@ -113,6 +114,9 @@ impl World {
         trace!(self, "store: the wall clock steps by {by:#}");
         self.deployment.wall_error += by;
         self.oracle.wall_stepped(self.now);
+        if by.is_negative() {
+            self.oracle.limits_went_back();
+        }
     }
 
     pub(super) fn back_up(&mut self) {
@@ -174,6 +178,7 @@ impl World {
         let restored = vec![Event::Restored { history }.into()];
         self.disk.append(&ledger.record(self.deployment.wall(self.now), restored));
         self.disk.snapshot(ledger.take_snapshot());
+        self.oracle.limits_restored(|grant| ledger.meter(grant).opened_at);
         self.oracle.restored(self.now, memory);
         self.audit_leases();
     }

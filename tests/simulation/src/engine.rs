@@ -135,7 +135,8 @@ impl World {
         assert!(ending.is_none_or(|it| it == verdict), "{ending:?} was followed by {verdict}");
         *ending = verdict.is_final().then_some(verdict);
         if tokens > 0 {
-            *pending_tokens = (verdict == Verdict::Hold(Reason::Refilling)).then_some(tokens);
+            *pending_tokens = awaits_tokens(verdict).then_some(tokens);
+            self.oracle.note_attempt_to_spend(holder.grant, tokens);
         }
         if let Some(reason) = verdict.reason() {
             self.trace.count(Seen::Refusal(reason.as_str()));
@@ -145,10 +146,19 @@ impl World {
         let wall = |at| self.deployment.wall(at);
         self.oracle.judge_allow(self.now, wall, number, gate.knows, holder);
         let is_metered = self.oracle.judge_spend(self.now, number, gate.knows, holder, tokens);
+        let [is_at_rate, is_in_period] =
+            self.oracle.judge_limits((self.now, wall(self.now)), gate.knows, holder.grant, tokens);
+        self.oracle.judge_check_ins(self.now, gate.knows, holder.grant, self.servers.len());
+        self.trace.count_if(is_at_rate, Seen::AllowUnderARate);
+        self.trace.count_if(is_in_period, Seen::AllowInAPeriod);
         self.trace.count(Seen::Allow);
         self.trace.count_if(is_metered, Seen::AllowFromBudget);
         self.trace.count_if(holder.has_ticket, Seen::AllowOnTicket);
         self.trace.count_if(!self.oracle.would_allow(holder), Seen::AllowWhileBehind);
         verdict
     }
+}
+
+pub(super) fn awaits_tokens(verdict: Verdict) -> bool {
+    matches!(verdict, Verdict::Hold(Reason::Refilling | Reason::Throttled))
 }

@@ -14,7 +14,7 @@ use super::injection::{Injection, PlannedInjection, Site};
 use super::network::{DOWN, UP};
 use super::oracle::{GrantChange, Order, SPARE};
 use super::trace::Seen;
-use super::world::{Event, MILLISECOND, Micros, World};
+use super::world::{Event, MILLISECOND, Micros, SECOND, World};
 
 pub(super) const LEASES: [Micros; 4] =
     [200 * MILLISECOND, 500 * MILLISECOND, 500 * MILLISECOND, 1200 * MILLISECOND];
@@ -106,6 +106,11 @@ impl World {
             let order = Order::On(grant, self.random_creation());
             self.give(order);
         }
+        for _ in 0..self.pick(&[0, 0, 2, 5]) {
+            let order = Order::On(self.index(SPARE), self.random_limit());
+            self.give(order);
+        }
+        self.plan_within(SECOND, Event::Agents);
         (0..self.rng.u8(1..=3)).for_each(|_| self.start_engine());
         self.plan_within(self.deployment.lease(), Event::Operator);
         self.plan_within(longest_gap, Event::Fault);

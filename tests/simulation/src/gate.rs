@@ -236,11 +236,12 @@ impl World {
                 vec![*hold]
             }
             Some(down::Kind::Lease(lease)) if self.gates[&number].is_of_first_release => {
-                (lease.wall_ns, lease.holds) = Default::default();
+                (lease.wall_ns, lease.holds, lease.overdue) = Default::default();
                 Vec::new()
             }
             Some(down::Kind::Lease(lease)) => {
                 self.trace.count_if(!lease.holds.is_empty(), Seen::LeaseCarriedAHold);
+                self.trace.count_if(!lease.overdue.is_empty(), Seen::LeaseNamedAMissedCheckIn);
                 self.oracle.told_the_time(number, lease.wall_ns);
                 lease.holds.clone()
             }

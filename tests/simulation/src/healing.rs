@@ -6,6 +6,7 @@ use model::api::{Grant, Outcome};
 use server::present;
 
 use super::Simulation;
+use super::engine::awaits_tokens;
 use super::oracle::{GRANTS, GrantChange, Order, SPARE};
 use super::trace::Seen;
 use super::world::{SECOND, World};
@@ -14,6 +15,13 @@ impl Simulation {
     pub(super) fn heal(&mut self) {
         self.world().end_faults();
         self.settle();
+        if self.lift_limits() {
+            self.settle();
+            // A gate lets a grant that a lease has named go only with its next.
+            let lease = self.world().oracle.lease();
+            self.run_for(lease);
+            self.settle();
+        }
         self.world().admit_every_key();
         if self.world().oracle.now().is_fleet_paused {
             self.order(Order::Fleet { paused: false });
@@ -65,8 +73,10 @@ impl Simulation {
 
     pub(super) fn show(&mut self, grant: usize) -> Grant {
         let name = GRANTS[grant].0;
-        self.read(move |view| present::grant(view.ledger, view.ledger.tree().named(name).unwrap()))
-            .unwrap()
+        self.read(move |view| {
+            present::grant(view.ledger, view.ledger.tree().named(name).unwrap(), view.now)
+        })
+        .unwrap()
     }
 
     /// Repeats a spend for as long as it is held for a refill.
@@ -80,7 +90,7 @@ impl Simulation {
             let mut world = sim.world();
             let (verdict, now) = (world.spend(gate, request, tokens), world.now);
             world.wake_link(gate, now);
-            Some(verdict).filter(|verdict| *verdict != Verdict::Hold(Reason::Refilling))
+            Some(verdict).filter(|verdict| !awaits_tokens(*verdict))
         })
     }
 
@@ -134,7 +144,10 @@ impl Simulation {
             let before = sim.world().oracle.latest();
             let shown = sim.read(|view| {
                 GRANTS.map(|(name, _)| {
-                    view.ledger.tree().named(name).map(|it| present::grant(view.ledger, it))
+                    view.ledger
+                        .tree()
+                        .named(name)
+                        .map(|it| present::grant(view.ledger, it, view.now))
                 })
             });
             (sim.world().oracle.latest() == before).then_some(shown)

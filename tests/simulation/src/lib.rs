@@ -17,6 +17,7 @@ mod faults;
 mod gate;
 mod healing;
 mod injection;
+mod limits;
 mod machine;
 mod network;
 mod operator;

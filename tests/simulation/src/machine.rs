@@ -256,6 +256,7 @@ impl Host for Machine<'_> {
         self.server().published = (revision, batches);
         let world = &mut *self.world();
         world.oracle.handed_over(world.now);
+        world.oracle.server_saw(world.now, self.number, batches);
         world.audit_leases();
     }
 
@@ -270,6 +271,7 @@ impl Storage for Machine<'_> {
         self.pass(Site::Load)?;
         let world = &mut *self.world();
         world.lose_unsaved(self.number);
+        world.oracle.server_started(self.number);
         world.trace.count_if(world.disk.snapshot_at().revision > 1, Seen::StartFromSnapshot);
         world.show_position(self.number);
         Ok((world.disk.load(), world.disk.position()))

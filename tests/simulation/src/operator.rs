@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use driver::{Job, PendingWrite};
 use jiff::Timestamp;
+use ledger::fixtures::request;
+use ledger::{Command, Digest, Idempotency, Request, Selector};
 use model::api::{Action, ActionRequest, Code, GateOutcome, NewGrant, Outcome, Receipt};
 use model::problem::Result;
 use server::present;
 use server::present::Done;
-use ledger::fixtures::request;
-use ledger::{Command, Digest, Idempotency, Request, Selector};
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self};
 
@@ -231,7 +231,7 @@ impl World {
         let state = self.oracle.now();
         let (is_fleet_paused, known) = (state.is_fleet_paused, state.grants[grant]);
         let Some(known) = known else { return Order::On(grant, self.random_creation()) };
-        let change = match self.rng.u8(..24) {
+        let change = match self.rng.u8(..26) {
             ..8 if is_fleet_paused => return Order::Fleet { paused: false },
             ..6 if known.is_quarantined => GrantChange::Rotate { keep_permits: false },
             ..20 if known.is_quarantined => GrantChange::Release,
@@ -251,7 +251,8 @@ impl World {
             17 | 18 if known.budget.is_some() => GrantChange::TopUp(self.rng.u64(1..1000)),
             19 => GrantChange::SetBudget(None),
             20 | 21 => GrantChange::SetBudget(Some(self.rng.u64(..2000))),
-            _ => self.random_tight_budget(grant),
+            22 | 23 => self.random_tight_budget(grant),
+            _ => self.random_limit(),
         };
         Order::On(grant, change)
     }
@@ -315,6 +316,20 @@ fn to_command(grant: usize, change: GrantChange) -> Command {
         GrantChange::TopUp(tokens) => {
             request.tokens = Some(tokens);
             Action::TopUp
+        }
+        GrantChange::SetRate(rate) => {
+            request.rate =
+                Some(rate.map_or("none".to_owned(), |(tokens, _)| format!("{tokens}/s")));
+            request.burst = rate.map(|(_, burst)| burst);
+            Action::Edit
+        }
+        GrantChange::SetPeriod(budget, seconds) => {
+            (request.budget, request.per) = (Some(budget), Some(format!("{seconds}s")));
+            Action::Edit
+        }
+        GrantChange::SetCheckIn(interval) => {
+            request.check_in = Some(interval.map_or("none".to_owned(), |it| format!("{it}us")));
+            Action::Edit
         }
         GrantChange::Release => {
             request.tree = true;

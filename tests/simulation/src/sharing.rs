@@ -42,6 +42,9 @@ impl World {
         let writes = entries.iter().filter(|entry| entry.header.write.is_some());
         self.trace.count_if(writes.count() > 1, Seen::WritesSharedACommit);
         entries.iter().for_each(|entry| self.commit(entry));
+        if let Some(batch) = batch {
+            self.oracle.stored_meters(self.now, self.deployment.wall(self.now), batch);
+        }
         let Position { head: (revision, _), batches } = self.disk.position();
         self.tell_others(by, || PeerEvent::Grew { revision, batches });
     }

@@ -46,6 +46,10 @@ seen! {
     AllowInBatch,
     AllowOnTicket,
     AllowFromBudget,
+    AllowUnderARate,
+    AllowInAPeriod,
+    LeaseNamedAMissedCheckIn,
+    Attended,
     ReceiptConfirmed,
     ReceiptFenced,
     ReceiptIncomplete,
@@ -100,7 +104,7 @@ seen! {
     UsageExact,
 }
 
-const REFUSALS: [Reason; 13] = [
+const REFUSALS: [Reason; 15] = [
     Reason::UnknownKey,
     Reason::Revoked,
     Reason::Completed,
@@ -114,6 +118,8 @@ const REFUSALS: [Reason; 13] = [
     Reason::Refilling,
     Reason::Syncing,
     Reason::Stopping,
+    Reason::Throttled,
+    Reason::Unattended,
 ];
 
 impl Seen {

@@ -59,6 +59,7 @@ pub(super) enum Event {
     Engine(usize),
     Attempt(usize),
     Operator,
+    Agents,
     Fault,
 }
 
@@ -124,6 +125,7 @@ impl World {
                 Event::Engine(gate) => self.run_engine(gate),
                 Event::Attempt(order) => self.attempt(order),
                 Event::Operator => self.run_operator(),
+                Event::Agents => self.run_agents(),
                 Event::Fault => self.apply_random_fault(),
             }
         }

@@ -26,6 +26,10 @@ impl Reply {
         Self { id, created: unix_time(), model: model.to_owned(), prompt_tokens }
     }
 
+    pub fn name(id: u64) -> String {
+        format!("chatcmpl-{id}")
+    }
+
     pub async fn whole(
         self,
         steps: impl Stream<Item = Result<Result<Step>, Denied>>,
@@ -84,7 +88,7 @@ impl Reply {
 
     fn envelope(&self, object: &str, choices: &[Value]) -> Value {
         let Self { id, created, model, .. } = self;
-        let id = format!("chatcmpl-{id}");
+        let id = Self::name(*id);
         json!({"id": id, "object": object, "created": created, "model": model, "choices": choices})
     }
 

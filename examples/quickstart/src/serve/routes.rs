@@ -1,4 +1,4 @@
-//! The routes, with all that a server needs in order to use Haltgate: one layer, and three lines
+//! The routes, with all that a server needs in order to use Haltgate: one layer, and a few lines
 //! in `chat`.
 
 use std::sync::Arc;
@@ -73,6 +73,11 @@ async fn chat(
     }
     let permit = admission.permit(&engine.name)?;
 
+    let id = engine.replies.fetch_add(1, Relaxed);
+    permit.set_request_id(&Reply::name(id));
+    // While the model is paused, it waits here, and takes no slot.
+    permit.pay(0).await?;
+
     let slot = Arc::clone(&engine.slots).try_acquire_owned().map_err(|_| {
         let message = format!("This server runs {MAX_RUNNING} requests at most. Try again later.");
         Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_requests", message)
@@ -84,7 +89,7 @@ async fn chat(
     permit.set_prompt(prompt_tokens as u64);
     permit.pay(prompt_tokens as u64).await?;
 
-    let reply = Reply::new(engine.replies.fetch_add(1, Relaxed), &engine.name, prompt_tokens);
+    let reply = Reply::new(id, &engine.name, prompt_tokens);
     let steps = steps::generate(engine.model, sequence, max_tokens, request.ignore_eos, slot)
         .inspect_ok(move |_| _ = engine.steps.fetch_add(1, Relaxed));
     let steps = Gated::charging(permit, steps, |step| matches!(step, Ok(Step::Token(_))).into());
@@ -100,11 +105,11 @@ async fn models(
     State(engine): State<Arc<Engine>>,
     Extension(admission): Extension<Admission>,
 ) -> Json<Value> {
-    admission.permit_ignoring_scope();
+    let permit = admission.permit_ignoring_scope();
     let Engine { name, started, .. } = &*engine;
     let model =
         json!({"id": name, "object": "model", "created": started, "owned_by": "quickstart"});
-    let data = Vec::from_iter(admission.permit(name).is_ok().then_some(model));
+    let data = Vec::from_iter(permit.covers(name).then_some(model));
     Json(json!({"object": "list", "data": data}))
 }
 

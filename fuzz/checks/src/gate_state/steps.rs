@@ -101,6 +101,8 @@ struct Slice {
     recall: Rarely<Below<4>>,
     available: Rarely<Number>,
     in_all: Rarely<Number>,
+    resets_at: Rarely<Number>,
+    throttled: Rarely<()>,
 }
 
 impl Hold {
@@ -157,6 +159,7 @@ impl Update {
             fleet_stopped_at: revision,
             slices: self.slices.iter().map(|slice| slice.to_wire(oracle)).collect(),
             settled: self.settled.iter().map(|operation| operation.0.into()).collect(),
+            paused_models: Vec::new(),
         };
         match self.flaw.0 {
             Some(UpdateFlaw::From(Number(from))) => update.from = from,
@@ -212,6 +215,8 @@ impl Slice {
             lent: self.in_all.0.map_or(lent, |number| number.0),
             recall: self.recall.0.map_or(0, |recall| recall.0.into()),
             available: self.available.0.map(|number| number.0),
+            resets_at: self.resets_at.0.map_or(0, |number| number.0),
+            throttled: self.throttled.0.is_some(),
         }
     }
 }

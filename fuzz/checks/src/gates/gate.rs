@@ -133,7 +133,8 @@ impl Gate {
             }
             Message::Impact { age: Below(age), open: Number(open) } => {
                 let revision = head.saturating_sub(age.into());
-                let impacts = vec![wire::Impact { revision, cut: self.mark, open }];
+                let impacts =
+                    vec![wire::Impact { revision, cut: self.mark, open, requests: Vec::new() }];
                 up::Kind::Report(wire::Report { accounts: Vec::new(), impacts })
             }
             Message::Goodbye => up::Kind::Goodbye(wire::Goodbye {}),

@@ -1,6 +1,7 @@
 //! The columns of an import, and what the text of each means.
 
-use model::api::NewGrant;
+use model::api::{NewGrant, Problem};
+use model::spending::{self, Period, Rate};
 
 use super::numbers::{self, Comma};
 use super::{lists, quote, times};
@@ -14,12 +15,17 @@ pub(super) enum Column {
     Models,
     Labels,
     Budget,
+    Per,
+    WarnAt,
+    Rate,
+    Burst,
+    CheckIn,
     Expires,
     Review,
     KeySha256,
 }
 
-const HEADINGS: [(&str, Column); 10] = [
+const HEADINGS: [(&str, Column); 15] = [
     ("name", Column::Name),
     ("parent", Column::Parent),
     ("owner", Column::Owner),
@@ -27,6 +33,11 @@ const HEADINGS: [(&str, Column); 10] = [
     ("models", Column::Models),
     ("labels", Column::Labels),
     ("budget", Column::Budget),
+    ("per", Column::Per),
+    ("warn_at", Column::WarnAt),
+    ("rate", Column::Rate),
+    ("burst", Column::Burst),
+    ("check_in", Column::CheckIn),
     ("expires", Column::Expires),
     ("review", Column::Review),
     ("key_sha256", Column::KeySha256),
@@ -69,7 +80,22 @@ impl Column {
             Self::Purpose => grant.purpose = Some(cell.replace(['\n', '\t'], " ")),
             Self::Models => grant.models = lists::models(cell)?,
             Self::Labels => grant.labels = lists::labels(cell)?,
-            Self::Budget => grant.budget = numbers::budget(cell, comma).map_err(about("budget"))?,
+            Self::Budget => grant.budget = numbers::tokens(cell, comma).map_err(about("budget"))?,
+            Self::Burst => grant.burst = numbers::tokens(cell, comma).map_err(about("burst"))?,
+            Self::Per => grant.per = limit(cell, |it| Ok(Period::parse(it)?.to_string()))?,
+            Self::Rate => {
+                let count =
+                    cell.split(|c: char| c == '/' || c.is_alphabetic()).next().map_or("", trim);
+                // Only to refuse a count that could be a decimal.
+                if count.contains(',') {
+                    numbers::tokens(count, comma).map_err(about("rate"))?;
+                }
+                grant.rate = limit(cell, |it| Ok(Rate::parse(it)?.to_string()))?
+            }
+            Self::CheckIn => {
+                grant.check_in = limit(cell, |it| spending::check_in(it).map(|_| it.to_owned()))?
+            }
+            Self::WarnAt => grant.warn_at = limit(cell, spending::warn_at)?,
             Self::Expires => {
                 grant.expires = times::time(cell).map_err(|it| about("expires")(it.to_string()))?
             }
@@ -80,6 +106,11 @@ impl Column {
         }
         Ok(())
     }
+}
+
+fn limit<T>(cell: &str, parse: fn(&str) -> Result<T, Problem>) -> Result<Option<T>, String> {
+    let parsed = (!spending::is_off(cell)).then(|| parse(cell)).transpose();
+    parsed.map_err(|problem| format!("{} cannot be used: {problem}", quote(cell)))
 }
 
 /// Also drops the invisible characters that come with pasted text.

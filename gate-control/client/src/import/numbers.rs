@@ -1,6 +1,7 @@
-//! Budgets as spreadsheets format them.
+//! Numbers of tokens as spreadsheets format them.
 
 use model::limits::BUDGET_TOKENS;
+use model::spending;
 
 /// What the lone comma in `1,234` means in this file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -11,13 +12,16 @@ pub(super) enum Comma {
 }
 
 const NOT_WHOLE: &str =
-    "is not a whole number of tokens; write plain digits (100000), or leave it empty for no budget";
+    "is not a whole number of tokens; write plain digits (100000), or leave it empty for no limit";
 
-/// `None` is no budget. An error continues a sentence that begins with the cell.
-pub(super) fn budget(cell: &str, comma: Comma) -> Result<Option<u64>, String> {
+/// `None` is no limit. An error continues a sentence that begins with the cell.
+pub(super) fn tokens(cell: &str, comma: Comma) -> Result<Option<u64>, String> {
     let cell = cell.to_ascii_lowercase();
     if matches!(cell.as_str(), "unlimited" | "none") {
         return Ok(None);
+    }
+    if cell.ends_with(['k', 'm', 'b']) && !cell.contains(',') {
+        return spending::tokens("", &cell).map(Some).map_err(|_| NOT_WHOLE.to_owned());
     }
     let number = cell.strip_prefix('+').unwrap_or(&cell);
     let digits = scientific(number).unwrap_or_else(|| digits(number, comma))?;

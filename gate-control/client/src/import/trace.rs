@@ -176,7 +176,7 @@ fn is_one_of(names: &[&str], heading: &str) -> bool {
 }
 
 fn tokens(cell: &str, comma: Comma) -> Result<u64, String> {
-    let tokens = numbers::budget(cell, comma).ok().flatten();
+    let tokens = numbers::tokens(cell, comma).ok().flatten();
     tokens.ok_or_else(|| {
         format!("{} is not clearly a number of tokens; write plain digits", quote(cell))
     })

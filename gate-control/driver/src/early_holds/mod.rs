@@ -16,9 +16,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gate_protocol::wire::{self, down};
 use gate_protocol::{Instant, MAX_HOLDS};
+use ledger::{Command, Entry, Event, GrantId, Request};
 use model::api::Code;
 use model::problem::Result;
-use ledger::{Command, Entry, Event, GrantId, Request};
 use plane::{Plane, SessionId};
 
 use self::activity::Activity;
@@ -93,19 +93,21 @@ impl EarlyHolds {
         let hold = |grant| Some(wire::Hold { operation, grant });
         // A rotation that keeps its permits holds them too: a hold ends no request, and nothing
         // narrower keeps the old key out until the commit.
-        let (hold, if_version) = match command {
+        let (hold, is_pushed) = match command {
             Command::Act { name, request, .. } => {
                 let grant = directory.grant_named(name)?;
                 let is_its_own = || {
                     command.permission().is_open_to_agents() && directory.reaches(credential, grant)
                 };
                 (is_operator || is_its_own())
-                    .then_some((hold(Some(grant.0)), request.if_version))?
+                    .then_some((hold(Some(grant.0)), request.if_version.is_none()))?
             }
             _ if !is_operator => return None,
-            Command::Fleet { request, .. } => (hold(None), request.if_version),
+            Command::Fleet { request, .. } => {
+                (hold(None), request.if_version.is_none() && request.model.is_none())
+            }
             Command::Approval { .. } => return None,
-            _ => (None, None),
+            _ => (None, false),
         };
         let state = &mut *self.lock();
         let is_crowded = !is_operator && state.pending.len() >= AGENTS_ROOM;
@@ -114,9 +116,9 @@ impl EarlyHolds {
         }
         let hold = hold.filter(|_| state.pending.len() < MAX_HOLDS);
         let mut stop = PendingStop { hold, ..PendingStop::default() };
-        // A conditional stop is meant to do nothing if its condition fails, so only a lease that would
-        // otherwise be withheld carries it.
-        if let Some(hold) = hold.filter(|_| if_version.is_none()) {
+        // A conditional stop is meant to do nothing if its condition fails, and a model's pause has no
+        // hold but the whole fleet's. So only a lease that would otherwise be withheld carries those.
+        if let Some(hold) = hold.filter(|_| is_pushed) {
             let reached = self.send(state, hold);
             let link = self.peer_link().filter(|_| state.is_following);
             link.inspect(|link| link.pass_on(hold));

@@ -73,7 +73,7 @@ impl StepLoop {
             Appended::At(position) => (position, true),
             Appended::Overtaken { batches, entries, position } => {
                 self.check_goes_on(&batches, &entries, position)?;
-                self.plane.follow(&batches, &entries, position.head.1, now().clock);
+                self.plane.follow(&batches, &entries, position.head.1, now());
                 entries.iter().for_each(|entry| self.renewals.early_holds().observe(entry));
                 (position, false)
             }

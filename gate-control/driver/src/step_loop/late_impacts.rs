@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use gate_protocol::wire::Impact;
 use ledger::GateId;
+use plane::merge_impact;
 
 const RECEIPTS_PER_STEP: usize = 4;
 /// Past this the oldest receipts keep the counts that they have.
@@ -18,7 +19,7 @@ pub(super) struct LateImpacts(BTreeMap<u64, BTreeMap<GateId, Impact>>);
 
 impl LateImpacts {
     pub(super) fn note(&mut self, gate: GateId, impact: Impact) {
-        self.0.entry(impact.revision).or_default().insert(gate, impact);
+        merge_impact(self.0.entry(impact.revision).or_default().entry(gate).or_default(), impact);
         if self.0.len() > MOST_RECEIPTS {
             self.0.pop_first();
         }
@@ -43,7 +44,8 @@ mod tests {
         let mut late_impacts = LateImpacts::default();
         for open in [1, 0] {
             for (gate, revision) in (0..3).flat_map(|gate| (1..=6).map(move |it| (gate, it))) {
-                late_impacts.note(GateId(gate), Impact { revision, cut: 1, open });
+                late_impacts
+                    .note(GateId(gate), Impact { revision, cut: 1, open, requests: Vec::new() });
             }
         }
         for expected in [&[6, 5, 4, 3][..], &[2, 1]] {

@@ -188,7 +188,7 @@ impl StepLoop {
             };
             self.commit(store, freshness, || host.now(), attempt)
         });
-        if let Some(reply) = outcomes.change {
+        for reply in outcomes.edits {
             reply(committed.as_ref().map(drop).map_err(outcome_unknown));
         }
         let entries = match committed {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use gate_protocol::Instant;
+use ledger::Entry;
 use model::api::{Code, Outcome};
 use model::problem;
-use ledger::Entry;
 use plane::{Dismissal, Output, ReceiptRecord, Room, WaitId, Written};
 use store::{Reader, Storage, StoreError};
 

@@ -23,7 +23,7 @@ fn a_large_batch_is_one_transaction_and_reaches_a_follower() {
     let (_, old) = follower.load().unwrap();
     let readings = (1..30_000).map(|number| reading(GrantId(number << 40), number));
     let commit = fixture.batch(START, readings.collect());
-    assert!(records::encode_batch(commit.batch.as_ref().unwrap()).len() > 512 << 10);
+    assert!(records::encode_batch(commit.batch.as_ref().unwrap()).unwrap().len() > 512 << 10);
     let kv = fixture.engine.kv();
     let before = PointInTime::take(&kv).unwrap().etcd_revision;
 

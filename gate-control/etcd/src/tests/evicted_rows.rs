@@ -1,9 +1,9 @@
 //! The rows of evicted grants, when appends lose and requests come late, and across a restore.
 
 use jiff::Timestamp;
-use model::api::{Action, NewGrant};
 use ledger::fixtures::{START, create, request};
 use ledger::{Command, Commit, EvictedKey, Stage};
+use model::api::{Action, NewGrant};
 use store::conformance::accounts::{reading, row};
 use store::conformance::evicted::{delegate, find};
 use store::conformance::retention::SMALL;

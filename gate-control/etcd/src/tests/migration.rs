@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Barrier;
 use std::{fs, thread};
 
-use serde_json::Value;
 use ledger::fixtures::START;
 use ledger::{Commit, Event, TrailKey};
+use serde_json::Value;
 use store::conformance::Engine;
 use store::conformance::accounts::reading;
 use store::{Appended, Storage, StoreError};

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use etcd_client::{GetOptions, KeyValue};
 use lab::chaos::Cluster;
-use model::api::Action;
 use ledger::TrailKey;
 use ledger::fixtures::{START, create, run};
+use model::api::Action;
 use store::conformance::accounts::reading;
 use store::conformance::{self, Engine, because, conformance_suite, numbered};
 use store::{KnownHead, PeerEvent, Retention, UsageRow};

@@ -6,9 +6,7 @@ use model::ruling::Ruling;
 use model::{limits, text};
 
 use super::{Approval, ApprovalStep, ApprovalText, Disposition, RequestText, Terms};
-use crate::{
-    ApprovalId, Change, Digest, Event, GrantId, Ledger, Permission, Principal, Text,
-};
+use crate::{ApprovalId, Change, Digest, Event, GrantId, Ledger, Permission, Principal, Text};
 
 /// This many requests for an action that was rejected pause the grant that makes the last.
 const REPEATS_TO_PAUSE: u32 = 3;
@@ -100,11 +98,7 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn ask(
-        &self,
-        grant: GrantId,
-        asking: &ApprovalRequest,
-    ) -> Result<Vec<Change>> {
+    pub(crate) fn ask(&self, grant: GrantId, asking: &ApprovalRequest) -> Result<Vec<Change>> {
         let claim = ApprovalStep::Claimed { process: asking.process };
         match self.standing_request(grant, &asking.text.call_id, asking.digest) {
             Some(it) if asking.claims && it.state.is_claimed() => return Err(it.denial()),

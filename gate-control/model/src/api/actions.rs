@@ -19,10 +19,12 @@ pub enum Action {
     Extend,
     /// Takes `review`, which may be `never`. Without it, the last interval starts again.
     Renew,
-    /// Takes `tokens`, which are added to the budget.
+    /// Takes `tokens`, which are added to the budget: for this period only, if it has one.
     TopUp,
     /// Takes `tokens`, the new budget, or `unlimited`.
     SetBudget,
+    /// Takes any of `budget` or `unlimited`, `per`, `warn_at`, `rate`, `burst` and `check_in`.
+    Edit,
     /// Takes `owner`.
     Transfer,
     /// Ends a quarantine. Takes `tree`.
@@ -32,7 +34,7 @@ pub enum Action {
 }
 
 impl Action {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Pause,
         Self::Resume,
         Self::Revoke,
@@ -42,6 +44,7 @@ impl Action {
         Self::Renew,
         Self::TopUp,
         Self::SetBudget,
+        Self::Edit,
         Self::Transfer,
         Self::Release,
         Self::Archive,
@@ -60,6 +63,7 @@ impl Action {
             Self::Renew => "renew",
             Self::TopUp => "top-up",
             Self::SetBudget => "set-budget",
+            Self::Edit => "edit",
             Self::Transfer => "transfer",
             Self::Release => "release",
             Self::Archive => "archive",
@@ -81,6 +85,15 @@ pub struct ActionRequest {
     pub review: Option<String>,
     pub tokens: Option<u64>,
     pub unlimited: bool,
+    pub budget: Option<u64>,
+    /// These five are written as for a new grant. `none` removes a period, a rate or a check-in.
+    pub per: Option<String>,
+    pub warn_at: Option<u8>,
+    pub rate: Option<String>,
+    pub burst: Option<u64>,
+    pub check_in: Option<String>,
+    /// For the fleet's switch: only the requests that run this model.
+    pub model: Option<String>,
     pub owner: Option<String>,
     pub tree: bool,
     /// For a stop or `resume`: changes nothing, and answers with a [`Preview`].

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Fleet {
     pub paused: bool,
+    /// Each is held by a switch of its own, which `resume --all` leaves alone.
+    #[serde(default)]
+    pub paused_models: Vec<String>,
     pub version: u64,
     pub lease_ms: u64,
     pub revision: u64,

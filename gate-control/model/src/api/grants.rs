@@ -21,6 +21,16 @@ pub struct NewGrant {
     pub models: Vec<String>,
     pub labels: Labels,
     pub budget: Option<u64>,
+    /// How often the budget comes back: `day`, `week`, `month` or a duration.
+    pub per: Option<String>,
+    /// The percentage of the budget whose use is logged as a warning. By default, 80.
+    pub warn_at: Option<u8>,
+    /// Such as `60k/min`.
+    pub rate: Option<String>,
+    /// What may be spent at once under that rate. By default, a minute's worth.
+    pub burst: Option<u64>,
+    /// It is held once its key has not checked in for this long, such as `30s`.
+    pub check_in: Option<String>,
     pub expires: Option<String>,
     pub review: Option<String>,
     /// Adopts an existing API key, by its SHA-256 in hexadecimal. Not for agents.
@@ -49,13 +59,27 @@ pub struct Grant {
     pub state: State,
     /// The ancestor that imposes `state`, or `*` for the fleet's switch.
     pub state_from: Option<String>,
+    /// For a state that a limit imposes: which limit it is, and what ends it.
+    pub state_detail: Option<String>,
     pub version: u64,
     pub owner: String,
     pub purpose: Option<String>,
     pub models: Vec<String>,
     pub labels: Labels,
     pub budget: Option<u64>,
-    /// By this grant and all below it.
+    /// The budget's period, what is used of it, and when it ends.
+    pub per: Option<String>,
+    pub period_used: Option<u64>,
+    #[schemars(with = "Option<DateTime>")]
+    pub resets_at: Option<Timestamp>,
+    pub warn_at: Option<u8>,
+    pub rate: Option<String>,
+    pub burst: Option<u64>,
+    pub check_in: Option<String>,
+    /// When its key last checked in or, before that, when it was first asked to.
+    #[schemars(with = "Option<DateTime>")]
+    pub checked_in_at: Option<Timestamp>,
+    /// By this grant and all below it, over its whole life.
     pub spent: u64,
     /// Held by live gates, and not yet spent.
     pub lent: u64,
@@ -78,12 +102,34 @@ pub struct Grant {
     pub has_children: bool,
 }
 
+/// The body of `POST /v1/check-in`, which may be left out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewCheckIn {}
+
+/// The answer to `POST /v1/check-in`.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CheckIn {
+    /// The grant whose key checked in.
+    pub name: String,
+    /// The next is due within this. Absent if the grant needs none.
+    pub interval_ms: Option<u64>,
+    /// Whether this ended its hold as `unattended`.
+    pub was_unattended: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
     Active,
+    /// Its requests wait for a rate.
+    Throttled,
+    /// A budget is used up, or has refused the last spend that waited for it.
+    Exhausted,
     AwaitingApproval,
+    /// A key has not checked in.
+    Unattended,
     Paused,
     ReviewDue,
     Quarantined,
@@ -98,7 +144,10 @@ impl State {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Active => "active",
+            Self::Throttled => "throttled",
+            Self::Exhausted => "exhausted",
             Self::AwaitingApproval => "awaiting_approval",
+            Self::Unattended => "unattended",
             Self::Paused => "paused",
             Self::ReviewDue => "review_due",
             Self::Quarantined => "quarantined",
@@ -114,19 +163,22 @@ impl State {
     pub fn severity(self) -> u8 {
         match self {
             Self::Active => 0,
-            Self::AwaitingApproval => 1,
-            Self::ReviewDue => 2,
-            Self::Paused => 3,
-            Self::Quarantined => 4,
-            Self::Expired => 5,
-            Self::Completed => 6,
-            Self::Revoked => 7,
-            Self::Archived => 8,
-            Self::Erased => 9,
+            Self::Throttled => 1,
+            Self::Exhausted => 2,
+            Self::AwaitingApproval => 3,
+            Self::Unattended => 4,
+            Self::ReviewDue => 5,
+            Self::Paused => 6,
+            Self::Quarantined => 7,
+            Self::Expired => 8,
+            Self::Completed => 9,
+            Self::Revoked => 10,
+            Self::Archived => 11,
+            Self::Erased => 12,
         }
     }
 
-    /// Whether gates deny it, as opposed to allowing or holding it.
+    /// Whether gates deny every check, as opposed to allowing or holding it.
     pub fn is_denied(self) -> bool {
         self.severity() >= Self::Expired.severity()
     }

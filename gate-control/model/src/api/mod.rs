@@ -12,6 +12,7 @@ mod grants;
 mod policy;
 mod receipts;
 mod tokens;
+mod usage;
 
 use std::collections::BTreeMap;
 
@@ -27,6 +28,7 @@ pub use self::grants::*;
 pub use self::policy::*;
 pub use self::receipts::*;
 pub use self::tokens::*;
+pub use self::usage::*;
 pub use crate::problem::{Code, Denial, ErrorBody, Problem};
 
 pub type Labels = BTreeMap<String, String>;

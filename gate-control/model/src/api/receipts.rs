@@ -18,6 +18,9 @@ pub struct Receipt {
     /// `token:NAME` or `grant:NAME`.
     pub actor: String,
     pub reason: Option<String>,
+    /// The model that it paused or resumed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
     /// Whether every gate has confirmed or is fenced.
     pub complete: bool,
     /// The first 1,000 of the grants affected, those below the named ones included.
@@ -36,6 +39,9 @@ pub struct Receipt {
     /// complete once every lease from before it has run out.
     #[serde(default)]
     pub gates_unknown: bool,
+    /// Requests that it cut: up to 32 of each gate's, and 100 in all.
+    #[serde(default)]
+    pub requests: Vec<CutRequest>,
     /// On a stop's receipt: what had become of those grants' actions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub actions: Option<StoppedActions>,
@@ -59,6 +65,16 @@ pub struct GateOutcome {
     /// Of those, how many the engine has yet to end. They release nothing. Unknown if an earlier
     /// stop had cut them all: that one's receipt keeps the count.
     pub open: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct CutRequest {
+    /// The gate's name.
+    pub gate: String,
+    pub grant: String,
+    pub model: Option<String>,
+    /// What the engine calls it.
+    pub request_id: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -9,15 +9,15 @@ use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::State;
 use driver::Committed;
+use ledger::{
+    Actor, Approval, ApprovalAction, ApprovalRequest, ApprovalText, Command, Details, Digest,
+    Disposition, GrantId, Ledger, Permission, Principal, RequestText,
+};
 use model::api::{
     ActionFacts, ActionOutcome, ApprovalState, Claim, Code, Facts, GrantFacts, NewApproval, Wait,
 };
 use model::limits::BODY_BYTES;
 use model::problem::Result;
-use ledger::{
-    Actor, Approval, ApprovalAction, ApprovalRequest, ApprovalText, Command, Details, Digest,
-    Disposition, GrantId, Ledger, Permission, Principal, RequestText,
-};
 
 use super::approvals::{advance, advance_then, unreadable};
 use super::caller::Caller;

@@ -5,12 +5,12 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Body;
 use driver::{Committed, View};
+use ledger::{Approval, ApprovalAction, Command, Ledger, Permission, Principal};
 use model::api::{
     self as types, ApprovalDecision, ApprovalPage, ApprovalQuery, ApprovalState, ApprovalStats,
     AwaitDecision, Code, Reassignment, Wait,
 };
 use model::problem::{Result, refuse};
-use ledger::{Approval, ApprovalAction, Command, Ledger, Permission, Principal};
 use tokio::time::{Instant, timeout_at};
 
 use super::caller::{Attempt, Caller};

@@ -5,13 +5,13 @@ use std::time::Duration;
 use axum::Json;
 use driver::View;
 use jiff::Timestamp;
+use ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal, TrailKey};
 use model::api::{AuditEntry, AuditPage, AuditQuery, Code, Receipt, Role, Verification};
 use model::problem::Result;
 use model::time;
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use ledger::{Change, Details, Entry, Event, GrantId, Permission, Principal, TrailKey};
 use store::records::AsRecord;
 use store::{Found, Head, Reader, Sealed, StoreError};
 

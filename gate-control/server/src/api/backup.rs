@@ -7,9 +7,9 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use ledger::Permission;
 use life_cycle::Location;
 use model::api::{Code, Problem};
-use ledger::Permission;
 use tokio::sync::Mutex;
 use tokio_util::io::ReaderStream;
 
@@ -18,8 +18,8 @@ use super::http::Answer;
 
 pub(super) const MEDIA_TYPE: &str = "application/vnd.sqlite3";
 
-/// The store, and where a backup is built. An erasure locks it too, since a backup under way would
-/// keep the erased text on disk.
+/// The store, and where a backup is built. An erasure locks it too, since a backup or a report of
+/// usage that is under way would keep the erased text on disk.
 pub(super) type Backups = Arc<Mutex<(Location, PathBuf)>>;
 
 pub(super) async fn download(State(backups): State<Backups>, caller: Caller) -> Answer<Response> {

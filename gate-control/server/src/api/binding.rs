@@ -1,12 +1,12 @@
 //! Checks what an agent sends, and reduces an action to what is bound, compared and stored.
 
+use ledger::Digest;
 use model::api::{Code, ToolCall};
 use model::limits::{FIELD_BYTES, JSON_DEPTH, TEXT_BYTES};
 use model::problem::{Result, refuse};
 use policy::redact;
 use serde::Serialize;
 use serde_json::Value;
-use ledger::Digest;
 
 use super::caller::Caller;
 

@@ -9,15 +9,15 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use driver::{Committed, Handle, View};
 use hmac::{Hmac, KeyInit, Mac};
+use ledger::{
+    Command, Digest, EvictedKey, Grant, Idempotency, Ledger, Permission, Principal, Request,
+};
 use model::api::{Code, IDEMPOTENCY_KEY, Problem, Wait};
 use model::limits::{self, Limit};
 use model::problem::{Result, refuse};
 use model::secret;
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
-use ledger::{
-    Command, Digest, EvictedKey, Grant, Idempotency, Ledger, Permission, Principal, Request,
-};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::http::{Answer, Refusal};

@@ -3,8 +3,8 @@
 use axum::Json;
 use axum::body::Body;
 use driver::View;
-use model::api::{Code, Explanation, KeyQuestion, State};
 use ledger::{Digest, Entry, EvictedKey, Grant, Ledger, Permission};
+use model::api::{Code, Explanation, KeyQuestion, State};
 use plane::GateHealth;
 
 use super::caller::Caller;
@@ -68,7 +68,7 @@ fn explanation(
     Explanation {
         reason: reason.map(str::to_owned),
         cause: cause.unwrap_or_else(|| "Nothing restricts this key.".to_owned()),
-        grant: grant.map(|grant| present::grant(view.ledger, grant)),
+        grant: grant.map(|grant| present::grant(view.ledger, grant, view.now)),
         gates_without_lease: gates
             .filter(|it| it.health != GateHealth::Live)
             .map(|it| it.name)
@@ -84,7 +84,7 @@ fn refusal(
     stop: Option<&Entry>,
 ) -> Option<(&'static str, String)> {
     let (ledger, models) = (view.ledger, &grant.details.models);
-    let (state, from) = ledger.state(grant.id);
+    let (state, from) = present::state(ledger, grant.id, view.now);
     if matches!(state, State::Archived | State::Erased) {
         return Some(("unknown_key", dropped(state)));
     }
@@ -99,16 +99,19 @@ fn refusal(
         return Some(("paused", cause));
     };
     let name = from.name();
+    let is_paused = |model: &&str| ledger.meta().paused_models.contains_key(*model);
+    if let Some(model) =
+        model.filter(is_paused).filter(|_| ledger.state(grant.id).0 == State::Active)
+    {
+        let cause =
+            format!("The model {model} is paused. `haltgate resume --model {model}` ends that.");
+        return Some(("paused", cause));
+    }
+    if let Some(detail) = present::state_detail(ledger, state, from, view.now) {
+        return Some((state.as_str(), detail));
+    }
     let cure = match state {
-        State::Active => {
-            let empty = ledger.tree().ancestors(grant.id).find(|it| it.available() == Some(0));
-            return empty.map(Grant::name).map(|name| {
-                (
-                    "exhausted",
-                    format!("{name} has no budget left. `haltgate grant top-up` adds some."),
-                )
-            });
-        }
+        State::Active => return None,
         State::AwaitingApproval => {
             let list = format!("`haltgate approval list --grant {name}` shows it");
             return Some((state.as_str(), format!("{name} is held for a decision. {list}.")));

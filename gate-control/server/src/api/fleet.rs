@@ -3,8 +3,8 @@
 use axum::Json;
 use axum::body::Body;
 use axum::response::Response;
-use model::api::{Action, ActionRequest, Fleet, Gates, Wait};
 use ledger::{Command, Permission};
+use model::api::{Action, ActionRequest, Fleet, Gates, Wait};
 
 use super::caller::Caller;
 use super::grants::{find_action, write_or_preview};
@@ -22,6 +22,7 @@ pub(super) async fn show(caller: Caller) -> Answer<Json<Fleet>> {
     let meta = caller.read(Permission::ReadFleet, |ledger, _| Ok(ledger.meta().clone())).await?;
     Ok(Json(Fleet {
         paused: meta.fleet_paused,
+        paused_models: meta.paused_models.into_keys().collect(),
         version: meta.fleet_version,
         lease_ms: meta.lease_ms,
         revision: meta.revision,

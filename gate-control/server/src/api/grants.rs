@@ -7,9 +7,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use driver::{Committed, View};
 use jiff::Timestamp;
+use ledger::{Command, EvictedKey, Ledger, Permission, Principal, Selector};
 use model::api::{self as types, Action, ActionRequest, CreatedGrant, Preview, Selection, Wait};
 use model::problem::{Code, Result};
-use ledger::{Command, EvictedKey, Ledger, Permission, Principal, Selector};
 use plane::ReceiptRecord;
 
 use super::backup::Backups;
@@ -29,7 +29,13 @@ pub(super) async fn create(
     let (attempt, new) = caller.attempt(Permission::CreateAndEnd, body).await?;
     let show = |&Committed { ledger, entry, .. }: &Committed<'_>| {
         let id = entry.changes.first()?.event.grant()?;
-        Some(ledger.tree().get(id).map(|grant| present::grant(ledger, grant)).ok_or(id))
+        Some(
+            ledger
+                .tree()
+                .get(id)
+                .map(|grant| present::grant(ledger, grant, entry.header.at))
+                .ok_or(id),
+        )
     };
     let (Done { receipt, .. }, grant) =
         attempt.write_and_show(Command::Create(new), wait, show).await?;
@@ -52,13 +58,19 @@ pub(super) async fn create(
 
 pub(super) async fn show(caller: Caller, Path(name): Path<String>) -> Answer<Json<types::Grant>> {
     let named = name.clone();
-    let show = move |ledger: &Ledger, principal| {
-        Ok(present::grant(ledger, ledger.find(&principal, &named)?))
+    let show = move |&View { ledger, now, .. }: &View<'_>, principal| {
+        Ok(present::grant(ledger, ledger.find(&principal, &named)?, now))
     };
-    Ok(Json(match caller.read(Permission::ReadGrants, show).await {
+    Ok(Json(match caller.read_view(Permission::ReadGrants, show).await {
         Ok(grant) => grant,
         Err(absent) => present::evicted_grant(&caller.find_evicted(&name, absent).await?),
     }))
+}
+
+pub(super) async fn check_in(caller: Caller, body: Body) -> Answer<Json<types::CheckIn>> {
+    let (Attempt { caller, .. }, types::NewCheckIn {}) =
+        caller.attempt(Permission::Act, body).await?;
+    Ok(Json(caller.driver.check_in(caller.credential).await?))
 }
 
 pub(super) async fn act(

@@ -1,10 +1,11 @@
 //! Lists and searches grants, a bounded page at a time.
 
 use axum::Json;
+use driver::View;
+use ledger::{Details, Grant, Permission, Principal, Selector};
 use model::api::{self as types, GrantPage, GrantQuery, Labels};
 use model::limits;
 use model::problem::{Result, refuse};
-use ledger::{Details, Grant, Ledger, Permission, Principal, Selector};
 
 use super::caller::Caller;
 use super::http::{Answer, Query};
@@ -20,13 +21,15 @@ pub(super) async fn list(
 ) -> Answer<Json<GrantPage>> {
     Ok(Json(
         caller
-            .read(Permission::ReadGrants, move |ledger, principal| page(ledger, &principal, &query))
+            .read_view(Permission::ReadGrants, move |view, principal| {
+                page(view, &principal, &query)
+            })
             .await?,
     ))
 }
 
-fn page(ledger: &Ledger, principal: &Principal, query: &GrantQuery) -> Result<GrantPage> {
-    let tree = ledger.tree();
+fn page(view: &View<'_>, principal: &Principal, query: &GrantQuery) -> Result<GrantPage> {
+    let (ledger, tree, now) = (view.ledger, view.ledger.tree(), view.now);
     if query.state == Some(types::State::Erased) {
         refuse!(
             Invalid,
@@ -52,7 +55,7 @@ fn page(ledger: &Ledger, principal: &Principal, query: &GrantQuery) -> Result<Gr
     };
     let is_wanted = |grant: &Grant| {
         let in_state = match query.state {
-            Some(state) => !grant.is_staged() && ledger.state(grant.id).0 == state,
+            Some(state) => !grant.is_staged() && present::state(ledger, grant.id, now).0 == state,
             None => grant.is_current(),
         };
         in_state
@@ -78,7 +81,7 @@ fn page(ledger: &Ledger, principal: &Principal, query: &GrantQuery) -> Result<Gr
     let (mut grants, mut last) = (Vec::new(), None);
     for grant in rest.by_ref().take(PAGE_SCAN) {
         last = Some(grant);
-        grants.extend(is_wanted(grant).then(|| present::grant(ledger, grant)));
+        grants.extend(is_wanted(grant).then(|| present::grant(ledger, grant, now)));
         if grants.len() == limit {
             break;
         }

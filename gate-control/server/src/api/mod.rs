@@ -20,6 +20,7 @@ mod routes;
 mod runs;
 mod scrape;
 mod tokens;
+mod usage;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use axum::handler::Handler;
 use axum::routing::{self, MethodRouter};
 use axum::{Json, Router};
+use ledger::Permission;
 use model::api::{ErrorBody, IDEMPOTENCY_KEY, Wait};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
-use ledger::Permission;
 
 use super::{Api, backup};
 

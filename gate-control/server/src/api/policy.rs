@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use ledger::{Command, Ledger, Permission, PolicyVersion, RulesChange};
 use model::api::{
     Case, CaseChanges, Cases, Code, NewPolicy, PolicyQuery, PolicyText, Problem, Wait,
 };
@@ -12,7 +13,6 @@ use model::problem::{Result, refuse};
 use model::ruling::Language;
 use model::{limits, secret, text_file};
 use policy::Policy;
-use ledger::{Command, Ledger, Permission, PolicyVersion, RulesChange};
 
 use super::approvals::unreadable;
 use super::caller::{Attempt, Caller};

@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
+use ledger::{ApprovalText, Digest};
 use model::api::ToolCall;
 use policy::REDACTED;
 use serde_json::Value;
-use ledger::{ApprovalText, Digest};
 
 /// The fingerprint of the rejected action that differs from this one only in what was hidden of it.
 pub(super) fn find(rejected: &[Arc<ApprovalText>], action: &ToolCall) -> Option<Digest> {

@@ -1,11 +1,12 @@
 //! Every route under `/v1`. The permissions here are for readers; each handler checks its own.
 
-use model::api::*;
 use ledger::Permission::*;
+use model::api::*;
 
 use super::openapi::Route;
 use super::{
-    acting, approvals, audit, backup, explain, fleet, grants, import, listing, policy, runs, tokens,
+    acting, approvals, audit, backup, explain, fleet, grants, import, listing, policy, runs,
+    tokens, usage,
 };
 
 /// A write that waits for gates answers 202 if its caller's wait ends first.
@@ -49,6 +50,13 @@ fn of_grants() -> Vec<Route> {
             .does(Operate, "Create many grants, all or none")
             .gives::<Imported>()
             .statuses(CREATED),
+        Route::post::<NewCheckIn, _>("/v1/check-in", grants::check_in)
+            .does(Act, "Check in, so that the key's grant is not held as unattended")
+            .gives::<CheckIn>(),
+        Route::get("/v1/usage", usage::report)
+            .does(ReadFleet, "Report who spent what, over a span of time")
+            .query::<UsageQuery>()
+            .gives::<UsageReport>(),
         Route::post::<KeyQuestion, _>("/v1/explain", explain::explain)
             .does(ReadFleet, "Say why gates would refuse a key")
             .gives::<Explanation>(),
@@ -63,7 +71,7 @@ fn of_the_fleet() -> Vec<Route> {
         Route::get("/v1/fleet", fleet::show).does(ReadFleet, "Show the switch").gives::<Fleet>(),
         Route::write::<ActionRequest, _>("/v1/fleet/{action}", fleet::switch)
             .actions(fleet::SWITCHES.map(Action::as_str))
-            .does(Operate, "Pause or resume the whole fleet")
+            .does(Operate, "Pause or resume the whole fleet, or one model")
             .gives::<Receipt>()
             .gives::<Preview>()
             .statuses(DONE),

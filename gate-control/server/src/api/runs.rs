@@ -11,11 +11,11 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use ledger::{Approval, ApprovalAction, ApprovalId, Ledger, Permission};
 use model::api::{Code, RunState, Wait};
 use model::problem::Result;
 use model::{limits, secret};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ledger::{Approval, ApprovalAction, ApprovalId, Ledger, Permission};
 
 use super::approvals::advance;
 use super::caller::Caller;

@@ -4,8 +4,8 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::Response;
-use model::api::{Identity, Token, Tokens, Wait};
 use ledger::{Command, Ledger, Permission, Principal};
+use model::api::{Identity, Token, Tokens, Wait};
 
 use super::caller::Caller;
 use super::http::{Answer, Path, Query, written};

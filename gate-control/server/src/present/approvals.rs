@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use ledger::{Approval, ApprovalText, Entry, Event, Ledger};
 use model::api::{
     self as types, ActionList, ApprovalState, ApprovalStats, ListedAction, StoppedActions,
     VoidCause,
 };
 use serde::{Serialize, Serializer, ser};
 use serde_json::value::RawValue;
-use ledger::{Approval, ApprovalText, Entry, Event, Ledger};
 
 use super::actor;
 

@@ -1,14 +1,17 @@
 //! Turns the ledger's values into the API's answers.
 
 mod approvals;
+mod limits;
 mod receipts;
 
+use jiff::Timestamp;
+use ledger::{Actor, Balance, Grant, GrantId, Ledger};
 use model::api as types;
 use model::time::millis;
-use ledger::{Actor, Grant, GrantId, Ledger};
 use plane::{GateHealth, GateStatus};
 
 pub(crate) use self::approvals::{ShownApproval, StoredAction, approval, approval_stats};
+pub(crate) use self::limits::{state, state_detail, state_of};
 pub use self::receipts::{Done, done, stored_receipt};
 
 pub(crate) fn actor(ledger: &Ledger, actor: &Actor) -> String {
@@ -26,17 +29,24 @@ pub(crate) fn actor_named(actor: &Actor, name_of: impl Fn(GrantId) -> String) ->
 /// Its ancestors may have left memory too, so nothing is taken from them.
 pub(crate) fn evicted_grant(evicted: &Grant) -> types::Grant {
     let parent = evicted.details.name.rsplit_once('/').map(|(parent, _)| parent.to_owned());
+    let (ledger, now) = (Ledger::default(), evicted.created_at);
+    let for_life = ledger.balance(evicted, now).filter(|it| it.resets_at.is_none());
     types::Grant {
         parent: parent.or(evicted.parent.map(|id| format!("id:{id}"))),
         state: evicted.state(),
         state_from: None,
-        remaining: evicted.available(),
-        ..grant(&Ledger::default(), evicted)
+        remaining: for_life.map(Balance::remaining),
+        period_used: None,
+        resets_at: None,
+        checked_in_at: None,
+        ..grant(&ledger, evicted, now)
     }
 }
 
-pub fn grant(ledger: &Ledger, grant: &Grant) -> types::Grant {
-    let (state, from) = ledger.state(grant.id);
+pub fn grant(ledger: &Ledger, grant: &Grant, now: Timestamp) -> types::Grant {
+    let (state, from) = state(ledger, grant.id, now);
+    let this_period = ledger.balance(grant, now).filter(|it| it.resets_at.is_some());
+    let balances = ledger.tree().ancestors(grant.id).filter_map(|it| ledger.balance(it, now));
     types::Grant {
         name: grant.name(),
         id: grant.id.to_string(),
@@ -46,16 +56,25 @@ pub fn grant(ledger: &Ledger, grant: &Grant) -> types::Grant {
             Some(from) => (from.id != grant.id).then(|| from.name()),
             None => Some("*".to_owned()),
         },
+        state_detail: from.and_then(|from| state_detail(ledger, state, from, now)),
         version: grant.version,
         owner: grant.details.owner.clone(),
         purpose: grant.details.purpose.clone(),
         models: grant.details.models.clone(),
         labels: grant.details.labels.clone(),
         budget: grant.budget,
+        per: grant.limits.period.map(|it| it.to_string()),
+        period_used: this_period.map(|it| it.used),
+        resets_at: this_period.and_then(|it| it.resets_at),
+        warn_at: grant.budget.map(|_| grant.limits.warning_percent()),
+        rate: grant.limits.rate.map(|it| it.to_string()),
+        burst: grant.limits.rate.map(|it| it.burst),
+        check_in: limits::check_in(grant),
+        checked_in_at: grant.limits.check_in.map(|_| ledger.meter(grant.id).checked_in_at),
         spent: grant.usage.spent,
         lent: grant.usage.lent,
         unaccounted: grant.usage.unaccounted,
-        remaining: ledger.tree().ancestors(grant.id).filter_map(Grant::available).min(),
+        remaining: balances.map(Balance::remaining).min(),
         created_at: grant.created_at,
         expires_at: grant.expires_at,
         review_at: grant.review.map(|review| review.at),

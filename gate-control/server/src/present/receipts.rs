@@ -1,8 +1,8 @@
 //! A write's receipt: its entry, and what gates made of it.
 
 use driver::{Committed, View};
-use model::api::Receipt;
 use ledger::{Actor, Digest, Entry, Event, GrantId, Ledger, TaskAction};
+use model::api::{CutRequest, Receipt};
 use plane::ReceiptRecord;
 
 use super::actor;
@@ -20,7 +20,8 @@ pub struct Done {
 
 pub fn done(Committed { ledger, entry, record, nonce }: Committed<'_>) -> Done {
     let actor = if let Actor::Grant(id) = entry.header.actor { Some(id) } else { None };
-    let named = record.grants.iter().copied().chain(actor);
+    let named =
+        record.grants.iter().copied().chain(actor).chain(record.requests.iter().map(|it| it.grant));
     let evicted = named.filter(|id| ledger.tree().get(*id).is_none()).collect();
     Done { receipt: receipt(ledger, entry, record), nonce, evicted }
 }
@@ -40,7 +41,20 @@ pub fn stored_receipt(view: &View<'_>, entry: &Entry, stored: Option<ReceiptReco
 }
 
 fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
+    let first = entry.changes.first().map(|change| &change.event);
+    let given = |text: String| Some(text).filter(|text| !text.is_empty());
+    let requests = record.requests.into_iter().map(|it| {
+        let gate = record.gates.iter().find(|gate| gate.id == it.gate.to_string());
+        CutRequest {
+            gate: gate.map_or_else(|| it.gate.to_string(), |gate| gate.gate.clone()),
+            grant: ledger.name_of(it.grant),
+            model: given(it.model),
+            request_id: given(it.request_id),
+        }
+    });
     Receipt {
+        requests: requests.collect(),
+        model: first.and_then(Event::model).map(str::to_owned),
         id: record.revision,
         action: entry.header.write.as_ref().map(|write| write.action.clone()).unwrap_or_default(),
         at: entry.header.at,
@@ -55,7 +69,7 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
         gates_unlisted: record.gates_unlisted,
         gates_unknown: false,
         actions: entry.is_stop().then(|| stopped_actions(ledger, entry)),
-        notice: entry.changes.first().and_then(|first| notice(&first.event)).map(str::to_owned),
+        notice: first.and_then(notice).map(str::to_owned),
         key: None,
     }
 }
@@ -64,7 +78,13 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
 fn notice(event: &Event) -> Option<&'static str> {
     match (TaskAction::of(event), event) {
         (Some(TaskAction::Pause | TaskAction::Revoke), _)
-        | (_, Event::Completed { .. } | Event::Rotated { .. } | Event::FleetPaused) => Some(
+        | (
+            _,
+            Event::Completed { .. }
+            | Event::Rotated { .. }
+            | Event::FleetPaused
+            | Event::ModelPaused { .. },
+        ) => Some(
             "Output that was already delivered is not recalled, and output allowed just before \
              this stop may still be on its way.",
         ),

@@ -2,10 +2,10 @@
 
 use driver::Handle;
 use jiff::{SignedDuration, Timestamp};
+use ledger::{ApprovalStep, Command, Entry, GrantId, Header, Ledger};
 use model::problem::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use ledger::{ApprovalStep, Command, Entry, GrantId, Header, Ledger};
 
 use crate::present;
 use crate::trail::{Names, Trail};
@@ -55,6 +55,8 @@ pub(super) async fn page(driver: &Handle, trail: &Trail, after: Option<Cursor>) 
     let revision = entries.last().map_or(head, |(entry, _)| entry.header.revision);
     let stops = entries.iter().map(|(entry, _)| entry).filter(|entry| entry.is_stop());
     let named = stops.flat_map(|entry| stopped(entry).into_iter().chain(Names::needed_by(entry)));
+    let at_limits = entries.iter().flat_map(|(entry, _)| &entry.changes);
+    let named = named.chain(at_limits.filter_map(|change| Some(at_limit(&change.event)?.0)));
     let names = trail.names(driver, named.collect()).await?;
     let events = driver.read(move |view| {
         let events = entries.iter().flat_map(|(entry, at_hash)| {
@@ -99,9 +101,28 @@ fn describe(
         }
         Some((index, kind, data))
     });
+    let limits = entry.changes.iter().enumerate().filter_map(|(index, change)| {
+        let (grant, kind, mut data) = at_limit(&change.event)?;
+        let owner = ledger.tree().get(grant).map(|it| &it.details.owner);
+        (data["grant"], data["owner"]) = (json!(names.of(grant)), json!(owner));
+        Some((index, kind, data))
+    });
     // A withdrawal has a type of its own.
     let is_stop = entry.is_stop() && !entry.events().is_empty();
-    is_stop.then(|| (0, STOP, stop(names, entry))).into_iter().chain(approvals)
+    is_stop.then(|| (0, STOP, stop(names, entry))).into_iter().chain(approvals).chain(limits)
+}
+
+fn at_limit(event: &ledger::Event) -> Option<(GrantId, &'static str, Value)> {
+    use ledger::Event::{BudgetExhausted, BudgetLow, Unattended};
+    let kind = if matches!(event, BudgetLow { .. }) { "budget.low" } else { "budget.exhausted" };
+    match *event {
+        BudgetLow { grant, used, budget, resets_at }
+        | BudgetExhausted { grant, used, budget, resets_at } => {
+            Some((grant, kind, json!({ "used": used, "budget": budget, "resets_at": resets_at })))
+        }
+        Unattended { grant } => Some((grant, "grant.unattended", json!({}))),
+        _ => None,
+    }
 }
 
 fn stopped(entry: &Entry) -> Vec<GrantId> {
@@ -120,5 +141,6 @@ fn stop(names: &Names, entry: &Entry) -> Value {
         "actor": present::actor_named(&entry.header.actor, |id| names.of(id)),
         "reason": entry.note.as_ref().and_then(|note| note.reason.as_ref()),
         "grants": grants,
+        "model": entry.changes.first().and_then(|change| change.event.model()),
     })
 }

@@ -1,4 +1,4 @@
-//! Tells a receiver of pending approvals and of stops, as Standard Webhooks.
+//! Tells a receiver of pending approvals, stops and limits, as Standard Webhooks.
 //!
 //! It follows the log, and notes in the data folder how far it has delivered. So an event arrives at
 //! least once, always under one id, and no write ever waits for a receiver.
@@ -23,7 +23,7 @@ use self::events::{Cursor, Event};
 use crate::metrics::{Delivery, Metrics};
 use crate::trail::Trail;
 
-/// Of each kind. Past it, later stops wait in the log, and older approvals' events are dropped.
+/// Of each kind. Past it, later stops wait in the log, and the oldest other events are dropped.
 const BACKLOG: usize = 10_000;
 const AT_ONCE: usize = 8;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -42,7 +42,7 @@ pub(crate) struct WebhookSender {
     read_to: Option<Cursor>,
     /// Apart, and first, since agents can fill the other queue with requests.
     stops: Queue,
-    approvals: Queue,
+    others: Queue,
 }
 
 /// By when each event is next tried, with its wait after a failure.
@@ -56,18 +56,18 @@ impl WebhookSender {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error),
         };
-        let (endpoint, stops, approvals) = (endpoint.into(), Queue::new(), Queue::new());
-        Ok(Self { endpoint, metrics, cursor_file, noted, read_to: noted, stops, approvals })
+        let (endpoint, stops, others) = (endpoint.into(), Queue::new(), Queue::new());
+        Ok(Self { endpoint, metrics, cursor_file, noted, read_to: noted, stops, others })
     }
 
     pub(crate) async fn run(mut self, driver: Handle, trail: Trail) {
         loop {
             let is_behind = self.stops.len() < BACKLOG && self.read(&driver, &trail).await;
             let has_tried = self.deliver().await;
-            self.metrics.note_backlog(self.stops.len() + self.approvals.len());
+            self.metrics.note_backlog(self.stops.len() + self.others.len());
             self.note_cursor(has_tried).await;
             if !is_behind && !has_tried {
-                let retry = self.stops.keys().take(1).chain(self.approvals.keys().take(1));
+                let retry = self.stops.keys().take(1).chain(self.others.keys().take(1));
                 let retry = retry.map(|(at, _)| *at).min();
                 let grown = driver.passed(self.read_to.map_or(0, |cursor| cursor.revision));
                 _ = timeout_at(retry.unwrap_or(Instant::now() + LONGEST_RETRY), grown).await;
@@ -91,7 +91,7 @@ impl WebhookSender {
     /// Tries some of those that are due, and says whether there were any.
     async fn deliver(&mut self) -> bool {
         let (now, mut attempts) = (Instant::now(), JoinSet::new());
-        for queue in [&mut self.stops, &mut self.approvals] {
+        for queue in [&mut self.stops, &mut self.others] {
             while attempts.len() < AT_ONCE
                 && let Some(due) = queue.first_entry().filter(|due| due.key().0 <= now)
             {
@@ -115,11 +115,11 @@ impl WebhookSender {
     }
 
     fn enqueue(&mut self, event: Event, due: Instant, next_wait: Duration) {
-        let queue = if event.is_stop { &mut self.stops } else { &mut self.approvals };
+        let queue = if event.is_stop { &mut self.stops } else { &mut self.others };
         queue.insert((due, event.id.clone()), (event, next_wait));
         // The oldest is the likeliest to be decided or, after a restart, delivered already.
-        if self.approvals.len() > BACKLOG {
-            self.approvals.pop_first();
+        if self.others.len() > BACKLOG {
+            self.others.pop_first();
             self.give_up();
         }
     }
@@ -132,7 +132,7 @@ impl WebhookSender {
     /// The next start goes on from before the oldest event that is undelivered.
     async fn note_cursor(&mut self, has_tried: bool) {
         let Some(mut cursor) = self.read_to else { return };
-        let undelivered = self.stops.values().chain(self.approvals.values());
+        let undelivered = self.stops.values().chain(self.others.values());
         cursor.revision =
             undelivered.map(|(event, _)| event.revision - 1).fold(cursor.revision, u64::min);
         let is_near = |noted: Cursor| {

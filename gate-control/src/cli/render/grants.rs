@@ -1,21 +1,37 @@
 //! Grants, alone and in lists.
 
-use model::api::{CreatedGrant, Grant, ImportRow, Imported, Labels};
+use std::time::Duration;
+
+use model::api::{CheckIn, CreatedGrant, Grant, ImportRow, Imported, Labels};
 
 use super::layout::{count, fields, number, or_dash, paragraphs, table, time};
-use super::{incomplete, secret};
+use super::{incomplete, secret, text};
 
 pub(crate) fn grant(grant: &Grant) -> String {
     let models = if grant.models.is_empty() { "all".to_owned() } else { grant.models.join(", ") };
     let unless_zero = |tokens: u64| (tokens > 0).then(|| number(tokens));
+    let this_period = (grant.period_used.zip(grant.resets_at))
+        .map(|(used, at)| format!("{} used; resets at {}", number(used), time(at)));
+    let check_in = (grant.check_in.as_ref().zip(grant.checked_in_at))
+        .map(|(interval, at)| format!("every {interval}; counted from {}", time(at)));
     fields([
         ("Name", Some(grant.name.clone())),
         ("State", Some(state(grant))),
+        ("Why", grant.state_detail.clone()),
         ("Owner", Some(grant.owner.clone())),
         ("Purpose", grant.purpose.clone()),
         ("Models", Some(models)),
         ("Labels", labels(&grant.labels)),
-        ("Budget", Some(grant.budget.map_or_else(|| "none of its own".to_owned(), number))),
+        (
+            "Budget",
+            Some(
+                budget(grant.budget, grant.per.as_deref())
+                    .unwrap_or_else(|| "none of its own".to_owned()),
+            ),
+        ),
+        ("This period", this_period),
+        ("Rate", rate(grant.rate.as_deref(), grant.burst)),
+        ("Check-in", check_in),
         ("Spent", Some(number(grant.spent))),
         ("Lent", unless_zero(grant.lent)),
         ("Unaccounted", unless_zero(grant.unaccounted)),
@@ -47,7 +63,7 @@ pub(crate) fn grants(grants: &[Grant]) -> String {
             state(grant),
             grant.owner.clone(),
             number(grant.spent),
-            or_dash(grant.budget.map(number)),
+            or_dash(budget(grant.budget, grant.per.as_deref())),
             or_dash(grant.expires_at.map(time)),
             or_dash(labels(&grant.labels)),
         ]
@@ -57,8 +73,8 @@ pub(crate) fn grants(grants: &[Grant]) -> String {
 
 pub(crate) fn import_rows(rows: &[ImportRow]) -> String {
     let header = [
-        "ROW", "NAME", "PARENT", "OWNER", "MODELS", "LABELS", "BUDGET", "EXPIRES", "REVIEW", "KEY",
-        "PURPOSE",
+        "ROW", "NAME", "PARENT", "OWNER", "MODELS", "LABELS", "BUDGET", "RATE", "CHECK-IN",
+        "EXPIRES", "REVIEW", "KEY", "PURPOSE",
     ];
     let cells = rows.iter().map(|ImportRow { row, grant }| {
         [
@@ -68,7 +84,9 @@ pub(crate) fn import_rows(rows: &[ImportRow]) -> String {
             or_dash(grant.owner.clone()),
             or_dash((!grant.models.is_empty()).then(|| grant.models.join(", "))),
             or_dash(labels(&grant.labels)),
-            or_dash(grant.budget.map(number)),
+            or_dash(budget(grant.budget, grant.per.as_deref())),
+            or_dash(rate(grant.rate.as_deref(), grant.burst)),
+            or_dash(grant.check_in.clone()),
             or_dash(grant.expires.clone()),
             or_dash(grant.review.clone()),
             if grant.key_sha256.is_some() { "adopted" } else { "new" }.to_owned(),
@@ -93,6 +111,23 @@ pub(crate) fn imported(imported: &Imported) -> String {
         Some(summary),
         incomplete(imported.complete, imported.receipt),
     ])
+}
+
+pub(crate) fn check_in(CheckIn { name, interval_ms, was_unattended }: &CheckIn) -> String {
+    let Some(interval) = interval_ms.map(Duration::from_millis).map(humantime::format_duration)
+    else {
+        return text(&format!("{name} has no check-in to make."));
+    };
+    let more = if *was_unattended { ", and is no longer unattended" } else { "" };
+    text(&format!("{name} has checked in{more}. The next is due within {interval}."))
+}
+
+fn budget(tokens: Option<u64>, per: Option<&str>) -> Option<String> {
+    Some(number(tokens?) + &per.map(|per| format!(" per {per}")).unwrap_or_default())
+}
+
+fn rate(rate: Option<&str>, burst: Option<u64>) -> Option<String> {
+    Some(rate?.to_owned() + &burst.map(|it| format!(", burst {}", number(it))).unwrap_or_default())
 }
 
 fn state(grant: &Grant) -> String {

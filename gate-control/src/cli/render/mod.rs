@@ -9,6 +9,7 @@ mod escape;
 mod grants;
 mod layout;
 mod policy;
+mod usage;
 
 use model::api::{AuditEntry, Fleet, Gate, Outcome, Preview, Receipt, Token, Verification};
 use serde_json::Value;
@@ -20,13 +21,15 @@ pub(super) use self::chaos::chaos;
 pub(super) use self::diagnosis::{checks, explanation};
 pub(super) use self::escape::json;
 pub use self::escape::text;
-pub(super) use self::grants::{created, grant, grants, import_rows, imported};
+pub(super) use self::grants::{check_in, created, grant, grants, import_rows, imported};
 pub(super) use self::layout::count;
 use self::layout::{fields, micros, number, or_dash, paragraphs, table, time};
 pub(super) use self::policy::{cases, policy, suggestions, test_run};
+pub(super) use self::usage::{usage, usage_csv};
 
-/// How many grants a receipt names to a person.
+/// How many grants and requests a receipt names to a person.
 const NAMES_SHOWN: usize = 10;
+const REQUESTS_SHOWN: usize = 10;
 
 /// Who did what and why, and what it achieved on each gate. It has no final newline.
 pub fn receipt(receipt: &Receipt) -> String {
@@ -37,7 +40,8 @@ pub fn receipt(receipt: &Receipt) -> String {
         ("Receipt", Some(format!("{}: {}, {progress}", receipt.id, receipt.action))),
         ("By", Some(format!("{} at {}", receipt.actor, time(receipt.at)))),
         ("Reason", receipt.reason.clone()),
-        ("Grants", (!about_tokens).then(|| names(receipt))),
+        ("Model", receipt.model.clone()),
+        ("Grants", (!about_tokens && receipt.model.is_none()).then(|| names(receipt))),
         ("Spent", about_grants.then(|| count(receipt.tokens_spent, "token"))),
         ("Version", receipt.version.map(|version| version.to_string())),
         ("Gates", unlisted_gates(receipt)),
@@ -51,10 +55,24 @@ pub fn receipt(receipt: &Receipt) -> String {
             or_dash(gate.open.map(number)),
         ]
     });
+    let requests = receipt
+        .requests
+        .iter()
+        .take(REQUESTS_SHOWN)
+        .cloned()
+        .map(|it| [or_dash(it.request_id), it.grant, or_dash(it.model), it.gate]);
     let fenced = receipt.gates.iter().any(|gate| gate.outcome == Outcome::Fenced);
     paragraphs([
         Some(summary),
         (gates.len() > 0).then(|| table(["GATE", "OUTCOME", "AFTER", "CUT", "STILL OPEN"], gates)),
+        (requests.len() > 0).then(|| table(["REQUEST CUT", "GRANT", "MODEL", "GATE"], requests)),
+        (receipt.requests.len() > REQUESTS_SHOWN).then(|| {
+            format!(
+                "`haltgate receipt {} --json` names {} requests.",
+                receipt.id,
+                receipt.requests.len()
+            )
+        }),
         fenced.then(|| {
             "A fenced gate did not answer within a lease, so it has applied this or denies \
              everything."
@@ -91,6 +109,9 @@ fn unlisted_gates(receipt: &Receipt) -> Option<String> {
 }
 
 pub(super) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {
+    let paused_models = fleet.into_iter().flat_map(|it| &it.paused_models).map(|model| {
+        Some(text(&format!("Model {model} is PAUSED until `haltgate resume --model {model}`")))
+    });
     let fleet = fleet.map(|Fleet { paused, version, lease_ms, revision, .. }| {
         let switch = if *paused { "PAUSED until `haltgate resume --all`" } else { "running" };
         format!("Fleet {switch} (version {version}); lease {lease_ms} ms; revision {revision}")
@@ -108,7 +129,7 @@ pub(super) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {
     });
     let header = ["GATE", "STATE", "CONNECTED", "REVISION", "LAST LEASE", "LENT", "ID"];
     let list = if gates.is_empty() { "No gates.".to_owned() } else { table(header, rows) };
-    paragraphs([fleet, Some(list)])
+    paragraphs([fleet].into_iter().chain(paused_models).chain([Some(list)]))
 }
 
 pub(super) fn tokens(tokens: &[Token]) -> String {

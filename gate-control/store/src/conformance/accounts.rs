@@ -1,11 +1,11 @@
 //! The journal of accounts, and the usage that comes of it.
 
 use jiff::{SignedDuration, Timestamp};
-use model::api::Action;
 use ledger::fixtures::{START, create, run};
 use ledger::{
     Account, AccountBatch, Commit, Event, GateId, GrantId, ModelUsage, Reading, Tokens, UsageKey,
 };
+use model::api::Action;
 
 use super::{Engine, Fixture, because};
 use crate::{Appended, Storage, UsageRow};
@@ -27,7 +27,7 @@ impl<E: Engine> Fixture<E> {
     /// Applies it to the ledger alone.
     pub fn batch(&mut self, at: Timestamp, readings: Vec<Reading>) -> Commit {
         let (number, after) = (self.position.batches + 1, self.revision());
-        let batch = AccountBatch { number, after, at, readings };
+        let batch = AccountBatch { number, after, at, readings, meters: Vec::new() };
         self.ledger.apply_batch(&batch);
         Commit { batch: Some(batch), ..Commit::default() }
     }

@@ -1,8 +1,8 @@
 //! Grants that have left memory.
 
-use model::api::{Action, NewGrant};
 use ledger::fixtures::{create, request};
 use ledger::{Command, Digest, EvictedGrant, EvictedKey, Request, Stage};
+use model::api::{Action, NewGrant};
 
 use super::{Engine, Fixture, because};
 use crate::{Reader, Storage};

@@ -1,8 +1,8 @@
 //! The log, its texts and its receipts.
 
-use model::api::{Action, ActionRequest};
 use ledger::fixtures::{act, ask, create, decision, policy, run, step};
 use ledger::{ApprovalAction, Digest, GrantId, TrailKey};
+use model::api::{Action, ActionRequest};
 
 use super::{Engine, Fixture, because, numbered};
 use crate::{Appended, PAGE_BYTES, PAGE_ENTRIES, Reader, Storage};

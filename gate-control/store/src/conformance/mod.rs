@@ -8,9 +8,9 @@ pub mod retention;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use model::api::{Action, ActionRequest};
 use ledger::fixtures::{START, act, assert_same, create, founded, run};
 use ledger::{Commit, Entry, GrantId, Ledger, Request, TrailKey};
+use model::api::{Action, ActionRequest};
 use plane::ReceiptRecord;
 use tempfile::TempDir;
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use model::api::Action;
 use ledger::fixtures::{ask, create, policy};
 use ledger::{Event, EvictedKey, Ledger, TrailKey};
+use model::api::Action;
 
 use super::evicted::{delegate, find};
 use super::{Engine, Fixture, because};

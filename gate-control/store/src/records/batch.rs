@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::fmt::Display;
 
 use jiff::Timestamp;
-use prost::Message;
 use ledger::{Account, AccountBatch, GateId, GrantId, ModelUsage, Tokens};
+use prost::Message;
 
 use crate::{Result, StoreError};
 
@@ -24,6 +24,17 @@ struct Batch {
     models: Vec<String>,
     #[prost(message, repeated, tag = 6)]
     gates: Vec<GateReadings>,
+    #[prost(message, repeated, tag = 7)]
+    meters: Vec<Meter>,
+}
+
+#[derive(Message)]
+struct Meter {
+    #[prost(fixed64, tag = 1)]
+    grant: u64,
+    /// As in a snapshot.
+    #[prost(string, tag = 2)]
+    record: String,
 }
 
 #[derive(Message)]
@@ -52,7 +63,7 @@ struct Reading {
     models: Vec<u64>,
 }
 
-pub fn encode_batch(batch: &AccountBatch) -> Vec<u8> {
+pub fn encode_batch(batch: &AccountBatch) -> Result<Vec<u8>> {
     let (mut names, mut places, mut previous) = (Vec::new(), HashMap::new(), 0);
     let mut gates = Vec::<GateReadings>::new();
     for ledger::Reading { gate, grant, account, models } in &batch.readings {
@@ -75,11 +86,14 @@ pub fn encode_batch(batch: &AccountBatch) -> Vec<u8> {
     }
     let AccountBatch { number, after, at, .. } = *batch;
     let (second, nanosecond) = (at.as_second(), at.subsec_nanosecond());
-    Batch { number, after, second, nanosecond, models: names, gates }.encode_to_vec()
+    let meter =
+        |(grant, meter): &(GrantId, _)| Ok(Meter { grant: grant.0, record: super::encode(meter)? });
+    let meters = batch.meters.iter().map(meter).collect::<Result<_>>()?;
+    Ok(Batch { number, after, second, nanosecond, models: names, gates, meters }.encode_to_vec())
 }
 
 pub fn decode_batch(bytes: &[u8]) -> Result<AccountBatch> {
-    let Batch { number, after, second, nanosecond, models: names, gates } =
+    let Batch { number, after, second, nanosecond, models: names, gates, meters } =
         Batch::decode(bytes).map_err(unreadable)?;
     let usage = |numbers: &[u64]| {
         let [place, prompt, output] = numbers.try_into().ok()?;
@@ -97,7 +111,9 @@ pub fn decode_batch(bytes: &[u8]) -> Result<AccountBatch> {
         }
     }
     let at = Timestamp::new(second, nanosecond).map_err(unreadable)?;
-    Ok(AccountBatch { number, after, at, readings: all })
+    let meter = |Meter { grant, record }| Ok((GrantId(grant), super::decode(record)?));
+    let meters = meters.into_iter().map(meter).collect::<Result<_>>()?;
+    Ok(AccountBatch { number, after, at, readings: all, meters })
 }
 
 fn unreadable(cause: impl Display) -> StoreError {

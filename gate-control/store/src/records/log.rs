@@ -8,7 +8,7 @@ use model::ids::{ApprovalId, Digest, GateId, GrantId};
 use model::{api, ruling};
 use serde::{Deserialize, Serialize};
 
-use super::{Stored, id_runs, records_of};
+use super::{Stored, id_runs, is_zero, records_of};
 
 records_of!(ledger: Header, Actor, Write, Idempotency, Event, Review, Account, Details, Note);
 records_of!(ledger: TaskPlan, TaskAction);
@@ -74,12 +74,20 @@ enum Event {
     },
     FleetPaused,
     FleetResumed,
+    ModelPaused {
+        model: String,
+    },
+    ModelResumed {
+        model: String,
+    },
     Created {
         grant: GrantId,
         parent: Option<GrantId>,
         digest: Digest,
         delegated: bool,
         budget: Option<u64>,
+        #[serde(default, with = "Stored", skip_serializing_if = "is_zero")]
+        limits: ledger::Limits,
         expires_at: Option<Timestamp>,
         #[serde(default, with = "Stored")]
         review: Option<ledger::Review>,
@@ -120,6 +128,30 @@ enum Event {
     BudgetSet {
         grant: GrantId,
         budget: Option<u64>,
+    },
+    LimitsSet {
+        grant: GrantId,
+        budget: Option<u64>,
+        #[serde(default, with = "Stored", skip_serializing_if = "is_zero")]
+        limits: ledger::Limits,
+    },
+    BudgetLow {
+        grant: GrantId,
+        used: u64,
+        budget: u64,
+        resets_at: Option<Timestamp>,
+    },
+    BudgetExhausted {
+        grant: GrantId,
+        used: u64,
+        budget: u64,
+        resets_at: Option<Timestamp>,
+    },
+    Unattended {
+        grant: GrantId,
+    },
+    Attended {
+        grant: GrantId,
     },
     Transferred {
         grant: GrantId,

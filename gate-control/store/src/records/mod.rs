@@ -9,6 +9,7 @@
 mod approvals;
 mod batch;
 mod id_runs;
+mod limits;
 mod log;
 mod receipts;
 mod rows;
@@ -17,8 +18,8 @@ mod tests;
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use ledger::{Details, Digest, EvictedGrant};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use self::batch::{decode_batch, encode_batch};
 use crate::error::Result;
@@ -53,8 +54,8 @@ pub fn decode_evicted(
     Ok(evicted)
 }
 
-fn is_zero(number: &u64) -> bool {
-    *number == 0
+fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl<T: Stored> Serialize for AsRecord<&T> {

@@ -1,12 +1,12 @@
 //! The record of the part of a receipt that is not in the log.
 
 use model::api;
-use model::ids::GrantId;
+use model::ids::{GateId, GrantId};
 use serde::{Deserialize, Serialize};
 
 use super::{Stored, is_zero, records_of};
 
-records_of!(plane: ReceiptRecord);
+records_of!(plane: ReceiptRecord, CutRequest);
 records_of!(api: GateOutcome, Outcome);
 
 #[derive(Serialize, Deserialize)]
@@ -22,6 +22,17 @@ struct ReceiptRecord {
     gates: Vec<api::GateOutcome>,
     #[serde(default, skip_serializing_if = "is_zero")]
     gates_unlisted: u64,
+    #[serde(default, with = "Stored", skip_serializing_if = "Vec::is_empty")]
+    requests: Vec<plane::CutRequest>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "plane::CutRequest")]
+struct CutRequest {
+    gate: GateId,
+    grant: GrantId,
+    model: String,
+    request_id: String,
 }
 
 #[derive(Serialize, Deserialize)]

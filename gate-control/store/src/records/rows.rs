@@ -1,6 +1,6 @@
 //! The records of a snapshot.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -23,6 +23,7 @@ enum Row {
     Account(GateId, GrantId, #[serde(with = "Stored")] ledger::Account),
     Reading(#[serde(with = "Stored")] ledger::Reading),
     Usage(GrantId, #[serde(with = "usage_counts")] ledger::Usage),
+    Meter(GrantId, #[serde(with = "Stored")] ledger::Meter),
     Task(#[serde(with = "Stored")] ledger::Task),
     Write(u64, #[serde(with = "Stored")] ledger::Idempotency),
     StampedWrite(
@@ -47,6 +48,8 @@ struct Meta {
     fleet_paused: bool,
     fleet_version: u64,
     fleet_stopped_at: u64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    paused_models: BTreeMap<String, u64>,
     import_accepted: bool,
     recent_stops: VecDeque<u64>,
     started_at: u64,
@@ -90,6 +93,10 @@ struct Grant {
     review_due: bool,
     approval_holds: u32,
     budget: Option<u64>,
+    #[serde(default, with = "Stored", skip_serializing_if = "is_zero")]
+    limits: ledger::Limits,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    unattended: bool,
     #[serde(with = "Stored")]
     usage: ledger::Usage,
     /// A load counts them again.
@@ -122,6 +129,8 @@ struct Usage {
     spent: u64,
     lent: u64,
     unaccounted: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    recovered: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -208,17 +217,22 @@ impl Stored for ledger::Reading {
     }
 }
 
-/// For the same reason, `[spent, lent, unaccounted]`.
+/// For the same reason, `[spent, lent, unaccounted]`, and then `recovered` unless that is zero.
 mod usage_counts {
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
     use ledger::Usage;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::is_zero;
+
+    #[derive(Serialize, Deserialize)]
+    struct Counts(u64, u64, u64, #[serde(default, skip_serializing_if = "is_zero")] u64);
 
     pub(super) fn serialize<S: Serializer>(usage: &Usage, to: S) -> Result<S::Ok, S::Error> {
-        [usage.spent, usage.lent, usage.unaccounted].serialize(to)
+        Counts(usage.spent, usage.lent, usage.unaccounted, usage.recovered).serialize(to)
     }
 
     pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Usage, D::Error> {
-        let [spent, lent, unaccounted] = Deserialize::deserialize(from)?;
-        Ok(Usage { spent, lent, unaccounted })
+        let Counts(spent, lent, unaccounted, recovered) = Deserialize::deserialize(from)?;
+        Ok(Usage { spent, lent, unaccounted, recovered })
     }
 }

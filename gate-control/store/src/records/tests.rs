@@ -1,13 +1,14 @@
 //! `pinned.txt` has one record on each line, after the name of its kind. A batch is in hexadecimal.
 //! Add a line for a new record. A line that has to change means a new format, and a migration.
 
-use model::api::{ApprovalState, Expectation, Outcome, Role, VoidCause};
-use serde_json::{Value, json};
 use ledger::{
     Actor, ApprovalStep, ApprovalText, Details, Disposition, Ending, Event, EvictedGrant, GrantId,
     Header, Note, Row, Stage, Standing, TaskAction,
 };
+use model::api::{ApprovalState, Expectation, Outcome, Role, VoidCause};
+use model::spending::Period;
 use plane::ReceiptRecord;
+use serde_json::{Value, json};
 
 use super::{Stored, decode, decode_batch, encode, encode_batch};
 
@@ -37,9 +38,9 @@ fn every_pinned_record_is_read_and_written_back_byte_for_byte() {
             "approval_text" => written_again::<ApprovalText>(json),
             "receipt" => written_again::<ReceiptRecord>(json),
             "evicted" => written_again::<EvictedGrant>(json),
-            "batch" => {
-                hex::encode(encode_batch(&decode_batch(&hex::decode(json).unwrap()).unwrap()))
-            }
+            "batch" => hex::encode(
+                encode_batch(&decode_batch(&hex::decode(json).unwrap()).unwrap()).unwrap(),
+            ),
             _ => panic!("{kind} is no kind of record"),
         };
         assert_eq!(written, json);
@@ -55,6 +56,7 @@ fn every_variant_of_every_record_is_pinned() {
         ("row ", variants::<Row>(&unknown)),
         (r#""actor":"#, variants::<Actor>(&unknown)),
         (r#""plan":{"action":"#, variants::<TaskAction>(&unknown)),
+        (r#""period":"#, variants::<Period>(&unknown)),
         (r#""role":"#, variants::<Role>(&unknown)),
         (r#""stage":"#, variants::<Stage>(&unknown)),
         (r#""ending":"#, variants::<Ending>(&unknown)),

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use rusqlite::Connection;
 use ledger::{Commit, Entry, Event};
+use rusqlite::Connection;
 
 use super::wal::SCRUB_DELAY;
 use super::{Sqlite, Writer, evicted, log, texts};
@@ -54,7 +54,7 @@ fn add(db: &Connection, mut position: Position, commit: &Commit) -> Result<(Posi
             return Err(StoreError::Damaged(problem));
         }
         (db.prepare_cached("INSERT INTO batches VALUES (?1, ?2)")?)
-            .execute((batch.number, records::encode_batch(batch)))?;
+            .execute((batch.number, records::encode_batch(batch)?))?;
         position.batches = batch.number;
     }
     let (mut bytes, mut evicted_at) = (0, None);

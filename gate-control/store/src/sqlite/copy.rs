@@ -1,7 +1,7 @@
 //! Fills a new SQLite store from one on etcd, whose log may have been pruned, and reads one out.
 
-use rusqlite::Transaction;
 use ledger::{Details, EvictedGrant, Ledger};
+use rusqlite::Transaction;
 
 use super::texts::{self, Source};
 use super::{Sqlite, append, evicted, log, marks, snapshot, usage};

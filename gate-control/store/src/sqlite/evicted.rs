@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use rusqlite::{Connection, Params};
 use ledger::{Digest, EvictedGrant, EvictedKey, GrantId, Stage};
+use rusqlite::{Connection, Params};
 
 use super::{STEP_ROWS, Sqlite, Writer, clamp, pack, texts};
 use crate::{Result, records};

@@ -12,8 +12,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rusqlite::Connection;
 use plane::Room;
+use rusqlite::Connection;
 
 use super::readers::Readers;
 use crate::{Folder, Result, StoreError};

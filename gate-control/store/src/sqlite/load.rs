@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
-use rusqlite::Connection;
 use ledger::{AccountBatch, GrantId, Ledger, Row};
+use rusqlite::Connection;
 
 use super::log::Connected;
 use super::{Sqlite, log, snapshot, texts};

@@ -2,9 +2,9 @@
 
 use std::fmt::Debug;
 
-use rusqlite::{Connection, OptionalExtension};
 use ledger::{Digest, Entry, EvictedGrant, EvictedKey, GrantId, TrailKey};
 use plane::ReceiptRecord;
+use rusqlite::{Connection, OptionalExtension};
 
 use super::{Sqlite, clamp, evicted, marks, snapshot, texts};
 use crate::unsaved::UnsavedReceipts;

@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use ledger::{ApprovalId, Digest, GrantId, Row, RowKey};
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
-use ledger::{ApprovalId, Digest, GrantId, Row, RowKey};
 
 use super::texts::{self, Source};
 use super::{STEP_BYTES, STEP_ROWS, Sqlite, Writer, end_of_step, evicted, log, marks, snapshot};

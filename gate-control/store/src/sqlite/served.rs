@@ -8,9 +8,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use jiff::Timestamp;
-use rusqlite::Connection;
 use ledger::{Commit, Ledger, Snapshot};
 use plane::{ReceiptRecord, Room};
+use rusqlite::Connection;
 
 use super::fair_mutex::FairMutex;
 use super::log::Connected;

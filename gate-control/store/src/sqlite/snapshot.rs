@@ -5,9 +5,9 @@
 use std::collections::btree_map;
 use std::vec;
 
+use ledger::{GrantId, Row, RowKey, Snapshot, Tokens, TrailKey, UsageKey};
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension};
-use ledger::{GrantId, Row, RowKey, Snapshot, Tokens, TrailKey, UsageKey};
 
 use super::{STEP_BYTES, STEP_ROWS, Sqlite, Writer, end_of_step, texts, usage};
 use crate::{Result, StoreError, UsageRow, records};

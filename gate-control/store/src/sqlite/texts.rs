@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use ledger::{ApprovalId, Details, Entry, Event, GrantId};
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
-use ledger::{ApprovalId, Details, Entry, Event, GrantId};
 
 use super::{clamp, pack, unpack};
 use crate::seal::{self, NOTE_SLOT};

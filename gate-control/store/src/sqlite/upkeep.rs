@@ -7,9 +7,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use rusqlite::{Connection, ErrorCode};
 use ledger::Snapshot;
 use plane::Room;
+use rusqlite::{Connection, ErrorCode};
 
 use super::fair_mutex::FairMutex;
 use super::log::Connected;

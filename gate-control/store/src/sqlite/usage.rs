@@ -1,14 +1,16 @@
 //! The table of usage, and its roll-up.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
 
 use jiff::Timestamp;
-use rusqlite::{Connection, OptionalExtension, Params};
 use ledger::{GrantId, Tokens};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Params};
 
 use super::log::Connected;
-use super::{STEP_ROWS, Sqlite, Writer, clamp, snapshot};
-use crate::{Result, UsageRow};
+use super::{STEP_ROWS, Sqlite, Writer, clamp, connect, load, snapshot};
+use crate::{Result, UsageRead, UsageRow, UsageVisitor};
 
 const SELECT: &str = "SELECT hours, start_hour, grant_id, name, prompt, output
                       FROM usage CROSS JOIN models ON models.id = model_id";
@@ -32,6 +34,33 @@ impl Sqlite {
             tokens,
         };
         Ok(sums.into_iter().map(row).collect())
+    }
+
+    /// Visits the usage of those hours in the store at `path`, as it was at one instant. Writes go on.
+    pub fn read_usage(
+        path: &Path,
+        hours: Range<i64>,
+        visit: UsageVisitor<'_>,
+    ) -> Result<UsageRead> {
+        let db = connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        let _one_instant = db.unchecked_transaction()?;
+        let mut models = db.prepare("SELECT id, name FROM models")?;
+        let models = models.query_map([], |row| row.try_into())?;
+        let models = models.collect::<rusqlite::Result<BTreeMap<i64, String>>>()?;
+        let mut query = db.prepare(
+            "SELECT grant_id, model_id, prompt, output FROM usage
+             WHERE hours IN (1, 24) AND start_hour >= ?1 AND start_hour < ?2",
+        )?;
+        for row in query.query_map((hours.start, hours.end), |row| row.try_into())? {
+            let (grant, model, prompt, output): (i64, i64, _, _) = row?;
+            let model = models.get(&model).map_or("", String::as_str);
+            visit(GrantId(grant.cast_unsigned()), model, Tokens { prompt, output });
+        }
+        snapshot::visit_staged(&db, |piece| {
+            let wanted = piece.usage().filter(|row| hours.contains(&row.start_hour));
+            wanted.for_each(|row| visit(row.grant, &row.model, row.tokens));
+        })?;
+        Ok(UsageRead::finish(load::load(&db)?.ledger, hours, visit))
     }
 
     /// Moves some old hours into their days. Returns whether there were any.

@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use rusqlite::ErrorCode;
 use plane::Room;
+use rusqlite::ErrorCode;
 
 use super::{Files, Sqlite, Writer, lock, waiting};
 use crate::Result;

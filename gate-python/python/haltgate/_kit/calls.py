@@ -17,15 +17,29 @@ from haltgate._native import Permit
 class Call:
     """One call by a client, which the engine may turn into many requests, and may outlast."""
 
-    def __init__(self, permit: Permit, aliases: Sequence[str] = ()) -> None:
+    def __init__(self, permit: Permit, aliases: Sequence[str] = (), on_named: Callable[[], object] | None = None) -> None:
         self.grant = permit.grant_id
         self.salt = salt_of(permit)
         #: Why it was ended, if it was.
         self.refusal: str | None = None
+        #: When the budget that ended it resets, if it does.
+        self.resets_at: int | None = None
         self._permit = permit
-        self._stamp = Stamp(permit.ticket(), next(filter(permit.covers, aliases), None))
+        self._on_named = on_named
+        self._stamp = Stamp(permit.ticket(), next(filter(permit.covers, aliases), None), None, aliases)
         self._beams: dict[bytes, str] = {}
         self._observers: list[Callable[[str], None]] = []
+
+    def name(self, request_id: str, adapter: str | None) -> None:
+        """Says what it has submitted, so that a model's pause holds its output here too."""
+        permit, stamp = self._permit, self._stamp
+        permit.set_request_id(request_id)
+        permit.set_aliases(stamp.aliases)
+        # The scheduler refuses one that is out of scope.
+        if (model := adapter or stamp.alias) and permit.covers(model):
+            permit.set_model(model)
+        if self._on_named is not None:
+            self._on_named()
 
     def stamp(self, sequences: int) -> Stamp:
         return self._stamp._replace(prompt=uuid.uuid4().hex) if sequences > 1 else self._stamp
@@ -41,6 +55,7 @@ class Call:
     def continue_in(self, task: "asyncio.Task[None]") -> None:
         """Lets the call outlast its request's permit, in a task that a stop cancels."""
         permit = self._permit = self._permit.gate.attach(self._stamp.ticket)
+        self._on_named = None
 
         async def refuse_at_a_stop() -> None:
             reason = None
@@ -74,8 +89,9 @@ class Call:
                 await self._permit.wait_async()
         raise Denied(self.refusal)
 
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason
+    def refuse(self, reason: str, resets_at: int | None = None) -> None:
+        if self.refusal is None:
+            self.refusal, self.resets_at = reason, resets_at
         while self._observers:
             self._observers.pop()(self.refusal)
 

@@ -9,7 +9,6 @@ from haltgate._connect import connect_gate
 from haltgate._kit.calls import Call, in_call
 from haltgate._kit.metrics import Exporter, Readings
 from haltgate.asgi._exchange import SCOPE_KEY
-from haltgate.asgi._rejection import Rejection
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 
 
@@ -44,9 +43,9 @@ class EngineMiddleware(asgi.Middleware):
         exchange = scope[SCOPE_KEY]
 
         def reject(reason: str) -> None:
-            exchange.reject(Rejection.refusing(reason))
+            exchange.refuse(reason, call.resets_at)
 
-        call = Call(exchange.permit, self._aliases)
+        call = Call(exchange.permit, self._aliases, exchange.join_waiters)
         call.on_refusal(reject)
         try:
             with in_call(call):

@@ -15,10 +15,11 @@ The engine's requests and outputs are opaque here. With several ranks, only the 
 """
 
 import select
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from haltgate._kit.bills import AUTOMATIC_HOLDS, Bill
 from haltgate._kit.stamps import Stamp
@@ -27,7 +28,9 @@ from haltgate._native import Batch, Gate, Verdict
 #: Requests that share a prompt arrive close together. One that came later would pay again.
 MAX_SHARED_PROMPTS = 4096
 #: Too brief to be worth a second prefill. While stale, no other request can use the memory either.
-REASONS_TO_KEEP_MEMORY = (*AUTOMATIC_HOLDS, "stale")
+_REASONS_TO_KEEP_MEMORY = (*AUTOMATIC_HOLDS, "throttled", "stale")
+#: A request that a rate keeps waiting for longer gives its memory up, as a paused one does.
+LONGEST_THROTTLE_IN_MEMORY_S = 2.0
 
 Request = TypeVar("Request")
 Output = TypeVar("Output")
@@ -47,6 +50,14 @@ class _Backlog(Generic[Output]):
     outputs: deque[_DeferredOutput[Output]] = field(default_factory=deque)
     #: Whether the engine has finished with the request.
     is_complete: bool = False
+    #: Since when a rate has kept the first waiting.
+    throttled_at: float | None = None
+
+
+class Refusal(NamedTuple):
+    reason: str
+    #: As `Permit.resets_at`.
+    resets_at: int | None = None
 
 
 class SchedulerGate(Generic[Request, Output]):
@@ -63,7 +74,7 @@ class SchedulerGate(Generic[Request, Output]):
         #: By `Stamp.prompt`. One permit pays, so that the tokens are asked for only once.
         self._shared_prompts: OrderedDict[str, Bill] = OrderedDict()
         self._backlogs: dict[str, _Backlog[Output]] = {}
-        self._refused: list[tuple[Request, str]] = []
+        self._refused: list[tuple[Request, Refusal]] = []
         #: The requests that may not run, and why, since the last `check`.
         self.held: dict[str, str] = {}
 
@@ -77,6 +88,8 @@ class SchedulerGate(Generic[Request, Output]):
         """`model` is the one that will run, whatever the client named."""
         self.close([id_])
         permit = self._gate.attach(stamp.ticket, model)
+        permit.set_aliases(stamp.aliases)
+        permit.set_request_id(id_)
         prompt = Bill(permit, prompt_tokens, is_prompt=True)
         if stamp.prompt is not None:
             prompt = self._shared_prompts.setdefault(stamp.prompt, prompt)
@@ -95,7 +108,13 @@ class SchedulerGate(Generic[Request, Output]):
         for id_, verdict in self._permits.check().items():
             self._hold_or_refuse(id_, verdict)
 
-    def take_refused(self) -> list[tuple[Request, str]]:
+    def keeps_memory(self, id_: str) -> bool:
+        """Whether a running request that is `held` should keep its place and its memory."""
+        since = backlog.throttled_at if (backlog := self._backlogs.get(id_)) else None
+        is_brief = since is None or time.monotonic() - since < LONGEST_THROTTLE_IN_MEMORY_S
+        return is_brief and self.held[id_] in _REASONS_TO_KEEP_MEMORY
+
+    def take_refused(self) -> list[tuple[Request, Refusal]]:
         """The requests that the engine must now end, each with its reason. They are closed here."""
         refused, self._refused = self._refused, []
         return refused
@@ -107,7 +126,7 @@ class SchedulerGate(Generic[Request, Output]):
         prompt = self._prompts.get(id_)
         # A shared prompt that is paid for may belong to a permit that has since been closed.
         if prompt is not None and prompt.owed and not (verdict := prompt.pay()):
-            self._hold_or_refuse(id_, verdict)
+            self._hold_or_refuse(id_, verdict, prompt.permit.resets_at)
             return False
         self._prompts.pop(id_, None)
         return True
@@ -116,7 +135,7 @@ class SchedulerGate(Generic[Request, Output]):
         """Refuses any of these that got past `may_start`, as they would if its hook moved."""
         for id_ in ids:
             if id_ in self._prompts:
-                self._refuse(id_, "internal")
+                self._refuse(id_, Refusal("internal"))
 
     def charge(self, ids: list[str], new_tokens: list[Sized]) -> set[str]:
         """Pays for one step's outputs. Returns the ids of those that must go to `defer` instead."""
@@ -180,21 +199,24 @@ class SchedulerGate(Generic[Request, Output]):
             if not (verdict := first.bill.pay(one_by_one=True)):
                 if verdict.reason == "exhausted" and (paid := first.tokens - first.bill.owed):
                     yield self._truncate(first.output, paid)
+                if verdict.reason == "throttled" and backlog.throttled_at is None:
+                    backlog.throttled_at = time.monotonic()
                 self._hold_or_refuse(id_, verdict)
                 return
+            backlog.throttled_at = None
             yield backlog.outputs.popleft().output
         del self._backlogs[id_]
         self.held.pop(id_, None)
         if backlog.is_complete:
             self.close([id_])
 
-    def _hold_or_refuse(self, id_: str, verdict: Verdict) -> None:
-        reason = verdict.reason or "internal"
-        if self._permits[id_].must_end(verdict):
-            self._refuse(id_, reason)
+    def _hold_or_refuse(self, id_: str, verdict: Verdict, resets_at: int | None = None) -> None:
+        reason, permit = verdict.reason or "internal", self._permits[id_]
+        if permit.must_end(verdict):
+            self._refuse(id_, Refusal(reason, resets_at or permit.resets_at))
         else:
             self.held[id_] = reason
 
-    def _refuse(self, id_: str, reason: str) -> None:
-        self._refused.append((self._requests[id_], reason))
+    def _refuse(self, id_: str, refusal: Refusal) -> None:
+        self._refused.append((self._requests[id_], refusal))
         self.close([id_])

@@ -1,6 +1,7 @@
 """What a request carries from the front end to the scheduler, in a field that no client can set."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -10,6 +11,8 @@ class Stamp(NamedTuple):
     alias: str | None = None
     #: The same for all the requests that share one prompt, which is charged once.
     prompt: str | None = None
+    #: All the base model's names. A pause of any holds the request.
+    aliases: Sequence[str] = ()
 
     def encode(self) -> str:
         return json.dumps(self)

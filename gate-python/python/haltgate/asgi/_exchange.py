@@ -3,7 +3,7 @@
 Under a budget, no output of a model passes until the app has charged the permit or handed it on.
 
 Every token passes here. So the app runs in the server's own task, an allowed write is the server's
-own coroutine, and a request gets tasks only once the gate has refused it.
+own coroutine, and a request gets tasks only once the gate has refused it or it has gone silent.
 """
 
 import asyncio
@@ -14,9 +14,10 @@ from typing import Any
 
 from haltgate._errors import Denied
 from haltgate._native import Permit
+from haltgate.asgi import _early_stream, _waiters
 from haltgate.asgi._inbound import Inbound
 from haltgate.asgi._interruptible import Interruptible
-from haltgate.asgi._outbound import CutOff, Outbound
+from haltgate.asgi._outbound import CutOff, Outbound, is_event_stream
 from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._routes import route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
@@ -25,9 +26,9 @@ from haltgate.asgi._watcher import Watcher
 SCOPE_KEY = "haltgate.exchange"
 #: How long an app that listens for a disconnect has to clean up, before it is cancelled.
 CLEANUP_TIMEOUT_S = 1.0
-KEEP_ALIVE_S = 15.0
 
 _UNCOUNTED = "The grant has a budget, and this server counted no tokens; its log says why."
+_CROWDED = "It is held, and too many requests are waiting already."
 _HOW_TO_CHARGE = (
     "refused %r: the grant %s has a budget, and the app charged nothing. Before any output, call "
     "`haltgate.asgi.permit_of(scope).spend(tokens)` until it allows, or pass that permit's "
@@ -46,10 +47,24 @@ def permit_of(scope: Scope) -> Permit:
 
 
 class Exchange:
+    #: Whether the client will read events, once that is known.
+    wants_events: bool | None = None
+    _late_answer: _early_stream.LateAnswer | None = None
+    _keeping_alive: "asyncio.Task[None] | None" = None
+    _has_place = False
+
     def __init__(
-        self, permit: Permit, scope: Scope, receive: Receive, send: Send, *, runs_model: bool
+        self,
+        permit: Permit,
+        watcher: Watcher,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        *,
+        runs_model: bool,
     ) -> None:
         self.permit = permit
+        self._watcher = watcher
         self._runs_model = runs_model
         self._scope = scope
         self._outbound = Outbound(scope, send)
@@ -71,19 +86,80 @@ class Exchange:
             if self._work.is_running and not self._outbound.is_complete:
                 self._aborting = asyncio.create_task(self._abort(rejection))
 
-    async def run(self, app: App, watcher: Watcher) -> None:
-        on_refusal = self._start_watching
-        watcher.permits[on_refusal] = self.permit
+    def refuse(self, reason: str, resets_at: int | None = None) -> None:
+        self.reject(Rejection.refusing(reason, resets_at=resets_at or self.permit.resets_at))
+
+    async def run(self, app: App) -> None:
+        self._watcher.add(self)
         try:
             with self._work:
                 await self._serve(app)
             if self._aborting:
                 await self._aborting
         finally:
-            del watcher.permits[on_refusal]
+            self._watcher.remove(self)
             self.permit.close()
-            for task in filter(None, (self._watching, self._aborting)):
+            self._leave_waiters()
+            for task in filter(None, (self._watching, self._aborting, self._keeping_alive)):
                 task.cancel()
+
+    async def wait_to_begin(self) -> None:
+        """Waits out a hold that is in force before the work has begun."""
+        reason = self.join_waiters()
+        too_long = asyncio.get_running_loop().call_later(
+            _waiters.LONGEST_WAIT_S, self.refuse, reason or "stale"
+        )
+        try:
+            await self._until_allowed()
+        finally:
+            too_long.cancel()
+            self._leave_waiters()
+
+    def join_waiters(self) -> str | None:
+        """If it is held, takes a place among those that wait or is refused, and says why."""
+        verdict = self.permit.check()
+        if verdict.held and not self._has_place:
+            self._has_place = self._watcher.waiters.join(self.permit.grant_id)
+            if not self._has_place:
+                self.reject(Rejection.refusing(verdict.reason or "internal", _CROWDED))
+            self.on_refusal()
+        return verdict.reason if verdict.held else None
+
+    def on_refusal(self) -> None:
+        if self._watching is None and self._work.is_running:
+            self._watching = asyncio.create_task(self._watch())
+
+    def on_tick(self) -> None:
+        is_free = self._keeping_alive is None or self._keeping_alive.done()
+        if self._outbound.has_been_silent() and is_free:
+            self._keeping_alive = asyncio.create_task(self._keep_alive())
+
+    def _leave_waiters(self) -> None:
+        if self._has_place:
+            self._has_place = False
+            self._watcher.waiters.leave(self.permit.grant_id)
+
+    async def _keep_alive(self) -> None:
+        if self._rejection.done():
+            return
+        with contextlib.suppress(OSError):
+            if self._outbound.is_unanswered and (head := self._take_early_head()):
+                await self._outbound.write(head)
+            await self._outbound.keep_alive()
+
+    def _take_early_head(self) -> Message | None:
+        """The app's own, if it is that of an event stream, or else one for a request that waits."""
+        if (head := self._pending_head) is not None:
+            if head["status"] >= 300 or not is_event_stream(head):
+                return None
+            self._pending_head = None
+            return head
+        if not self._has_place or self._scope["type"] != "http":
+            return None
+        if self.wants_events is None:
+            self.wants_events = _early_stream.is_asked_for(self._scope, self._inbound.body_ahead)
+        self._late_answer = _early_stream.LateAnswer() if self.wants_events else None
+        return _early_stream.HEAD if self.wants_events else None
 
     async def _abort(self, rejection: Rejection) -> None:
         self.permit.close()
@@ -102,10 +178,14 @@ class Exchange:
 
     async def _serve(self, app: App) -> None:
         try:
+            if not self.permit.check():
+                await self.wait_to_begin()
             await app({**self._scope, SCOPE_KEY: self}, self._inbound.receive, self._send)
         except Exception as error:
-            if rejection := _rejection_in(error):
-                self.reject(rejection)
+            if isinstance(refusal := _refusal_in(error), Denied):
+                self.refuse(refusal.reason)
+            elif refusal is not None:
+                self.reject(refusal.rejection)
             elif self._rejection.done() or self._inbound.disconnected.done():
                 # A failed `send` comes back in whatever form the framework gives it.
                 _log.debug("the app failed after its request had ended", exc_info=True)
@@ -115,25 +195,21 @@ class Exchange:
             if self._error_page is not None:
                 with contextlib.suppress(OSError):
                     await self._write(self._error_page)
-
-    def _start_watching(self) -> None:
-        if self._watching is None and self._work.is_running:
-            self._watching = asyncio.create_task(self._watch())
+        if self._late_answer is not None and (rejection := self._late_answer.rejection()):
+            # A failure's text is the app's too, so it needs an Allow.
+            with contextlib.suppress(OSError):
+                await self._until_allowed()
+            self.reject(rejection)
 
     async def _watch(self) -> None:
-        """From the first refusal on: keeps a held stream alive, and ends the request in time."""
-        ended = asyncio.create_task(self.permit.ended())
-        with _cancelling(ended, asyncio.create_task(self._inbound.read_ahead())):
+        """From the first refusal on: notices a client that leaves, and ends the request in time."""
+        with _cancelling(asyncio.create_task(self._inbound.read_ahead())):
             reason = None
             try:
-                while not (await asyncio.wait([ended], timeout=KEEP_ALIVE_S))[0]:
-                    if not self._rejection.done() and self.permit.check().held:
-                        with contextlib.suppress(OSError):
-                            await self._outbound.keep_alive()
-                reason = ended.result().reason
+                reason = (await self.permit.ended()).reason
             except Exception:
                 _log.exception("cannot watch a request's permit")
-            self.reject(Rejection.refusing(reason or "internal"))
+            self.refuse(reason or "internal")
 
     def _send(self, message: Message) -> Awaitable[None]:
         permit = self.permit
@@ -142,6 +218,8 @@ class Exchange:
         return self._send_when_releasable(message)
 
     async def _send_when_releasable(self, message: Message) -> None:
+        if self._late_answer is not None and self._late_answer.absorbs(message):
+            return
         if message["type"] == "http.response.start":
             # Kept until there is a body, so that an early refusal still gets its own status.
             self._pending_head, self._is_answering = message, False
@@ -158,8 +236,10 @@ class Exchange:
     async def _write(self, message: Message) -> None:
         if self._pending_head is not None:
             await self._until_releasable(message)
+            # A keep-alive may have taken it meanwhile.
             start, self._pending_head = self._pending_head, None
-            await self._outbound.write(start)
+            if start is not None:
+                await self._outbound.write(start)
         await self._until_releasable(message)
         self._is_answering = True
         await self._outbound.write(message)
@@ -180,11 +260,11 @@ class Exchange:
             if verdict:
                 return
             if verdict.final:
-                self.reject(Rejection.refusing(verdict.reason or "internal"))
+                self.refuse(verdict.reason or "internal")
             elif self._inbound.disconnected.done():
                 break
             else:
-                self._start_watching()
+                self.on_refusal()
                 ready = asyncio.create_task(self.permit.wait_async())
                 events: list[asyncio.Future[Any]] = [
                     ready,
@@ -198,13 +278,11 @@ class Exchange:
         raise ConnectionAbortedError("the request has ended")
 
 
-def _rejection_in(error: BaseException) -> Rejection | None:
-    if isinstance(error, Rejected):
-        return error.rejection
-    if isinstance(error, Denied):
-        return Rejection.refusing(error.reason)
+def _refusal_in(error: BaseException) -> Rejected | Denied | None:
+    if isinstance(error, Rejected | Denied):
+        return error
     # Python 3.10 has exception groups only from a library.
-    return next(filter(None, map(_rejection_in, getattr(error, "exceptions", ()))), None)
+    return next(filter(None, map(_refusal_in, getattr(error, "exceptions", ()))), None)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,9 @@ from collections.abc import Awaitable, Callable
 from haltgate.asgi._interruptible import Interruptible
 from haltgate.asgi._types import Message, Receive, Scope
 
+#: Of a larger body, the rest waits in the socket, and a client that leaves goes unnoticed.
+MAX_BYTES_AHEAD = 4 * 1024 * 1024
+
 _log = logging.getLogger("haltgate")
 
 
@@ -26,6 +29,10 @@ class Inbound:
         self._listeners = 0
         #: Resolves to the last message, once the client has left or been sent away.
         self.disconnected: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+
+    @property
+    def body_ahead(self) -> bytes:
+        return b"".join(message.get("body", b"") for message in self._messages)
 
     async def read_ahead(self) -> None:
         while not self.disconnected.done():
@@ -72,9 +79,14 @@ class Inbound:
 
     def _is_far_enough_ahead(self) -> bool:
         """After a whole body only a disconnect can come, so that is read on."""
-        if self._reading.is_running or len(self._messages) > 1:
+        if self._reading.is_running or not self._messages:
+            return self._reading.is_running
+        if self._messages[-1]["type"] != "http.request":
             return True
-        return any(it.get("more_body") or it["type"] != "http.request" for it in self._messages)
+        if not self._messages[-1].get("more_body"):
+            return len(self._messages) > 1 and not self._messages[-2].get("more_body")
+        # Each counts as a page at least, or a body that trickles in would take far more memory.
+        return sum(max(len(it.get("body", b"")), 4096) for it in self._messages) >= MAX_BYTES_AHEAD
 
     def _set_disconnected(self, message: Message) -> None:
         if not self.disconnected.done():

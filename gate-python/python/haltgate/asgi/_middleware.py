@@ -10,7 +10,7 @@ from haltgate._errors import Denied, HaltgateError, SetupError
 from haltgate._native import Gate
 from haltgate.asgi import _stored
 from haltgate.asgi._body import read_fields
-from haltgate.asgi._exchange import Exchange, permit_of
+from haltgate.asgi._exchange import SCOPE_KEY, Exchange
 from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._routes import INFERENCE_ROUTES, KEYED_ROUTES, OPEN_ROUTES, Routes, route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
@@ -70,7 +70,8 @@ class Middleware:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs an admitted request, once its model and any stored response are found to be its."""
-        permit, route = permit_of(scope), route_of(scope)
+        exchange: Exchange = scope[SCOPE_KEY]
+        permit, route = exchange.permit, route_of(scope)
         self._owners.check_path(route, permit.grant_id)
         if route not in self._inference:
             return await self.app(scope, receive, send)
@@ -78,12 +79,14 @@ class Middleware:
         if route == _stored.CREATE or (model is None and _has_json_body(scope)):
             fields, receive = await read_fields(receive, self._max_body_bytes)
             model = model or fields.get("model")
+            exchange.wants_events = fields.get("stream") is True
             if route == _stored.CREATE:
                 self._owners.check_fields(fields, permit.grant_id)
                 send = self._owners.recording(send, permit.grant_id)
         # No grant lists the empty name, so with no usable name only an unlimited scope passes.
-        if not permit.covers(model if isinstance(model, str) and model.isprintable() else ""):
-            raise Denied("out_of_scope")
+        permit.set_model(model if isinstance(model, str) and model.isprintable() else "")
+        if not permit.check():
+            await exchange.wait_to_begin()
         return await self.app(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -97,14 +100,14 @@ class Middleware:
             return await self.app(scope, receive, send)
         watcher = self._watchers.of(gate)
         try:
-            permit = gate.admit_ignoring_scope(key)
+            permit = gate.admit_or_hold(key)
         except Denied as denied:
             raise Rejected(Rejection.refusing(denied.reason)) from None
         if not for_grants:
             permit.close()
             raise Rejected(Rejection.refusing("out_of_scope", "No grant opens this route."))
-        exchange = Exchange(permit, scope, receive, send, runs_model=route in self._inference)
-        return await exchange.run(self._serve, watcher)
+        exchange = Exchange(permit, watcher, scope, receive, send, runs_model=route in self._inference)
+        return await exchange.run(self._serve)
 
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

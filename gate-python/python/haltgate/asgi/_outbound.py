@@ -29,12 +29,22 @@ class Outbound:
         self._stage = _Stage.UNANSWERED
         #: The last part of the body that was not empty.
         self._last_part = _EVENT_ENDS[0]
+        self._part_at_last_look: bytes | None = None
         self._expects_trailers = False
         self._has_failed = False
 
     @property
     def is_complete(self) -> bool:
         return self._stage is _Stage.COMPLETE
+
+    @property
+    def is_unanswered(self) -> bool:
+        return self._stage is _Stage.UNANSWERED
+
+    def has_been_silent(self) -> bool:
+        """Whether nothing was written since the last call. A write pays nothing for this."""
+        before, self._part_at_last_look = self._part_at_last_look, self._last_part
+        return before is self._last_part
 
     def is_output(self, message: Message, start: Message | None) -> bool:
         """Whether it may hold what a model generated. `start` is a head that is to go before it."""
@@ -45,7 +55,7 @@ class Outbound:
             return False
         if kind != "http.response.body" or not message.get("more_body"):
             return True
-        takes_event = _is_event_stream(start) if start else self._takes_event
+        takes_event = is_event_stream(start) if start else self._takes_event
         body = bytes(message.get("body", b""))
         return bool(body) and not (takes_event and _is_keep_alive(body))
 
@@ -78,7 +88,7 @@ class Outbound:
         kind = message["type"]
         if kind.endswith("http.response.start"):
             self._has_failed = _is_failure(message)
-            self._stage = _Stage.EVENT_STREAM if _is_event_stream(message) else _Stage.OTHER_BODY
+            self._stage = _Stage.EVENT_STREAM if is_event_stream(message) else _Stage.OTHER_BODY
             self._expects_trailers = message.get("trailers", False)
         elif kind.endswith("http.response.body") and not message.get("more_body"):
             self._stage = _Stage.OTHER_BODY if self._expects_trailers else _Stage.COMPLETE
@@ -108,7 +118,7 @@ def _is_keep_alive(events: bytes) -> bool:
     return are_comments and events.endswith(_EVENT_ENDS)
 
 
-def _is_event_stream(start: Message) -> bool:
+def is_event_stream(start: Message) -> bool:
     """Whether a plain-text event can be appended to this response."""
     headers = {name.lower(): value.lower() for name, value in start.get("headers", ())}
     return (

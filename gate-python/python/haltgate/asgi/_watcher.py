@@ -1,9 +1,20 @@
 """Tells open requests when the gate refuses them, with one batch check for each change."""
 
 import asyncio
-from collections.abc import Callable
+from typing import Protocol
 
-from haltgate._native import Batch, Gate
+from haltgate._native import Batch, Gate, Permit
+from haltgate.asgi._waiters import Waiters
+
+#: An event stream that has been silent for this long, or at most twice that, is sent a comment.
+KEEP_ALIVE_S = 5.0
+
+
+class Watched(Protocol):
+    permit: Permit
+
+    def on_refusal(self) -> None: ...
+    def on_tick(self) -> None: ...
 
 
 class Watcher:
@@ -11,11 +22,22 @@ class Watcher:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, gate: Gate) -> None:
         self.gate = gate
-        #: By what to call while it is refused.
-        self.permits: Batch[Callable[[], None]] = gate.batch()
+        self.waiters = Waiters()
+        self._permits: Batch[Watched] = gate.batch()
+        self._requests: set[Watched] = set()
+        self._ticking: asyncio.TimerHandle | None = None
         self._loop = loop
         self._wakeups = gate.wakeups()
         loop.add_reader(self._wakeups.fileno(), self._look)
+
+    def add(self, request: Watched) -> None:
+        self._permits[request] = request.permit
+        self._requests.add(request)
+        self._ticking = self._ticking or self._loop.call_later(KEEP_ALIVE_S, self._tick)
+
+    def remove(self, request: Watched) -> None:
+        del self._permits[request]
+        self._requests.remove(request)
 
     def close(self) -> None:
         self._loop.remove_reader(self._wakeups.fileno())
@@ -23,8 +45,13 @@ class Watcher:
 
     def _look(self) -> None:
         self._wakeups.clear()
-        for on_refusal in self.permits.check():
-            on_refusal()
+        for request in self._permits.check():
+            request.on_refusal()
+
+    def _tick(self) -> None:
+        self._ticking = self._loop.call_later(KEEP_ALIVE_S, self._tick) if self._requests else None
+        for request in self._requests:
+            request.on_tick()
 
 
 class Watchers:

@@ -7,9 +7,10 @@ the token goes to the URL that was named and nowhere else.
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, closing
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 import httpx
@@ -17,6 +18,7 @@ import httpx
 from haltgate._truth import must_be_awaited
 from haltgate.client._actions import Action, AsyncAction
 from haltgate.client._approvals import ApprovalMethods
+from haltgate.client._check_ins import CheckIns, check_in
 from haltgate.client._endpoint import Endpoint, Steps
 from haltgate.client._guard import Guard
 from haltgate.client._methods import Page, api_method
@@ -28,6 +30,7 @@ from haltgate.client._requests import (
     load_run,
     new_call_id,
 )
+from haltgate.client._results import CheckIn
 from haltgate.client._settings import find_token, find_urls, tls_context
 from haltgate.client._times import Duration, milliseconds
 from haltgate.client._writes import WriteMethods
@@ -63,6 +66,11 @@ class _Api(ReadMethods, WriteMethods, ApprovalMethods):
     def load_run(self, id: str) -> Steps[Any]:
         """What `Action.save_run` stored with that request, under this key."""
         return load_run(self._endpoint, id)
+
+    @api_method
+    def check_in(self) -> Steps[CheckIn]:
+        """Under a grant's key: keeps that grant from being held as unattended, or ends that."""
+        return check_in(self._endpoint)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -111,6 +119,21 @@ class Client(_Api):
         """A decorator. Each call asks, waits, claims, runs the function and records the outcome."""
         guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout)
         return lambda function: guard.blocking(self, function)
+
+    @contextmanager
+    def checking_in(self) -> Iterator[CheckIn]:
+        """Checks in now, and then from a thread until the block ends. Only the first can raise."""
+        check_ins, has_ended = CheckIns(self._endpoint, self.check_in()), threading.Event()
+
+        def repeat() -> None:
+            while not has_ended.wait(check_ins.pause_s):
+                self._run(check_ins.attempt())
+
+        threading.Thread(target=repeat, name="haltgate-check-in", daemon=True).start()
+        try:
+            yield check_ins.latest
+        finally:
+            has_ended.set()
 
     def close(self) -> None:
         """Closes the connections of calls under way. An idle client has none."""
@@ -189,6 +212,22 @@ class AsyncClient(_Api):
         """A decorator. Each call asks, waits, claims, runs the function and records the outcome."""
         guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout)
         return lambda function: guard.awaitable(self, function)
+
+    @asynccontextmanager
+    async def checking_in(self) -> AsyncIterator[CheckIn]:
+        """Checks in now, and then from a task until the block ends. Only the first can raise."""
+        check_ins = CheckIns(self._endpoint, await self.check_in())
+
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(check_ins.pause_s)
+                await self._run(check_ins.attempt())
+
+        task = asyncio.create_task(repeat())
+        try:
+            yield check_ins.latest
+        finally:
+            task.cancel()
 
     async def aclose(self) -> None:
         """Closes the connections of calls under way. An idle client has none."""

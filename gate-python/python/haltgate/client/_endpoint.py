@@ -60,6 +60,9 @@ class Endpoint:
         self._token = token
         self._timeout_s = timeout_s
 
+    def with_timeout(self, timeout_s: float) -> "Endpoint":
+        return Endpoint(self._urls, self._token, timeout_s)
+
     def read(
         self, kind: type[T], route: str, query: Fields | None = None, *, extra_s: float = 0
     ) -> Steps[T]:

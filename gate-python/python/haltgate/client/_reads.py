@@ -18,6 +18,7 @@ from haltgate.client._results import (
     Identity,
     Preview,
     Receipt,
+    Usage,
     Verification,
 )
 from haltgate.client._times import When, past_time
@@ -114,6 +115,12 @@ class ReadMethods:
             "usage": "true" if usage else None,
         }
         return self._audit_page(query, follow, end=None)
+
+    @api_method
+    def usage(self, since: When, until: When | None = None, *, by: str = "grant") -> Steps[Usage]:
+        """Who spent what, by "grant", "owner", "model" or "label:KEY". A duration counts back."""
+        query = {"since": past_time("since", since), "until": past_time("until", until), "by": by}
+        return self._endpoint.read(Usage, "usage", query)
 
     @api_method
     def verify_audit(self) -> Steps[Verification]:

@@ -18,6 +18,8 @@ class Grant:
     state: str
     #: The ancestor that imposes `state`, or "*" for the fleet's switch.
     state_from: str | None
+    #: For a state that a limit imposes: which limit it is, and what ends it.
+    state_detail: str | None = None
     version: int
     owner: str
     purpose: str | None
@@ -25,6 +27,15 @@ class Grant:
     models: tuple[str, ...]
     labels: Mapping[str, str] = field(hash=False)
     budget: int | None
+    #: The budget's period, what is used of it, and when it ends.
+    per: str | None = None
+    period_used: int | None = None
+    resets_at: datetime | None = None
+    warn_at: int | None = None
+    rate: str | None = None
+    burst: int | None = None
+    check_in: str | None = None
+    checked_in_at: datetime | None = None
     spent: int
     #: Held by live gates, and not yet spent.
     lent: int
@@ -71,6 +82,17 @@ class GateOutcome:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CutRequest:
+    """A request that a stop reached."""
+
+    gate: str
+    grant: str
+    model: str | None
+    #: What the engine calls it.
+    request_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ListedAction:
     """An action on a stop's receipt."""
 
@@ -108,6 +130,8 @@ class Receipt:
     at: datetime
     actor: str
     reason: str | None
+    #: The model that it paused or resumed.
+    model: str | None = None
     #: Whether every gate has confirmed or is fenced.
     complete: bool
     #: The first 1,000 of the grants affected.
@@ -122,6 +146,8 @@ class Receipt:
     gates_unlisted: int = 0
     #: Whether the control plane stopped before it had stored what each gate did.
     gates_unknown: bool = False
+    #: Up to 32 of each gate's, and 100 in all.
+    requests: tuple[CutRequest, ...] = ()
     notice: str | None
     #: Present for a stop.
     actions: StoppedActions | None = None
@@ -148,11 +174,44 @@ class Fleet:
     """The fleet-wide switch."""
 
     paused: bool
+    paused_models: tuple[str, ...] = ()
     version: int
     lease_ms: int
     revision: int
     #: The receipts of the last 100 stops, oldest first.
     recent_stops: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckIn:
+    """A check-in that has been stored."""
+
+    name: str
+    #: The next is due within this. None if the grant needs none.
+    interval_ms: int | None
+    #: Whether this ended the grant's hold as "unattended".
+    was_unattended: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageTotal:
+    """One row of a report. Its key is empty for tokens with no such owner, model or label."""
+
+    key: str
+    tokens: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Who spent what. The span is widened to whole hours or, before the last week, to days."""
+
+    since: datetime
+    until: datetime
+    by: str
+    #: The largest first.
+    rows: tuple[UsageTotal, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from haltgate.client._encoding import Fields, segment
 from haltgate.client._endpoint import Endpoint, Steps
 from haltgate.client._methods import api_method
 from haltgate.client._results import CreatedGrant, Receipt
-from haltgate.client._times import Duration, When, future_time
+from haltgate.client._times import Duration, When, future_time, milliseconds
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,6 +38,11 @@ class WriteMethods:
         models: Collection[str] | None = None,
         labels: Mapping[str, str] | None = None,
         budget: int | None = None,
+        per: Duration | None = None,
+        warn_at: int | None = None,
+        rate: str | None = None,
+        burst: int | None = None,
+        check_in: Duration | None = None,
         expires: When | None = None,
         review: When | None = None,
         key_sha256: str | None = None,
@@ -47,6 +52,7 @@ class WriteMethods:
         """Creates a grant. Under a grant's key this delegates: the new grant is that one's child.
 
         A root needs an `owner`. A child has its parent's owner and models unless given others.
+        Limits are written as for the command: `per="month"`, `rate="60k/min"`, `check_in="30s"`.
         """
         body = {
             "name": name,
@@ -57,6 +63,7 @@ class WriteMethods:
             "models": models if models is None or isinstance(models, str) else sorted(models),
             "labels": dict(labels or {}),
             "budget": budget,
+            **_limits(per, warn_at, rate, burst, check_in),
             "expires": future_time("expires", expires),
             "review": future_time("review", review),
             "key_sha256": key_sha256,
@@ -116,7 +123,7 @@ class WriteMethods:
 
     @api_method
     def top_up(self, name: str, tokens: int, **options: Unpack[Options]) -> Steps[Receipt]:
-        """Adds to the budget."""
+        """Adds to the budget: for this period only, if it has one."""
         return self._write_to_grant(name, "top-up", {"tokens": tokens}, options)
 
     @api_method
@@ -126,6 +133,24 @@ class WriteMethods:
         """Replaces the budget, or removes it."""
         body: Fields = {"unlimited": True} if tokens == "unlimited" else {"tokens": tokens}
         return self._write_to_grant(name, "set-budget", body, options)
+
+    @api_method
+    def edit(
+        self,
+        name: str,
+        *,
+        budget: int | Literal["unlimited"] | None = None,
+        per: Duration | None = None,
+        warn_at: int | None = None,
+        rate: str | None = None,
+        burst: int | None = None,
+        check_in: Duration | None = None,
+        **options: Unpack[Options],
+    ) -> Steps[Receipt]:
+        """Changes the limits that are given. "none" removes a period, a rate or a check-in."""
+        own: Fields = {"unlimited": True} if budget == "unlimited" else {"budget": budget}
+        body = {**own, **_limits(per, warn_at, rate, burst, check_in)}
+        return self._write_to_grant(name, "edit", body, options)
 
     @api_method
     def transfer(self, name: str, owner: str, **options: Unpack[Options]) -> Steps[Receipt]:
@@ -203,6 +228,17 @@ class WriteMethods:
         """Undoes `pause_all`. Single pauses and quarantines stay."""
         return self._write("fleet/resume", {}, options)
 
+    @api_method
+    def pause_model(self, model: str, **options: Unpack[Options]) -> Steps[Receipt]:
+        """Holds every request that runs this model, whatever its grant."""
+        # `None` would be left out of the request, which would then pause the whole fleet.
+        return self._write("fleet/pause", {"model": model or ""}, options)
+
+    @api_method
+    def resume_model(self, model: str, **options: Unpack[Options]) -> Steps[Receipt]:
+        """Undoes `pause_model`."""
+        return self._write("fleet/resume", {"model": model or ""}, options)
+
     def _write_to_grant(
         self, name: str, action: str, body: Fields, options: Options
     ) -> Steps[Receipt]:
@@ -225,3 +261,19 @@ class WriteMethods:
             idempotency_key=options.get("idempotency_key"),
             wait=options.get("wait"),
         )
+
+
+def _limits(
+    per: Duration | None,
+    warn_at: int | None,
+    rate: str | None,
+    burst: int | None,
+    check_in: Duration | None,
+) -> Fields:
+    def text(field: str, duration: Duration | None) -> str | None:
+        if duration is None or isinstance(duration, str):
+            return duration
+        return f"{milliseconds(field, duration)}ms"
+
+    times = {"per": text("per", per), "check_in": text("check_in", check_in)}
+    return {**times, "warn_at": warn_at, "rate": rate, "burst": burst}

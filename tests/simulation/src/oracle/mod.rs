@@ -6,6 +6,7 @@
 //! was committed when, how far its chunks have come, which deadlines were found due, which grants were evicted, and which gates were given up.
 
 mod holds;
+mod limits;
 mod model;
 mod receipts;
 mod spending;
@@ -20,6 +21,7 @@ use jiff::Timestamp;
 use ledger::{Entry, Event, GateId, GrantId};
 
 use self::holds::Holds;
+use self::limits::Limits;
 use self::model::State;
 pub(super) use self::model::{GRANTS, GrantChange, Key, Order, SPARE, Version, owner};
 pub(super) use self::receipts::GateKnowledge;
@@ -37,6 +39,7 @@ pub(super) struct Oracle {
     handed_over: usize,
     memory: Memory,
     holds: Holds,
+    limits: Limits,
     /// The grant and the era of every key that has been issued.
     keys: BTreeMap<Key, (usize, Key)>,
     grant_ids: BTreeMap<GrantId, usize>,
@@ -231,6 +234,15 @@ impl Oracle {
                     assert!(deadline.at.unwrap() <= entry.header.at, "{event:?} came early");
                     (deadline.has_passed, is_new) = (true, true);
                 }
+                Event::Unattended { grant } | Event::Attended { grant } => {
+                    let (index, is_late) =
+                        (self.grant_ids[grant], matches!(event, Event::Unattended { .. }));
+                    if is_late {
+                        self.judge_unattended(index, state.grants[index].unwrap(), entry.header.at);
+                    }
+                    state.edit(|it| it == index, |it| it.is_unattended = is_late);
+                    is_new = true;
+                }
                 Event::GateEnrolled { gate, name, .. } => {
                     self.gate_ids.insert(*gate, gate_number(name));
                 }
@@ -314,6 +326,13 @@ impl Oracle {
             Reason::Syncing => holder.has_ticket,
             Reason::Refilling | Reason::Exhausted => {
                 since.any(|it| it.is_metered(holder.grant) || it.is_settling(holder.grant))
+            }
+            Reason::Throttled => {
+                since.any(|state| state.any_above(holder.grant, |it| it.rate.is_some()))
+            }
+            // A lease names it before the log does.
+            Reason::Unattended => {
+                since.any(|state| state.any_above(holder.grant, |it| it.check_in.is_some()))
             }
             Reason::Internal | Reason::Forked | Reason::OutOfScope => false,
             _ => since.any(|state| !state.allows(holder.grant, holder.era, None)),

@@ -2,6 +2,8 @@
 
 use jiff::Timestamp;
 
+use crate::world::Micros;
+
 /// Every grant that may come to exist, with the index of its parent.
 pub(crate) const GRANTS: [(&str, Option<usize>); 7] = [
     ("a", None),
@@ -48,6 +50,11 @@ pub(crate) enum GrantChange {
     Renew(Timestamp),
     SetBudget(Option<u64>),
     TopUp(u64),
+    /// Tokens in a second, and the burst.
+    SetRate(Option<(u64, u64)>),
+    /// A budget, and its period in seconds.
+    SetPeriod(u64, i64),
+    SetCheckIn(Option<Micros>),
     /// The whole tree.
     Release,
     Archive,
@@ -82,6 +89,26 @@ pub(crate) struct Grant {
     pub(crate) expiry: Deadline,
     pub(crate) review: Deadline,
     pub(crate) budget: Option<u64>,
+    pub(crate) rate: Option<Rate>,
+    pub(crate) period: Option<Period>,
+    /// What has been added to some period's budget.
+    pub(super) top_ups: u64,
+    pub(crate) check_in: Option<Micros>,
+    pub(super) is_unattended: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rate {
+    pub(super) per_second: u64,
+    pub(super) burst: u64,
+    /// The attempt that set it.
+    pub(super) set_by: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Period {
+    pub(super) seconds: i64,
+    pub(super) set_by: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +152,8 @@ impl State {
     pub(super) fn allows(&self, grant: usize, era: Key, overdue: Option<Timestamp>) -> bool {
         let is_free = |it: Grant| {
             let is_due = it.expiry.binds(overdue) || it.review.binds(overdue);
-            !(it.has_ended || it.is_paused || it.is_quarantined || it.is_archived || is_due)
+            let is_held = it.is_paused || it.is_quarantined || it.is_unattended;
+            !(it.has_ended || it.is_archived || is_held || is_due)
         };
         !self.is_fleet_paused
             && self.grants[grant].is_some_and(|own| own.era == era)
@@ -137,12 +165,20 @@ impl State {
         line(grant).any(|level| self.grants[level].is_some_and(is_due))
     }
 
+    /// For its whole life.
     pub(super) fn budget(&self, grant: usize) -> Option<u64> {
-        self.grants[grant]?.budget.filter(|_| !self.is_settling(grant))
+        self.grants[grant].filter(|it| it.period.is_none() && !self.is_settling(grant))?.budget
     }
 
     pub(super) fn is_metered(&self, grant: usize) -> bool {
-        line(grant).any(|level| self.budget(level).is_some())
+        let is_limited = |it: Grant| it.budget.is_some() || it.rate.is_some();
+        line(grant)
+            .any(|level| self.grants[level].is_some_and(is_limited) && !self.is_settling(level))
+    }
+
+    /// Whether that is true of the grant or an ancestor.
+    pub(super) fn any_above(&self, grant: usize, test: fn(Grant) -> bool) -> bool {
+        line(grant).any(|level| self.grants[level].is_some_and(test))
     }
 
     /// Whether gates may yet be told, in chunks, of a change to a budget above it.
@@ -178,6 +214,11 @@ impl State {
                     expiry: Deadline::new(expires),
                     review: Deadline::new(review),
                     budget,
+                    rate: None,
+                    period: None,
+                    top_ups: 0,
+                    check_in: None,
+                    is_unattended: false,
                 };
                 assert_eq!(self.grants[grant].replace(new), None, "a name was used twice");
             }
@@ -212,8 +253,24 @@ impl Grant {
             GrantChange::Rotate { keep_permits: false } => (self.key, self.era) = (key, key),
             GrantChange::Extend(at) => self.expiry = Deadline::new(Some(at)),
             GrantChange::Renew(at) => self.review = Deadline::new(Some(at)),
-            GrantChange::SetBudget(budget) => self.budget = budget,
+            GrantChange::SetBudget(budget) => {
+                (self.budget, self.period, self.top_ups) = (budget, budget.and(self.period), 0);
+            }
+            GrantChange::TopUp(tokens) if self.period.is_some() => self.top_ups += tokens,
             GrantChange::TopUp(tokens) => self.budget = Some(self.budget.unwrap() + tokens),
+            GrantChange::SetRate(rate) => {
+                self.rate =
+                    rate.map(|(per_second, burst)| Rate { per_second, burst, set_by: key.0 });
+            }
+            GrantChange::SetPeriod(budget, seconds) => {
+                let same = self.period.filter(|it| it.seconds == seconds);
+                self.period = same.or(Some(Period { seconds, set_by: key.0 }));
+                (self.budget, self.top_ups) = (Some(budget), 0);
+            }
+            GrantChange::SetCheckIn(interval) => {
+                self.check_in = interval;
+                self.is_unattended &= interval.is_some();
+            }
             GrantChange::Create { .. } | GrantChange::Release | GrantChange::Archive => {
                 unreachable!("{change:?}")
             }

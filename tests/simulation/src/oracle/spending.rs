@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use model::api;
 use ledger::GrantId;
+use model::api;
 
 use super::model::{is_within, line};
 use super::{Holder, Oracle};

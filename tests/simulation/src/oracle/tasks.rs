@@ -81,8 +81,11 @@ impl Oracle {
 }
 
 fn metered_by(order: Order) -> Option<usize> {
+    use GrantChange::{SetBudget, SetCheckIn, SetPeriod, SetRate, TopUp};
     match order {
-        Order::On(top, GrantChange::SetBudget(_) | GrantChange::TopUp(_)) => Some(top),
+        Order::On(top, SetBudget(_) | TopUp(_) | SetRate(_) | SetPeriod(..) | SetCheckIn(_)) => {
+            Some(top)
+        }
         _ => None,
     }
 }

@@ -1,6 +1,7 @@
 //! Scripted runs of the same world. The oracle judges these too.
 
 mod early_holds;
+mod limits;
 mod staying_up;
 
 use gate_core::{Reason, Verdict};

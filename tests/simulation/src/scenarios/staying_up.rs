@@ -2,8 +2,8 @@
 
 use driver::LONGEST_STALL;
 use gate_core::{Reason, Verdict};
-use server::present;
 use ledger::Bounds;
+use server::present;
 
 use super::{AGENT, LEASE, SIBLING, STOPPING, TEAM, TREE, outcomes};
 use crate::Simulation;

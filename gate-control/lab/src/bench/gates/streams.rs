@@ -177,7 +177,7 @@ impl Batch {
                 served.requests_finished += u64::from(request.output_left == 0);
                 request.output_left == 0
             }
-            Verdict::Hold(Reason::Refilling) => {
+            Verdict::Hold(Reason::Refilling | Reason::Throttled) => {
                 served.tokens_waited += 1;
                 served.prompts_waited += u64::from(!request.is_prompt_charged);
                 false

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use rusqlite::Connection;
-use serde_json::json;
 use ledger::fixtures::{START, assert_same};
 use ledger::{Event, TrailKey};
+use rusqlite::Connection;
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::{Fixture, InFolder, disk};

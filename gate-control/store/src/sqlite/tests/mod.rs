@@ -10,9 +10,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use model::api::{Action, ActionRequest};
 use ledger::fixtures::{START, act, assert_same, create};
 use ledger::{Entry, GrantId, Ledger, TrailKey};
+use model::api::{Action, ActionRequest};
 use tempfile::TempDir;
 
 use super::{ServedSqlite, Sqlite};

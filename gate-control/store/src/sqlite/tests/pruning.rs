@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use model::api::Action;
 use ledger::fixtures::{ask, create, policy};
+use model::api::Action;
 
 use super::{Fixture, disk};
 use crate::conformance::retention::SMALL;

@@ -1,9 +1,9 @@
 //! A restore, from the backup to the store that is served.
 
 use jiff::Timestamp;
+use ledger::{EvictedKey, TrailKey};
 use life_cycle::{Location, lock, restore};
 use model::api::Action;
-use ledger::{EvictedKey, TrailKey};
 use tempfile::TempDir;
 
 use super::Fixture;

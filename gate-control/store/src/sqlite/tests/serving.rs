@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use jiff::Timestamp;
-use model::api::Action;
-use rusqlite::Connection;
 use ledger::fixtures::{assert_same, create, founded, run};
 use ledger::{Commit, TrailKey};
+use model::api::Action;
 use plane::Room;
+use rusqlite::Connection;
 
 use super::{Fixture, disk};
 use crate::conformance::accounts::reading;

@@ -9,6 +9,9 @@ import { askAboutGrant } from "./stop-dialog.js";
 
 export const STATES = {
   active: { tone: "good" },
+  throttled: { tone: "warn", why: "at its rate" },
+  exhausted: { tone: "bad", why: "no budget left" },
+  unattended: { tone: "warn", why: "until its key checks in" },
   paused: { tone: "warn", why: "until resumed" },
   awaiting_approval: { tone: "warn" },
   review_due: { tone: "warn", why: "until renewed" },
@@ -19,6 +22,8 @@ export const STATES = {
   archived: { tone: "quiet", isFinal: true },
   erased: { tone: "quiet", isFinal: true },
 };
+// A pause would show instead of these.
+const RUNNING = ["active", "throttled", "exhausted"];
 const NEARLY_SPENT = 0.9;
 
 export function grantState(grant) {
@@ -29,28 +34,29 @@ export function grantState(grant) {
   ];
 }
 
-function why({ name, state, state_from, remaining, lent }) {
+function why({ name, state, state_from }) {
   if (state_from === "*") return "with the whole fleet";
   if (state_from) return ["with ", grantLink(state_from)];
   if (state === "awaiting_approval") {
     return h("a", { href: link("approvals", "", { grant: name }) }, "see the request");
   }
-  if (state === "active" && remaining === 0 && lent === 0) return "no budget left";
   return STATES[state].why;
 }
 
 /** @param {(tokens: number) => string} format */
-export function budget({ spent, unaccounted, budget }, format) {
-  if (budget === null) return format(spent);
-  const used = budget === 0 ? 1 : (spent + unaccounted) / budget;
+export function budget({ spent: ever, unaccounted, budget, per, period_used }, format) {
+  if (budget === null) return format(ever);
+  const spent = period_used ?? ever;
+  const used = budget === 0 ? 1 : (period_used ?? ever + unaccounted) / budget;
+  const whole = ` of ${format(budget)}${per ? ` per ${per}` : ""}`;
   const tone = used >= 1 ? "bad" : used >= NEARLY_SPENT ? "warn" : "quiet";
-  return [format(spent), h("span.hint", ` of ${format(budget)}`), meter(used, tone)];
+  return [format(spent), h("span.hint", whole), meter(used, tone)];
 }
 
 /** @param {import("../core/rates.js").Rates} rates */
 export function tokenRate(grant, rates) {
   // An average would trail on for some seconds after a stop.
-  if (grant.state !== "active") return h("span.hint", "–");
+  if (!RUNNING.includes(grant.state)) return h("span.hint", "–");
   const rate = rates.of(grant);
   if (!rate) return h("span.hint", rate === null ? "…" : "idle");
   return h("strong.rate", rate < 1 ? "<1" : compact(Math.round(rate)));
@@ -66,7 +72,7 @@ export function grantActions(context, grant, offersAll = false) {
   return h(
     "div.buttons",
     !isOwnPause && offer("pause"),
-    (isOwnPause || (offersAll && state !== "active")) && offer("resume"),
+    (isOwnPause || (offersAll && !RUNNING.includes(state))) && offer("resume"),
     offer("revoke", "risky"),
   );
 }

@@ -16,7 +16,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from haltgate._errors import SetupError
-from haltgate._kit.scheduler_gate import REASONS_TO_KEEP_MEMORY, SchedulerGate
+from haltgate._kit.scheduler_gate import Refusal, SchedulerGate
 from haltgate._kit.stamps import Stamp
 from haltgate._native import Gate
 from haltgate.vllm._internals.engine_core import checkpoints, grammars
@@ -92,9 +92,9 @@ class _GatedScheduler(Scheduler):
             self._scheduler_gate.wait_if_all_held(self._idle_wait_s)
         self._scheduler_gate.check()
         self._end_refused()
-        for id_, reason in self._scheduler_gate.held.items():
+        for id_ in self._scheduler_gate.held:
             if (request := self.requests.get(id_)) and request.status == RequestStatus.RUNNING:
-                self._hold(request, keep_memory=reason in REASONS_TO_KEEP_MEMORY)
+                self._hold(request, keep_memory=self._scheduler_gate.keeps_memory(id_))
         step = super().schedule(*args, **kwargs)
         self._scheduler_gate.started(new.req_id for new in step.scheduled_new_reqs)
         return step
@@ -175,13 +175,13 @@ class _GatedScheduler(Scheduler):
     def _end_refused(self) -> None:
         self._end(self._scheduler_gate.take_refused())
 
-    def _end(self, endings: Sequence[tuple[Request, str | None]]) -> None:
+    def _end(self, endings: Sequence[tuple[Request, Refusal | None]]) -> None:
         """Frees the requests, and owes each client an error: without one it would wait for ever."""
         if endings:
             # Not as aborted, which vLLM reports as a success.
             ids = [request.request_id for request, _ in endings]
             self.finish_requests(ids, RequestStatus.FINISHED_ERROR)
-            self._errors += [(request, _error(request, reason)) for request, reason in endings]
+            self._errors += [(request, _error(request, why)) for request, why in endings]
 
 
 class _GatedAsyncScheduler(_GatedScheduler, AsyncScheduler):
@@ -197,7 +197,8 @@ def _append(replies: dict[int, EngineCoreOutputs], outputs: list[tuple[Request, 
         set_outputs(reply, outputs_of(reply) + additions)
 
 
-def _error(request: Request, reason: str | None) -> Output:
+def _error(request: Request, refusal: Refusal | None) -> Output:
+    reason, resets_at = refusal or (None, None)
     code = channel.error_code(reason)
     message = _UNSTAMPED if reason is None else code
     core = EngineCoreOutput(
@@ -205,7 +206,7 @@ def _error(request: Request, reason: str | None) -> Output:
         [],
         finish_reason=FinishReason.ERROR,
         stop_reason=message,
-        error=RequestError(code, message),
+        error=RequestError(code, channel.with_reset(message, resets_at)),
         # Offline, vLLM tells a pooling request's output by this field, and crashes without it.
         pooling_output=torch.empty(0) if request.pooling_params else None,
     )

@@ -27,6 +27,7 @@ def _stamp_and_assign(request: Any) -> None:
     headers = dict(request.trace_headers or {})
     headers.pop(channel.STAMP, None)
     if (call := current_call.get()) is not None:
+        call.name(request.request_id, request.lora_request and request.lora_request.lora_name)
         headers[channel.STAMP] = _stamp_for(request, call).encode()
         caches.salt_request(request, call.salt)
     request.trace_headers = headers or None
@@ -59,7 +60,7 @@ def _process_with_refusals(processor: Any, outputs: list[Any], *args: Any, **kwa
         reason = channel.reason_in(output.error.code)
         if state.queue is not None:
             if reason is not None and isinstance(state.queue, _Collector):
-                state.queue.expect_refusal(reason)
+                state.queue.expect_refusal(reason, channel.reset_in(output.error.message))
             processor.lora_states.request_finished(output.request_id, state.lora_name)
         else:
             # Offline, where this runs within the call, and where vLLM would drop the error.
@@ -81,11 +82,12 @@ class _Collector(RequestOutputCollector):
         super().__init__(*args, **kwargs)
         self._call = current_call.get()
         self._reason: str | None = None
+        self._resets_at: int | None = None
         self._refusal: Exception | None = None
 
-    def expect_refusal(self, reason: str) -> None:
+    def expect_refusal(self, reason: str, resets_at: int | None) -> None:
         """vLLM is about to `put` it, as an exception that has lost the error's code."""
-        self._reason = reason
+        self._reason, self._resets_at = reason, resets_at
 
     def put(self, output: Any) -> None:
         if isinstance(output, Exception) and self._reason is not None:
@@ -99,7 +101,7 @@ class _Collector(RequestOutputCollector):
         while self.output is None:
             if self._refusal is not None:
                 if self._call is not None:
-                    self._call.refuse(self._reason or "internal")
+                    self._call.refuse(self._reason or "internal", self._resets_at)
                 raise self._refusal
             await self.ready.wait()
         return await super().get()

@@ -10,6 +10,7 @@ METRICS = "haltgate_metrics"
 CHECKPOINT = "haltgate_checkpoint"
 
 _ERROR_FAMILY = "haltgate"
+_UNTIL = " until "
 
 
 def error_code(reason: str | None) -> str:
@@ -23,3 +24,13 @@ def is_ours(code: str) -> bool:
 
 def reason_in(code: str) -> str | None:
     return code.partition(":")[2] or None
+
+
+def with_reset(message: str, resets_at: int | None) -> str:
+    """An error's message, with the Unix time at which the budget resets."""
+    return message if resets_at is None else f"{message}{_UNTIL}{resets_at}"
+
+
+def reset_in(message: str) -> int | None:
+    time = message.partition(_UNTIL)[2]
+    return int(time) if time.isdigit() else None

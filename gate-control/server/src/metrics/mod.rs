@@ -1,6 +1,9 @@
-//! The control plane's metrics. Anyone may read them, so they name no grant, gate or person.
+//! The control plane's metrics. Anyone may read them, so they name no gate or person, and a grant
+//! only by its id.
 
-use std::sync::Arc;
+mod reached_limits;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use driver::{CompletedStop, View};
@@ -8,6 +11,7 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gau
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use plane::GateHealth::{self, Live, Lost, Silent, StruckOff, Syncing};
 
+use self::reached_limits::ReachedLimits;
 use crate::present;
 
 const STOP_SECONDS: [f64; 13] =
@@ -18,6 +22,7 @@ const GATE_STATES: [GateHealth; 5] = [Live, Syncing, Silent, StruckOff, Lost];
 #[derive(Clone, Debug)]
 pub struct Metrics {
     recorder: Arc<PrometheusRecorder>,
+    limits: Arc<Mutex<ReachedLimits>>,
 }
 
 /// What became of one attempt at a webhook, or of an event that was given up.
@@ -31,7 +36,7 @@ pub(crate) enum Delivery {
 impl Default for Metrics {
     fn default() -> Self {
         let builder = PrometheusBuilder::new().set_buckets(&STOP_SECONDS).unwrap_or_default();
-        let metrics = Self { recorder: builder.build_recorder().into() };
+        let metrics = Self { recorder: builder.build_recorder().into(), limits: Arc::default() };
         metrics.record(describe);
         metrics
     }
@@ -61,6 +66,7 @@ impl Metrics {
 
     pub(crate) fn note_state(&self, view: &View<'_>) {
         self.record(|| set_gauges(view));
+        self.limits().refresh(view);
     }
 
     pub(crate) fn note_store(&self, is_up: bool) {
@@ -69,7 +75,11 @@ impl Metrics {
 
     /// In Prometheus's text format.
     pub(crate) fn render(&self) -> String {
-        self.recorder.handle().render()
+        self.recorder.handle().render() + self.limits().text()
+    }
+
+    fn limits(&self) -> MutexGuard<'_, ReachedLimits> {
+        self.limits.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn record(&self, record: impl FnOnce()) {
@@ -83,6 +93,7 @@ fn set_gauges(view: &View<'_>) {
     gauge!("haltgate_revision").set(meta.revision as f64);
     gauge!("haltgate_lease_seconds").set(Duration::from_millis(meta.lease_ms));
     gauge!("haltgate_fleet_paused").set(u8::from(meta.fleet_paused));
+    gauge!("haltgate_models_paused").set(meta.paused_models.len() as f64);
     gauge!("haltgate_grants").set(ledger.tree().len() as f64);
     gauge!("haltgate_writes_waiting").set(view.fleet.waiting_writes() as f64);
     for state in GATE_STATES {
@@ -116,6 +127,7 @@ fn describe() {
         ("haltgate_revision", "The log's last revision."),
         ("haltgate_lease_seconds", "The length of a lease."),
         ("haltgate_fleet_paused", "1 while the fleet-wide switch is on."),
+        ("haltgate_models_paused", "Models that are paused."),
         ("haltgate_grants", "Grants in memory: those that are live, and the latest to have ended."),
         ("haltgate_gates", "Gates, by state."),
         ("haltgate_writes_waiting", "Writes that are committed, and wait for a gate."),

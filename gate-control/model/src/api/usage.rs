@@ -1,0 +1,42 @@
+//! Who spent what, over a span of time.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::DateTime;
+
+/// The query of `GET /v1/usage`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UsageQuery {
+    /// A date or timestamp, or a duration ago.
+    pub since: String,
+    /// The same. By default, now.
+    pub until: Option<String>,
+    /// `grant`, which is the default, `owner`, `model` or `label:KEY`.
+    pub by: Option<String>,
+}
+
+/// Each token is in one row, so the rows add up.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct UsageReport {
+    /// The span that is covered: that of the query, widened to whole hours or, before the last
+    /// seven days, to whole UTC days.
+    #[schemars(with = "DateTime")]
+    pub since: Timestamp,
+    #[schemars(with = "DateTime")]
+    pub until: Timestamp,
+    pub by: String,
+    /// The largest first.
+    pub rows: Vec<UsageTotal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct UsageTotal {
+    /// Empty for tokens that have no such owner, model or label.
+    pub key: String,
+    pub tokens: u64,
+    pub prompt_tokens: u64,
+    pub output_tokens: u64,
+}

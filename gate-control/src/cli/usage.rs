@@ -1,0 +1,40 @@
+//! `haltgate usage`.
+
+use clap::Args;
+use model::api::UsageQuery;
+
+use super::args::Global;
+use super::outcome::{Failure, Report, Status};
+use super::render;
+
+#[derive(Args)]
+pub(super) struct Usage {
+    /// A date, a timestamp, or a duration ago (24h, 30d)
+    #[arg(long, value_name = "WHEN")]
+    since: String,
+    /// The same [default: now]
+    #[arg(long, value_name = "WHEN")]
+    until: Option<String>,
+    /// grant, owner, model or label:KEY [default: grant]
+    #[arg(long, value_name = "WHAT")]
+    by: Option<String>,
+    /// Print CSV, for a spreadsheet
+    #[arg(long)]
+    csv: bool,
+}
+
+pub(super) fn run(
+    global: &Global,
+    Usage { since, until, by, csv }: Usage,
+) -> Result<Report, Failure> {
+    if csv && global.json {
+        return Err(Failure::new(Status::Usage, "give either --csv or --json, not both"));
+    }
+    let report = global.client()?.usage(&UsageQuery { since, until, by })?;
+    if !csv {
+        return global.report(&report, render::usage);
+    }
+    let text =
+        render::usage_csv(&report).map_err(|error| Failure::new(Status::Unwritten, error))?;
+    Ok(Report { text, status: Status::Complete })
+}
