@@ -101,6 +101,7 @@ bench: control-plane engines $(LITELLM)
 	$(BIN)/python gate-python/benches/vllm_step.py
 	$(BIN)/python gate-python/benches/vllm_api_server.py
 	$(BIN)/python gate-python/benches/vllm_throughput.py
+	$(BIN)/python gate-python/benches/vllm_rate.py
 	$(BIN)/python gate-python/benches/availability.py
 	$(MAKE) -C gate-ffi bench
 	$(MAKE) -C examples/llama-cpp bench PYTHON=$(BIN)/python

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 
 use gate_protocol::Instant;
 use token_path::{
-    Balance, Cell, GateAtomics, GateView, PermitAtomics, RefillRequest, Restrictions,
+    Balance, Cell, GateAtomics, GateView, PausedModels, PermitAtomics, RefillRequest, Restrictions,
 };
 use verdict::Reason::{Closed, Internal, Paused, Revoked, Stale};
 use verdict::Verdict::{self, Allow, Deny, Hold};
@@ -78,6 +78,31 @@ fn walk_never_allows_while_a_pause_moves_down_the_tree() {
             tree.set(&tree.child, PAUSED);
             tree.set(&tree.parent, NONE);
         })
+    });
+}
+
+#[test]
+fn new_lease_is_never_paired_with_a_state_from_before_a_models_pause() {
+    assert_outcomes([Deny(Stale), Hold(Paused)], || {
+        let shared = (Tree::stale(NONE, NONE), PausedModels::new());
+        let pause = |(tree, models): &(Tree, PausedModels)| {
+            models.pause(&tree.atomics, "m");
+            tree.atomics.lease.set(LATER);
+        };
+        race(shared, check_with_model, pause).1
+    });
+}
+
+#[test]
+fn walk_never_allows_while_a_pause_moves_from_the_model_to_the_grant() {
+    assert_outcomes([Hold(Paused)], || {
+        let (tree, models) = (Tree::leased(NONE, NONE), PausedModels::new());
+        assert!(models.pause(&tree.atomics, "other") && models.pause(&tree.atomics, "m"));
+        let change = |(tree, models): &(Tree, PausedModels)| {
+            tree.set(&tree.child, PAUSED);
+            models.retain(&tree.atomics, ["other"].into_iter());
+        };
+        race((tree, models), check_with_model, change).1
     });
 }
 
@@ -304,6 +329,13 @@ impl Tree {
     fn check_during(self, link: fn(&Self)) -> Verdict {
         race(self, Self::check, link).1
     }
+}
+
+fn check_with_model((tree, models): &(Tree, PausedModels)) -> Verdict {
+    tree.atomics.view(NOW, |view| match tree.walk(view) {
+        Allow if models.holds(view, ["m"].into_iter()) => Hold(Paused),
+        verdict => verdict,
+    })
 }
 
 fn slice_of(tokens: u64) -> Balance {

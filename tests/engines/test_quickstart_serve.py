@@ -8,6 +8,7 @@ import subprocess
 import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -216,18 +217,17 @@ def test_a_paused_stream_computes_nothing_and_resumes_with_the_same_text(
     reader = Reader(server, grant, 60)
     grant.act("pause")
     computed = reader.computed()
-    with pytest.raises(openai.InternalServerError) as refusal:
-        server.chat(grant, 1)
-    assert (refusal.value.status_code, refusal.value.code) == (503, "paused")
-    assert refusal.value.response.headers["retry-after"] == "1"
+    late = ThreadPoolExecutor(1).submit(server.chat, grant, 1)
 
     # Another grant runs meanwhile, which is also time enough for a token to slip out.
     assert server.chat(plane.grant(), 20).usage.completion_tokens == 20
     assert len(reader.tokens) <= computed
     others_steps = 20 + 1
     assert reader.computed() - others_steps <= computed + 1
+    assert not late.done()
 
     grant.act("resume")
+    assert late.result().usage.completion_tokens == 1
     assert reader.outcome() == "length"
     assert "".join(reader.tokens) == undisturbed.choices[0].message.content
 

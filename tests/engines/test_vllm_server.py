@@ -12,7 +12,19 @@ import anthropic
 import openai
 import pytest
 from harness import MODEL, Plane, until
-from vllm_server import ADMIN_KEY, ENDLESS, MIDDLEWARE, PROMPT, SCHEDULER, Server, Stream
+from vllm_server import (
+    ADMIN_KEY,
+    ENDLESS,
+    MIDDLEWARE,
+    PROMPT,
+    SCHEDULER,
+    Server,
+    Stream,
+    complete,
+    prompt_tokens,
+    refusal,
+    until_spent,
+)
 from vllm_tools import TOOLS, ToolServer
 from vllm_two_ranks import write_model
 
@@ -75,30 +87,6 @@ def server(started):
     server.until_idle()
 
 
-def prompt_tokens(server, prompt=PROMPT):
-    key = server.plane.grant().key
-    return server.request("POST", "/tokenize", key, json={"prompt": prompt}).json()["count"]
-
-
-def until_spent(grant, tokens):
-    until(lambda: grant.spent() >= tokens, f"a report of {tokens} tokens")
-    assert grant.spent() == tokens
-
-
-def refusal(call):
-    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as raised:
-        call()
-    response = raised.value.response
-    assert response.headers["x-haltgate-reason"] == response.json()["error"]["code"]
-    advice = response.headers.get("x-should-retry") or f"in {response.headers['retry-after']}"
-    return response.status_code, response.json()["error"]["code"], advice
-
-
-def complete(server, grant, max_tokens=2, **options):
-    request = {"model": "m", "prompt": PROMPT, "max_tokens": max_tokens, "temperature": 0}
-    return server.client(grant).completions.create(**request | options)
-
-
 def test_no_token_follows_a_revoke_and_other_grants_are_unharmed(server):
     parent, bystander = server.plane.grant(), server.plane.grant()
     child = server.plane.grant(parent=parent.name)
@@ -145,14 +133,15 @@ def test_a_paused_stream_frees_its_memory_and_resumes_with_the_same_text(server)
     grant.act("pause")
     allowed = grant.spent() - prompt_tokens(server)
     until(lambda: server.metric("kv_cache_usage_perc") == 0, "its memory to be freed")
-    assert refusal(lambda: complete(server, grant)) == (503, "paused", "in 1")
+    late = Stream(server, grant, 30)
 
     unpaused = Stream(server, bystander, 30).ended()
-    assert len(paused.tokens) <= allowed < 30
+    assert (len(paused.tokens) <= allowed < 30, late.tokens) == (True, [])
     grant.act("resume")
 
-    assert (paused.ended().text, paused.finishes) == (unpaused.text, ["length"])
-    until_spent(grant, prompt_tokens(server) + 30)
+    for stream in (paused, late):
+        assert (stream.ended().text, stream.finishes) == (unpaused.text, ["length"])
+    until_spent(grant, 2 * (prompt_tokens(server) + 30))
 
 
 def test_a_revoke_ends_a_paused_stream(server):
@@ -203,16 +192,16 @@ def test_vllms_metrics_show_both_gates_through_a_stop_and_an_outage(server):
         assert seconds.keys() == {"api-0", "engine-0"}
         assert all(0 < each < server.plane.lease_s for each in seconds.values())
     cut = server.gate_metric("streams_cut_total")
-    refused = server.gate_metric("refusals_total", reason="paused")
+    refused = server.gate_metric("refusals_total", reason="unknown_key")
 
     # At a revoke, one gate might end the request before the other had heard.
     grant.act("pause")
-    assert refusal(lambda: complete(server, grant))[1] == "paused"
+    assert server.request("GET", "/v1/models", "no-such-key").status_code == 401
 
     cut = {process: count + 1 for process, count in cut.items()}
     until(lambda: server.gate_metric("streams_cut_total") == cut, "one more cut at each gate")
     refused["api-0"] += 1
-    assert server.gate_metric("refusals_total", reason="paused") == refused
+    assert server.gate_metric("refusals_total", reason="unknown_key") == refused
     grant.act("revoke")
     stream.assert_refused("revoked")
 

@@ -9,8 +9,10 @@ import threading
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
+import pytest
 from harness import MODEL, TIMEOUT_S, free_port, until
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -154,3 +156,27 @@ class Stream(threading.Thread):
     def assert_refused(self, reason):
         assert self.ended().error is not None
         assert (self.error.code, self.finishes) == (reason, [])
+
+
+def prompt_tokens(server, prompt=PROMPT):
+    key = server.plane.grant().key
+    return server.request("POST", "/tokenize", key, json={"prompt": prompt}).json()["count"]
+
+
+def until_spent(grant, tokens):
+    until(lambda: grant.spent() >= tokens, f"a report of {tokens} tokens")
+    assert grant.spent() == tokens
+
+
+def refusal(call):
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as raised:
+        call()
+    response = raised.value.response
+    assert response.headers["x-haltgate-reason"] == response.json()["error"]["code"]
+    advice = response.headers.get("x-should-retry") or f"in {response.headers['retry-after']}"
+    return response.status_code, response.json()["error"]["code"], advice
+
+
+def complete(server, grant, max_tokens=2, **options):
+    request = {"model": "m", "prompt": PROMPT, "max_tokens": max_tokens, "temperature": 0}
+    return server.client(grant).completions.create(**request | options)

@@ -1,145 +1,29 @@
 """The middleware in front of a small Starlette app, on a real uvicorn."""
 
 import asyncio
-import contextlib
 import json
-import socket
-import uuid
 
 import httpx
 import pytest
-import uvicorn
 import websockets
-from harness import TIMEOUT_S
+from asgi_app import (
+    CHAT,
+    bearer,
+    chat_scope,
+    code,
+    last_event,
+    rest_of,
+    serving,
+    streaming,
+    whole_body,
+)
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, PlainTextResponse, StreamingResponse
-from starlette.routing import Route, WebSocketRoute
+from starlette.responses import PlainTextResponse, StreamingResponse
+from starlette.routing import Route
 from starlette.websockets import WebSocket
 
 import haltgate
 from haltgate import asgi
-
-CHAT = "/v1/chat/completions"
-
-
-class Engine:
-    """Writes whatever the test puts in `tokens`, and ends at `None`."""
-
-    def __init__(self):
-        self.tokens = asyncio.Queue()
-        self.working, self.freed = asyncio.Event(), asyncio.Event()
-        self.app = Starlette(
-            routes=[
-                Route(CHAT, self.chat, methods=["POST"]),
-                Route("/v1/embeddings", self.embed, methods=["POST"]),
-                Route("/v1/responses", self.respond, methods=["POST"]),
-                WebSocketRoute("/v1/realtime", self.converse),
-                Route("/{anything:path}", lambda _: PlainTextResponse("ok")),
-            ]
-        )
-
-    async def generate(self):
-        self.working.set()
-        try:
-            while (token := await self.tokens.get()) is not None:
-                yield token
-        finally:
-            self.freed.set()
-
-    async def chat(self, request):
-        if kind := (await request.json()).get("stream"):
-            return StreamingResponse(self.generate(), media_type=kind)
-        return PlainTextResponse("".join([token async for token in self.generate()]))
-
-    async def embed(self, request):
-        permit = asgi.permit_of(request.scope)
-        while (verdict := permit.spend(10)).held:
-            await permit.wait_async()
-        if not verdict:
-            raise haltgate.Denied(verdict.reason)
-        return PlainTextResponse(await request.body())
-
-    async def respond(self, request):
-        fields = await request.json()
-        response = {"metadata": fields.get("metadata"), "id": uuid.uuid4().hex}
-        if not fields.get("stream"):
-            return JSONResponse(response)
-        event = f"event: response.created\ndata: {json.dumps({'response': response})}\n\n"
-        return StreamingResponse(iter([event[:40], event[40:]]), media_type="text/event-stream")
-
-    async def converse(self, websocket):
-        await websocket.accept()
-        await websocket.send_text(await websocket.receive_text())
-        async for token in self.generate():
-            await websocket.send_text(token)
-
-
-@contextlib.asynccontextmanager
-async def serving(app, **options):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
-        running = asyncio.create_task(server.serve([listener]))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        async with httpx.AsyncClient(base_url=url, timeout=TIMEOUT_S) as client:
-            yield client
-        server.should_exit = True
-        await running
-
-
-@pytest.fixture
-def engine():
-    return Engine()
-
-
-@pytest.fixture
-async def client(engine, gate, caplog):
-    async with serving(asgi.Middleware(engine.app, gate, admin_key="root")) as client:
-        yield client
-    failures = [record.exc_info[1] for record in caplog.get_records("call") if record.exc_info]
-    assert [type(failure).__name__ for failure in failures] in ([], ["CutOff"])
-
-
-def bearer(grant):
-    return {"Authorization": f"Bearer {grant.key}"}
-
-
-def chat_scope(grant):
-    headers = [(b"x-api-key", grant.key.encode())]
-    return {"type": "http", "method": "POST", "path": CHAT, "headers": headers}
-
-
-async def whole_body():
-    return {"type": "http.request", "body": b"{}"}
-
-
-def code(response):
-    return response.status_code, response.json()["error"]["code"]
-
-
-@contextlib.asynccontextmanager
-async def streaming(client, engine, grant, kind="text/event-stream", first="data: 1\n\n"):
-    """The rest of a stream whose first chunk has arrived."""
-    engine.tokens.put_nowait(first)
-    async with client.stream(
-        "POST", CHAT, headers=bearer(grant), json={"stream": kind}
-    ) as response:
-        chunks = response.aiter_text()
-        assert await anext(chunks) == first
-        yield chunks
-
-
-async def rest_of(chunks):
-    return "".join([chunk async for chunk in chunks])
-
-
-def last_event(text):
-    name, data = text.split("\n\n")[-2].split("\n")
-    return name, json.loads(data.removeprefix("data: "))["error"]["code"]
-
-
-async def taken(engine):
-    while not engine.tokens.empty():
-        await asyncio.sleep(0.001)
 
 
 async def test_either_header_admits_and_two_keys_do_not(plane, client):
@@ -425,39 +309,6 @@ async def test_a_body_with_no_place_for_an_error_is_broken_off(plane, client, en
         grant.act("revoke")
         with pytest.raises(httpx.RemoteProtocolError):
             await rest_of(chunks)
-
-
-async def test_a_pause_holds_output_and_keeps_the_connection_alive(
-    plane, client, engine, monkeypatch
-):
-    monkeypatch.setattr("haltgate.asgi._exchange.KEEP_ALIVE_S", 0.01)
-    grant = plane.grant()
-    async with streaming(client, engine, grant) as chunks:
-        grant.act("pause")
-        engine.tokens.put_nowait("data: 2\n\n")
-        await taken(engine)
-        assert "".join([await anext(chunks) for _ in range(5)]).strip(":\n") == ""
-        grant.act("resume")
-        engine.tokens.put_nowait(None)
-        assert (await rest_of(chunks)).lstrip(":\n") == "data: 2\n\n"
-
-
-async def test_a_client_that_leaves_during_a_pause_is_let_go(plane, gate):
-    grant, left = plane.grant(), asyncio.Event()
-
-    async def deaf(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200})
-        try:
-            while True:
-                await send({"type": "http.response.body", "body": b".", "more_body": True})
-                await asyncio.sleep(0.001)
-        except OSError:
-            left.set()
-
-    async with serving(asgi.Middleware(deaf, gate, model="m"), lifespan="off") as client:
-        async with client.stream("POST", CHAT, headers=bearer(grant)):
-            grant.act("pause")
-        await left.wait()
 
 
 async def test_an_outage_holds_output_and_ends_it_after_the_grace(plane, engine, monkeypatch):

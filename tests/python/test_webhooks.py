@@ -78,12 +78,32 @@ def test_pending_approvals_and_stops_are_signed(plane, receiver):
         "actor": "token:admin",
         "reason": "naïve loop",
         "grants": [grant.name],
+        "model": None,
     }
     assert "private" not in json.dumps(events)
     headers, body, _ = receiver.attempts[0]
     with pytest.raises(WebhookVerificationError):
         verifier.verify(body + b" ", headers)
     assert stat.S_IMODE(secret.stat().st_mode) == 0o600
+
+
+def test_a_low_budget_an_empty_one_and_a_missed_check_in_are_each_sent_once(plane, gate, receiver):
+    grant = plane.grant(budget=100, warn_at=50)
+    for tokens, kind in [(60, "budget.low"), (40, "budget.exhausted"), (1, "budget.exhausted")]:
+        with gate.admit(grant.key, model="m") as permit:
+            while permit.spend(tokens).held:
+                permit.wait(1)
+        receiver.of(kind)
+    grant.act("edit", check_in="1s")
+    receiver.of("grant.unattended")
+
+    events = [json.loads(body) for _, body, _ in receiver.attempts]
+    named = {"grant": grant.name, "owner": "tests"}
+    assert [(it["type"], it["data"]) for it in events if it["type"] != "stop.committed"] == [
+        ("budget.low", named | {"used": 60, "budget": 100, "resets_at": None}),
+        ("budget.exhausted", named | {"used": 100, "budget": 100, "resets_at": None}),
+        ("grant.unattended", named),
+    ]
 
 
 def test_withdrawal_and_a_revoked_token_are_each_sent_once(plane, receiver):

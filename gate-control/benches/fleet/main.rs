@@ -7,6 +7,7 @@ mod faults;
 mod large;
 mod steady;
 mod table;
+mod usage;
 
 use std::io;
 use std::path::PathBuf;
@@ -65,6 +66,7 @@ enum Benchmark {
     ManyGates,
     SubAgents,
     StoreGrowth,
+    Usage,
 }
 
 fn main() -> ExitCode {
@@ -104,6 +106,7 @@ impl Benchmark {
             Self::ManyGates => steady::many_gates(settings, table),
             Self::SubAgents => steady::sub_agents(settings, table),
             Self::StoreGrowth => steady::store_growth(settings, table),
+            Self::Usage => usage::month(settings, table),
         }
     }
 }

@@ -157,7 +157,7 @@ fn table_has_every_route_of_the_openapi_document() {
     let plane = Plane::start(LONG_LEASE);
     let document: Value = Api::new(plane.url(), None).get("/v1/openapi.json").ok();
     let fits = |template: &str, path: &str| {
-        let mut words = path.split('/');
+        let mut words = path.split('?').take(1).flat_map(|path| path.split('/'));
         let mut next_fits =
             |it: &str| words.next().is_some_and(|word| it.starts_with('{') || it == word);
         template.split('/').all(&mut next_fits) && words.next().is_none()

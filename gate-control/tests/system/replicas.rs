@@ -11,7 +11,11 @@ use serde_json::json;
 use crate::approvals::assert_claimed_once_through;
 use crate::budgets::assert_shared_exactly_through;
 use crate::imports::import;
+use crate::limits::{
+    assert_check_ins_are_shared, assert_model_pauses_through, assert_rate_holds_through,
+};
 use crate::support::*;
+use crate::usage::assert_usage_adds_up_through;
 
 /// Short enough to wait out, and long enough for etcd on a busy machine.
 const LEASE: Duration = Duration::from_secs(3);
@@ -223,4 +227,18 @@ fn command_line_passes_over_a_dead_replica() {
     let mut revoke = second.command(&["revoke", "agent", "--json"]);
 
     assert_eq!(run(revoke.env("HALTGATE_URL", urls)).json()["complete"], true);
+}
+
+#[test]
+fn limits_pauses_of_models_and_usage_are_the_same_through_either_replica() {
+    let checks: [fn([&Plane; 2]); 4] = [
+        assert_rate_holds_through,
+        assert_check_ins_are_shared,
+        assert_model_pauses_through,
+        assert_usage_adds_up_through,
+    ];
+    for check in checks {
+        let etcd = Etcd::start(1, &[]);
+        check(etcd.replicas(LONG_LEASE).each_ref());
+    }
 }

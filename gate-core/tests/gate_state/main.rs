@@ -8,6 +8,7 @@ mod forecasts;
 mod holds;
 mod impacts;
 mod lease;
+mod limits;
 mod observing;
 mod permits;
 mod scope;

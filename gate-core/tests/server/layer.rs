@@ -164,10 +164,8 @@ fn missing_unknown_and_conflicting_credentials_never_reach_the_handler() {
 }
 
 #[test]
-fn held_stale_and_revoked_keys_never_reach_the_handler() {
-    let (mut plane, key) = (Plane::serving(paused()), key(1));
-    assert_turned_away(&plane, "/chat", &[("x-api-key", &key)], Reason::Paused);
-    plane.push(revoked());
+fn stale_and_revoked_keys_never_reach_the_handler() {
+    let (mut plane, key) = (Plane::serving(revoked()), key(1));
     assert_turned_away(&plane, "/chat", &[("x-api-key", &key)], Reason::Revoked);
     plane.lapse();
     assert_turned_away(&plane, "/chat", &[("x-api-key", &key)], Reason::Stale);

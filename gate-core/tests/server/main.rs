@@ -6,3 +6,4 @@ mod socket;
 mod stream;
 #[path = "../support/mod.rs"]
 mod support;
+mod waiting;

@@ -17,7 +17,12 @@ from haltgate._native import Permit
 class Call:
     """One call by a client, which the engine may turn into many requests, and may outlast."""
 
-    def __init__(self, permit: Permit, aliases: Sequence[str] = (), on_named: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self,
+        permit: Permit,
+        aliases: Sequence[str] = (),
+        on_named: Callable[[], object] | None = None,
+    ) -> None:
         self.grant = permit.grant_id
         self.salt = salt_of(permit)
         #: Why it was ended, if it was.
@@ -26,7 +31,9 @@ class Call:
         self.resets_at: int | None = None
         self._permit = permit
         self._on_named = on_named
-        self._stamp = Stamp(permit.ticket(), next(filter(permit.covers, aliases), None), None, aliases)
+        self._stamp = Stamp(
+            permit.ticket(), next(filter(permit.covers, aliases), None), None, aliases
+        )
         self._beams: dict[bytes, str] = {}
         self._observers: list[Callable[[str], None]] = []
 

@@ -106,7 +106,9 @@ class Middleware:
         if not for_grants:
             permit.close()
             raise Rejected(Rejection.refusing("out_of_scope", "No grant opens this route."))
-        exchange = Exchange(permit, watcher, scope, receive, send, runs_model=route in self._inference)
+        exchange = Exchange(
+            permit, watcher, scope, receive, send, runs_model=route in self._inference
+        )
         return await exchange.run(self._serve)
 
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -18,7 +18,9 @@ class Rejection:
     body: str
 
     @classmethod
-    def refusing(cls, reason: str, message: str | None = None, *, resets_at: int | None = None) -> "Rejection":
+    def refusing(
+        cls, reason: str, message: str | None = None, *, resets_at: int | None = None
+    ) -> "Rejection":
         """The gate's refusal, with a more exact message if there is one."""
         refusal = Refusal(reason, resets_at)
         body = json.loads(refusal.body)

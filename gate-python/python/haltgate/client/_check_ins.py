@@ -39,7 +39,9 @@ class CheckIns:
             self.is_failing = False
         except ClientError as error:
             if not self.is_failing:
-                _log.warning("cannot check in for %s, and will go on trying: %s", self.latest.name, error)
+                _log.warning(
+                    "cannot check in for %s, and will go on trying: %s", self.latest.name, error
+                )
             self.is_failing = True
 
     @property
