@@ -97,7 +97,7 @@ impl Gate {
         self.attach_for(ticket, Some(model))
     }
 
-    /// [`attach`](Self::attach), where the model was tested at admission. No model's pause holds it.
+    /// [`attach`](Self::attach), where the model was tested at admission. Any model's pause holds it.
     pub fn attach_ignoring_scope(&self, ticket: Ticket) -> Permit {
         self.attach_for(ticket, None)
     }
@@ -242,6 +242,9 @@ impl Gate {
             return Permit::new(&self.shared, ticket, None, model);
         }
         let permit = Permit::new(&self.shared, ticket, self.shared.resolve(&ticket, model), model);
+        if model.is_none() {
+            permit.run_any_model();
+        }
         permit.register();
         permit
     }

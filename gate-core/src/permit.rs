@@ -182,6 +182,10 @@ impl Permit {
     }
 
     /// Makes the permit known to the link, which counts it and keeps its slice filled.
+    pub(crate) fn run_any_model(&self) {
+        self.state.run_any_model();
+    }
+
     pub(crate) fn register(&self) {
         self.shared.new_permits.push(Arc::clone(&self.state));
         if self.cell.as_ref().is_none_or(|cell| cell.balance.is_metered()) {

@@ -23,7 +23,7 @@ pub(crate) struct PermitState {
     pub(crate) binding: OnceLock<Binding>,
     /// What its usage counts under. For a ticket from ahead of this gate, it is yet to be tested.
     model: OnceLock<String>,
-    has_many_models: AtomicBool,
+    may_run_any_model: AtomicBool,
     /// Other names under which that model can be paused.
     pub(crate) aliases: OnceLock<Box<[String]>>,
     pub(crate) request_id: OnceLock<String>,
@@ -50,7 +50,7 @@ impl PermitState {
             ticket,
             binding: binding.map_or_else(OnceLock::new, OnceLock::from),
             model: model.map_or_else(OnceLock::new, |model| model.to_owned().into()),
-            has_many_models: AtomicBool::new(false),
+            may_run_any_model: AtomicBool::new(false),
             aliases: OnceLock::new(),
             request_id: OnceLock::new(),
             refill: RefillRequest::new(),
@@ -72,9 +72,13 @@ impl PermitState {
 
     pub(crate) fn add_model(&self, model: &str) {
         if self.model.get_or_init(|| model.to_owned()) != model {
-            // Relaxed, here and below: the engine names a model before it checks for its output.
-            self.has_many_models.store(true, Relaxed);
+            self.run_any_model();
         }
+    }
+
+    pub(crate) fn run_any_model(&self) {
+        // Relaxed, here and below: the engine names a model before it checks for its output.
+        self.may_run_any_model.store(true, Relaxed);
     }
 
     /// Every name of the model that it runs. An empty one could be any.
@@ -83,7 +87,7 @@ impl PermitState {
         self.model()
             .into_iter()
             .chain(aliases)
-            .chain(self.has_many_models.load(Relaxed).then_some(""))
+            .chain(self.may_run_any_model.load(Relaxed).then_some(""))
     }
 
     #[inline]

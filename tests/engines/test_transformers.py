@@ -269,6 +269,13 @@ def test_a_row_held_past_max_hold_is_stopped_and_frees_the_rest(
     assert outcomes(rows) == [(ungated[0][:2], "paused"), (ungated[1], None)]
 
 
+def test_a_pause_of_the_model_holds_a_permit_that_did_not_name_it(run, gate, plane, grants, ungated):
+    permits = [gate.admit_ignoring_scope(grant.key) for grant in grants]
+    rows = run(permits, Steps(2, lambda: plane.call("fleet/pause", {"model": MODEL})), max_hold=0)
+    plane.call("fleet/resume", {"model": MODEL})
+    assert outcomes(rows) == [(tokens[:2], "paused") for tokens in ungated]
+
+
 def test_a_budget_is_reached_exactly(run, gate, plane, ungated, prompt_tokens):
     budgets = [prompt_tokens[0] + 4, prompt_tokens[1] + LENGTH]
     grants = [plane.grant(budget=budget) for budget in budgets]

@@ -7,7 +7,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from harness import until
+from harness import TIMEOUT_S, until
 
 import haltgate
 
@@ -34,9 +34,10 @@ def until_checked_in(grant, times):
 def test_limits_are_set_edited_and_removed(admin):
     admin.create_grant("a", owner="ada", budget=9, per=timedelta(hours=6), rate="60k/min", check_in="1h")
     admin.edit("a", burst=500, check_in="none", warn_at=50)
+    admin.edit("a", rate="30k/min")
     grant = admin.grant("a")
     limits = (grant.per, grant.rate, grant.burst, grant.check_in, grant.warn_at)
-    assert limits == ("6h", "60000/min", 500, None, 50)
+    assert limits == ("6h", "30000/min", 500, None, 50)
     admin.edit("a", budget="unlimited")
     assert (admin.grant("a").budget, admin.grant("a").resets_at) == (None, None)
 
@@ -59,7 +60,7 @@ def test_killing_an_orchestrator_holds_its_sub_agents_within_its_interval_and_a_
 
     until(is_held, "the hold")
     assert haltgate.Client(plane.url, lead.key).check_in().was_unattended
-    assert permit.check()
+    assert permit.wait(TIMEOUT_S)
 
 
 async def test_checking_in_outlasts_a_restart_and_ends_with_its_block(plane):

@@ -142,6 +142,7 @@ impl Ledger {
     pub fn apply_batch(&mut self, batch: &AccountBatch) {
         batch.readings.iter().for_each(|reading| self.apply_reading(reading, batch.at));
         batch.meters.iter().for_each(|&(grant, meter)| self.set_meter(grant, meter));
+        self.tail.readings += batch.meters.len();
         self.meta.batches = batch.number;
     }
 
@@ -154,7 +155,8 @@ impl Ledger {
         meters: impl IntoIterator<Item = GrantId>,
     ) -> AccountBatch {
         let meters = meters.into_iter().filter_map(|id| Some((id, *self.meters.get(&id)?)));
-        let meters = meters.collect();
+        let meters = Vec::from_iter(meters);
+        self.tail.readings += meters.len();
         self.meta.batches += 1;
         AccountBatch { number: self.meta.batches, after, at, readings, meters }
     }

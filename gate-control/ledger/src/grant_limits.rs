@@ -175,7 +175,10 @@ impl Ledger {
                 refuse!(Invalid, "burst is about a rate, and there is none; give one too")
             }
             (_, Some(0)) => refuse!(Invalid, "burst must be at least one token"),
-            (Some(rate), burst) => Rate { burst: burst.unwrap_or(rate.burst), ..rate },
+            (Some(rate), burst) => {
+                let chosen = before.filter(|it| it.burst != it.usual_burst()).map(|it| it.burst);
+                Rate { burst: burst.or(chosen).unwrap_or(rate.burst), ..rate }
+            }
         };
         BUDGET_TOKENS.check("burst", rate.burst)?;
         for (above, limit) in self.above(parent).filter_map(|it| Some((it, it.limits.rate?))) {

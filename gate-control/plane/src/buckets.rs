@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use ledger::{Grant, GrantId, Meter};
+use ledger::{Grant, GrantId, Ledger, Meter};
 use model::spending::Rate;
 
 /// A grant at its rate is lent about this much time's worth at once, since each loan costs a sync.
@@ -26,9 +26,24 @@ pub(super) struct Bucket {
     /// The most that the grant has been seen to be charged. An attempt that is undone leaves this.
     charged: u64,
     at: Instant,
+    /// When a loan was last made under it.
+    lent_at: Instant,
+    /// About how many accounts have wanted a slice of it at once, lately.
+    sharers: u64,
 }
 
 impl Buckets {
+    /// Those that lacked anything when the store was last written, so that they refill from now.
+    pub(super) fn new(ledger: &Ledger, now: Instant) -> Self {
+        let mut all = Self::default();
+        for (grant, meter) in ledger.metered_grants().map(|it| (it, ledger.meter(it.id))) {
+            if meter.debt > 0 || grant.usage.charged() > meter.debt_after {
+                all.update(grant, meter, now);
+            }
+        }
+        all
+    }
+
     /// The grant's bucket as of now, if it has a rate.
     pub(super) fn update(&mut self, grant: &Grant, meter: Meter, now: Instant) -> Option<Bucket> {
         let rate = grant.limits.rate?;
@@ -39,6 +54,20 @@ impl Buckets {
             *bucket = Bucket::new(rate, bucket.debt(), bucket.charged, now);
         }
         Some(*bucket)
+    }
+
+    pub(super) fn note_loan(&mut self, grant: GrantId, now: Instant) {
+        self.0.entry(grant).and_modify(|bucket| bucket.lent_at = now);
+    }
+
+    /// Those that wait are kept from it by at least one more.
+    pub(super) fn note_waiters(&mut self, grant: GrantId, waiters: u64) {
+        self.0.entry(grant).and_modify(|bucket| bucket.sharers = bucket.sharers.max(waiters + 1));
+    }
+
+    /// Call every few seconds, so that loans grow again once a crowd has gone.
+    pub(super) fn forget_sharers(&mut self, grant: GrantId) {
+        self.0.entry(grant).and_modify(|bucket| bucket.sharers -= bucket.sharers / 4);
     }
 
     pub(super) fn remove(&mut self, grant: GrantId) {
@@ -52,7 +81,7 @@ impl Buckets {
 
 impl Bucket {
     fn new(rate: Rate, debt: u64, charged: u64, at: Instant) -> Self {
-        Self { rate, debt: scaled(rate, debt), charged, at }
+        Self { rate, debt: scaled(rate, debt), charged, at, lent_at: at, sharers: 1 }
     }
 
     /// In whole tokens, rounded up.
@@ -72,7 +101,17 @@ impl Bucket {
     /// The smallest loan that is worth making.
     pub(super) fn step(self) -> u64 {
         let worth = u128::from(self.rate.tokens) * LOAN_SPACING.as_nanos() / scaled(self.rate, 1);
-        u64::try_from(worth).unwrap_or(u64::MAX).min(self.rate.burst / 2).max(1)
+        u64::try_from(worth).unwrap_or(u64::MAX).min(self.even_share()).max(1)
+    }
+
+    /// The largest loan that leaves room for the others.
+    pub(super) fn even_share(self) -> u64 {
+        self.rate.burst / (2 * self.sharers)
+    }
+
+    /// How long until slices may be recalled. One that is taken back at once would go round unspent.
+    pub(super) fn wait_to_recall(self) -> Duration {
+        LOAN_SPACING.saturating_sub(self.at.since(self.lent_at))
     }
 
     /// The room that a waiter needs. One that needs more than the burst waits for a full bucket.

@@ -55,10 +55,8 @@ impl Plane {
             self.record(now, self.ledger.due(now.wall));
             let next = self.ledger.tree().timers().next();
             self.pace.has_more_due = next.is_some_and(|(due, _)| due <= now.wall);
+            self.pace.has_more_due |= self.record_missed_check_ins(now);
             has_done_a_chunk |= self.pace.has_more_due;
-        }
-        if self.room != Room::Stops {
-            self.record_missed_check_ins(now);
         }
         if has_done_a_chunk {
             (self.pace.chunk_at, self.awaited) = (self.ledger.revision(), self.ledger.revision());

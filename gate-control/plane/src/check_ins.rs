@@ -110,7 +110,8 @@ impl Plane {
     }
 
     /// Logs a chunk of the check-ins that have been missed. Until then, leases name them.
-    pub(super) fn record_missed_check_ins(&mut self, now: Now) {
+    /// Returns whether there may be more.
+    pub(super) fn record_missed_check_ins(&mut self, now: Now) -> bool {
         let due = self.check_ins.deadlines().take_while(|(deadline, _)| *deadline <= now.clock);
         let mut events = Vec::new();
         for id in Vec::from_iter(due.take(self.ledger.bounds.chunk).map(|(_, grant)| grant)) {
@@ -123,10 +124,12 @@ impl Plane {
                 events.push(Event::Unattended { grant: id });
             }
         }
+        let is_full = events.len() == self.ledger.bounds.chunk;
         if !events.is_empty() {
             self.record(now, events);
             self.awaited = self.ledger.revision();
         }
+        is_full
     }
 
     fn has_ended_for_good(&self, id: GrantId) -> bool {

@@ -215,6 +215,7 @@ fn record(ledger: &Ledger, grant: &Grant) -> wire::Grant {
         generation: grant.generation,
         restrictions: sent_restrictions(grant),
         unattended: grant.unattended && !grant.paused,
+        checks_in: grant.limits.check_in.is_some(),
         models: grant.details.models.clone(),
         metered: ledger.tree().is_metered(grant.id),
         stopped_at: grant.stopped_at,

@@ -209,7 +209,8 @@ impl Plane {
         if (self.usage.has_urgent() || !queue.at_rate.is_empty()) && !self.is_shared() {
             self.lending.gathers_until = now.clock + LOAN_PERIOD;
         }
-        for grant in queue.at_rate {
+        for (grant, waiters) in queue.at_rate {
+            self.buckets.note_waiters(grant, waiters);
             self.edit_meter(grant, now.wall, |meter| meter.note_throttled(now.wall));
         }
         self.post_urgent(now);
@@ -217,6 +218,7 @@ impl Plane {
 
     fn make_loan(&mut self, (gate, grant): AccountKey, tokens: u64, is_awaited: bool, now: Now) {
         self.open_periods_above(grant, now.wall);
+        self.note_loan(grant, now.clock);
         let budgets =
             self.ledger.tree().ancestors(grant).filter(|it| is_awaited && it.budget.is_some());
         for above in Vec::from_iter(budgets.map(|it| it.id)) {
@@ -261,6 +263,7 @@ impl Plane {
             let after = self.ledger.account(gate, grant);
             if after.lent != before.lent {
                 self.watch_periods_above(grant);
+                self.note_loan(grant, now.clock);
                 self.queue_loan_update(gate, grant);
             }
             self.note_spending(grant, before, after, now);

@@ -179,6 +179,7 @@ impl Plane {
             roster: ledger.gates().map(|gate| (gate.id, tracked(gate))).collect(),
             tombstones: Tombstones::new(ledger.meta().evicted_at),
             check_ins: CheckIns::new(&ledger, now),
+            buckets: Buckets::new(&ledger, now.clock),
             ledger,
             hash,
             journal: Commit::default(),
@@ -196,7 +197,6 @@ impl Plane {
             session_ids: BTreeMap::new(),
             lending: Lending::default(),
             meters: Meters::new(now.clock),
-            buckets: Buckets::default(),
             usage: UnpostedUsage::new(now.clock),
             waits: BTreeMap::new(),
             next_wait: 0,
@@ -347,7 +347,7 @@ impl Plane {
         let loans = self.next_loans_at().filter(|_| has_room).map(|at| at.since(now.clock));
         let fences = self.waits.values().map(|wait| wait.review_at.since(now.clock));
         let store = self.is_store_behind.then_some(STORE_POLL);
-        let check_in = self.check_ins.deadlines().next().filter(|_| self.room != Room::Stops);
+        let check_in = self.check_ins.deadlines().next().filter(|_| self.may_record_due(now.clock));
         let check_in = check_in.map(|(deadline, _)| deadline.since(now.clock));
         fences.chain(timer).chain(check_in).chain(loans).chain(store).fold(TICK, Duration::min)
     }

@@ -1,6 +1,6 @@
 //! Decides one request for a slice, against every budget and rate at or above its grant.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -28,9 +28,9 @@ pub(super) enum LoanDecision {
 /// What the requests so far in one pass are waiting for.
 #[derive(Default)]
 pub(super) struct Queue {
-    /// The grants whose budgets, and those whose rates, have a waiter.
+    /// The grants whose budgets, and those whose rates, have a waiter. The latter count theirs.
     at_budget: BTreeSet<GrantId>,
-    pub(super) at_rate: BTreeSet<GrantId>,
+    pub(super) at_rate: BTreeMap<GrantId, u64>,
     pub(super) to_recall: BTreeSet<GrantId>,
     pub(super) shortest_wait: Option<Duration>,
 }
@@ -67,7 +67,7 @@ impl Plane {
         }
         if request.need > 0
             && let Some(refusal) = self
-                .refuse(&limits, request.need, now)
+                .refuse(grant, &limits, request.need, now)
                 .or_else(|| queue.join(&limits, request.need))
         {
             return refusal;
@@ -82,8 +82,10 @@ impl Plane {
             |free: u64| (free.saturating_add(holding) / (2 * gates)).saturating_sub(holding);
         let of_budgets = limits.iter().filter_map(|it| Some(share(it.budget?.1.free)));
         let of_rates = limits.iter().filter_map(|it| {
-            let (room, step) = (it.bucket?.room(it.lent), it.bucket?.step());
-            Some(if room < step { 0 } else { share(room).max(step) })
+            let bucket = it.bucket?;
+            let (room, step) = (bucket.room(it.lent), bucket.step());
+            let most = share(room).min(bucket.even_share().saturating_sub(holding));
+            Some(if room < step { 0 } else { most.max(step) })
         });
         let is_queued = limits.iter().any(|it| queue.has_waiter_at(it.grant));
         match of_budgets.chain(of_rates).fold(request.want, u64::min) {
@@ -110,11 +112,20 @@ impl Plane {
     }
 
     /// Refuses a need that no recall could meet, and notes that in each budget that falls short.
-    fn refuse(&mut self, limits: &[Limit], need: u64, now: Now) -> Option<LoanDecision> {
+    fn refuse(
+        &mut self,
+        asker: GrantId,
+        limits: &[Limit],
+        need: u64,
+        now: Now,
+    ) -> Option<LoanDecision> {
         let budgets = limits.iter().filter_map(|it| Some((it.grant, it.budget?)));
         let short = Vec::from_iter(budgets.filter(|(_, (_, balance))| balance.available < need));
         let available = short.iter().map(|(_, (_, balance))| balance.available).min()?;
-        for (grant, _) in &short {
+        // A child's spend that is larger than a whole budget says nothing of how its siblings stand.
+        for (grant, _) in
+            short.iter().filter(|(grant, (budget, _))| *grant == asker || need <= *budget)
+        {
             self.edit_meter(*grant, now.wall, |meter| meter.refused = need);
         }
         let resets = short.iter().map(|(_, (budget, it))| it.resets_at.filter(|_| need <= *budget));
@@ -125,26 +136,34 @@ impl Plane {
 
 impl Queue {
     fn has_waiter_at(&self, grant: GrantId) -> bool {
-        self.at_budget.contains(&grant) || self.at_rate.contains(&grant)
+        self.at_budget.contains(&grant) || self.at_rate.contains_key(&grant)
     }
 
     /// Has a need wait if a limit lacks it, or if an earlier one waits under the same limit.
     fn join(&mut self, limits: &[Limit], need: u64) -> Option<LoanDecision> {
         // It holds up no other tree, and recalls nothing, while a rate would keep it in any case.
-        if limits.iter().any(|it| self.at_rate.contains(&it.grant)) {
+        if let Some(limit) = limits.iter().find(|it| self.at_rate.contains_key(&it.grant)) {
+            self.at_rate.entry(limit.grant).and_modify(|waiters| *waiters += 1);
             return Some(LoanDecision::Throttled);
         }
         let short_of_rate = |it: &Limit| {
             let bucket = it.bucket.filter(|bucket| bucket.room(it.lent) < bucket.room_for(need))?;
-            Some((it.grant, bucket.wait_for(bucket.room_for(need), it.lent)))
+            Some((
+                it.grant,
+                bucket.wait_for(bucket.room_for(need), it.lent),
+                bucket.wait_to_recall(),
+            ))
         };
         let waits = Vec::from_iter(limits.iter().filter_map(short_of_rate));
-        for &(grant, wait) in &waits {
-            self.at_rate.insert(grant);
-            self.shortest_wait = self.shortest_wait.into_iter().chain(wait).min();
+        for &(grant, mut wait, wait_to_recall) in &waits {
+            self.at_rate.insert(grant, 1);
             if wait.is_none_or(|wait| wait > LONGEST_WAIT_BESIDE_SLICES) {
-                self.to_recall.insert(grant);
+                match wait_to_recall.is_zero() {
+                    true => _ = self.to_recall.insert(grant),
+                    false => wait = Some(wait_to_recall),
+                }
             }
+            self.shortest_wait = self.shortest_wait.into_iter().chain(wait).min();
         }
         if !waits.is_empty() {
             return Some(LoanDecision::Throttled);

@@ -87,6 +87,10 @@ impl Plane {
         }
     }
 
+    pub(super) fn note_loan(&mut self, grant: GrantId, now: Instant) {
+        self.ledger.tree().ancestors(grant).for_each(|it| self.buckets.note_loan(it.id, now));
+    }
+
     pub(super) fn bucket(&mut self, grant: GrantId, now: Instant) -> Option<Bucket> {
         self.buckets.update(self.ledger.tree().get(grant)?, self.ledger.meter(grant), now)
     }
@@ -139,6 +143,7 @@ impl Plane {
             None => (GrantId::MIN, now.clock + DEBT_PERIOD),
         };
         for grant in share.into_iter().take(DEBTS_PER_STEP) {
+            self.buckets.forget_sharers(grant);
             let stored = self.ledger.meter(grant);
             let debt = self.bucket(grant, now.clock).map(|it| (it.debt(), it.charged()));
             match debt.filter(|debt| *debt != (0, stored.debt_after) || stored.debt > 0) {

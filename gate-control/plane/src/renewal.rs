@@ -16,7 +16,8 @@ use super::{Now, Plane, SessionId, with_drift};
 /// At the usual pace they would take the processor that stops and renewals need.
 const HEARTBEAT_SPACING: Duration = Duration::from_millis(1);
 
-/// The most missed check-ins that a lease names. With more, none is granted until they are logged.
+/// The most missed check-ins that a lease names. With more, gates hold every grant that checks in
+/// until they are logged.
 const CHECK_INS_PER_LEASE: usize = 1024;
 
 #[derive(Clone, Debug)]
@@ -62,17 +63,16 @@ impl LeaseTerms {
         holds: Vec<wire::Hold>,
     ) -> Option<wire::Lease> {
         let is_plain = holds.is_empty() && !self.is_overdue(now);
-        let overdue = Vec::from_iter(self.missed(now));
-        (is_plain || (stream.obeys_terms && overdue.len() <= CHECK_INS_PER_LEASE)).then(|| {
-            wire::Lease {
-                nonce,
-                revision: stream.revision,
-                lease_ms: millis(self.length),
-                wall_ns: nanos(now.wall),
-                overdue,
-                holds,
-                heartbeat_ms: millis(self.heartbeat),
-            }
+        let all_overdue = self.missed(now).count() > CHECK_INS_PER_LEASE;
+        (is_plain || stream.obeys_terms).then(|| wire::Lease {
+            nonce,
+            revision: stream.revision,
+            lease_ms: millis(self.length),
+            wall_ns: nanos(now.wall),
+            overdue: self.missed(now).take_while(|_| !all_overdue).collect(),
+            all_overdue,
+            holds,
+            heartbeat_ms: millis(self.heartbeat),
         })
     }
 }

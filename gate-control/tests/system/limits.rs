@@ -8,6 +8,7 @@ use gate_core::{Reason, Verdict};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use crate::imports::import;
 use crate::support::*;
 
 const DAY: i64 = 86_400;
@@ -61,7 +62,7 @@ fn a_period_is_spent_exactly_is_told_once_and_comes_back_once() {
     let permit = admit(&gate, &key);
     assert_eq!(drain(&permit), 1000);
     let resets_at = plane.admin().show("team").resets_at.unwrap();
-    assert_eq!(permit.denied(Reason::Exhausted).resets_at(), Some(resets_at.into()));
+    assert!(permit.denied(Reason::Exhausted).to_json().contains(&resets_at.to_string()));
     assert_eq!(resets_at.as_second() % DAY, 0);
     let shown = plane.cli(&["grant", "show", "team/agent"]).succeeds().stdout;
     assert!(shown.contains("team has used up its budget of 1000 tokens per day"), "{shown}");
@@ -102,7 +103,28 @@ fn a_silent_grant_is_held_through_a_restart_until_its_key_checks_in() {
     wait_for_metric(&plane.admin(), r#"state="unattended",ends="check_in"} 1"#);
 
     run(plane.command(&["grant", "check-in"]).env("HALTGATE_TOKEN", &key)).succeeds();
-    assert_eq!(permit.check(), Verdict::Allow);
+    wait_for_verdict(&permit, Verdict::Allow);
+}
+
+#[test]
+fn more_missed_check_ins_than_a_lease_can_name_cost_no_lease_while_they_wait_to_be_stored() {
+    let (plane, disk) = Plane::on_faulty_disk(Duration::from_secs(3));
+    let (admin, gate) = (plane.admin(), plane.gate("gate"));
+    let mut rows = import("silent-", 1100);
+    for row in rows["rows"].as_array_mut().unwrap() {
+        row["grant"]["check_in"] = "4s".into();
+    }
+    let bystander = admit(&gate, &admin.create("bystander"));
+    admin.post("/v1/imports", rows).ok::<Value>();
+    let punctual = admit(&gate, &admin.create_with("punctual", json!({ "check_in": "1h" })));
+
+    let _write = plane.stall(&disk);
+    wait_for_verdict(&punctual, UNATTENDED);
+    assert_eq!(bystander.check(), Verdict::Allow);
+
+    disk.set(0);
+    wait_for_verdict(&punctual, Verdict::Allow);
+    assert_eq!(gate.metrics().lapses, 0);
 }
 
 /// `other` takes the check-ins, and `plane` has the gate.
@@ -115,7 +137,7 @@ pub fn assert_check_ins_are_shared([plane, other]: [&Plane; 2]) {
     plane.admin().act_with("lead", "edit", json!({ "check_in": "1h" }));
     let answer: CheckIn = other.caller(&key).post("/v1/check-in", Value::Null).ok();
     assert!(answer.was_unattended);
-    assert_eq!(permit.check(), Verdict::Allow);
+    wait_for_verdict(&permit, Verdict::Allow);
     assert_eq!(logged(plane, "unattended"), 1);
 }
 

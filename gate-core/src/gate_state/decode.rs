@@ -36,6 +36,7 @@ pub(super) struct GrantRecord {
     pub(super) metered: bool,
     pub(super) stopped_at: u64,
     pub(super) deadline_ns: Option<u64>,
+    pub(super) checks_in: bool,
 }
 
 pub(super) struct Slice {
@@ -106,6 +107,7 @@ impl TryFrom<wire::Grant> for GrantRecord {
             metered: grant.metered,
             stopped_at: grant.stopped_at,
             deadline_ns: grant.deadline_ns,
+            checks_in: grant.checks_in && key.is_some(),
         })
     }
 }

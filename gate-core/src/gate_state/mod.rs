@@ -29,7 +29,7 @@ use std::time::Duration;
 use gate_protocol::Instant;
 use gate_protocol::wire::{self, up};
 
-use self::check_ins::MissedCheckIns;
+use self::check_ins::CheckIns;
 use self::deadlines::Deadlines;
 use self::failover::Failover;
 pub(crate) use self::failover::Redial;
@@ -63,7 +63,7 @@ pub struct GateState {
     permits: Permits,
     holds: Holds,
     deadlines: Deadlines,
-    missed_check_ins: MissedCheckIns,
+    check_ins: CheckIns,
     outbox: VecDeque<up::Kind>,
 }
 
@@ -81,7 +81,7 @@ impl GateState {
             permits: Permits::new(Arc::clone(&shared)),
             holds: Holds::default(),
             deadlines: Deadlines::default(),
-            missed_check_ins: MissedCheckIns::default(),
+            check_ins: CheckIns::default(),
             shared,
             name: name.to_owned(),
             identity: Identity::new(secret),

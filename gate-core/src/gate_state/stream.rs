@@ -142,9 +142,9 @@ impl GateState {
         let answer = self.renewal.verify(&mut stream.heartbeats, applied, &lease, now)?;
         // What restricts is obeyed first, and even if the lease is not taken.
         self.deadlines.advance(&self.shared, lease.wall_ns);
-        self.missed_check_ins.hold(&self.shared, &lease.overdue);
+        self.check_ins.hold(&self.shared, &lease);
         let mut has_room = true;
-        for hold in lease.holds {
+        for &hold in &lease.holds {
             has_room &= self.holds.begin(&self.shared, hold);
         }
         let Some(answer) = answer.filter(|_| has_room) else { return Ok(()) };
@@ -153,7 +153,7 @@ impl GateState {
             self.note_progress(now);
         }
         self.deadlines.rewind(&self.shared, lease.wall_ns);
-        self.missed_check_ins.retain(&self.shared, &lease.overdue);
+        self.check_ins.retain(&self.shared, &lease);
         Ok(())
     }
 }

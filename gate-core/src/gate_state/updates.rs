@@ -92,6 +92,7 @@ impl GateState {
         // Budgets restrict too, so they tighten before anything loosens.
         self.permits.set_metering(&records, now);
         self.permits.apply_slices(&end.slices, now)?;
+        self.check_ins.follow(&records, base);
         let edits = grants::apply(&self.shared, &mut self.deadlines, records, base)?;
         self.shared.atomics.set_fleet_paused(end.fleet_paused);
         let still_paused = end.paused_models.iter().map(|it| it.model.as_str());

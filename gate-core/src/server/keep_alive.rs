@@ -54,6 +54,14 @@ pub(super) fn is_wanted(request: &HeaderMap) -> bool {
     request.get(ACCEPT).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
 }
 
+/// The head of an event stream waits for one period at most, so that comments can follow it.
+pub(super) async fn until_allowed_or_silent(permit: &Permit) -> Result<(), Denied> {
+    if permit.check().is_allowed() {
+        return Ok(());
+    }
+    timeout(PERIOD, permit.pay(0)).await.unwrap_or(Ok(()))
+}
+
 /// Gives the answer, unless its request is held for a period. The stream then begins without it.
 pub(super) async fn until_answered<E: 'static>(
     permit: Arc<Permit>,

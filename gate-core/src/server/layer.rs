@@ -129,7 +129,11 @@ async fn release(
         return Ok(response::gated(permit, response, || Ok(())));
     }
     admission.require_claim()?;
-    permit.pay(0).await?;
+    if status.is_success() && response::is_kept_alive(response.headers()) {
+        keep_alive::until_allowed_or_silent(&permit).await?;
+    } else {
+        permit.pay(0).await?;
+    }
     if status == StatusCode::SWITCHING_PROTOCOLS || (is_connect && status.is_success()) {
         admission.require_gated_upgrade()?;
         // Its output is the socket's messages, and it has no body.

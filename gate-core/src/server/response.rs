@@ -60,7 +60,7 @@ pub(super) fn gated(
 ) -> Response<GatedBody> {
     let (head, body) = response.into_parts();
     let has_events = is_plain_event_stream(&head.headers);
-    let is_kept_alive = has_events && !head.headers.contains_key(CONTENT_LENGTH);
+    let is_kept_alive = is_kept_alive(&head.headers);
     let mut between_events = true;
     let mut silence = Silence::default();
     let mut running = Some(Gated::new(permit, BodyStream::new(body)));
@@ -105,6 +105,10 @@ fn ends_event(data: &[u8]) -> bool {
 fn is_keep_alive(data: &[u8]) -> bool {
     let mut lines = data.split(|byte| matches!(byte, b'\r' | b'\n'));
     lines.all(|line| matches!(line, [] | [b':', ..])) && ends_event(data)
+}
+
+pub(super) fn is_kept_alive(headers: &HeaderMap) -> bool {
+    is_plain_event_stream(headers) && !headers.contains_key(CONTENT_LENGTH)
 }
 
 pub(super) fn is_plain_event_stream(headers: &HeaderMap) -> bool {

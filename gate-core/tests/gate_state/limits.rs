@@ -38,7 +38,7 @@ fn impact(plane: &mut Plane) -> wire::Impact {
 fn paused_model_holds_its_own_requests_in_every_call_until_it_is_resumed() {
     let mut plane = Plane::serving([grant(1)]);
     let permits = [MODEL, "other"].map(|model| plane.gate.admit(key(1), model).unwrap());
-    let attached = plane.gate.attach(&permits[0].ticket(), MODEL);
+    let attached = plane.gate.attach(permits[0].ticket(), MODEL);
     // A batch remembers what it has allowed.
     let mut batch = [Deny(Revoked); 2];
     assert!(plane.gate.check_batch(&permits.each_ref(), &mut batch));
@@ -74,6 +74,8 @@ fn paused_model_holds_a_request_that_names_it_late_or_by_an_alias_or_not_clearly
     assert!(held(&plane, &[""], &[]));
     assert!(!held(&plane, &["other", "other"], &["another"]));
     assert!(!held(&plane, &[], &[]));
+    let attached = plane.gate.attach_ignoring_scope(plane.admit(1).ticket());
+    assert_eq!(attached.check(), Hold(Paused));
 }
 
 #[test]
@@ -113,6 +115,18 @@ fn lease_that_names_a_missed_check_in_holds_that_tree_until_a_later_one_does_not
     renew_with_overdue(&mut plane, &[1, 99]);
     plane.push([grant(1)]);
     assert_eq!(permits.each_ref().map(Permit::check), [Hold(Unattended), Allow]);
+    renew_with_overdue(&mut plane, &[]);
+    assert_eq!(permits[0].check(), Allow);
+}
+
+#[test]
+fn lease_with_too_many_to_name_holds_every_grant_that_checks_in_and_no_other() {
+    let checking_in = |id| wire::Grant { checks_in: true, ..grant(id) };
+    let mut plane = Plane::serving([checking_in(1), checking_in(2), grant(3)]);
+    plane.push([grant(2)]);
+    let (permits, nonce) = ([1, 2, 3].map(|id| plane.admit(id)), plane.next_heartbeat());
+    plane.send(down::Kind::Lease(wire::Lease { all_overdue: true, ..plane.lease(nonce) })).unwrap();
+    assert_eq!(permits.each_ref().map(Permit::check), [Hold(Unattended), Allow, Allow]);
     renew_with_overdue(&mut plane, &[]);
     assert_eq!(permits[0].check(), Allow);
 }

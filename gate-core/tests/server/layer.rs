@@ -246,9 +246,10 @@ fn a_finished_answer_waits_for_a_resume_but_a_failure_does_not() {
         admission.permit(MODEL).unwrap();
         async { Response::new("text".to_owned()) }
     });
-    let late = admitted(&plane, chat);
+    let failed =
+        admitted(&plane, |_| async { Denied::from(Reason::Internal).to_response::<String>() });
     plane.push(paused());
-    assert_refused(now(late), Reason::Paused);
+    assert_refused(now(failed), Reason::Paused);
     let mut task = Task::new(finished.into_stream());
     assert!(task.poll().is_pending());
     plane.push([grant(1)]);
@@ -256,8 +257,8 @@ fn a_finished_answer_waits_for_a_resume_but_a_failure_does_not() {
     assert_eq!(text(response), "text");
 }
 
-#[test]
-fn an_event_stream_is_held_and_ends_with_one_error_event_whether_or_not_its_handler_checks() {
+#[tokio::test]
+async fn an_event_stream_is_held_and_ends_with_one_error_event_whether_or_not_its_handler_checks() {
     for charged in [false, true] {
         let mut plane = Plane::serving([grant(1)]);
         let mut streaming = Streaming::start(&plane, EVENTS, charged);
@@ -271,8 +272,8 @@ fn an_event_stream_is_held_and_ends_with_one_error_event_whether_or_not_its_hand
     }
 }
 
-#[test]
-fn all_that_was_paid_for_comes_before_the_end_of_a_budget() {
+#[tokio::test]
+async fn all_that_was_paid_for_comes_before_the_end_of_a_budget() {
     let mut plane = Plane::serving([metered(1)]);
     let mut streaming = Streaming::start(&plane, EVENTS, true);
     assert_eq!(streaming.write("data: 1\n\n") + &streaming.write("data: 2\n\n"), "");
@@ -296,8 +297,8 @@ fn a_whole_answer_that_charges_no_budget_is_refused_and_the_log_says_how_to_char
     assert_refused(now(admitted(&plane, heedless)), Reason::Internal);
 }
 
-#[test]
-fn a_stream_that_charges_no_budget_releases_only_keep_alives() {
+#[tokio::test]
+async fn a_stream_that_charges_no_budget_releases_only_keep_alives() {
     let plane = Plane::serving([metered(1)]);
     let mut streaming = Streaming::start(&plane, EVENTS, false);
     assert_eq!(streaming.write(": ping\n\n"), ": ping\n\n");
@@ -311,8 +312,8 @@ fn a_stream_that_charges_no_budget_releases_only_keep_alives() {
     assert_eq!(silent.read(), last_event(Reason::Internal));
 }
 
-#[test]
-fn a_budget_that_is_set_meanwhile_ends_a_stream_that_charges_nothing() {
+#[tokio::test]
+async fn a_budget_that_is_set_meanwhile_ends_a_stream_that_charges_nothing() {
     let mut plane = Plane::serving([grant(1)]);
     let mut streaming = Streaming::start(&plane, EVENTS, false);
     assert_eq!(streaming.write("data: 1\n\n"), "data: 1\n\n");

@@ -114,3 +114,19 @@ async fn a_stream_begins_with_comments_and_then_has_its_answer_or_an_error_event
         assert_eq!(text(response).await, rest);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_is_paused_before_its_head_is_kept_alive_whatever_its_client_accepts() {
+    let mut plane = Plane::serving([grant(1)]);
+    let handler = |request: Request<()>| {
+        request.extensions().get::<Admission>().unwrap().permit(MODEL).unwrap();
+        async { Response::builder().header("content-type", EVENTS).body("text".to_owned()) }
+    };
+    let request = Request::post("/chat").header("x-api-key", key(1)).body(()).unwrap();
+    let answer = GateLayer::new(plane.gate.clone()).layer(service_fn(handler)).call(request);
+    plane.push(paused());
+    let mut response = timeout(MINUTE, answer).await.unwrap().unwrap();
+    assert_eq!(response.frame().await.unwrap().unwrap().into_data().unwrap(), KEEP_ALIVE);
+    plane.push([grant(1)]);
+    assert_eq!(text(response).await, "text");
+}

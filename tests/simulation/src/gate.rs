@@ -236,7 +236,7 @@ impl World {
                 vec![*hold]
             }
             Some(down::Kind::Lease(lease)) if self.gates[&number].is_of_first_release => {
-                (lease.wall_ns, lease.holds, lease.overdue) = Default::default();
+                (lease.wall_ns, lease.holds, lease.overdue, lease.all_overdue) = Default::default();
                 Vec::new()
             }
             Some(down::Kind::Lease(lease)) => {

@@ -96,8 +96,11 @@ impl World {
                 trace!(self, "gate-{} > {}", stream.gate, describe_up(&message));
                 if let Some(up::Kind::Heartbeat(heartbeat)) = message.kind {
                     let now = self.clocks(server, self.now);
-                    if self.servers[server].renewals.renew(SessionId(id), heartbeat.nonce, now) {
-                        return self.collect_downlinks();
+                    let is_done =
+                        self.servers[server].renewals.renew(SessionId(id), heartbeat.nonce, now);
+                    self.collect_downlinks();
+                    if is_done {
+                        return;
                     }
                 }
                 Traffic::Message(message)

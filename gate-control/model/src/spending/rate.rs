@@ -29,9 +29,14 @@ impl Rate {
         if tokens == 0 {
             refuse!(Invalid, "a rate of zero would hold the grant for good; pause it instead");
         }
-        let burst = (tokens * 60 / u64::from(seconds)).max(1);
+        let burst = Self { tokens, seconds, burst: 1 }.usual_burst();
         BUDGET_TOKENS.check("a minute's worth of that rate", burst)?;
         Ok(Self { tokens, seconds, burst })
+    }
+
+    /// A minute's worth.
+    pub fn usual_burst(self) -> u64 {
+        (self.tokens * 60 / u64::from(self.seconds)).max(1)
     }
 
     pub fn is_faster_than(self, other: Self) -> bool {

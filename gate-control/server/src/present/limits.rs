@@ -59,10 +59,14 @@ pub(crate) fn state_detail(
                 ),
             };
             let resets = balance.resets_at.map(|at| format!(" It resets at {at:.0}."));
-            format!(
-                "{name} {left}.{} `haltgate grant top-up {name}` adds some.",
-                resets.unwrap_or_default()
-            )
+            // What is lent counts in the next period too, so a top-up cannot make one spend larger.
+            match from.limits.period.is_some() && Some(refused.max(1)) > from.budget {
+                true => format!("{name} {left}. `haltgate grant edit {name} --budget` raises it."),
+                false => format!(
+                    "{name} {left}.{} `haltgate grant top-up {name}` adds some.",
+                    resets.unwrap_or_default()
+                ),
+            }
         }
         _ => return None,
     })

@@ -3,6 +3,7 @@
 use driver::Handle;
 use jiff::{SignedDuration, Timestamp};
 use ledger::{ApprovalStep, Command, Entry, GrantId, Header, Ledger};
+use model::api::State;
 use model::problem::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -103,6 +104,11 @@ fn describe(
     });
     let limits = entry.changes.iter().enumerate().filter_map(|(index, change)| {
         let (grant, kind, mut data) = at_limit(&change.event)?;
+        // Its key is no longer heard, so its silence is no news.
+        let is_barred = ledger.state(grant).0.severity() >= State::Quarantined.severity();
+        if is_barred && matches!(change.event, ledger::Event::Unattended { .. }) {
+            return None;
+        }
         let owner = ledger.tree().get(grant).map(|it| &it.details.owner);
         (data["grant"], data["owner"]) = (json!(names.of(grant)), json!(owner));
         Some((index, kind, data))

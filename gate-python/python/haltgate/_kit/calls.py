@@ -61,7 +61,8 @@ class Call:
 
     def continue_in(self, task: "asyncio.Task[None]") -> None:
         """Lets the call outlast its request's permit, in a task that a stop cancels."""
-        permit = self._permit = self._permit.gate.attach(self._stamp.ticket)
+        permit = self._permit = self._permit.gate.attach(self._stamp.ticket, self._permit.model)
+        permit.set_aliases(self._stamp.aliases)
         self._on_named = None
 
         async def refuse_at_a_stop() -> None:

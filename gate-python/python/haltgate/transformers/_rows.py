@@ -51,6 +51,7 @@ class _RowGroup:
         self.rows: list[Row] = []
         self.bill = Bill(permit)
         self.held_since: float | None = None
+        self._model = model
         # The gate has yet to say whether the grant covers the model that really runs.
         self._scope = None if permit.model == model else permit.gate.attach(permit.ticket(), model)
 
@@ -58,6 +59,8 @@ class _RowGroup:
         verdict = self.permit.check()
         if verdict and self._scope is not None and (verdict := self._scope.check()):
             self._scope = None
+            # So that a pause of that model holds it from now on.
+            self.permit.set_model(self._model)
         return verdict
 
 

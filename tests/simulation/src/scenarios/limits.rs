@@ -24,10 +24,27 @@ fn greedy_streams_on_several_gates_and_replicas_reach_a_rate() {
         let streams = streams.map(|(gate, grant)| (gate, sim.admit(gate, grant)));
         sim.spend_greedily(&streams, 2 * SECOND);
         let spent = sim.spend_greedily(&streams, 20 * SECOND);
-        assert!(spent.iter().sum::<u64>() >= 500 * 20 * 98 / 100, "{spent:?}");
+        assert!(spent.iter().sum::<u64>() >= 500 * 20 * 98 / 100, "{servers} {burst}: {spent:?}");
         assert!(spent.iter().all(|it| *it > 0), "{spent:?}");
         assert_eq!(sim.show(AGENT).state, State::Throttled);
     }
+}
+
+#[test]
+fn slow_streams_that_together_stay_below_a_rate_share_a_small_burst_without_waiting() {
+    let mut sim = Simulation::serving(3, &TREE);
+    sim.order(On(TEAM, SetRate(Some((500, 100)))));
+    let streams = [0, 1, 2].map(|gate| [AGENT, SIBLING].map(|it| (gate, sim.admit(gate, it))));
+    let mut spent = 0;
+    for _ in 0..400 {
+        for &(gate, request) in streams.as_flattened() {
+            let world = &mut *sim.world();
+            spent += u64::from(world.spend(gate, request, 1).is_allowed());
+            world.wake_link(gate, world.now);
+        }
+        sim.run_for(50 * MILLISECOND);
+    }
+    assert!(spent >= 6 * 400 * 9 / 10, "{spent}");
 }
 
 #[test]
