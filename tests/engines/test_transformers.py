@@ -269,7 +269,9 @@ def test_a_row_held_past_max_hold_is_stopped_and_frees_the_rest(
     assert outcomes(rows) == [(ungated[0][:2], "paused"), (ungated[1], None)]
 
 
-def test_a_pause_of_the_model_holds_a_permit_that_did_not_name_it(run, gate, plane, grants, ungated):
+def test_a_pause_of_the_model_holds_a_permit_that_did_not_name_it(
+    run, gate, plane, grants, ungated
+):
     permits = [gate.admit_ignoring_scope(grant.key) for grant in grants]
     rows = run(permits, Steps(2, lambda: plane.call("fleet/pause", {"model": MODEL})), max_hold=0)
     plane.call("fleet/resume", {"model": MODEL})

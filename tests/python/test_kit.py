@@ -56,4 +56,4 @@ def test_an_output_is_cut_at_the_last_token_that_the_budget_covers(plane, gate):
     refused = until(
         lambda: released.extend(scheduler.release_deferred()) or scheduler.take_refused(), "the end"
     )
-    assert (released, refused) == ([("request", "gene")], [("request", "exhausted")])
+    assert (released, refused) == ([("request", "gene")], [("request", ("exhausted", None))])

@@ -32,7 +32,9 @@ def until_checked_in(grant, times):
 
 
 def test_limits_are_set_edited_and_removed(admin):
-    admin.create_grant("a", owner="ada", budget=9, per=timedelta(hours=6), rate="60k/min", check_in="1h")
+    admin.create_grant(
+        "a", owner="ada", budget=9, per=timedelta(hours=6), rate="60k/min", check_in="1h"
+    )
     admin.edit("a", burst=500, check_in="none", warn_at=50)
     admin.edit("a", rate="30k/min")
     grant = admin.grant("a")

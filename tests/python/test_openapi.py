@@ -60,6 +60,8 @@ def test_document_is_valid_and_describes_every_exchange(plane, gate):
     call("get", "grants", query={"state": "active", "limit": 1})
     call("get", "grants/{name}", name="team/a")
     call("post", "explain", {"key_sha256": hashlib.sha256(key.encode()).hexdigest()})
+    call("post", "check-in", {}, token=key)
+    call("get", "usage", query={"since": "1d", "by": "owner"})
     call("post", "tokens", {"name": "lead", "role": "approver"}, status=201)
 
     case = {"name": "c", "expect": "ask", "action": {"tool": "deploy"}}

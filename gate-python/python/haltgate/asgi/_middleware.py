@@ -79,7 +79,7 @@ class Middleware:
         if route == _stored.CREATE or (model is None and _has_json_body(scope)):
             fields, receive = await read_fields(receive, self._max_body_bytes)
             model = model or fields.get("model")
-            exchange.wants_events = fields.get("stream") is True
+            exchange.wants_events = fields.get("stream") is True or None
             if route == _stored.CREATE:
                 self._owners.check_fields(fields, permit.grant_id)
                 send = self._owners.recording(send, permit.grant_id)
