@@ -14,7 +14,9 @@ PACKAGE_PROFILE := dev
 # The release of vLLM to test on: `make test-engines VLLM=0.35.0`. It replaces any other in VENV.
 VLLM ?= 0.36.0
 
+SGLANG ?= 1.0.1
 VENV := $(CACHE)/venv
+export SGLANG_VENV := $(CACHE)/sglang
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --quiet
 # A test keeps one core busy at most, so two files run at once.
@@ -24,9 +26,9 @@ TOOLS := $(CACHE)/tools
 LITELLM := $(CACHE)/litellm/bin/litellm
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: test test-bindings test-console test-engines test-vllm test-quickstart test-contracts test-packages
+.PHONY: test test-bindings test-console test-engines test-vllm test-sglang test-quickstart test-contracts test-packages
 .PHONY: lint lint-rust lint-python baselines bench install
-.PHONY: fetch build control-plane python-package vllm engines quickstart
+.PHONY: fetch build control-plane python-package vllm sglang engines quickstart
 
 test:
 	cargo test --locked $(FEATURES)
@@ -39,15 +41,19 @@ test-bindings: control-plane python-package
 test-console: control-plane python-package
 	$(PYTEST_IN_PAIRS) tests/console
 
-# vLLM, transformers, llama.cpp and the quick start's server, on a real model. Needs micromamba and
-# promtool as well, and 9 GB of disk.
-test-engines: control-plane engines quickstart
+# vLLM, SGLang, transformers, llama.cpp and the quick start's server, on a real model. Needs micromamba
+# and promtool as well, and 16 GB of disk.
+test-engines: control-plane engines sglang quickstart
 	$(PYTEST_IN_PAIRS) tests/engines
 
 # vLLM's part of `test-engines`.
 VLLM_TESTS ?= *
 test-vllm: control-plane engines
 	$(PYTEST_IN_PAIRS) $(foreach part,$(VLLM_TESTS),tests/engines/test_vllm_$(part).py)
+
+# SGLang's part.
+test-sglang: control-plane engines sglang
+	$(PYTEST) tests/engines/test_sglang_*.py
 
 # Downloads the model, and fails if any token follows a stop.
 test-quickstart:
@@ -89,7 +95,7 @@ baselines: engines $(TOOLS)/installed
 bench: PACKAGE_PROFILE := release
 bench: FIGURES := cargo run --locked --release -p haltgate-benches --features cedar,etcd --bin
 bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines:$(CURDIR)/gate-python/benches
-bench: control-plane engines $(LITELLM)
+bench: control-plane engines sglang $(LITELLM)
 	$(FIGURES) in-process || [ $$? = 3 ]
 	$(FIGURES) networked -- --plot docs/stops.svg || [ $$? = 3 ]
 	cargo bench --locked -p gate-control --features etcd --bench refill
@@ -99,6 +105,7 @@ bench: control-plane engines $(LITELLM)
 	$(BIN)/python gate-python/benches/prompts.py
 	$(BIN)/python -m gateways $(LITELLM)
 	$(BIN)/python gate-python/benches/vllm_step.py
+	$(BIN)/python gate-python/benches/sglang_step.py
 	$(BIN)/python gate-python/benches/vllm_api_server.py
 	$(BIN)/python gate-python/benches/vllm_throughput.py
 	$(BIN)/python gate-python/benches/vllm_rate.py
@@ -131,6 +138,10 @@ vllm: $(VENV)/tools
 	tests/engines/setup $(VENV) $(VLLM)
 
 engines: python-package vllm
+
+sglang: $(VENV)/tools
+	UV=$(BIN)/uv PYTHON=$(PYTHON) tests/engines/sglang_on_cpu/setup $(SGLANG_VENV) $(SGLANG)
+	MATURIN_PEP517_ARGS="--profile $(PACKAGE_PROFILE)" $(SGLANG_VENV)/bin/pip install --quiet ./gate-python
 
 $(VENV)/tools: tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)

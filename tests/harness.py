@@ -81,6 +81,19 @@ class Plane:
         with urllib.request.urlopen(request, timeout=TIMEOUT_S) as response:
             return json.load(response)
 
+    def verify(self, url, *options):
+        """The exit status of `haltgate verify`, and each check by its name."""
+        env = os.environ | {"HALTGATE_URL": self.url, "HALTGATE_TOKEN": self.admin_token}
+        command = [HALTGATE, "verify", url, "--json", *options]
+        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, timeout=10 * TIMEOUT_S)
+        return done.returncode, {it["check"]: it for it in json.loads(done.stdout)["checks"]}
+
+    def assert_verifies(self, url, *options):
+        status, checks = self.verify(url, *options)
+        assert (status, len(checks)) == (0, 6), checks
+        budget = checks["budget"]["detail"].split()
+        assert budget[0] == budget[2], "the budget was not reached exactly"
+
     def grant(self, **fields):
         """A new grant, which every gate has heard of."""
         name = f"agent-{uuid.uuid4().hex[:8]}"

@@ -18,6 +18,7 @@ use crate::shared::Shared;
 use crate::status::Status;
 use crate::table::SHARDS;
 use crate::ticket::Ticket;
+use crate::token_path::Cell;
 use crate::verdict::{Denied, Reason, Verdict};
 use crate::wakeups::Wakeups;
 
@@ -89,6 +90,22 @@ impl Gate {
     pub fn admit_or_hold(&self, key: impl AsRef<[u8]>) -> Result<Permit, Denied> {
         let refuses = |verdict: Verdict| !verdict.is_held();
         self.counting_refusals(self.try_admit(Instant::now(), key.as_ref(), None, refuses))
+    }
+
+    /// [`admit_or_hold`](Self::admit_or_hold), for a request that presents several keys. Some clients
+    /// send a placeholder beside their own, so those that no grant has are ignored. Two grants' keys
+    /// are `unknown_key`, since a proxy and the gate could each trust another.
+    pub fn admit_one_of(&self, keys: &[impl AsRef<[u8]>]) -> Result<Permit, Denied> {
+        let is_candidate = |key: &&[u8]| keys.len() == 1 || self.find_key(key).is_some();
+        let mut known =
+            keys.iter().map(AsRef::as_ref).filter(|key| !key.is_empty()).filter(is_candidate);
+        match known.next().filter(|key| known.all(|other| other == *key)) {
+            Some(key) => self.admit_or_hold(key),
+            None => {
+                let refusal = self.shared.atomics.view(Instant::now(), |view| view.gate_refusal());
+                self.counting_refusals(Err(refusal.unwrap_or(Reason::UnknownKey)))
+            }
+        }
     }
 
     /// A permit for a request that another process of this engine admitted. Any refusal shows in
@@ -205,6 +222,10 @@ impl Gate {
         self.shared.is_forked() || self.shared.atomics.shutdown_reason().is_some()
     }
 
+    fn find_key(&self, key: &[u8]) -> Option<(Arc<Cell>, u32)> {
+        (key.len() <= MAX_KEY_BYTES).then(|| self.shared.keys.get(&KeyDigest::of(key)))?
+    }
+
     /// `refuses` says which verdicts, other than `Allow`, end the admission.
     fn try_admit(
         &self,
@@ -220,8 +241,7 @@ impl Gate {
         if let Some(reason) = shared.atomics.view(now, |view| view.gate_refusal()) {
             return Err(reason);
         }
-        let found = (key.len() <= MAX_KEY_BYTES).then(|| shared.keys.get(&KeyDigest::of(key)));
-        let (cell, generation) = found.flatten().ok_or(Reason::UnknownKey)?;
+        let (cell, generation) = self.find_key(key).ok_or(Reason::UnknownKey)?;
         let in_scope = model.is_none_or(|model| cell.covers(model));
         let (history, revision) = shared.applied.get();
         let ticket = Ticket { grant: cell.id, generation, history, revision };

@@ -16,17 +16,20 @@ impl Denied {
             _ => "api_error",
         };
         // Every part is our own text, which a test shows to need no escaping.
-        let mut message =
-            format!("Haltgate refused this request ({reason}): {}", reason.description());
-        let mut more = String::new();
-        if let Some(time) = self.resets_at().map(humantime::format_rfc3339_seconds) {
-            message = format!("{message} It resets at {time}.");
-            more = format!(r#","resets_at":"{time}""#);
-        }
+        let (message, time) =
+            (self.message(), self.resets_at().map(humantime::format_rfc3339_seconds));
+        let more = time.map(|time| format!(r#","resets_at":"{time}""#)).unwrap_or_default();
         let error = format!(
             r#"{{"type":"{kind}","code":"{reason}","message":"{message}","param":null{more}}}"#
         );
         format!(r#"{{"type":"error","error":{error}}}"#)
+    }
+
+    pub(crate) fn message(self) -> String {
+        let (reason, time) =
+            (self.reason(), self.resets_at().map(humantime::format_rfc3339_seconds));
+        let resets = time.map(|time| format!(" It resets at {time}.")).unwrap_or_default();
+        format!("Haltgate refused this request ({reason}): {}{resets}", reason.description())
     }
 
     /// The value of `retry-after`, in seconds, for a budget that [resets](Self::resets_at).

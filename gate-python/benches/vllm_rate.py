@@ -4,8 +4,9 @@ import contextlib
 import tempfile
 import time
 
+from engine_server import Stream
 from harness import Plane
-from vllm_server import MIDDLEWARE, SCHEDULER, Server, Stream
+from vllm_server import MIDDLEWARE, SCHEDULER, Server
 
 RATE = 10
 SECONDS = 60

@@ -8,17 +8,9 @@ import agents
 import anthropic
 import openai
 import pytest
+from engine_server import PROMPT, Stream, complete, prompt_tokens, until_spent
 from harness import Plane, until
-from vllm_server import (
-    MIDDLEWARE,
-    PROMPT,
-    SCHEDULER,
-    Server,
-    Stream,
-    complete,
-    prompt_tokens,
-    until_spent,
-)
+from vllm_server import MIDDLEWARE, SCHEDULER, Server
 
 CHAT = [{"role": "user", "content": "Say hello."}]
 PAUSE_S = 60

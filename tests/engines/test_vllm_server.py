@@ -11,20 +11,18 @@ from types import SimpleNamespace
 import anthropic
 import openai
 import pytest
-from harness import MODEL, Plane, until
-from vllm_server import (
+from engine_server import (
     ADMIN_KEY,
     ENDLESS,
-    MIDDLEWARE,
     PROMPT,
-    SCHEDULER,
-    Server,
     Stream,
     complete,
     prompt_tokens,
     refusal,
     until_spent,
 )
+from harness import MODEL, Plane, until
+from vllm_server import MIDDLEWARE, SCHEDULER, Server
 from vllm_tools import TOOLS, ToolServer
 from vllm_two_ranks import write_model
 
@@ -85,6 +83,10 @@ def server(started):
     key = server.plane.grant().key
     until(lambda: server.request("GET", "/v1/models", key).is_success, "a lease")
     server.until_idle()
+
+
+def test_it_passes_haltgate_verify(server):
+    server.plane.assert_verifies(server.url)
 
 
 def test_no_token_follows_a_revoke_and_other_grants_are_unharmed(server):
@@ -219,11 +221,10 @@ def test_the_gates_part_of_vllms_metrics_passes_promtool(server):
     subprocess.run(["promtool", "check", "metrics"], input=ours, text=True, check=True)
 
 
-@pytest.mark.parametrize("n", [1, 3])
-def test_a_budget_holds_exactly(server, n):
+def test_a_budget_holds_exactly_over_three_choices(server):
     budget = prompt_tokens(server) + 11
     grant = server.plane.grant(budget=budget)
-    stream = Stream(server, grant, n=n, temperature=1)
+    stream = Stream(server, grant, n=3, temperature=1)
     stream.assert_refused("exhausted")
     assert len(stream.tokens) == 11
     until_spent(grant, budget)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import openai
 import pytest
+from engine_server import ADMIN_KEY, START_S, Stream
 from harness import until
-from vllm_server import ADMIN_KEY, ENV, MIDDLEWARE, SCHEDULER, START_S, Server, Stream
+from vllm_server import ENV, MIDDLEWARE, SCHEDULER, Server
 
 
 def test_a_server_with_one_flag_exits_and_names_the_other_or_serves_no_token(plane, tmp_path):

@@ -59,6 +59,7 @@ class Engine:
     async def respond(self, request):
         fields = await request.json()
         response = {"metadata": fields.get("metadata"), "id": uuid.uuid4().hex}
+        self.continued = response["previous_response_id"] = fields.get("previous_response_id")
         if not fields.get("stream"):
             return JSONResponse(response)
         event = f"event: response.created\ndata: {json.dumps({'response': response})}\n\n"

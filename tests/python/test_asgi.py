@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-import httpx
 import pytest
 import websockets
 from asgi_app import (
@@ -26,26 +25,18 @@ import haltgate
 from haltgate import asgi
 
 
-async def test_either_header_admits_and_two_keys_do_not(plane, client):
-    key, other = plane.grant().key, plane.grant().key
-    for headers, status in [
-        ({"Authorization": f"bearer  {key}"}, 200),
-        ({"x-api-key": key}, 200),
-        ({"x-api-key": key, "Authorization": f"Bearer {key}"}, 200),
-        ({"x-api-key": key, "Authorization": "Basic cHJveHk6"}, 200),
-        ({"x-api-key": key, "Authorization": f"Bearer {other}"}, 401),
-        ({"Authorization": key}, 401),
-        ({"Authorization": b"Bearer \xff\xfe"}, 401),
-        ({"Authorization": f"Bearer {plane.admin_token}"}, 401),
-        ({}, 401),
-    ]:
-        assert (await client.get("/v1/models", headers=headers)).status_code == status, headers
+async def test_a_token_and_a_key_that_is_not_text_are_unknown_keys(plane, client):
+    for key in (b"\xff\xfe", plane.admin_token.encode()):
+        assert code(await client.get("/v1/models", headers={"x-api-key": key})) == (
+            401,
+            "unknown_key",
+        )
 
 
 async def test_a_route_on_no_list_opens_to_the_admin_key_alone(plane, client):
     grant, admin = plane.grant(), {"x-api-key": "root"}
     assert (await client.head("/health")).is_success
-    for path in ("/reload", "/health/", "/health%0A", "/metrics/x", "/v1/models/x", "/HEALTH"):
+    for path in ("/reload", "/health/", "/health%0A", "/metrics/x", "/v1/modelsx", "/HEALTH"):
         assert code(await client.get(path)) == (401, "unknown_key")
         assert code(await client.get(path, headers=bearer(grant))) == (403, "out_of_scope")
         assert (await client.get(path, headers=admin)).text in ("ok", "Not Found")
@@ -303,14 +294,6 @@ async def test_a_request_with_no_output_yet_gets_its_status(plane, client, engin
         await engine.freed.wait()
 
 
-async def test_a_body_with_no_place_for_an_error_is_broken_off(plane, client, engine):
-    grant = plane.grant()
-    async with streaming(client, engine, grant, kind="audio/wav") as chunks:
-        grant.act("revoke")
-        with pytest.raises(httpx.RemoteProtocolError):
-            await rest_of(chunks)
-
-
 async def test_an_outage_holds_output_and_ends_it_after_the_grace(plane, engine, monkeypatch):
     for name, value in (plane.gate_env | {"HALTGATE_OUTAGE_GRACE": "1s"}).items():
         monkeypatch.setenv(name, value)
@@ -362,21 +345,3 @@ async def test_a_websocket_is_admitted_and_cut_like_any_request(plane, client, e
         assert json.loads(await talk.recv())["error"]["code"] == "revoked"
         await talk.wait_closed()
         assert (talk.close_code, talk.close_reason) == (1008, "revoked")
-
-
-@pytest.mark.parametrize("stream", [False, True])
-async def test_stored_responses_belong_to_their_grant(plane, client, stream):
-    owner, other = bearer(plane.grant()), bearer(plane.grant())
-
-    async def create(headers, **fields):
-        return await client.post("/v1/responses", headers=headers, json={"stream": stream} | fields)
-
-    created = json.loads((await create(owner)).text.split("data: ")[-1])
-    id_ = created.get("response", created)["id"]
-    await create(other, metadata={"id": id_})
-    for headers, status in [(owner, 200), (other, 404)]:
-        for path in (f"/v1/responses/{id_}", f"/v1/responses/{id_}/input_items"):
-            assert (await client.get(path, headers=headers)).status_code == status
-        assert (await create(headers, previous_response_id=id_)).status_code == status
-    for fields in ({"request_id": id_}, {"input": [{"id": id_}]}, {"conversation": "shared"}):
-        assert code(await create(other, **fields)) == (400, "unsupported_field")

@@ -27,6 +27,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::error::Error;
+pub use self::transport::agent;
 use self::transport::{Transport, Write};
 
 /// A write can wait for two of the longest leases: one to strike a gate off, one to outlast it.

@@ -52,23 +52,29 @@ struct Answer {
     body: Vec<u8>,
 }
 
+/// One that follows no proxy or redirect, which would carry a secret to a host that nobody named.
+#[doc(hidden)]
+pub fn agent(tls: Option<&gate_core::Tls>) -> Result<Agent, Error> {
+    let mut agent = Agent::config_builder()
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .user_agent(concat!("haltgate/", env!("CARGO_PKG_VERSION")))
+        .timeout_connect(Some(CONNECT_TIMEOUT));
+    if let Some(files) = tls {
+        agent = agent.tls_config(tls::config(files)?);
+    }
+    Ok(agent.build().into())
+}
+
 impl Transport {
     pub(super) fn new(config: &Config) -> Result<Self, Error> {
         let replicas = Replicas::new(&config.urls().map_err(|error| invalid(&error.to_string()))?);
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", config.token))
             .map_err(|_| invalid("the token has characters that no token has; copy it again"))?;
         authorization.set_sensitive(true);
-        // A proxy or a redirect would carry the token to a host that the user did not name.
-        let mut agent = Agent::config_builder()
-            .proxy(None)
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .user_agent(concat!("haltgate/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(CONNECT_TIMEOUT));
-        if replicas.any_is_secure() {
-            agent = agent.tls_config(tls::config(&config.tls)?);
-        }
-        Ok(Self { agent: agent.build().into(), replicas: replicas.into(), authorization })
+        let agent = agent(Some(&config.tls).filter(|_| replicas.any_is_secure()))?;
+        Ok(Self { agent, replicas: replicas.into(), authorization })
     }
 
     pub(super) fn url(&self) -> String {

@@ -1,4 +1,4 @@
-//! Experiments on a real control plane and real gates: `haltgate chaos` and `haltgate bench`.
+//! Experiments on a real control plane and real gates: `haltgate chaos`, `bench` and `verify`.
 //!
 //! It reaches them only as a user could, through processes, files, the API and gate-core.
 
@@ -6,3 +6,4 @@ pub mod bench;
 pub mod chaos;
 pub mod sqlite;
 pub mod tree;
+pub mod verify;

@@ -14,6 +14,7 @@ use super::grants::GrantCommand;
 use super::policy::PolicyCommand;
 use super::serve::{Restore, Serve};
 use super::usage::Usage;
+use super::verify::Verify;
 
 const AFTER_HELP: &str = "\
 Environment:
@@ -94,6 +95,8 @@ pub(super) enum Command {
     },
     /// Say why a gate cannot connect. Run it with the engine's environment
     Doctor,
+    /// Test a running inference server: a revoke, a pause, a budget, scope and open routes
+    Verify(Verify),
     /// Print a script that completes this command in a shell
     Completions { shell: clap_complete::Shell },
     /// Measure how fast a stop is, or what a busy fleet costs

@@ -21,6 +21,7 @@ pub mod render;
 mod serve;
 mod stops;
 mod usage;
+mod verify;
 
 use std::io;
 use std::path::Path;
@@ -59,6 +60,7 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Policy(command) => policy::run(global, command),
         Command::Explain { model } => explain::run(global, model),
         Command::Doctor => doctor::run(global),
+        Command::Verify(options) => verify::run(global, options),
         Command::Completions { shell } => Ok(completions(shell)),
         Command::Usage(options) => usage::run(global, options),
         Command::Gates => gates(global),

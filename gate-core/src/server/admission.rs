@@ -65,9 +65,8 @@ impl Admission {
     }
 
     pub(super) fn new(gate: &Gate, waiters: &Waiters, headers: &HeaderMap) -> Result<Self, Denied> {
-        let key = only_key(headers).ok_or(Reason::UnknownKey)?;
         Ok(Self(Arc::new(Inner {
-            permit: Arc::new(gate.admit_or_hold(key)?),
+            permit: Arc::new(gate.admit_one_of(&keys(headers))?),
             waiters: waiters.clone(),
             place: OnceLock::new(),
             claimed: AtomicBool::new(false),
@@ -128,14 +127,11 @@ impl fmt::Debug for Admission {
     }
 }
 
-/// The one key that the request presents. With two, a proxy and the gate could each trust another.
-fn only_key(headers: &HeaderMap) -> Option<&[u8]> {
+fn keys(headers: &HeaderMap) -> Vec<&[u8]> {
     let bearers =
         headers.get_all(AUTHORIZATION).iter().filter_map(|value| bearer(value.as_bytes()));
     let api_keys = headers.get_all("x-api-key").iter().map(HeaderValue::as_bytes);
-    let mut keys = bearers.chain(api_keys).map(<[u8]>::trim_ascii).filter(|key| !key.is_empty());
-    let key = keys.next()?;
-    keys.all(|other| other == key).then_some(key)
+    bearers.chain(api_keys).map(<[u8]>::trim_ascii).collect()
 }
 
 fn bearer(authorization: &[u8]) -> Option<&[u8]> {

@@ -13,7 +13,8 @@ use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
 
-use super::response::{GatedBody, is_plain_event_stream};
+use super::events::{Api, EventStream};
+use super::response::GatedBody;
 use crate::{Denied, Permit, Reason};
 
 const PERIOD: Duration = Duration::from_secs(5);
@@ -65,6 +66,7 @@ pub(super) async fn until_allowed_or_silent(permit: &Permit) -> Result<(), Denie
 /// Gives the answer, unless its request is held for a period. The stream then begins without it.
 pub(super) async fn until_answered<E: 'static>(
     permit: Arc<Permit>,
+    api: Api,
     mut answer: Answer<E>,
 ) -> Result<Response<GatedBody>, E> {
     loop {
@@ -75,7 +77,7 @@ pub(super) async fn until_answered<E: 'static>(
         }
     }
     let (mut body, mut silence) =
-        (answer.map(Result::ok).then(as_events).boxed(), Silence::default());
+        (answer.map(Result::ok).then(move |it| as_events(api, it)).boxed(), Silence::default());
     let mut answered = None;
     let rest = stream::poll_fn(move |context| {
         if answered.is_none() {
@@ -95,9 +97,12 @@ pub(super) async fn until_answered<E: 'static>(
 }
 
 /// The status has been sent, so any answer but an event stream becomes an `error` event.
-async fn as_events(answer: Option<Response<GatedBody>>) -> GatedBody {
+async fn as_events(api: Api, answer: Option<Response<GatedBody>>) -> GatedBody {
+    if let Some(denied) = answer.as_ref().and_then(|it| it.extensions().get::<Denied>()) {
+        return whole(EventStream::new(api).ending(*denied));
+    }
     let failure = match answer {
-        Some(it) if it.status().is_success() && is_plain_event_stream(it.headers()) => {
+        Some(it) if it.status().is_success() && EventStream::is_described_by(it.headers()) => {
             return it.into_body();
         }
         Some(it) if !it.status().is_success() => limited(it.into_body()).collect().await.ok(),
@@ -108,8 +113,12 @@ async fn as_events(answer: Option<Response<GatedBody>>) -> GatedBody {
             let line = String::from_utf8_lossy(&json).replace(['\r', '\n'], " ");
             format!("event: error\ndata: {line}\n\n")
         }
-        None => Denied::from(Reason::Internal).to_event(),
+        None => EventStream::new(api).ending(Reason::Internal.into()),
     };
+    whole(event)
+}
+
+fn whole(event: String) -> GatedBody {
     GatedBody::new(Full::from(event).map_err(|never| match never {}))
 }
 

@@ -11,6 +11,7 @@ use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
 use tower::{Layer, Service};
 
+use super::events::{Api, EventStream};
 use super::response::{self, BoxError, GatedBody};
 use super::waiting::{Place, Waiters};
 use super::{Admission, keep_alive};
@@ -22,7 +23,8 @@ use crate::{Denied, Gate};
 /// A request for a held grant waits before its handler is polled. The layer holds the response
 /// during a pause or an outage, and drops the handler or the body at a stop.
 /// An event stream then ends with an `error` event, and any other body is broken off. Add it to the
-/// outermost router after the last route, so that it covers them all and sees whole paths.
+/// outermost router after the last route, so that it covers them all and sees whole paths. Only a
+/// CORS layer goes outside it, since a preflight has no key.
 #[derive(Clone, Debug)]
 pub struct GateLayer {
     gate: Gate,
@@ -85,13 +87,14 @@ where
             Err(denied) => return ready(Ok(response::refusal(denied))).boxed(),
         };
         request.extensions_mut().insert(admission.clone());
-        let is_connect = request.method() == Method::CONNECT;
+        let (is_connect, api) =
+            (request.method() == Method::CONNECT, Api::of(request.uri().path()));
         let kept_alive = keep_alive::is_wanted(request.headers())
             .then(|| Arc::clone(admission.unclaimed_permit()));
         let handler = self.inner.call(request).map_ok(response::boxed);
-        let answer = supervise(admission, place, is_connect, handler).boxed();
+        let answer = supervise(admission, place, is_connect, api, handler).boxed();
         match kept_alive {
-            Some(permit) => keep_alive::until_answered(permit, answer).boxed(),
+            Some(permit) => keep_alive::until_answered(permit, api, answer).boxed(),
             None => answer,
         }
     }
@@ -102,6 +105,7 @@ async fn supervise<E>(
     admission: Admission,
     place: Option<Place>,
     is_connect: bool,
+    api: Api,
     handler: impl Future<Output = Result<Response<GatedBody>, E>>,
 ) -> Result<Response<GatedBody>, E> {
     if let Some(place) = place
@@ -114,22 +118,23 @@ async fn supervise<E>(
         denied = admission.unclaimed_permit().ended() => return Ok(response::refusal(denied)),
         response = handler => response?,
     };
-    Ok(release(admission, is_connect, response).await.unwrap_or_else(response::refusal))
+    Ok(release(admission, is_connect, api, response).await.unwrap_or_else(response::refusal))
 }
 
 async fn release(
     admission: Admission,
     is_connect: bool,
+    api: Api,
     response: Response<GatedBody>,
 ) -> Result<Response<GatedBody>, Denied> {
     let (permit, status) = (Arc::clone(admission.unclaimed_permit()), response.status());
     if status.is_client_error() || status.is_server_error() {
         // A failure is not worth keeping through a pause, and may itself be that pause's refusal.
         permit.check().into_result()?;
-        return Ok(response::gated(permit, response, || Ok(())));
+        return Ok(response::gated(permit, api, response, || Ok(())));
     }
     admission.require_claim()?;
-    if status.is_success() && response::is_kept_alive(response.headers()) {
+    if status.is_success() && EventStream::is_described_by(response.headers()) {
         keep_alive::until_allowed_or_silent(&permit).await?;
     } else {
         permit.pay(0).await?;
@@ -143,5 +148,5 @@ async fn release(
     if response.body().size_hint().exact().is_some() {
         admission.require_charge()?;
     }
-    Ok(response::gated(permit, response, move || admission.require_charge()))
+    Ok(response::gated(permit, api, response, move || admission.require_charge()))
 }

@@ -23,6 +23,7 @@
 //! ```
 
 mod admission;
+mod events;
 mod keep_alive;
 mod layer;
 mod payment;

@@ -5,13 +5,14 @@ use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::header::RETRY_AFTER;
+use http::{HeaderValue, Response, StatusCode};
 use http_body::{Body, Frame};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 
 use super::Gated;
+use super::events::{Api, EventStream};
 use super::keep_alive::Silence;
 use crate::{Denied, Permit};
 
@@ -30,12 +31,8 @@ impl Denied {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
         response.headers_mut().extend(self.retry_after().map(|it| (RETRY_AFTER, it.into())));
+        response.extensions_mut().insert(self);
         response
-    }
-
-    /// The server-sent event that ends a stream. Send no `[DONE]` after it.
-    pub fn to_event(self) -> String {
-        format!("event: error\ndata: {}\n\n", self.to_json())
     }
 }
 
@@ -55,22 +52,22 @@ where
 /// the server breaks the response off.
 pub(super) fn gated(
     permit: Arc<Permit>,
+    api: Api,
     response: Response<GatedBody>,
     require_charge: impl Fn() -> Result<(), Denied> + Send + 'static,
 ) -> Response<GatedBody> {
     let (head, body) = response.into_parts();
-    let has_events = is_plain_event_stream(&head.headers);
-    let is_kept_alive = is_kept_alive(&head.headers);
-    let mut between_events = true;
+    let mut events = EventStream::is_described_by(&head.headers).then(|| EventStream::new(api));
     let mut silence = Silence::default();
     let mut running = Some(Gated::new(permit, BodyStream::new(body)));
     let frames = stream::poll_fn(move |context| {
         let Some(frames) = &mut running else { return Poll::Ready(None) };
-        let takes_event = has_events && between_events;
-        let is_filler = |data: &Bytes| data.is_empty() || (takes_event && is_keep_alive(data));
+        let is_filler = |data: &Bytes| {
+            data.is_empty() || events.as_ref().is_some_and(|it| it.is_only_comments(data))
+        };
         let Poll::Ready(next) = frames.poll_next_unpin(context) else {
-            let keep_alive =
-                if is_kept_alive && between_events { silence.poll(context) } else { Poll::Pending };
+            let takes_comment = events.as_ref().is_some_and(EventStream::is_between_events);
+            let keep_alive = if takes_comment { silence.poll(context) } else { Poll::Pending };
             return keep_alive.map(|frame| Some(Ok(frame)));
         };
         silence.end();
@@ -84,34 +81,14 @@ pub(super) fn gated(
         if !matches!(next, Some(Ok(_))) {
             running = None;
         }
-        Poll::Ready(next.map(|next| match next {
-            Ok(frame) => frame.inspect(|frame| {
-                if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
-                    between_events = ends_event(data);
-                }
-            }),
-            Err(denied) if takes_event => Ok(Frame::data(denied.to_event().into())),
-            Err(denied) => Err(denied.into()),
+        Poll::Ready(next.map(|next| match (next, &mut events) {
+            (Ok(frame), Some(events)) => {
+                frame.inspect(|frame| frame.data_ref().into_iter().for_each(|it| events.note(it)))
+            }
+            (Ok(frame), None) => frame,
+            (Err(denied), Some(events)) => Ok(Frame::data(events.ending(denied).into())),
+            (Err(denied), None) => Err(denied.into()),
         }))
     });
     Response::from_parts(head, GatedBody::new(StreamBody::new(frames)))
-}
-
-fn ends_event(data: &[u8]) -> bool {
-    data.ends_with(b"\n\n") || data.ends_with(b"\r\n\r\n")
-}
-
-/// Whether this part of an event stream is only comments.
-fn is_keep_alive(data: &[u8]) -> bool {
-    let mut lines = data.split(|byte| matches!(byte, b'\r' | b'\n'));
-    lines.all(|line| matches!(line, [] | [b':', ..])) && ends_event(data)
-}
-
-pub(super) fn is_kept_alive(headers: &HeaderMap) -> bool {
-    is_plain_event_stream(headers) && !headers.contains_key(CONTENT_LENGTH)
-}
-
-pub(super) fn is_plain_event_stream(headers: &HeaderMap) -> bool {
-    let is_events = |kind: &HeaderValue| kind.as_bytes().starts_with(b"text/event-stream");
-    headers.get(CONTENT_TYPE).is_some_and(is_events) && !headers.contains_key(CONTENT_ENCODING)
 }

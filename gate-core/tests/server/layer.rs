@@ -1,5 +1,6 @@
 //! Whom `GateLayer` admits, and what it lets out of a handler.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::task::Poll::{Pending, Ready};
 
@@ -12,6 +13,7 @@ use gate_core::{Denied, Reason};
 use http::{Request, Response, StatusCode};
 use http_body::{Body, Frame};
 use http_body_util::{BodyDataStream, BodyExt, StreamBody};
+use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
 use tower::{Layer, Service, service_fn};
 
@@ -82,29 +84,33 @@ fn assert_turned_away(plane: &Plane, path: &str, headers: &[(&str, &str)], reaso
 
 /// A response in progress, whose handler either charges for each frame or gates nothing.
 struct Streaming {
-    frames: UnboundedSender<&'static str>,
+    frames: UnboundedSender<String>,
     body: Task<BodyDataStream<GatedBody>>,
 }
 
 impl Streaming {
-    fn start(plane: &Plane, headers: &'static [(&str, &str)], charged: bool) -> Self {
-        let (frames, produced) = producer::<&'static str>();
-        let answer = admitted(plane, async move |admission| {
-            let permit = admission.permit(MODEL).expect("a permit");
+    fn start(plane: &Plane, headers: &[(&str, &str)], charged: bool) -> Self {
+        Self::start_at(plane, "/chat", headers, charged)
+    }
+
+    fn start_at(plane: &Plane, path: &str, headers: &[(&str, &str)], charged: bool) -> Self {
+        let (frames, produced) = producer::<String>();
+        let response = headers.iter().fold(Response::builder(), |r, (k, v)| r.header(*k, *v));
+        let answer = send(plane, path, &[("x-api-key", &key(1))], async move |admission| {
+            let permit = admission.expect("an admission").permit(MODEL).expect("a permit");
             let data = produced.map(|text| Frame::data(Bytes::from(text)));
             let data = match charged {
                 true => Gated::charging(permit, data, |_| 1).boxed(),
                 false => data.map(Ok).boxed(),
             };
-            let response = headers.iter().fold(Response::builder(), |r, (k, v)| r.header(*k, *v));
             response.body(StreamBody::new(data)).expect("a response")
         });
         Self { frames, body: Task::new(now(answer).into_body().into_data_stream()) }
     }
 
     /// Produces `text`, and returns all that can then be read.
-    fn write(&mut self, text: &'static str) -> String {
-        self.frames.send(text).expect("a live producer");
+    fn write(&mut self, text: &str) -> String {
+        self.frames.send(text.to_owned()).expect("a live producer");
         self.read()
     }
 
@@ -121,45 +127,29 @@ impl Streaming {
     }
 }
 
+fn shared_cases(kind: &str) -> Vec<Value> {
+    let mut table: Value =
+        serde_json::from_str(include_str!("../../../tests/http_edge.json")).expect("JSON");
+    serde_json::from_value(table[kind].take()).expect("a list")
+}
+
 fn last_event(reason: Reason) -> String {
     format!("event: error\ndata: {}\n\n<end>", Denied::from(reason).to_json())
 }
 
 #[test]
-fn either_header_admits_and_both_do_when_they_agree() {
-    let (plane, key) = (Plane::serving([grant(1)]), key(1));
-    let (bearer, loose) = (format!("Bearer {key}"), format!("bEARER   {key}"));
-    for headers in [
-        &[("authorization", bearer.as_str())][..],
-        &[("authorization", &loose)],
-        &[("x-api-key", &key)],
-        &[("authorization", &bearer), ("x-api-key", &key)],
-        &[("authorization", &bearer), ("x-api-key", "")],
-        &[("authorization", "Basic YTpi"), ("x-api-key", &key)],
-    ] {
-        let response = now(send(&plane, "/chat", headers, |found| chat(found.unwrap())));
-        assert_eq!(text(response), "text");
-    }
-}
-
-#[test]
-fn missing_unknown_and_conflicting_credentials_never_reach_the_handler() {
+fn keys_are_read_as_the_shared_table_says() {
     let adopted_by_mistake = wire::Grant { key_digest: digest(""), ..grant(3) };
     let plane = Plane::serving([grant(1), grant(2), adopted_by_mistake]);
-    let (one, two) = (key(1), key(2));
-    let (bearer_one, bearer_two) = (format!("Bearer {one}"), format!("Bearer {two}"));
-    for headers in [
-        &[][..],
-        &[("x-api-key", "")],
-        &[("authorization", "Bearer ")],
-        &[("x-api-key", &key(9))],
-        &[("authorization", &one)],
-        &[("authorization", &format!("Digest {one}"))],
-        &[("authorization", &bearer_one), ("x-api-key", &two)],
-        &[("authorization", &bearer_one), ("authorization", &bearer_two)],
-        &[("x-api-key", &one), ("x-api-key", &two)],
-    ] {
-        assert_turned_away(&plane, "/chat", headers, Reason::UnknownKey);
+    for case in shared_cases("keys") {
+        let headers =
+            case["headers"].to_string().replace("GOOD", &key(1)).replace("OTHER", &key(2));
+        let headers: Vec<(&str, &str)> = serde_json::from_str(&headers).unwrap();
+        if case["is_served"] == true {
+            assert_eq!(text(now(send(&plane, "/chat", &headers, |it| chat(it.unwrap())))), "text");
+        } else {
+            assert_turned_away(&plane, "/chat", &headers, Reason::UnknownKey);
+        }
     }
 }
 
@@ -338,19 +328,37 @@ fn a_failure_a_route_with_no_model_and_a_ticket_need_no_charge() {
     }
 }
 
-#[test]
-fn a_body_is_broken_off_where_an_error_event_could_not_be_read() {
-    let bodies: [(&[_], _); 3] = [
-        (&[("content-type", "application/x-ndjson")], "{}\n\n"),
-        (&[("content-type", "text/event-stream"), ("content-encoding", "gzip")], "\n\n"),
-        (EVENTS, "data: half an event\n"),
-    ];
-    for (headers, written) in bodies {
+#[tokio::test]
+async fn a_revoked_stream_ends_as_the_shared_table_says() {
+    for case in shared_cases("revoked_streams") {
         let mut plane = Plane::serving([grant(1)]);
-        let mut streaming = Streaming::start(&plane, headers, false);
-        assert_eq!(streaming.write(written), written);
+        let own = case["headers"].as_object().into_iter().flatten();
+        let own = own.map(|(name, value)| (name.as_str(), value.as_str().unwrap()));
+        let headers = BTreeMap::from_iter(EVENTS.iter().copied().chain(own));
+        let path = case["path"].as_str().unwrap_or("/v1/chat/completions");
+        let mut streaming = Streaming::start_at(&plane, path, &Vec::from_iter(headers), false);
+        for part in case["written"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()) {
+            assert_eq!(streaming.write(part), part);
+        }
+
         plane.push(revoked());
-        assert_eq!(streaming.read(), "<denied: revoked>");
+
+        let rest = streaming.read();
+        if case["is_broken_off"] == true {
+            assert_eq!(rest, "<denied: revoked>", "{case}");
+            continue;
+        }
+        let (gap, data) = rest.split_once("event: error\ndata: ").unwrap();
+        let event: Value = serde_json::from_str(data.strip_suffix("\n\n<end>").unwrap()).unwrap();
+        let mut expected: Value =
+            serde_json::from_str(&Denied::from(Reason::Revoked).to_json()).unwrap();
+        if let Some(number) = case.get("sequence_number") {
+            for field in ["code", "message", "param"] {
+                expected[field] = expected["error"][field].clone();
+            }
+            expected["sequence_number"] = number.clone();
+        }
+        assert_eq!((gap, event), (case["gap"].as_str().unwrap(), expected), "{case}");
     }
 }
 

@@ -44,6 +44,12 @@ class Gate:
     def admit_or_hold(self, key: str | bytes) -> Permit:
         """`admit_ignoring_scope`, but a held grant gets a permit too, whose checks hold."""
 
+    def admit_one_of(self, keys: Sequence[str | bytes]) -> Permit:
+        """`admit_or_hold`, ignoring keys that no grant has. Two grants' keys are refused."""
+
+    def sign(self, text: bytes) -> str:
+        """A short signature, which any gate with the same token gives too, and no client can."""
+
     def attach(self, ticket: str, model: str | None = None) -> Permit:
         """A permit for a request that another process admitted. Any refusal shows in its checks.
 

@@ -6,10 +6,12 @@ mod permit;
 use std::time::Duration;
 
 use gate_core::{Config, Denied, Ticket};
+use hmac::{Hmac, KeyInit, Mac};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::{PyCFunction, PyDict, PyTuple};
+use sha2::Sha256;
 
 pub(crate) use self::batch::Batch;
 pub(crate) use self::permit::Permit;
@@ -25,6 +27,7 @@ pub(crate) struct Gate {
     pub(crate) core: gate_core::Gate,
     pub(crate) verdicts: &'static Verdicts,
     name: String,
+    signer: Hmac<Sha256>,
 }
 
 #[pymethods]
@@ -47,9 +50,14 @@ impl Gate {
             config.outage_grace = seconds("outage_grace", grace)?;
         }
         let name = config.name.clone();
+        // HMAC hashes a long key first, and the bare token's hash is what the control plane stores.
+        let signer = Hmac::new_from_slice(format!("haltgate signing {}", config.token).as_bytes());
+        let signer = signer.map_err(|error| ConnectError::new_err(error.to_string()))?;
         let core = py.detach(|| gate_core::Gate::connect(config)).map_err(failed)?;
-        let gate =
-            Bound::new(py, Self { core: core.clone(), verdicts: Verdicts::shared(py)?, name })?;
+        let gate = Bound::new(
+            py,
+            Self { core: core.clone(), verdicts: Verdicts::shared(py)?, name, signer },
+        )?;
 
         // Run at collection and at exit: a gate that never says goodbye strands its slices.
         let close = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| {
@@ -73,6 +81,14 @@ impl Gate {
 
     fn admit_or_hold(slf: &Bound<'_, Self>, key: Key) -> PyResult<Permit> {
         Self::issue(slf, slf.get().core.admit_or_hold(key), None)
+    }
+
+    fn admit_one_of(slf: &Bound<'_, Self>, keys: Vec<Key>) -> PyResult<Permit> {
+        Self::issue(slf, slf.get().core.admit_one_of(&keys), None)
+    }
+
+    fn sign(&self, text: &[u8]) -> String {
+        hex::encode(&self.signer.clone().chain_update(text).finalize().into_bytes()[..12])
     }
 
     #[pyo3(signature = (ticket, model=None))]

@@ -1,5 +1,6 @@
 //! Why a gate cannot connect, and why a key is refused.
 
+use lab::verify::{self, Finding};
 use model::api::Explanation;
 
 use super::layout::{fields, or_dash, table};
@@ -32,4 +33,16 @@ pub(crate) fn explanation(it: &Explanation) -> String {
             }),
         ),
     ])
+}
+
+pub(crate) fn findings(checks: &[verify::Check]) -> String {
+    let row = |it: &verify::Check| {
+        let (outcome, detail) = match &it.finding {
+            Finding::Passed(detail) => ("passed", detail),
+            Finding::Violated(detail) => ("VIOLATED", detail),
+            Finding::Unproven(detail) => ("UNPROVEN", detail),
+        };
+        [it.check.to_owned(), outcome.to_owned(), detail.clone()]
+    };
+    table(["CHECK", "OUTCOME", "SEEN"], checks.iter().map(row))
 }

@@ -18,7 +18,7 @@ pub(super) use self::approvals::{approval, approval_stats, approvals};
 pub(super) use self::bench::bench;
 pub(super) use self::bench_fleet::bench_fleet;
 pub(super) use self::chaos::chaos;
-pub(super) use self::diagnosis::{checks, explanation};
+pub(super) use self::diagnosis::{checks, explanation, findings};
 pub(super) use self::escape::json;
 pub use self::escape::text;
 pub(super) use self::grants::{check_in, created, grant, grants, import_rows, imported};

@@ -5,13 +5,14 @@ import contextlib
 import hashlib
 import uuid
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 
 from haltgate._errors import Denied
+from haltgate._kit.media import MediaFee
 from haltgate._kit.salts import salt_of
 from haltgate._kit.stamps import Stamp
-from haltgate._native import Permit
+from haltgate._native import Permit, Verdict
 
 
 class Call:
@@ -35,6 +36,7 @@ class Call:
             permit.ticket(), next(filter(permit.covers, aliases), None), None, aliases
         )
         self._beams: dict[bytes, str] = {}
+        self._media_fee: MediaFee | None = None
         self._observers: list[Callable[[str], None]] = []
 
     def name(self, request_id: str, adapter: str | None) -> None:
@@ -48,8 +50,22 @@ class Call:
         if self._on_named is not None:
             self._on_named()
 
+    async def pay_for_media(self, adapters: Iterable[str]) -> None:
+        """Await it before any is fetched. Raises `Denied` if the scheduler would refuse it."""
+        fee = self._fee(adapters)
+        await self._until(fee.permit, fee.pay)
+
+    def pay_for_media_in_a_thread(self, adapters: Iterable[str]) -> None:
+        """The same, but it blocks, and tells no observer."""
+        fee = self._fee(adapters)
+        while not (verdict := fee.pay()):
+            if fee.permit.must_end(verdict):
+                raise Denied(verdict.reason or "internal")
+            fee.permit.wait(1.0)
+
     def stamp(self, sequences: int) -> Stamp:
-        return self._stamp._replace(prompt=uuid.uuid4().hex) if sequences > 1 else self._stamp
+        stamp = self._credited()
+        return stamp._replace(prompt=uuid.uuid4().hex) if sequences > 1 else stamp
 
     def stamp_beam(self, tokens: Sequence[int]) -> Stamp:
         """Beam search resubmits its prompt at every step, longer by the token that it paid for."""
@@ -57,7 +73,7 @@ class Call:
             hashlib.sha256(array("q", part)).digest() for part in (tokens[:-1], tokens)
         )
         self._beams[whole] = self._beams.get(parent) or uuid.uuid4().hex
-        return self._stamp._replace(prompt=self._beams[whole])
+        return self._credited()._replace(prompt=self._beams[whole])
 
     def continue_in(self, task: "asyncio.Task[None]") -> None:
         """Lets the call outlast its request's permit, in a task that a stop cancels."""
@@ -87,15 +103,7 @@ class Call:
 
     async def until_allowed(self) -> None:
         """Waits out a hold, and returns straight from an Allow. Raises `Denied` after a stop."""
-        while self.refusal is None:
-            verdict = self._permit.check()
-            if verdict:
-                return
-            if verdict.final:
-                self.refuse(verdict.reason or "internal")
-            else:
-                await self._permit.wait_async()
-        raise Denied(self.refusal)
+        await self._until(self._permit, self._permit.check)
 
     def refuse(self, reason: str, resets_at: int | None = None) -> None:
         if self.refusal is None:
@@ -111,6 +119,25 @@ class Call:
     def remove_observer(self, observer: Callable[[str], None]) -> None:
         with contextlib.suppress(ValueError):
             self._observers.remove(observer)
+
+    async def _until(self, permit: Permit, ask: Callable[[], Verdict]) -> None:
+        while self.refusal is None:
+            if verdict := ask():
+                return
+            if verdict.final:
+                self.refuse(verdict.reason or "internal", permit.resets_at)
+            else:
+                await permit.wait_async()
+        raise Denied(self.refusal)
+
+    def _fee(self, adapters: Iterable[str]) -> MediaFee:
+        models = [*self._stamp.aliases, *adapters]
+        self._media_fee = self._media_fee or MediaFee(self._permit, models)
+        return self._media_fee
+
+    def _credited(self) -> Stamp:
+        fee = self._media_fee
+        return self._stamp if fee is None else self._stamp._replace(paid=fee.take_credit())
 
 
 current_call: ContextVar[Call | None] = ContextVar("haltgate_call", default=None)

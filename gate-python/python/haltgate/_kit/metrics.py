@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
+from haltgate.asgi._rewriting import uncompressed, without
 from haltgate.asgi._routes import route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 
@@ -25,7 +26,7 @@ class Exporter:
     """Wraps the server's app. Appending works however that has set up its registries."""
 
     def __init__(self, app: App, read_own: Callable[[], Readings], logger: str) -> None:
-        self._app = app
+        self.app = app
         self._log = logging.getLogger(logger)
         self._read_own = read_own
         self._engines: Readings = {}
@@ -40,21 +41,20 @@ class Exporter:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or route_of(scope) != "GET /metrics":
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         addition = b""
 
         async def append(message: Message) -> None:
             nonlocal addition
             if message["type"] == "http.response.start" and message["status"] == 200:
                 addition = self._text().encode()
-                message = {**message, "headers": _without(message["headers"], b"content-length")}
+                message = {**message, "headers": without(message["headers"], b"content-length")}
             elif message["type"] == "http.response.body" and not message.get("more_body"):
                 message = {**message, "body": message.get("body", b"") + addition}
             await send(message)
 
         # Nothing can be added to a compressed body.
-        plain = {**scope, "headers": _without(scope["headers"], b"accept-encoding")}
-        return await self._app(plain, receive, append)
+        return await self.app(uncompressed(scope), receive, append)
 
     async def _poll(self, read_engines: Callable[[], Awaitable[Readings]]) -> None:
         while True:
@@ -82,7 +82,3 @@ def _merged(readings: Readings) -> str:
                 opening = series[:-1] + "," if series.endswith("}") else series + "{"
                 lines.append(f'{opening}process="{process}"}} {value}')
     return "".join(f"{line}\n" for lines in families.values() for line in lines)
-
-
-def _without(headers: list[tuple[bytes, bytes]], unwanted: bytes) -> list[tuple[bytes, bytes]]:
-    return [(name, value) for name, value in headers if name.lower() != unwanted]

@@ -8,6 +8,7 @@ from haltgate import asgi
 from haltgate._connect import connect_gate
 from haltgate._kit.calls import Call, in_call
 from haltgate._kit.metrics import Exporter, Readings
+from haltgate._native import Permit
 from haltgate.asgi._exchange import SCOPE_KEY
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 
@@ -38,6 +39,9 @@ class EngineMiddleware(asgi.Middleware):
         # A server can hand a request the context of the one before it on the same connection.
         with in_call(None):
             await super().__call__(scope, receive, send)
+
+    def _covers(self, permit: Permit, model: str) -> bool:
+        return any(map(permit.covers, self._aliases if model in self._aliases else [model]))
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope[SCOPE_KEY]

@@ -28,7 +28,7 @@ from haltgate._native import Batch, Gate, Verdict
 #: Requests that share a prompt arrive close together. One that came later would pay again.
 MAX_SHARED_PROMPTS = 4096
 #: Too brief to be worth a second prefill. While stale, no other request can use the memory either.
-_REASONS_TO_KEEP_MEMORY = (*AUTOMATIC_HOLDS, "throttled", "stale")
+_BRIEF_HOLDS = (*AUTOMATIC_HOLDS, "throttled", "stale")
 #: A request that a rate keeps waiting for longer gives its memory up, as a paused one does.
 LONGEST_THROTTLE_IN_MEMORY_S = 2.0
 
@@ -82,15 +82,25 @@ class SchedulerGate(Generic[Request, Output]):
     def has_deferred(self) -> bool:
         return bool(self._backlogs)
 
+    def has_backlog(self, id_: str) -> bool:
+        return id_ in self._backlogs
+
     def open(
-        self, id_: str, request: Request, stamp: Stamp, *, model: str, prompt_tokens: int
+        self,
+        id_: str,
+        request: Request,
+        stamp: Stamp,
+        *,
+        model: str,
+        prompt_tokens: int,
+        name: str | None = None,
     ) -> None:
-        """`model` is the one that will run, whatever the client named."""
+        """`model` is the one that will run, whatever the client named. Receipts use `name`."""
         self.close([id_])
         permit = self._gate.attach(stamp.ticket, model)
         permit.set_aliases(stamp.aliases)
-        permit.set_request_id(id_)
-        prompt = Bill(permit, prompt_tokens, is_prompt=True)
+        permit.set_request_id(name or id_)
+        prompt = Bill(permit, max(prompt_tokens - stamp.paid, 0), is_prompt=True)
         if stamp.prompt is not None:
             prompt = self._shared_prompts.setdefault(stamp.prompt, prompt)
             self._shared_prompts.move_to_end(stamp.prompt)
@@ -112,7 +122,11 @@ class SchedulerGate(Generic[Request, Output]):
         """Whether a running request that is `held` should keep its place and its memory."""
         since = backlog.throttled_at if (backlog := self._backlogs.get(id_)) else None
         is_brief = since is None or time.monotonic() - since < LONGEST_THROTTLE_IN_MEMORY_S
-        return is_brief and self.held[id_] in _REASONS_TO_KEEP_MEMORY
+        return is_brief and self.is_held_briefly(id_)
+
+    def is_held_briefly(self, id_: str) -> bool:
+        """Whether the gate will end that request's hold by itself, or else the request."""
+        return self.held[id_] in _BRIEF_HOLDS
 
     def take_refused(self) -> list[tuple[Request, Refusal]]:
         """The requests that the engine must now end, each with its reason. They are closed here."""

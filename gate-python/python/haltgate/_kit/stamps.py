@@ -13,6 +13,8 @@ class Stamp(NamedTuple):
     prompt: str | None = None
     #: All the base model's names. A pause of any holds the request.
     aliases: Sequence[str] = ()
+    #: How many of the prompt's tokens have been paid for already.
+    paid: int = 0
 
     def encode(self) -> str:
         return json.dumps(self)

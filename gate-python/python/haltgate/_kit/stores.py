@@ -1,7 +1,8 @@
 """A stand-in for a server's dicts of stored responses, where each grant sees only its own."""
 
+import asyncio
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from haltgate._kit.calls import Call, require_call
 
@@ -42,3 +43,20 @@ class GrantStore(MutableMapping[str, Value], Generic[Value]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def separate_responses(serving: Any) -> None:
+    """For the object that serves `/v1/responses`, which is much the same in vLLM and SGLang."""
+    serving.response_store = GrantStore(stored=_fail_with_call)
+    serving.msg_store = GrantStore()
+    serving.background_tasks = GrantStore(stored=_cancel_with_call)
+
+
+def _fail_with_call(response: Any, call: Call) -> None:
+    # A server leaves a background response as queued when the engine ends it.
+    if response.status == "queued":
+        call.on_refusal(lambda _: setattr(response, "status", "failed"))
+
+
+def _cancel_with_call(task: "asyncio.Task[None]", call: Call) -> None:
+    call.continue_in(task)

@@ -1,4 +1,4 @@
-"""Reads a JSON request before the app does."""
+"""Reads a request's body before the app does."""
 
 from typing import Any
 
@@ -7,8 +7,7 @@ from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._types import Message, Receive
 
 
-async def read_fields(receive: Receive, limit: int) -> tuple[dict[str, Any], Receive]:
-    """The body's top-level fields, and a `receive` that gives the app the same bytes."""
+async def read_body(receive: Receive, limit: int) -> bytes:
     body = bytearray()
     more = True
     while more:
@@ -19,16 +18,24 @@ async def read_fields(receive: Receive, limit: int) -> tuple[dict[str, Any], Rec
         more = message.get("more_body", False)
         if len(body) > limit:
             raise Rejected(Rejection.invalid(413, "too_large", f"The body is over {limit} bytes."))
+    return bytes(body)
 
-    unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """A `receive` that gives the app that body first."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
         return unread.pop() if unread else await receive()
 
+    return replay
+
+
+def fields_of(body: bytes) -> dict[str, Any]:
     try:
         fields = loads_unambiguous(body)
     except (ValueError, RecursionError) as error:
         raise Rejected(Rejection.invalid(400, "invalid_json", f"Bad JSON: {error}")) from None
     if not isinstance(fields, dict):
         raise Rejected(Rejection.invalid(400, "invalid_json", "The body must be a JSON object."))
-    return fields, replay
+    return fields

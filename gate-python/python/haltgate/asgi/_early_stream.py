@@ -9,11 +9,11 @@ from haltgate.asgi._types import Message, Scope
 #: The most of a failure's body that becomes an event.
 MAX_FAILURE_BYTES = 64 * 1024
 
-HEAD: Message = {
-    "type": "http.response.start",
-    "status": 200,
-    "headers": [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")],
-}
+
+def head() -> Message:
+    """A new one each time, since middleware further out may add to it."""
+    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
 def is_asked_for(scope: Scope, body: bytes) -> bool:

@@ -159,7 +159,7 @@ class Exchange:
         if self.wants_events is None:
             self.wants_events = _early_stream.is_asked_for(self._scope, self._inbound.body_ahead)
         self._late_answer = _early_stream.LateAnswer() if self.wants_events else None
-        return _early_stream.HEAD if self.wants_events else None
+        return _early_stream.head() if self.wants_events else None
 
     async def _abort(self, rejection: Rejection) -> None:
         self.permit.close()

@@ -1,20 +1,23 @@
 """Decides who may call which route, and keeps the gate."""
 
 import asyncio
+import functools
 import hmac
 import logging
 from collections.abc import Iterable
 
 from haltgate._connect import connect_gate
 from haltgate._errors import Denied, HaltgateError, SetupError
-from haltgate._native import Gate
-from haltgate.asgi import _stored
-from haltgate.asgi._body import read_fields
+from haltgate._native import Gate, Permit
+from haltgate.asgi import _cors, _models, _stored
+from haltgate.asgi._body import fields_of, read_body, replaying
 from haltgate.asgi._exchange import SCOPE_KEY, Exchange
 from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._routes import INFERENCE_ROUTES, KEYED_ROUTES, OPEN_ROUTES, Routes, route_of
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 from haltgate.asgi._watcher import Watchers
+
+_BODIES_THAT_NAME = (_models.JSON, _models.MULTIPART, _models.URL_ENCODED)
 
 _log = logging.getLogger("haltgate")
 
@@ -23,8 +26,8 @@ class Middleware:
     """Admits by `Authorization: Bearer` or `x-api-key`, and checks before every write.
 
     Without `gate`, it connects from the environment when the server starts. Scope is tested
-    against `model`, or else against the "model" of each JSON body. A route that is on no list
-    opens only to `admin_key`.
+    against `model`, or else against each "model" that the request names. A route that is on no
+    list opens only to `admin_key`.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Middleware:
         self._keyed = Routes(keyed_routes)
         self._admin_key = (admin_key or "").strip().encode()
         self._max_body_bytes = max_body_bytes
-        self._owners = _stored.Owners()
+        self._with_cors = _cors.around(self._answer, app)
         self._watchers = Watchers()
         self._gate: Gate | None = None
         self._starting: asyncio.Task[Gate] | None = None
@@ -57,59 +60,100 @@ class Middleware:
             await self._run_lifespan(scope, receive, send)
         elif scope["type"] not in ("http", "websocket"):
             raise SetupError(f"cannot gate an ASGI connection of type {scope['type']!r}")
+        elif self._with_cors and any(name == b"origin" for name, _ in scope["headers"]):
+            await self._with_cors(scope, receive, send)
         else:
-            try:
-                await self._route(scope, receive, send)
-            except Rejected as rejected:
-                if scope["type"] == "websocket":
-                    await receive()
-                await rejected.rejection.answer(scope, send)
+            await self._answer(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._route(scope, receive, send)
+        except Rejected as rejected:
+            if scope["type"] == "websocket":
+                await receive()
+            await rejected.rejection.answer(scope, send)
 
     async def _prepare(self, scope: Scope) -> None:
         """Runs before anything is served. Raise `SetupError` to refuse."""
+
+    def _covers(self, permit: Permit, model: str) -> bool:
+        """Whether the grant can run the model that the server lists under that name."""
+        return permit.covers(model)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs an admitted request, once its model and any stored response are found to be its."""
         exchange: Exchange = scope[SCOPE_KEY]
         permit, route = exchange.permit, route_of(scope)
-        self._owners.check_path(route, permit.grant_id)
+        stored = _stored.StoredResponses(permit) if "/v1/responses" in route else None
+        if stored and (by_id := _stored.BY_ID.fullmatch(route)):
+            scope, send = stored.open_path(scope, by_id[1]), stored.signing(send)
         if route not in self._inference:
             return await self.app(scope, receive, send)
-        model = self._model
-        if route == _stored.CREATE or (model is None and _has_json_body(scope)):
-            fields, receive = await read_fields(receive, self._max_body_bytes)
-            model = model or fields.get("model")
-            exchange.wants_events = fields.get("stream") is True or None
-            if route == _stored.CREATE:
-                self._owners.check_fields(fields, permit.grant_id)
-                send = self._owners.recording(send, permit.grant_id)
-        # No grant lists the empty name, so with no usable name only an unlimited scope passes.
-        permit.set_model(model if isinstance(model, str) and model.isprintable() else "")
+
+        names: list[object] = []
+        content_type = _models.content_type_of(scope)
+        kind = content_type.partition(b";")[0].strip().lower()
+        if route == _stored.CREATE or (self._model is None and kind in _BODIES_THAT_NAME):
+            body = await read_body(receive, self._max_body_bytes)
+            if route == _stored.CREATE or kind == _models.JSON:
+                fields = fields_of(body)
+                names, exchange.wants_events = (
+                    [fields.get("model")],
+                    fields.get("stream") is True or None,
+                )
+                if stored and route == _stored.CREATE:
+                    (scope, body), send = (
+                        stored.open_body(scope, fields, body),
+                        stored.signing(send),
+                    )
+            elif kind == _models.MULTIPART:
+                names += _models.in_multipart(content_type, body)
+            # Many apps read JSON whatever its type, and JSON can look like a form.
+            elif not body.lstrip().startswith(b"{"):
+                names += _models.in_query(body)
+            receive = replaying(body, receive)
+        if self._model is not None:
+            names = [self._model]
+        elif scope["type"] == "websocket":
+            names += _models.in_query(scope.get("query_string", b""))
+            receive = _models.claiming(permit, receive)
+        elif query := scope.get("query_string"):
+            # An app that ignores it runs its default, so it stands in for no other name.
+            names = [*(names or [""]), *_models.in_query(query)]
+        for name in names or [""]:
+            _models.claim(permit, name)
         if not permit.check():
             await exchange.wait_to_begin()
         return await self.app(scope, receive, send)
+
+    async def _show_models(self, scope: Scope, receive: Receive, send: Send) -> None:
+        covers = functools.partial(self._covers, scope[SCOPE_KEY].permit)
+        await _models.show(self.app, route_of(scope), covers, scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         gate = self._gate or await self._start_on_demand(scope)
         route = route_of(scope)
         if route in self._open:
             return await self.app(scope, receive, send)
-        key = _key_of(scope)
+        keys = keys_of(scope)
         for_grants = route in self._inference or route in self._keyed
-        if not for_grants and self._admin_key and hmac.compare_digest(key, self._admin_key):
+        if not for_grants and self._is_admin(keys):
             return await self.app(scope, receive, send)
         watcher = self._watchers.of(gate)
         try:
-            permit = gate.admit_or_hold(key)
+            permit = gate.admit_one_of(keys)
         except Denied as denied:
             raise Rejected(Rejection.refusing(denied.reason)) from None
         if not for_grants:
             permit.close()
             raise Rejected(Rejection.refusing("out_of_scope", "No grant opens this route."))
-        exchange = Exchange(
-            permit, watcher, scope, receive, send, runs_model=route in self._inference
-        )
-        return await exchange.run(self._serve)
+        is_listing = f"{route}/".startswith(f"{_models.LIST}/")
+        runs_model = route in self._inference and not is_listing
+        exchange = Exchange(permit, watcher, scope, receive, send, runs_model=runs_model)
+        return await exchange.run(self._show_models if is_listing else self._serve)
+
+    def _is_admin(self, keys: list[bytes]) -> bool:
+        return any(hmac.compare_digest(key, self._admin_key) for key in keys)
 
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -148,23 +192,14 @@ class Middleware:
             raise Rejected(Rejection.refusing("internal", message)) from None
 
 
-def _key_of(scope: Scope) -> bytes:
-    """The one key that the request presents, or nothing."""
-    keys: set[bytes] = set()
+def keys_of(scope: Scope) -> list[bytes]:
+    """None of them is empty."""
+    keys: list[bytes] = []
     for name, value in scope["headers"]:
         if name.lower() == b"x-api-key":
-            keys.add(value.strip())
+            keys.append(value.strip())
         elif name.lower() == b"authorization":
             scheme, _, key = value.strip().partition(b" ")
             if scheme.lower() == b"bearer":
-                keys.add(key.strip())
-    keys.discard(b"")
-    if len(keys) > 1:
-        raise Rejected(Rejection.refusing("unknown_key", "The request presents different keys."))
-    return keys.pop() if keys else b""
-
-
-def _has_json_body(scope: Scope) -> bool:
-    types = [value for name, value in scope["headers"] if name.lower() == b"content-type"]
-    is_json = [value.partition(b";")[0].strip().lower() == b"application/json" for value in types]
-    return scope.get("method") == "POST" and all(is_json)
+                keys.append(key.strip())
+    return list(filter(None, keys))

@@ -1,6 +1,7 @@
 """How far a response has got, which decides how it can still be ended."""
 
 import enum
+import re
 from collections.abc import Awaitable
 
 from haltgate._errors import HaltgateError
@@ -8,6 +9,8 @@ from haltgate.asgi._rejection import Rejection
 from haltgate.asgi._types import Message, Scope, Send
 
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n", b"\r\r")
+_COLON = ord(":")
+_EVENT_NUMBER = re.compile(rb'"sequence_number":\s*(\d{1,9})')
 
 
 class CutOff(HaltgateError):
@@ -29,6 +32,8 @@ class Outbound:
         self._stage = _Stage.UNANSWERED
         #: The last part of the body that was not empty.
         self._last_part = _EVENT_ENDS[0]
+        #: The same, leaving out comments.
+        self._last_events = b""
         self._part_at_last_look: bytes | None = None
         self._expects_trailers = False
         self._has_failed = False
@@ -64,6 +69,8 @@ class Outbound:
             if part := message.get("body"):
                 # Any other kind of buffer may be written over.
                 self._last_part = part if type(part) is bytes else bytes(part[-4:])
+                if part[0] != _COLON:
+                    self._last_events = self._last_part
         else:
             self._advance(message)
         return self._send(message)
@@ -78,11 +85,18 @@ class Outbound:
         if stage is _Stage.UNANSWERED:
             await rejection.answer(self._scope, self._send)
         elif stage is _Stage.EVENT_STREAM:
-            await rejection.end_event_stream(self._send, between_events=self._between_events)
+            await rejection.end_event_stream(
+                self._send, between_events=self._between_events, number=self._next_event_number()
+            )
         elif stage is _Stage.WEBSOCKET:
             await rejection.end_websocket(self._send)
         elif stage is _Stage.OTHER_BODY:
             raise CutOff(f"the response was cut off ({rejection.code})")
+
+    def _next_event_number(self) -> int | None:
+        if "responses" not in self._scope["path"].split("/"):
+            return None
+        return int([-1, *_EVENT_NUMBER.findall(self._last_events)][-1]) + 1
 
     def _advance(self, message: Message) -> None:
         kind = message["type"]

@@ -47,8 +47,17 @@ class Rejection:
         await send({"type": f"{response}.start", "status": self.status, "headers": encoded})
         return await send({"type": f"{response}.body", "body": body})
 
-    async def end_event_stream(self, send: Send, *, between_events: bool) -> None:
-        event = f"event: error\ndata: {self.body}\n\n".encode()
+    async def end_event_stream(
+        self, send: Send, *, between_events: bool, number: int | None
+    ) -> None:
+        """`number` is for the Responses API, whose errors have their fields at the top too."""
+        data = self.body
+        if number is not None:
+            fields = json.loads(data)
+            error = fields["error"] if isinstance(fields.get("error"), dict) else fields
+            own = {name: error.get(name) for name in ("code", "message", "param")}
+            data = json.dumps(fields | own | {"type": "error", "sequence_number": number})
+        event = f"event: error\ndata: {data}\n\n".encode()
         body = event if between_events else b"\n\n" + event
         await send({"type": "http.response.body", "body": body})
 

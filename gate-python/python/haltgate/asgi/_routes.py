@@ -26,6 +26,7 @@ INFERENCE_ROUTES = (
 #: Need a grant, and run no model.
 KEYED_ROUTES = (
     "GET /v1/models",
+    "GET /v1/models/{id:path}",
     "POST /v1/messages/count_tokens",
     "GET /v1/responses/{id}",
     "DELETE /v1/responses/{id}",
@@ -35,10 +36,14 @@ KEYED_ROUTES = (
 
 _ROUTE = re.compile(r"(GET|POST|PUT|PATCH|DELETE|OPTIONS|WS)\s+(/\S*)", re.IGNORECASE)
 _PARAMETER = re.compile(r"\{\w+\}")
+_REST = re.compile(r"\{\w+:path\}$")
 
 
 class Routes:
-    """Patterns such as "GET /v1/responses/{id}", where a parameter is one segment of the path."""
+    """Patterns such as "GET /v1/responses/{id}", where a parameter is one segment of the path.
+
+    A last one that is written `{name:path}` is all the rest.
+    """
 
     def __init__(self, routes: Iterable[str]) -> None:
         if isinstance(routes, str):
@@ -64,4 +69,6 @@ def _pattern(route: str) -> str:
     if match is None:
         raise SetupError(f"{route!r} is not a route: give a method and a path, as in 'GET /load'")
     method, path = match.groups()
-    return f"{method.upper()} " + "[^/]+".join(map(re.escape, _PARAMETER.split(path)))
+    path, has_rest = _REST.subn("", path)
+    segments = "[^/]+".join(map(re.escape, _PARAMETER.split(path)))
+    return f"{method.upper()} {segments}{'.+' * has_rest}"

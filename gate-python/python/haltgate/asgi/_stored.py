@@ -1,30 +1,40 @@
-"""Keeps each grant to its own stored responses, on a server whose store we cannot reach into."""
+"""Keeps each grant to its own stored responses, on a server whose store we cannot reach into.
 
+A client sees a response's id with a signature over it and the grant. So any worker whose gate has
+the same token can tell whose it is, and none has to remember.
+"""
+
+import contextlib
+import hmac
 import json
 import re
-from collections import OrderedDict
 from typing import Any
+from urllib.parse import quote
 
+from haltgate._native import Permit
 from haltgate.asgi._rejection import Rejected, Rejection
-from haltgate.asgi._types import Message, Send
+from haltgate.asgi._rewriting import rewriting, uncompressed, without
+from haltgate.asgi._types import Scope, Send
 
 CREATE = "POST /v1/responses"
-#: Beyond this many, the oldest responses are forgotten, and then nobody can read them.
-MAX_OWNERS = 100_000
+BY_ID = re.compile(r"\w+ /v1/responses/([^/]+)(?:/.*)?", re.DOTALL)
 
-_BY_ID = re.compile(r"\w+ /v1/responses/([^/]+)(?:/.*)?", re.DOTALL)
-_FIRST_EVENT = re.compile(rb"^data:(.*)\r?\n", re.MULTILINE)
+_FIRST_EVENT = re.compile(rb"^data:(.*)", re.MULTILINE)
 
 
-class Owners:
-    def __init__(self) -> None:
-        self._grants: OrderedDict[str, str] = OrderedDict()
+class StoredResponses:
+    """The ids in one request, and in its answer."""
 
-    def check_path(self, route: str, grant: str) -> None:
-        if match := _BY_ID.fullmatch(route):
-            self._check(match[1], grant)
+    def __init__(self, permit: Permit) -> None:
+        self._permit = permit
+        self._ids: set[str] = set()
+        self._is_first_seen = False
 
-    def check_fields(self, fields: dict[str, Any], grant: str) -> None:
+    def open_path(self, scope: Scope, signed: str) -> Scope:
+        path = scope["path"].replace(f"/responses/{signed}", f"/responses/{self._open(signed)}", 1)
+        return uncompressed(scope) | {"path": path, "raw_path": quote(path).encode()}
+
+    def open_body(self, scope: Scope, fields: dict[str, Any], body: bytes) -> tuple[Scope, bytes]:
         # One lets a client pick the id that it stores under, and the other names a shared store.
         found = [field for field in ("request_id", "conversation") if fields.get(field) is not None]
         if isinstance(items := fields.get("input"), list) and any(map(_is_reference, items)):
@@ -33,38 +43,38 @@ class Owners:
             message = f"`{found[0]}` is not accepted here, since it could name another's response."
             raise Rejected(Rejection.invalid(400, "unsupported_field", message))
         if (previous := fields.get("previous_response_id")) is not None:
-            self._check(previous, grant)
+            body = json.dumps(fields | {"previous_response_id": self._open(previous)}).encode()
+            length = (b"content-length", str(len(body)).encode())
+            scope = {**scope, "headers": [*without(scope["headers"], length[0]), length]}
+        return uncompressed(scope), body
 
-    def recording(self, send: Send, grant: str) -> Send:
-        """A `send` that notes whose the new response is, before the client can learn its id."""
-        opening: bytearray | None = bytearray()
+    def signing(self, send: Send) -> Send:
+        return rewriting(send, self._sign_all)
 
-        async def record(message: Message) -> None:
-            nonlocal opening
-            if message["type"] == "http.response.body" and opening is not None:
-                opening += message.get("body", b"")
-                event = _FIRST_EVENT.search(opening)
-                if event or not message.get("more_body"):
-                    self._remember(bytes(event[1] if event else opening), grant)
-                    opening = None
-            await send(message)
+    def _sign_all(self, text: bytes) -> bytes:
+        if not self._is_first_seen:
+            event = _FIRST_EVENT.search(text)
+            # The server's own fields only: a client can have any text echoed elsewhere.
+            with contextlib.suppress(ValueError, AttributeError):
+                fields = json.loads(event[1] if event else text)
+                ids = map(fields.get("response", fields).get, ("id", "previous_response_id"))
+                self._ids.update(id_ for id_ in ids if isinstance(id_, str))
+                self._is_first_seen = True
+        for id_ in self._ids:
+            text = text.replace(json.dumps(id_).encode(), json.dumps(self._signed(id_)).encode())
+        return text
 
-        return record
+    def _signed(self, id_: str) -> str:
+        signed = json.dumps(["response", self._permit.grant_id, id_]).encode()
+        return f"{id_}-{self._permit.gate.sign(signed)}"
 
-    def _remember(self, document: bytes, grant: str) -> None:
-        try:
-            fields = json.loads(document)
-            self._grants.setdefault(fields.get("response", fields)["id"], grant)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            # An error, which stores nothing.
-            return
-        if len(self._grants) > MAX_OWNERS:
-            self._grants.popitem(last=False)
-
-    def _check(self, response: object, grant: str) -> None:
-        if not isinstance(response, str) or self._grants.get(response) != grant:
-            message = "This grant has no response with that id."
-            raise Rejected(Rejection.invalid(404, "not_found", message))
+    def _open(self, signed: object) -> str:
+        if isinstance(signed, str) and signed.isascii():
+            id_ = signed.rpartition("-")[0]
+            if hmac.compare_digest(self._signed(id_), signed):
+                return id_
+        message = "This grant has no response with that id."
+        raise Rejected(Rejection.invalid(404, "not_found", message))
 
 
 def _is_reference(item: object) -> bool:

@@ -62,6 +62,7 @@ def install_plugin() -> None:
     if arguments := sys.modules.get("vllm.engine.arg_utils"):
         _check_command_lines(arguments.EngineArgs)
     if _setups.has_token():
+        _setups.pass_settings_to_ray()
         # A server that does ask for gating meets this error again.
         with contextlib.suppress(SetupError):
             from haltgate.vllm import _internals

@@ -2,16 +2,21 @@
 
 import asyncio
 
-from haltgate._errors import SetupError
+from haltgate._errors import Denied, SetupError
 from haltgate._kit.middleware import EngineMiddleware
 from haltgate._kit.salts import are_shared
 from haltgate._native import Gate
-from haltgate.asgi._types import App, Scope
+from haltgate.asgi._body import read_body, replaying
+from haltgate.asgi._middleware import keys_of
+from haltgate.asgi._rejection import Rejected, Rejection
+from haltgate.asgi._routes import route_of
+from haltgate.asgi._types import App, Receive, Scope, Send
 
 OPEN_ROUTES = ("GET /health", "GET /metrics", "GET /ping", "POST /ping")
 
 GRANT_ROUTES = (
     "GET /v1/models",
+    "GET /v1/models/{id:path}",
     "GET /v1/responses/{id}",
     "GET /version",
     "POST /classify",
@@ -51,17 +56,40 @@ class Middleware(EngineMiddleware):
             app, open_routes=OPEN_ROUTES, grant_routes=GRANT_ROUTES, logger="vllm.haltgate"
         )
         self._watching: asyncio.Task[None] | None = None
+        self._takes_handovers = False
 
     async def _prepare(self, scope: Scope) -> None:
-        from haltgate.vllm._internals.front_end import startup
+        from haltgate.vllm._internals.front_end import handovers, startup
 
         if "app" not in scope:
             raise SetupError("give this middleware to `vllm serve --middleware`")
         # A mistyped setting would otherwise fail every request.
         are_shared()
         self._aliases = await startup.gate_server(scope["app"])
+        self._takes_handovers = handovers.are_possible(scope["app"])
         self._process = startup.process_name(scope["app"])
         self._exporter.poll_engines(lambda: startup.read_engine_gates(scope["app"]))
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._takes_handovers and self._gate and route_of(scope).startswith("POST /v1/"):
+            receive = await self._turn_away_handover(self._gate, scope, receive)
+        await super()._route(scope, receive, send)
+
+    async def _turn_away_handover(self, gate: Gate, scope: Scope, receive: Receive) -> Receive:
+        """One that is held does not wait here, since its prefill's blocks would wait with it."""
+        from haltgate.vllm._internals.front_end import handovers
+
+        try:
+            with gate.admit_one_of(keys_of(scope)) as permit:
+                reason = permit.check().reason
+        except Denied as denied:
+            reason = denied.reason
+        if reason in (None, "unknown_key"):
+            return receive
+        body = await read_body(receive, self._max_body_bytes)
+        if await handovers.release(scope["app"], gate, body):
+            raise Rejected(Rejection.refusing(reason or "internal"))
+        return replaying(body, receive)
 
     async def _start(self, scope: Scope) -> Gate:
         from haltgate.vllm._internals.front_end.checkpoints import CheckpointWatcher

@@ -52,6 +52,14 @@ def check_engine(config: Any) -> None:
         )
 
 
+def pass_settings_to_ray() -> None:
+    """Ray starts each data-parallel engine with only the variables that are listed."""
+    variable = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+    ours = {name for name in os.environ if name.startswith("HALTGATE_")} - {"HALTGATE_ADMIN_KEY"}
+    listed = set(os.environ.get(variable, "").split(",")) - {""}
+    os.environ[variable] = ",".join(sorted(listed | ours))
+
+
 def has_token() -> bool:
     return bool(os.environ.get("HALTGATE_TOKEN") or os.environ.get("HALTGATE_TOKEN_FILE"))
 

@@ -29,6 +29,7 @@ def check() -> None:
     require_hook(Scheduler, "finish_requests", "request_ids", "finished_status")
     require_hook(Scheduler, "_handle_blocked_waiting_request", "request")
     require_hook(Scheduler, "_preempt_request", "request", "timestamp", "drop_stale_output")
+    require_hook(Scheduler, "_free_request", uses=["_connector_finished"])
     require_hook(EngineCore, "step", uses=["has_requests", "schedule", "update_from_output"])
     require_hook(EngineCore, "step_with_batch_queue", uses=["schedule", "update_from_output"])
     require_hook(EngineCore, "_finish_pause", uses=["_checkpoint_state", "PREPARED"])

@@ -20,7 +20,7 @@ from haltgate._kit.scheduler_gate import Refusal, SchedulerGate
 from haltgate._kit.stamps import Stamp
 from haltgate._native import Gate
 from haltgate.vllm._internals.engine_core import checkpoints, grammars
-from haltgate.vllm._internals.shared import channel
+from haltgate.vllm._internals.shared import channel, vouchers
 from haltgate.vllm._internals.shared.expected import require
 from haltgate.vllm._internals.shared.versions import Output, outputs_of, set_outputs
 from haltgate.vllm._setups import MIDDLEWARE_FLAG, UNGATED_ENGINE, check_engine
@@ -62,6 +62,7 @@ class _GatedScheduler(Scheduler):
         grammars.separate(self.structured_output_manager)
         self.gate = gate
         self._scheduler_gate = SchedulerGate[Request, Output](gate, _truncated)
+        self._redeemed = vouchers.Redeemed()
         self._errors: list[tuple[Request, Output]] = []
         # Ranks that step together would all wait for one that is idle.
         self._idle_wait_s = IDLE_WAIT_S if self.parallel_config.data_parallel_size == 1 else 0
@@ -78,6 +79,9 @@ class _GatedScheduler(Scheduler):
         # The engine would send the stamp back with every token.
         request.trace_headers = headers or None
         super().add_request(request)
+        # vLLM's way to tell a KV connector of a refusal. It never runs.
+        if getattr(request, "abort_immediately", False):
+            return
         try:
             if stamp is None or request.resumable:
                 raise ValueError(_UNSTAMPED)
@@ -92,9 +96,15 @@ class _GatedScheduler(Scheduler):
             self._scheduler_gate.wait_if_all_held(self._idle_wait_s)
         self._scheduler_gate.check()
         self._end_refused()
-        for id_ in self._scheduler_gate.held:
-            if (request := self.requests.get(id_)) and request.status == RequestStatus.RUNNING:
+        for id_ in list(self._scheduler_gate.held):
+            if (request := self.requests.get(id_)) is None:
+                continue
+            if request.status == RequestStatus.RUNNING:
                 self._hold(request, keep_memory=self._scheduler_gate.keeps_memory(id_))
+            elif _awaits_handover(request) and not self._scheduler_gate.is_held_briefly(id_):
+                # It would keep blocks on both engines. Its client's next try waits at the prefill.
+                self._end([(request, Refusal(self._scheduler_gate.held[id_]))])
+                self._scheduler_gate.close([id_])
         step = super().schedule(*args, **kwargs)
         self._scheduler_gate.started(new.req_id for new in step.scheduled_new_reqs)
         return step
@@ -146,9 +156,29 @@ class _GatedScheduler(Scheduler):
         base = stamp.alias or self.vllm_config.model_config.served_model_name
         adapter = request.lora_request
         model = base if adapter is None else adapter.lora_name
+        if self.connector is not None and request.kv_transfer_params and request.prompt_token_ids:
+            stamp = self._note_transfer(request, stamp)
         self._scheduler_gate.open(
             request.request_id, request, stamp, model=model, prompt_tokens=request.num_prompt_tokens
         )
+
+    def _note_transfer(self, request: Request, stamp: Stamp) -> Stamp:
+        with self.gate.attach(stamp.ticket) as permit:
+            subject = vouchers.subject(permit.grant_id, request.prompt_token_ids)
+        voucher = vouchers.genuine_in(self.gate, request.kv_transfer_params)
+        request.haltgate_is_handover = bool(request.kv_transfer_params.get("do_remote_prefill"))
+        if voucher and self._redeemed.add(voucher, subject):
+            return stamp._replace(paid=request.num_prompt_tokens)
+        # Only a prompt that is paid for here earns a voucher, or one could be passed on for ever.
+        request.haltgate_subject = subject
+        return stamp
+
+    def _connector_finished(self, request: Request) -> Any:
+        keeps_blocks, transfer = super()._connector_finished(request)
+        subject = getattr(request, "haltgate_subject", None)
+        if transfer and transfer.get("do_remote_prefill") and subject and request.num_output_tokens:
+            transfer = transfer | {vouchers.FIELD: vouchers.issue(self.gate, subject)}
+        return keeps_blocks, transfer
 
     def _hold(self, request: Request, *, keep_memory: bool) -> None:
         if keep_memory:
@@ -186,6 +216,10 @@ class _GatedScheduler(Scheduler):
 
 class _GatedAsyncScheduler(_GatedScheduler, AsyncScheduler):
     pass
+
+
+def _awaits_handover(request: Request) -> bool:
+    return getattr(request, "haltgate_is_handover", False) and not request.num_output_tokens
 
 
 def _append(replies: dict[int, EngineCoreOutputs], outputs: list[tuple[Request, Output]]) -> None:

@@ -1,35 +1,22 @@
 """`/v1/responses`: its stores, its background tasks, and the tools that the server itself runs."""
 
-import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from haltgate._kit.calls import Call, require_call
-from haltgate._kit.stores import GrantStore
+from haltgate._kit.calls import require_call
+from haltgate._kit.stores import GrantStore, separate_responses
 from haltgate.vllm._internals.shared.expected import require, require_hook
 
 
 def gate(serving: Any) -> None:
     require(serving, "response_store", "msg_store", "event_store", "background_tasks")
-    serving.response_store = GrantStore(stored=_fail_with_call)
+    separate_responses(serving)
     serving.event_store = GrantStore(read=lambda owner, reader: owner.on_refusal(reader.refuse))
-    serving.msg_store = GrantStore()
-    serving.background_tasks = GrantStore(stored=_cancel_with_call)
     require(serving, "tool_server")
     if serving.tool_server is not None:
         _gate_tools(serving)
-
-
-def _fail_with_call(response: Any, call: Call) -> None:
-    # vLLM leaves a background response as queued when the engine ends it.
-    if response.status == "queued":
-        call.on_refusal(lambda _: setattr(response, "status", "failed"))
-
-
-def _cancel_with_call(task: "asyncio.Task[None]", call: Call) -> None:
-    call.continue_in(task)
 
 
 def _gate_tools(serving: Any) -> None:

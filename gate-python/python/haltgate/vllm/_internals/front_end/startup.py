@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from haltgate._errors import SetupError
-from haltgate.vllm._internals.front_end import caches, requests, responses
+from haltgate.vllm._internals.front_end import caches, media, requests, responses
 from haltgate.vllm._internals.shared import channel
 from haltgate.vllm._internals.shared.expected import require
 from haltgate.vllm._setups import UNGATED_ENGINE
@@ -26,6 +26,8 @@ async def gate_server(app: Any) -> list[str]:
         await client.engine_core.call_utility_all_async(channel.HANDSHAKE)
     requests.hook()
     caches.separate_media(client.renderer)
+    require(app.state, "openai_serving_models")
+    media.hook(app.state.openai_serving_models.lora_requests)
     if serving := _handler_of(app, "/inference/v1/generate", "serving_tokens"):
         caches.separate_named_media(serving)
     if serving := _handler_of(app, "/v1/responses", "openai_serving_responses"):
