@@ -93,6 +93,35 @@ def test_a_pause_of_a_handover_that_is_queued_leaves_no_block_pinned(server):
     crowd.act("revoke")
 
 
+def test_data_parallel_engines_share_a_budget_exactly_and_all_stop(plane, tmp_path):
+    def on_each_rank(grant):
+        ranks = [{"X-data-parallel-rank": rank} for rank in "01"]
+        return [Stream(server, grant, extra_headers=rank) for rank in ranks]
+
+    with Server(
+        tmp_path / "log",
+        plane.gate_env,
+        *MIDDLEWARE,
+        *SCHEDULER,
+        "--data-parallel-size=2",
+        "--api-server-count=1",
+    ) as server:
+        server.plane = plane
+        assert server.comes_up(), server.log.read_text()
+        budget = 2 * prompt_tokens(server) + 30
+        capped, stopped = plane.grant(budget=budget), plane.grant()
+        for stream in on_each_rank(capped):
+            stream.assert_refused("exhausted")
+        until_spent(capped, budget)
+
+        streams = [stream.flowing() for stream in on_each_rank(stopped)]
+        assert sorted(gate["cut"] for gate in stopped.act("pause")["gates"]) == [1, 1, 2]
+        stopped.act("revoke")
+        for stream in streams:
+            stream.assert_refused("revoked")
+        server.until_idle()
+
+
 def test_ray_is_given_the_gates_settings_but_not_the_admin_key(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | {"VLLM_RAY_EXTRA_ENV_VARS_TO_COPY": "MINE"})
     os.environ.update(HALTGATE_URL="u", HALTGATE_TOKEN="t", HALTGATE_ADMIN_KEY="k")
