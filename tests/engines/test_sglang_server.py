@@ -63,6 +63,23 @@ def test_no_token_follows_a_revoke_and_a_stream_with_a_like_id_is_unharmed(serve
     assert grant.spent() - prompt_tokens(server) == allowed
 
 
+@once
+def test_a_request_that_takes_anothers_id_does_not_end_that_one(server):
+    running = Stream(server, server.plane.grant(), fields={"rid": "taken"}).flowing()
+    body = {"text": PROMPT, "rid": "taken", "stream": True}
+    assert (
+        "Duplicate" in server.request("POST", "/generate", server.plane.grant().key, json=body).text
+    )
+    # SGLang aborts that id two seconds after the answer.
+    aborted_at = time.monotonic() + 2
+    until(lambda: running.flowing().last_at > aborted_at + 1, "tokens after that")
+    server.plane.call("fleet/pause", {"model": "m"})
+    server.until_idle()
+    server.request("POST", "/abort_request", ADMIN_KEY, json={"abort_all": True})
+    server.plane.call("fleet/resume", {"model": "m"})
+    assert running.ended().finishes == ["abort"]
+
+
 def test_a_revoke_ends_a_long_prefill_with_its_status(server):
     grant = server.plane.grant()
     prefilling = Stream(server, grant, 5, prompt=grant.name + " word" * 1900)

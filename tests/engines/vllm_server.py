@@ -9,7 +9,12 @@ from harness import MODEL
 MIDDLEWARE = ["--middleware", "haltgate.vllm.Middleware"]
 SCHEDULER = ["--scheduler-cls", "haltgate.vllm.Scheduler"]
 
-ENV = engine_server.ENV | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
+# The first lets data-parallel workers share one NUMA node.
+ENV = engine_server.ENV | {
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
 ENGINE = {
     "dtype": "float32",
     "kv_cache_memory_bytes": 400_000_000,

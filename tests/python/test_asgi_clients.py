@@ -102,6 +102,18 @@ async def test_scope_is_tested_against_a_form_and_a_query(plane, client):
         assert response.status_code == (200 if is_served else 403), options
 
 
+async def test_json_that_passes_for_a_form_names_no_model(plane, client):
+    headers = bearer(plane.grant(models=["m"])) | {
+        "Content-Type": "application/x-www-form-urlencoded"
+    }
+    for mark in (b"", b"\xef\xbb\xbf"):
+        body = mark + b'{"model": "x", "pad": "&model=m&"}'
+        assert code(await client.post("/v1/embeddings", headers=headers, content=body)) == (
+            403,
+            "out_of_scope",
+        )
+
+
 async def test_scope_is_tested_against_a_websockets_url_and_its_messages(plane, engine, client):
     def connect(model):
         url = client.base_url.copy_with(scheme="ws", path="/v1/realtime", params={"model": model})
@@ -110,11 +122,14 @@ async def test_scope_is_tested_against_a_websockets_url_and_its_messages(plane, 
     with pytest.raises(websockets.InvalidStatus, match="403"):
         await connect("x")
     engine.tokens.put_nowait(None)
-    for model, answer in [("m", "session.update"), ("x", "error")]:
+    for model, is_text, answer in [
+        ("m", True, "session.update"),
+        ("x", True, "error"),
+        ("x", False, "error"),
+    ]:
         async with connect("m") as websocket:
-            await websocket.send(
-                json.dumps({"type": "session.update", "session": {"model": model}})
-            )
+            event = json.dumps({"type": "session.update", "session": {"model": model}})
+            await websocket.send(event, text=is_text)
             assert json.loads(await websocket.recv())["type"] == answer
 
 

@@ -109,7 +109,7 @@ class Middleware:
             elif kind == _models.MULTIPART:
                 names += _models.in_multipart(content_type, body)
             # Many apps read JSON whatever its type, and JSON can look like a form.
-            elif not body.lstrip().startswith(b"{"):
+            elif not _models.may_be_json(body):
                 names += _models.in_query(body)
             receive = replaying(body, receive)
         if self._model is not None:

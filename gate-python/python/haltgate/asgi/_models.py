@@ -8,7 +8,6 @@ from urllib.parse import parse_qsl
 
 import python_multipart
 
-from haltgate._errors import Denied
 from haltgate._json import loads_unambiguous
 from haltgate._native import Permit
 from haltgate.asgi._rejection import Rejected, Rejection
@@ -57,11 +56,8 @@ def claiming(permit: Permit, receive: Receive) -> Receive:
 
     async def receive_and_claim() -> Message:
         message = await receive()
-        text = message.get("text") or ""
-        # Any letter of a key can be written as an escape.
-        if "model" in text or "\\u" in text:
-            for name in _in_message(text):
-                claim(permit, name)
+        for name in _in_message(message.get("text") or message.get("bytes") or ""):
+            claim(permit, name)
         return message
 
     return receive_and_claim
@@ -84,14 +80,21 @@ async def show(
     await app(uncompressed(scope), receive, send if name else rewriting(send, keep_covered))
 
 
-def _in_message(text: str) -> list[object]:
+def may_be_json(text: str | bytes) -> bool:
     try:
         json.loads(text)
-    except (ValueError, RecursionError):
-        return []
+    except ValueError:
+        return False
+    except RecursionError:
+        pass
+    return True
+
+
+def _in_message(text: str | bytes) -> list[object]:
     try:
         event = loads_unambiguous(text)
-    except ValueError:
-        raise Denied("out_of_scope") from None
+    except (ValueError, RecursionError):
+        # No grant lists that, so only an unlimited scope may send what could name any model.
+        return [""] if may_be_json(text) else []
     places = [event, event.get("session")] if isinstance(event, dict) else []
     return [place["model"] for place in places if isinstance(place, dict) and "model" in place]

@@ -21,12 +21,27 @@ def hook() -> None:
     SGLANG.require_hook(TokenizerManager, "_wait_one_response", uses=["_stream_one_response"])
     SGLANG.require_hook(TokenizerManager, "_stream_one_response", "obj")
     SGLANG.require_hook(TokenizerManager, "_create_tokenized_object", "obj")
+    SGLANG.require_hook(TokenizerManager, "abort_request", "rid", "abort_all")
     SGLANG.require_hook(TokenizerManager, "_tokenize_one_request", "obj")
     tokenize, create = (
         TokenizerManager._tokenize_one_request,
         TokenizerManager._create_tokenized_object,
     )
     stream, init_responses = TokenizerManager._stream_one_response, OpenAIServingResponses.__init__
+
+    abort = TokenizerManager.abort_request
+
+    def create_stamped(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        message = _stamped(create(manager, *args, **kwargs))
+        if (call := current_call.get()) is not None:
+            manager.rid_to_state[message.rid].grant = call.grant
+        return message
+
+    def abort_own(manager: Any, rid: str = "", abort_all: bool = False) -> None:
+        """A request that is refused for taking another's id would go on to abort that one."""
+        call, state = current_call.get(), manager.rid_to_state.get(rid)
+        if call is None or getattr(state, "grant", call.grant) == call.grant:
+            abort(manager, rid, abort_all)
 
     async def pay_and_tokenize(manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
         if (call := current_call.get()) is not None and obj.contains_mm_input():
@@ -43,9 +58,8 @@ def hook() -> None:
         serving.call_store = GrantStore()
 
     TokenizerManager._tokenize_one_request = pay_and_tokenize
-    TokenizerManager._create_tokenized_object = lambda *args, **kwargs: _stamped(
-        create(*args, **kwargs)
-    )
+    TokenizerManager._create_tokenized_object = create_stamped
+    TokenizerManager.abort_request = abort_own
     TokenizerManager._stream_one_response = lambda manager, obj, **others: _with_refusals(
         obj, stream(manager, obj, **others)
     )

@@ -6,6 +6,7 @@ bound, and its output is withheld. Under any other it is parked, which frees its
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from sglang.srt.managers.req_types import FINISH_ABORT
@@ -49,14 +50,15 @@ class Leader:
             key, req, stamp, model=model, prompt_tokens=prompt_tokens, name=req.rid
         )
 
-    def orders(self, parked: Iterable[Any]) -> Orders | None:
+    def orders(self, parked: Iterable[Any], room: int | None) -> Orders | None:
+        """`room` is the most that may start."""
         self._gate.check()
         self._settle()
         parked_keys = {req.gate_key for req in parked}
         if not (parked_keys or self._gate.held or self._refused):
             return None
         # In order of arrival, since this charges their prompts.
-        start = {req.gate_key for req in parked if self._gate.may_start(req.gate_key)}
+        start = set(islice(filter(self._gate.may_start, (req.gate_key for req in parked)), room))
         self._settle()
         park = {key for key in self._gate.held.keys() - parked_keys if self._must_park(key)}
         self._refused = {

@@ -45,7 +45,7 @@ def check() -> None:
     hook(scheduler, "send_abort_output", "abort_req", "req")
     hook(scheduler, "on_idle", uses=["maybe_sleep_on_idle"])
     hook(module.SchedulerOutputStreamer, "stream_output", "reqs", "return_logprob", "skip_req")
-    SGLANG.require(Req, "output_ids_through_stop")
+    SGLANG.require(Req, "output_ids_through_stop", "resumable_by_reprefill")
 
 
 def run(front_end: Connection, *args: Any, **kwargs: Any) -> None:
@@ -55,6 +55,10 @@ def run(front_end: Connection, *args: Any, **kwargs: Any) -> None:
     check()
     # By prefix, one client could end another's request by the choice of its own id.
     AbortReq.matches = lambda abort, rid: abort.abort_all or abort.rid == rid
+    # SGLang asks whether any output has been sent, on which the leading rank differs from the rest.
+    Req.resumable_by_reprefill = property(
+        lambda req: req.input_embeds is None or not req.output_ids
+    )
     Req.admission, Req.gate_key, Req.tokens_seen = Admission(), None, 0
     module.Scheduler = _gated(module.Scheduler, front_end)
     module.run_scheduler_process(*args, **kwargs)
@@ -117,7 +121,7 @@ def _gated(stock: Any, front_end: Connection) -> type:
                 super()._add_request_to_queue(req, is_retracted)
             elif isinstance(req.finished_reason or req.to_finish, FINISH_ABORT):
                 self.request_retirer.retire_unadmitted(req)
-            else:
+            elif self._set_or_validate_priority(req) and not self._abort_on_queued_limit(req):
                 req.gate_key, self._has_arrivals = next(self._keys), True
                 move([req], self._parked)
                 if self._leader is not None:
@@ -134,8 +138,15 @@ def _gated(stock: Any, front_end: Connection) -> type:
 
         def _poll_timeout_aborts(self) -> Any:
             aborts = super()._poll_timeout_aborts()
-            orders = self._leader and self._leader.orders(self._parked)
+            orders = self._leader and self._leader.orders(self._parked, self._room_in_queue())
             return [*aborts, orders] if orders else aborts
+
+        def _room_in_queue(self) -> int | None:
+            """One that SGLang then turned away would have paid for nothing."""
+            if self.kv_release_gate is not None and self.kv_release_gate.closed:
+                return 0
+            most = self.max_queued_requests
+            return None if most is None else max(most - len(self.waiting_queue), 0)
 
         def _process_input_request(self, recv_req: Any) -> None:
             if not isinstance(recv_req, Orders):

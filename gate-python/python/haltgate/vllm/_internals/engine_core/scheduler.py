@@ -170,7 +170,7 @@ class _GatedScheduler(Scheduler):
         if voucher and self._redeemed.add(voucher, subject):
             return stamp._replace(paid=request.num_prompt_tokens)
         # Only a prompt that is paid for here earns a voucher, or one could be passed on for ever.
-        request.haltgate_subject = subject
+        request.haltgate_subject = None if voucher else subject
         return stamp
 
     def _connector_finished(self, request: Request) -> Any:
