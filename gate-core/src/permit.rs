@@ -47,6 +47,12 @@ impl Permit {
         self.state.set_prompt(tokens);
     }
 
+    /// How many tokens of output have been charged to it.
+    #[inline]
+    pub fn output_tokens(&self) -> u64 {
+        self.state.charged()[1]
+    }
+
     /// Names the model of a permit that was admitted or attached without one, unless the grant does
     /// not cover it. Usage then counts under that name, and a pause of that model holds the permit.
     /// One that names several counts under the first, and any model's pause holds it.

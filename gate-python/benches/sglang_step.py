@@ -1,7 +1,8 @@
 """What gating adds to a step of SGLang's real scheduler, with 256 requests under 256 budgets.
 
-Two processes would differ by more than the target. So one gated scheduler is timed, without its
-forward pass, and so is each call into the gate's leader. SGLang's environment runs this file too.
+Two processes would differ by more than the target. So one gated scheduler is timed, with made-up
+logits, and so is each call into the gate's leader. The clock is the thread's own, since the other
+processes share its cores. SGLang's environment runs this file too.
 """
 
 import contextlib
@@ -30,19 +31,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Plane(f"{folder}/data", lease_s=10) as plane:
         times = Path(folder, "times")
         env = plane.gate_env | {"STEP_TIMES": str(times), "PYTHONPATH": str(Path(__file__).parent)}
-        flags = [f"--max-running-requests={RUNNING}", "--max-total-tokens=200000"]
+        flags = [f"--max-running-requests={RUNNING}", "--max-total-tokens=2000000"]
         with Server(f"{folder}/log", env, *flags, is_tiny=True, module="sglang_step") as server:
             if not server.comes_up():
                 raise SystemExit(server.log.read_text())
             body: dict[str, Any] = {"input_ids": [1, 2, 3], "stream": True}
-            body["sampling_params"] = {"max_new_tokens": 2 * STEPS, "ignore_eos": True}
+            body["sampling_params"] = {"temperature": 0, "max_new_tokens": 7000, "ignore_eos": True}
             keys = [plane.grant(budget=10**9).key for _ in range(RUNNING)]
             limits = httpx.Limits(max_connections=RUNNING)
             with httpx.Client(base_url=server.url, timeout=900, limits=limits) as client:
                 for key in keys:
                     headers = {"Authorization": f"Bearer {key}"}
                     threading.Thread(target=ask, args=(client, headers, body), daemon=True).start()
-                until(times.exists, "the steps", 900)
+                until(times.exists, "the steps", 120)
         steps = [list(map(int, line.split())) for line in times.read_text().splitlines()]
     stock = statistics.median(whole - gate for whole, gate in steps)
     added = statistics.median(gate / (whole - gate) for whole, gate in steps)
@@ -58,7 +59,10 @@ def ask(client: httpx.Client, headers: dict[str, str], body: dict[str, Any]) -> 
 
 
 def run_timed_scheduler(*args: Any) -> None:
+    import torch
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.models.llama import LlamaForCausalLM
 
     from haltgate.sglang._internals import leader, scheduler
 
@@ -67,9 +71,9 @@ def run_timed_scheduler(*args: Any) -> None:
     def timed(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            began = time.perf_counter_ns()
+            began = time.thread_time_ns()
             result = function(*args, **kwargs)
-            spent[kind] += time.perf_counter_ns() - began
+            spent[kind] += time.thread_time_ns() - began
             return result
 
         return call
@@ -82,7 +86,11 @@ def run_timed_scheduler(*args: Any) -> None:
         spent.update(whole=0, gate=0)
         return run_batch(self, batch, *args)
 
-    run_batch, Scheduler.run_batch = Scheduler.run_batch, end_step
+    def make_up(_model: Any, _ids: Any, _positions: Any, batch: Any, *_: Any, **__: Any) -> Any:
+        return LogitsProcessorOutput(next_token_logits=torch.eye(4)[3].repeat(batch.batch_size, 1))
+
+    LlamaForCausalLM.forward = make_up
+    run_batch, Scheduler.run_batch = timed("whole", Scheduler.run_batch), end_step
     for name in ("ingest_requests", "get_next_batch_to_run", "process_batch_result"):
         setattr(Scheduler, name, timed("whole", getattr(Scheduler, name)))
     for name in ("orders", "releasable"):

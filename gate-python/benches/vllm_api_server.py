@@ -1,14 +1,15 @@
 """vLLM's real API server at saturation, gated and ungated, under an engine that computes nothing.
 
 At a GPU's token rate that process is the bottleneck, so its events for each second of its own CPU
-are what the server can deliver. Each round runs ungated, gated, gated and ungated.
+are what the server can deliver. In each round both run at once, so that
+the machine's changes of speed fall on both.
 """
 
 import asyncio
 import contextlib
 import statistics
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import Plane
@@ -16,7 +17,7 @@ from streaming_load import count_events, cpu_seconds
 from vllm_made_up import flags_for
 from vllm_server import MIDDLEWARE, SCHEDULER, Server
 
-ROUNDS = 10
+ROUNDS = 16
 STREAMS = 256
 TOKENS = 200
 LEAST_PERCENT = 98
@@ -34,25 +35,25 @@ def main() -> None:
         for server in (stock, gated):
             if not server.comes_up():
                 raise SystemExit(server.log.read_text())
-        busy = min(load(server, keys)[1] for server in (stock, gated))
-        order = (stock, gated, gated, stock)
-        rounds = [[load(server, keys)[0] for server in order] for _ in range(ROUNDS)]
+        with ThreadPoolExecutor(2) as pool:
+            rounds = [list(pool.map(load, (stock, gated), [keys] * 2)) for _ in range(ROUNDS + 1)][
+                1:
+            ]
 
-    shares = [100 * (b + c) / (a + d) for a, b, c, d in rounds]
+    shares = [100 * gated / stock for stock, gated in rounds]
     share, noise = statistics.median(shares), 2 * statistics.stdev(shares) / ROUNDS**0.5
-    ungated = statistics.median(a + d for a, _, _, d in rounds) / 2
-    print(f"ungated {ungated:.0f} events/s of the API server's CPU, which was {busy:.0%} busy")
+    ungated = statistics.median(stock for stock, _ in rounds)
+    print(f"ungated {ungated:.0f} events/s of the API server's CPU")
     outcome = f"at least {LEAST_PERCENT}%: {'met' if share >= LEAST_PERCENT else 'MISSED'}"
     print(f"gated   {share:.1f}% of that ± {noise:.1f}% (two standard errors); {outcome}")
 
 
-def load(server: Server, keys: list[str]) -> tuple[float, float]:
-    """Events for each second of CPU, and the share of the time that it was busy."""
+def load(server: Server, keys: list[str]) -> float:
+    """Events for each second of CPU."""
     port, body = int(server.url.rpartition(":")[2]), {"prompt": "Once", "max_tokens": TOKENS}
-    start, before = time.perf_counter(), cpu_seconds([server.process.pid])
+    before = cpu_seconds([server.process.pid])
     events = asyncio.run(count_events(port, keys, "/v1/completions", body))
-    used = cpu_seconds([server.process.pid]) - before
-    return events / used, used / (time.perf_counter() - start)
+    return events / (cpu_seconds([server.process.pid]) - before)
 
 
 if __name__ == "__main__":

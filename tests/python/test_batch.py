@@ -100,3 +100,13 @@ def test_it_behaves_as_a_dict_under_random_edits(gate, grants):
         assert all(id_ in batch and batch[id_] is permit for id_, permit in model.items())
         closed = {id_: "closed" for id_, permit in model.items() if not permit.check()}
         assert reasons(batch.spend(dict.fromkeys(model, 1))) == closed
+
+
+def test_an_output_that_grows_is_charged_once_for_each_token(plane, gate):
+    batch = gate.batch()
+    permit = batch["a"] = gate.admit(plane.grant().key, model="m")
+    permit.set_prompt(9)
+    assert permit.spend(9)
+    for output in ([1, 2], [1, 2], [1, 2, 3]):
+        assert list(batch.spend_up_to(["a", "unknown"], [output, output])) == ["unknown"]
+        assert permit.output_tokens == len(output)

@@ -155,6 +155,10 @@ class Permit:
         """After "exhausted", the Unix time at which a new period brings the tokens, if one does."""
 
     @property
+    def output_tokens(self) -> int:
+        """How many tokens of output have been charged to it."""
+
+    @property
     def needs_charge(self) -> bool:
         """Whether a budget binds the grant, though nothing was charged and no ticket taken."""
 
@@ -199,6 +203,9 @@ class Batch(Generic[_Id]):
 
     def spend_outputs(self, ids: list[_Id], outputs: list[_Output]) -> Refusals[_Id]:
         """`spend`, charging each id the length of its output."""
+
+    def spend_up_to(self, ids: list[_Id], outputs: list[_Output]) -> Refusals[_Id]:
+        """`spend_outputs`, for outputs that grow: it charges what has yet to be paid of each."""
 
     def __setitem__(self, key: _Id, value: Permit, /) -> None: ...
     def __getitem__(self, key: _Id, /) -> Permit: ...

@@ -39,9 +39,9 @@ impl Batch {
         tokens: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyDict>> {
         match tokens {
-            Some(tokens) => {
-                self.spend_each(py, tokens.iter().map(|(id, n)| Ok((id, n.extract()?))))
-            }
+            Some(tokens) => self
+                .read_amounts(tokens.iter().map(|(id, n)| Ok((id, n.extract()?))))
+                .and_then(|unknown| self.charge_known(py, unknown)),
             None => {
                 self.tokens.fill(1);
                 self.charge(py)
@@ -54,11 +54,20 @@ impl Batch {
         ids: &Bound<'py, PyList>,
         outputs: &Bound<'py, PyList>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        if ids.len() != outputs.len() {
-            return Err(PyValueError::new_err("need one output for each id"));
+        let unknown = self.read_lengths(ids, outputs)?;
+        self.charge_known(ids.py(), unknown)
+    }
+
+    fn spend_up_to<'py>(
+        &mut self,
+        ids: &Bound<'py, PyList>,
+        outputs: &Bound<'py, PyList>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let unknown = self.read_lengths(ids, outputs)?;
+        for (tokens, permit) in self.tokens.iter_mut().zip(&self.permits) {
+            *tokens = tokens.saturating_sub(permit.output_tokens());
         }
-        let sizes = ids.iter().zip(outputs).map(|(id, output)| Ok((id, output.len()? as u64)));
-        self.spend_each(ids.py(), sizes)
+        self.charge_known(ids.py(), unknown)
     }
 
     fn __setitem__(&mut self, id: &Bound<'_, PyAny>, permit: Bound<'_, Permit>) -> PyResult<()> {
@@ -120,12 +129,24 @@ impl Batch {
         self.find(id)?.ok_or_else(|| PyKeyError::new_err((id.clone().unbind(),)))
     }
 
-    /// Reads every amount before it charges any, so that an error charges nothing.
-    fn spend_each<'py>(
+    fn read_lengths<'py>(
         &mut self,
-        py: Python<'py>,
+        ids: &Bound<'py, PyList>,
+        outputs: &Bound<'py, PyList>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        if ids.len() != outputs.len() {
+            return Err(PyValueError::new_err("need one output for each id"));
+        }
+        self.read_amounts(
+            ids.iter().zip(outputs).map(|(id, output)| Ok((id, output.len()? as u64))),
+        )
+    }
+
+    /// All are read before any is charged, so that an error charges nothing. Returns unknown ids.
+    fn read_amounts<'py>(
+        &mut self,
         amounts: impl Iterator<Item = PyResult<(Bound<'py, PyAny>, u64)>>,
-    ) -> PyResult<Bound<'py, PyDict>> {
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.tokens.fill(0);
         let (mut unknown_ids, mut next) = (Vec::new(), 0);
         for amount in amounts {
@@ -140,6 +161,14 @@ impl Batch {
                 None => unknown_ids.push(id),
             }
         }
+        Ok(unknown_ids)
+    }
+
+    fn charge_known<'py>(
+        &mut self,
+        py: Python<'py>,
+        unknown_ids: Vec<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyDict>> {
         let refused = self.charge(py)?;
         for id in unknown_ids {
             refused.set_item(id, self.gate.get().verdicts.of(UNKNOWN))?;

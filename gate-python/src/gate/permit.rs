@@ -119,6 +119,11 @@ impl Permit {
     }
 
     #[getter]
+    fn output_tokens(&self) -> u64 {
+        self.core.output_tokens()
+    }
+
+    #[getter]
     fn needs_charge(&self) -> bool {
         self.core.needs_charge()
     }

@@ -1,5 +1,7 @@
 //! From a key to a permit and its drop, in a gate with a million grants.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -13,6 +15,9 @@ const GRANTS: u64 = 1_000_000;
 const HOT_KEYS: u64 = 64;
 /// Admissions between two collections of arrivals.
 const BURST: u32 = 256;
+
+/// The other thread's admissions. Every access is Relaxed, since it only sets a pace.
+static UNCOLLECTED: AtomicU32 = AtomicU32::new(0);
 
 pub fn run(report: &mut Report) {
     let mut plane = Plane::serving((0..GRANTS).map(grant));
@@ -33,8 +38,14 @@ pub fn run(report: &mut Report) {
     report.add(admission(&hot_keys, &mut plane, &hot).beside(lookup(&map, &hot)));
     report.add(admission(&name("each key in turn"), &mut plane, &all).beside(lookup(&map, &all)));
 
+    // Unchecked, the other thread would outrun the collections, which share this one.
     let (gate, mut keys) = (plane.gate.clone(), hot.iter().cycle());
-    let other = || assert!(keys.next().is_some_and(|key| gate.admit(key, MODEL).is_ok()));
+    let other = || {
+        if UNCOLLECTED.load(Relaxed) < 4 * BURST {
+            UNCOLLECTED.fetch_add(1, Relaxed);
+            assert!(keys.next().is_some_and(|key| gate.admit(key, MODEL).is_ok()));
+        }
+    };
     let two = admission(&format!("{hot_keys}, two threads"), &mut plane, &hot);
     report.add(alongside(other, || two.beside(lookup(&map, &hot))));
 }
@@ -51,8 +62,9 @@ fn admission<'a>(name: &str, plane: &'a mut Plane, keys: &'a [String]) -> Case<'
             uncollected += burst;
             if uncollected >= BURST {
                 uncollected = 0;
-                plane.advance(Duration::ZERO);
-                plane.push([]);
+                // A closed permit is kept until its usage has been reported.
+                plane.beat();
+                UNCOLLECTED.store(0, Relaxed);
             }
         }
         elapsed

@@ -19,6 +19,8 @@ class EngineMiddleware(asgi.Middleware):
     An adapter gives its engine's routes, and hooks the engine in `_prepare`.
     """
 
+    _expects_charges = False
+
     def __init__(
         self, app: App, *, open_routes: Sequence[str], grant_routes: Sequence[str], logger: str
     ) -> None:

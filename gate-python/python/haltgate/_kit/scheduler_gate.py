@@ -17,7 +17,7 @@ The engine's requests and outputs are opaque here. With several ranks, only the 
 import select
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -32,6 +32,7 @@ _BRIEF_HOLDS = (*AUTOMATIC_HOLDS, "throttled", "stale")
 #: A request that a rate keeps waiting for longer gives its memory up, as a paused one does.
 LONGEST_THROTTLE_IN_MEMORY_S = 2.0
 
+Id = TypeVar("Id", bound=Hashable)
 Request = TypeVar("Request")
 Output = TypeVar("Output")
 
@@ -60,34 +61,34 @@ class Refusal(NamedTuple):
     resets_at: int | None = None
 
 
-class SchedulerGate(Generic[Request, Output]):
+class SchedulerGate(Generic[Id, Request, Output]):
     """`truncate(output, tokens)` leaves only an output's first tokens, for a budget's last."""
 
     def __init__(self, gate: Gate, truncate: Callable[[Output, int], Output]) -> None:
         self._gate = gate
         self._truncate = truncate
         self._wakeups = gate.wakeups()
-        self._permits: Batch[str] = gate.batch()
-        self._requests: dict[str, Request] = {}
+        self._permits: Batch[Id] = gate.batch()
+        self._requests: dict[Id, Request] = {}
         #: The prompt of each request that has yet to start.
-        self._prompts: dict[str, Bill] = {}
+        self._prompts: dict[Id, Bill] = {}
         #: By `Stamp.prompt`. One permit pays, so that the tokens are asked for only once.
         self._shared_prompts: OrderedDict[str, Bill] = OrderedDict()
-        self._backlogs: dict[str, _Backlog[Output]] = {}
+        self._backlogs: dict[Id, _Backlog[Output]] = {}
         self._refused: list[tuple[Request, Refusal]] = []
         #: The requests that may not run, and why, since the last `check`.
-        self.held: dict[str, str] = {}
+        self.held: dict[Id, str] = {}
 
     @property
     def has_deferred(self) -> bool:
         return bool(self._backlogs)
 
-    def has_backlog(self, id_: str) -> bool:
+    def has_backlog(self, id_: Id) -> bool:
         return id_ in self._backlogs
 
     def open(
         self,
-        id_: str,
+        id_: Id,
         request: Request,
         stamp: Stamp,
         *,
@@ -99,7 +100,7 @@ class SchedulerGate(Generic[Request, Output]):
         self.close([id_])
         permit = self._gate.attach(stamp.ticket, model)
         permit.set_aliases(stamp.aliases)
-        permit.set_request_id(name or id_)
+        permit.set_request_id(name or str(id_))
         prompt = Bill(permit, max(prompt_tokens - stamp.paid, 0), is_prompt=True)
         if stamp.prompt is not None:
             prompt = self._shared_prompts.setdefault(stamp.prompt, prompt)
@@ -118,13 +119,13 @@ class SchedulerGate(Generic[Request, Output]):
         for id_, verdict in self._permits.check().items():
             self._hold_or_refuse(id_, verdict)
 
-    def keeps_memory(self, id_: str) -> bool:
+    def keeps_memory(self, id_: Id) -> bool:
         """Whether a running request that is `held` should keep its place and its memory."""
         since = backlog.throttled_at if (backlog := self._backlogs.get(id_)) else None
         is_brief = since is None or time.monotonic() - since < LONGEST_THROTTLE_IN_MEMORY_S
         return is_brief and self.is_held_briefly(id_)
 
-    def is_held_briefly(self, id_: str) -> bool:
+    def is_held_briefly(self, id_: Id) -> bool:
         """Whether the gate will end that request's hold by itself, or else the request."""
         return self.held[id_] in _BRIEF_HOLDS
 
@@ -133,7 +134,7 @@ class SchedulerGate(Generic[Request, Output]):
         refused, self._refused = self._refused, []
         return refused
 
-    def may_start(self, id_: str) -> bool:
+    def may_start(self, id_: Id) -> bool:
         """Whether a waiting request may run now. If so, its prompt has been charged."""
         if id_ in self.held or id_ not in self._requests:
             return False
@@ -145,21 +146,25 @@ class SchedulerGate(Generic[Request, Output]):
         self._prompts.pop(id_, None)
         return True
 
-    def started(self, ids: Iterable[str]) -> None:
+    def started(self, ids: Iterable[Id]) -> None:
         """Refuses any of these that got past `may_start`, as they would if its hook moved."""
         for id_ in ids:
             if id_ in self._prompts:
                 self._refuse(id_, Refusal("internal"))
 
-    def charge(self, ids: list[str], new_tokens: list[Sized]) -> set[str]:
+    def charge(self, ids: list[Id], new_tokens: list[Sized]) -> set[Id]:
         """Pays for one step's outputs. Returns the ids of those that must go to `defer` instead."""
-        behind = self._backlogs.keys() & ids if self._backlogs else set()
-        if behind:
-            new_tokens = [new_tokens[at] for at, id_ in enumerate(ids) if id_ not in behind]
-            ids = [id_ for id_ in ids if id_ not in behind]
-        return behind.union(self._permits.spend_outputs(ids, new_tokens))
+        return self._charge(self._permits.spend_outputs, ids, new_tokens)
 
-    def defer(self, id_: str, output: Output, tokens: int) -> None:
+    def charge_up_to(self, ids: list[Id], all_tokens: list[Sized]) -> set[Id]:
+        """`charge`, for an engine that keeps each request's whole output."""
+        return self._charge(self._permits.spend_up_to, ids, all_tokens)
+
+    def paid(self, id_: Id) -> int:
+        """How many tokens of its output."""
+        return self._permits[id_].output_tokens
+
+    def defer(self, id_: Id, output: Output, tokens: int) -> None:
         """Keeps an output until it is paid for, or drops it if its request has been refused."""
         if id_ in self._requests:
             deferred = _DeferredOutput(output, tokens, Bill(self._permits[id_], tokens))
@@ -178,7 +183,7 @@ class SchedulerGate(Generic[Request, Output]):
                 break
         return released
 
-    def finished(self, ids: Iterable[str]) -> None:
+    def finished(self, ids: Iterable[Id]) -> None:
         """The engine has no more outputs for these."""
         for id_ in ids:
             if backlog := self._backlogs.get(id_):
@@ -186,7 +191,7 @@ class SchedulerGate(Generic[Request, Output]):
             else:
                 self.close([id_])
 
-    def close(self, ids: Iterable[str]) -> None:
+    def close(self, ids: Iterable[Id]) -> None:
         """Forgets these requests, and their deferred outputs."""
         for id_ in ids:
             if id_ in self._requests:
@@ -205,7 +210,19 @@ class SchedulerGate(Generic[Request, Output]):
             poll.poll(timeout * 1000)
             self._wakeups.clear()
 
-    def _release_backlog(self, id_: str) -> Iterator[Output]:
+    def _charge(
+        self,
+        spend: Callable[[list[Id], list[Sized]], Iterable[Id]],
+        ids: list[Id],
+        tokens: list[Sized],
+    ) -> set[Id]:
+        behind = self._backlogs.keys() & ids if self._backlogs else set()
+        if behind:
+            tokens = [tokens[at] for at, id_ in enumerate(ids) if id_ not in behind]
+            ids = [id_ for id_ in ids if id_ not in behind]
+        return behind.union(spend(ids, tokens))
+
+    def _release_backlog(self, id_: Id) -> Iterator[Output]:
         backlog = self._backlogs[id_]
         while backlog.outputs:
             first = backlog.outputs[0]
@@ -224,13 +241,13 @@ class SchedulerGate(Generic[Request, Output]):
         if backlog.is_complete:
             self.close([id_])
 
-    def _hold_or_refuse(self, id_: str, verdict: Verdict, resets_at: int | None = None) -> None:
+    def _hold_or_refuse(self, id_: Id, verdict: Verdict, resets_at: int | None = None) -> None:
         reason, permit = verdict.reason or "internal", self._permits[id_]
         if permit.must_end(verdict):
             self._refuse(id_, Refusal(reason, resets_at or permit.resets_at))
         else:
             self.held[id_] = reason
 
-    def _refuse(self, id_: str, refusal: Refusal) -> None:
+    def _refuse(self, id_: Id, refusal: Refusal) -> None:
         self._refused.append((self._requests[id_], refusal))
         self.close([id_])

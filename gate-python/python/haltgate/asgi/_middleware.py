@@ -30,6 +30,9 @@ class Middleware:
     list opens only to `admin_key`.
     """
 
+    #: Whether the app itself must charge for its output.
+    _expects_charges = True
+
     def __init__(
         self,
         app: App,
@@ -148,7 +151,7 @@ class Middleware:
             permit.close()
             raise Rejected(Rejection.refusing("out_of_scope", "No grant opens this route."))
         is_listing = f"{route}/".startswith(f"{_models.LIST}/")
-        runs_model = route in self._inference and not is_listing
+        runs_model = self._expects_charges and route in self._inference and not is_listing
         exchange = Exchange(permit, watcher, scope, receive, send, runs_model=runs_model)
         return await exchange.run(self._show_models if is_listing else self._serve)
 

@@ -59,7 +59,7 @@ def run(front_end: Connection, *args: Any, **kwargs: Any) -> None:
     Req.resumable_by_reprefill = property(
         lambda req: req.input_embeds is None or not req.output_ids
     )
-    Req.admission, Req.gate_key, Req.tokens_seen = Admission(), None, 0
+    Req.admission, Req.gate_key = Admission(), None
     module.Scheduler = _gated(module.Scheduler, front_end)
     module.run_scheduler_process(*args, **kwargs)
 
@@ -69,7 +69,7 @@ def _gated(stock: Any, front_end: Connection) -> type:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             #: Those that have yet to pay for their prompts, and those that are held.
             self._parked = IndexedReqList(_PARKED, abort=self._abort_parked)
-            self._keys = map(str, itertools.count())
+            self._keys = itertools.count()
             self._arriving = (Admission(), None)
             self._has_arrivals = False
             self._orders: Orders | None = None
@@ -220,7 +220,7 @@ def _gated_streamer(stock: Any, get_leader: Callable[[], Leader | None]) -> type
         ) -> None:
             # No other rank has anywhere to send it.
             if (leader := get_leader()) is not None:
-                reqs = reqs if skip_req is None else [req for req in reqs if req is not skip_req]
+                reqs = list(reqs) if skip_req is None else [it for it in reqs if it is not skip_req]
                 reqs = leader.releasable(reqs)
             self.stream_unchecked(reqs, return_logprob, skip_req)
 

@@ -61,7 +61,7 @@ class _GatedScheduler(Scheduler):
         require(self, "requests", "running", "current_step", "requires_kv_delivery")
         grammars.separate(self.structured_output_manager)
         self.gate = gate
-        self._scheduler_gate = SchedulerGate[Request, Output](gate, _truncated)
+        self._scheduler_gate = SchedulerGate[str, Request, Output](gate, _truncated)
         self._redeemed = vouchers.Redeemed()
         self._errors: list[tuple[Request, Output]] = []
         # Ranks that step together would all wait for one that is idle.

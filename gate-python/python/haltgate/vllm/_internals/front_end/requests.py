@@ -88,9 +88,11 @@ class _Collector(RequestOutputCollector):
     def expect_refusal(self, reason: str, resets_at: int | None) -> None:
         """vLLM is about to `put` it, as an exception that has lost the error's code."""
         self._reason, self._resets_at = reason, resets_at
+        # Only now, so that no token pays for an override.
+        self.put = self._put_refusal
 
-    def put(self, output: Any) -> None:
-        if isinstance(output, Exception) and self._reason is not None:
+    def _put_refusal(self, output: Any) -> None:
+        if isinstance(output, Exception):
             # vLLM would let an error overwrite an output that has yet to be read.
             self._refusal = output
             self.ready.set()
@@ -104,4 +106,4 @@ class _Collector(RequestOutputCollector):
                     self._call.refuse(self._reason or "internal", self._resets_at)
                 raise self._refusal
             await self.ready.wait()
-        return await super().get()
+        return self.get_nowait()
