@@ -34,7 +34,7 @@ pub fn assert_rate_holds_through(planes: [&Plane; 2]) {
 
     wait_until("three seconds' worth", || {
         let (spent, most) = (tally.count(), RATE as f64 * began.elapsed().as_secs_f64());
-        assert!(spent <= most as u64 + BURST, "{spent} in {:?}", began.elapsed());
+        assert!(spent as f64 <= most + BURST as f64, "{spent} in {:?}", began.elapsed());
         spent > 3 * RATE
     });
 

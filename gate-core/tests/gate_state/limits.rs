@@ -17,13 +17,13 @@ fn try_pause_models(plane: &mut Plane, models: &[impl ToString]) -> Result<(), L
 }
 
 fn pause_models(plane: &mut Plane, models: &[&str]) {
-    try_pause_models(plane, models).unwrap();
+    try_pause_models(plane, models).expect("an update");
 }
 
 fn renew_with_overdue(plane: &mut Plane, overdue: &[u64]) {
     let nonce = plane.next_heartbeat();
     let lease = wire::Lease { overdue: overdue.into(), ..plane.lease(nonce) };
-    plane.send(down::Kind::Lease(lease)).unwrap();
+    plane.send(down::Kind::Lease(lease)).expect("a lease");
 }
 
 fn impact(plane: &mut Plane) -> wire::Impact {

@@ -53,6 +53,7 @@ impl Simulation {
                 [rate, period, check_in].into_iter().flatten().map(move |it| Order::On(index, it))
             });
         // One that has ended refuses them.
-        changes.map(|order| self.world().give(order)).count() > 0
+        let given = Vec::from_iter(changes.map(|order| self.world().give(order)));
+        !given.is_empty()
     }
 }

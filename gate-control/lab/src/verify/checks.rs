@@ -16,7 +16,7 @@ use super::server::{Answer, Ending, PATIENCE, Stream};
 const ON_ITS_WAY: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(3);
 /// How many pieces show that a stream is running.
-const RUNNING: usize = 3;
+const RUNNING: u64 = 3;
 /// What the budget has beyond the prompt.
 const OUTPUT_BUDGET: u64 = 12;
 
@@ -95,11 +95,11 @@ impl Trial<'_> {
         let agent = self.agent("pause", NewGrant::default())?;
         let mut stream = self.start(&agent)?;
         let seen = self.stop(&agent, Action::Pause, &mut stream, PAUSE)?;
-        let enough = stream.pieces.len() + RUNNING;
+        let enough = stream.count() + RUNNING;
         self.act(&agent, Action::Resume)?;
         stream.read(enough, PATIENCE);
         self.act(&agent, Action::Revoke)?;
-        match (stream.pieces.len() >= enough, stream.ending) {
+        match (stream.count() >= enough, stream.ending) {
             (true, _) => Ok(format!("{seen}; it went on after the resume")),
             (false, Some(Ending::Finished)) => Err(too_short()),
             (false, ending) => Err(Violated(format!(
@@ -114,8 +114,8 @@ impl Trial<'_> {
         let agent =
             self.agent("budget", NewGrant { budget: Some(budget), ..NewGrant::default() })?;
         let mut stream = self.server.stream(&agent.key, &self.model, self.max_tokens);
-        stream.read(OUTPUT_BUDGET as usize + 1, PATIENCE);
-        let pieces = stream.pieces.len() as u64;
+        stream.read(OUTPUT_BUDGET + 1, PATIENCE);
+        let pieces = stream.count();
         if pieces > OUTPUT_BUDGET {
             return Err(Violated(format!(
                 "over {OUTPUT_BUDGET} tokens came, from a budget that covers only those"
@@ -148,7 +148,7 @@ impl Trial<'_> {
         let mut stream = self.server.stream(&agent.key, &self.model, self.max_tokens);
         stream.read(RUNNING, PATIENCE);
         match &stream.ending {
-            None if stream.pieces.len() == RUNNING => Ok(stream),
+            None if stream.count() == RUNNING => Ok(stream),
             Some(Ending::Finished) => Err(too_short()),
             ending => Err(Unproven(format!("a stream did not start: {}", words(ending.as_ref())))),
         }
@@ -159,9 +159,9 @@ impl Trial<'_> {
         self.act(agent, action)?;
         let (stopped_at, spent) = (Instant::now(), self.client.grant(&agent.name)?.spent);
         let (charged, action) = (spent.saturating_sub(self.prompt_tokens), action.as_str());
-        stream.read(usize::try_from(charged).map_or(usize::MAX, |it| it + 1), time);
+        stream.read(charged + 1, time);
         let late = stream.pieces.iter().filter(|at| **at > stopped_at + ON_ITS_WAY).count();
-        match stream.pieces.len() as u64 {
+        match stream.count() {
             _ if late > 0 => {
                 Err(Violated(format!("{late} pieces came over a second after the {action}")))
             }

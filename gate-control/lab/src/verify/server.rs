@@ -108,10 +108,14 @@ impl Server {
 }
 
 impl Stream {
+    pub(super) fn count(&self) -> u64 {
+        self.pieces.len() as u64
+    }
+
     /// Reads until it has that many pieces, it has ended, or that time has passed.
-    pub(super) fn read(&mut self, pieces: usize, time: Duration) {
+    pub(super) fn read(&mut self, pieces: u64, time: Duration) {
         let end = Instant::now() + time;
-        while self.pieces.len() < pieces && self.ending.is_none() {
+        while self.count() < pieces && self.ending.is_none() {
             match self.events.recv_timeout(end.saturating_duration_since(Instant::now())) {
                 Ok(Event::Piece(at)) => self.pieces.push(at),
                 Ok(Event::End(ending)) => self.ending = Some(ending),

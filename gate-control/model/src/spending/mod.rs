@@ -48,7 +48,9 @@ pub fn check_in(text: &str) -> Result<Duration> {
 
 /// The share of a budget, in percent, whose use is worth a warning.
 pub fn warn_at(text: &str) -> Result<u8> {
-    let percent = text.trim().trim_end_matches('%').trim_end().parse().ok();
+    let number = text.trim().trim_end_matches('%').trim_end();
+    let whole = [".0", ".00", ",0", ",00"].into_iter().find_map(|zeros| number.strip_suffix(zeros));
+    let percent = whole.unwrap_or(number).parse().ok();
     percent.filter(|it| (1..=100).contains(it)).ok_or_else(|| {
         Code::Invalid.because("warn-at needs a whole percentage from 1 to 100, such as 80%")
     })

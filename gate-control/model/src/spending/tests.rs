@@ -42,6 +42,11 @@ fn a_period_is_read_as_people_type_it() {
 }
 
 #[test]
+fn a_percentage_is_read_as_spreadsheets_save_it() {
+    assert_eq!(["90", "90 %", "90.0", "90,00%"].map(warn_at), [const { Ok(90) }; 4]);
+}
+
+#[test]
 fn a_period_ends_on_the_utc_calendar_or_a_multiple_from_the_epoch() {
     for (period, time, end) in [
         (Period::Day, "2027-01-31T00:00:00Z", "2027-02-01T00:00:00Z"),

@@ -32,7 +32,7 @@ class StoredResponses:
 
     def open_path(self, scope: Scope, signed: str) -> Scope:
         path = scope["path"].replace(f"/responses/{signed}", f"/responses/{self._open(signed)}", 1)
-        return uncompressed(scope) | {"path": path, "raw_path": quote(path).encode()}
+        return {**uncompressed(scope), "path": path, "raw_path": quote(path).encode()}
 
     def open_body(self, scope: Scope, fields: dict[str, Any], body: bytes) -> tuple[Scope, bytes]:
         # One lets a client pick the id that it stores under, and the other names a shared store.

@@ -1,6 +1,7 @@
 """Tells open requests when the gate refuses them, with one batch check for each change."""
 
 import asyncio
+from collections.abc import Hashable
 from typing import Protocol
 
 from haltgate._native import Batch, Gate, Permit
@@ -10,7 +11,7 @@ from haltgate.asgi._waiters import Waiters
 KEEP_ALIVE_S = 5.0
 
 
-class Watched(Protocol):
+class Watched(Hashable, Protocol):
     permit: Permit
 
     def on_refusal(self) -> None: ...
