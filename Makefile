@@ -16,6 +16,7 @@ VLLM ?= 0.36.0
 
 SGLANG ?= 1.0.1
 VENV := $(CACHE)/venv
+export CODING_AGENTS := $(CACHE)/coding-agents
 export SGLANG_VENV := $(CACHE)/sglang
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --quiet
@@ -26,9 +27,9 @@ TOOLS := $(CACHE)/tools
 LITELLM := $(CACHE)/litellm/bin/litellm
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: test test-bindings test-console test-engines test-vllm test-sglang test-quickstart test-contracts test-packages
+.PHONY: test test-agents test-bindings test-console test-engines test-vllm test-sglang test-quickstart test-contracts test-packages
 .PHONY: lint lint-rust lint-python baselines bench install
-.PHONY: fetch build control-plane python-package vllm sglang engines quickstart
+.PHONY: fetch build control-plane python-package vllm sglang sglang-environment engines quickstart
 
 test:
 	cargo test --locked $(FEATURES)
@@ -36,6 +37,10 @@ test:
 # Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind, openssl and promtool.
 test-bindings: control-plane python-package
 	$(PYTEST_IN_PAIRS) tests/python tests/c
+
+# Claude Code, Codex and MCP, on a scripted model. Needs Git and npm.
+test-agents: control-plane $(VENV)/tools $(CODING_AGENTS)/installed
+	$(PYTEST_IN_PAIRS) tests/agents
 
 # Needs Chromium, and a font.
 test-console: control-plane python-package
@@ -118,7 +123,7 @@ install:
 	$(MAKE) -C gate-ffi install
 
 # The long downloads and the long builds. Neither needs the other, so they can run side by side.
-fetch: vllm $(TOOLS)/installed
+fetch: vllm sglang-environment $(TOOLS)/installed $(CODING_AGENTS)/installed
 	$(MAKE) -C examples/llama-cpp fetch
 
 build: quickstart
@@ -139,8 +144,10 @@ vllm: $(VENV)/tools
 
 engines: python-package vllm
 
-sglang: $(VENV)/tools
+sglang-environment: $(VENV)/tools
 	UV=$(BIN)/uv PYTHON=$(PYTHON) tests/engines/sglang_on_cpu/setup $(SGLANG_VENV) $(SGLANG)
+
+sglang: sglang-environment
 	MATURIN_PEP517_ARGS="--profile $(PACKAGE_PROFILE)" $(SGLANG_VENV)/bin/pip install --quiet ./gate-python
 
 $(VENV)/tools: tests/requirements.txt
@@ -153,6 +160,11 @@ $(VENV)/tools: tests/requirements.txt
 $(LITELLM): | $(VENV)/tools
 	$(PYTHON) -m venv $(CACHE)/litellm
 	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(@D)/python 'litellm[proxy]==1.108.22'
+
+$(CODING_AGENTS)/installed: tests/agents/package.json
+	install -D $< $(@D)/package.json
+	npm install --prefix $(@D) --no-audit --no-fund
+	touch $@
 
 $(TOOLS)/installed: tests/tools.txt
 	micromamba create --yes --quiet --prefix $(TOOLS) --override-channels --channel conda-forge --file $<

@@ -107,7 +107,7 @@ def test_state_comes_back_to_the_same_key_and_never_holds_one(plane, grant, agen
     with pytest.raises(Invalid, match="Haltgate key"):
         action.save_run({"context": f"Bearer {grant.key}"})
     with pytest.raises(LimitExceeded, match="run_bytes"):
-        action.save_run("x" * 2**20)
+        action.save_run("x" * 2**23)
     assert haltgate.Client(plane.url, grant.key).load_run(action.id) == state
 
 

@@ -1,6 +1,7 @@
 """The real Agents SDK, with a scripted model and tools that write to a file."""
 
 import asyncio
+import base64
 import json
 import os
 import subprocess
@@ -419,8 +420,8 @@ async def test_tool_that_only_schedules_its_work_fails(shop):
 
 @pytest.mark.asyncio
 async def test_model_is_told_of_arguments_that_cannot_be_bound(shop, caplog):
-    approvals, agent = shop.agent([call("A", amount=2**53)])
-    assert "2^53" in outputs(await approvals.run(agent, "refund"))[0]
+    approvals, agent = shop.agent([call("A", amount=2**64)])
+    assert "more digits than a double" in outputs(await approvals.run(agent, "refund"))[0]
     assert "a call of refund was not made" in caplog.text
     assert shop.refunds() == []
 
@@ -439,3 +440,44 @@ async def test_unsafe_set_ups_run_nothing(shop):
     with pytest.raises(Exception, match="without its guardrail"):
         await Runner.run(agent, "refund")
     assert shop.refunds() == []
+
+
+@pytest.mark.asyncio
+async def test_conversations_and_turns_that_share_a_call_id_all_run(shop):
+    def approve(approval):
+        shop.admin.approve(approval.id)
+
+    approvals, first = shop.agent([call("A", "look:0")], [call("A", "look:0")], on_pending=approve)
+    second = first.clone(model=ScriptedModel([[call("B", "look:0")], DONE]))
+    third = first.clone(model=ScriptedModel([[call("B", "look:0")], DONE]))
+    await asyncio.gather(*(approvals.run(it, "refund") for it in (first, second, third)))
+    assert sorted(shop.refunds()) == ["A 10", "A 10", "B 10", "B 10"]
+    assert {it.state for it in shop.admin.approvals()} == {"succeeded"}
+
+
+def with_images(count):
+    urls = [base64.b64encode(os.urandom(900_000)).decode() for _ in range(count)]
+    images = [{"type": "input_image", "image_url": f"data:image/png;base64,{it}"} for it in urls]
+    return [{"role": "user", "content": images}]
+
+
+@pytest.mark.asyncio
+async def test_run_that_holds_images_is_stored_and_resumed(shop):
+    approvals, agent = shop.agent([call("A")])
+    asked = with_images(2)
+    run = asyncio.create_task(approvals.run(agent, asked))
+    (request,) = await shop.stored()
+    run.cancel()
+    shop.admin.approve(request.id)
+
+    approvals, agent = shop.agent()
+    assert (await approvals.resume(agent, request.id)).to_input_list()[0] == asked[0]
+    assert shop.refunds() == ["A 10"]
+
+
+@pytest.mark.asyncio
+async def test_requests_of_a_run_that_cannot_be_stored_are_withdrawn(shop):
+    approvals, agent = shop.agent([call("A"), call("B")])
+    with pytest.raises(haltgate.client.LimitExceeded, match="run_bytes"):
+        await approvals.run(agent, with_images(8))
+    assert [it.void_because for it in shop.admin.approvals()] == ["withdrawn"] * 2

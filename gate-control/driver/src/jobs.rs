@@ -75,7 +75,7 @@ impl PendingWrite {
         plane.handle_write(&self.request, &evicted, now)
     }
 
-    /// Whether it may hold a megabyte, so that no more should be synced with it.
+    /// Whether it may hold megabytes, so that no more should be synced with it.
     pub(super) fn is_large(&self) -> bool {
         matches!(
             self.request.command,

@@ -216,7 +216,7 @@ impl Ledger {
             Event::Approval { grant, approval, ref step } => {
                 self.apply_step(header, (grant, approval), step, change.approval_text());
             }
-            Event::PolicyApplied { version, ref text, language } => {
+            Event::PolicyApplied { version, ref text, language, .. } => {
                 self.apply_policy(header, version, text, language)
             }
             Event::CaseAdded { ref case } => self.set_case(revision, &case.name, Some(case)),

@@ -138,7 +138,7 @@ impl Ledger {
         let changes = self.bounded(changes, top);
         let pauses = |change: &Change| matches!(change.event, Event::Paused { .. });
         if matches!(command, Command::Ask(_)) && changes.iter().any(pauses) {
-            let reason = "it kept asking for an action that a person had rejected";
+            let reason = "it kept asking for one action, past the policy's limit or a rejection";
             note = Some(Note { reason: Some(reason.to_owned()), selector: None });
         }
 

@@ -309,11 +309,12 @@ pub enum Event {
         approval: ApprovalId,
         step: ApprovalStep,
     },
-    /// Voids every open approval.
+    /// Voids every open approval but those that it spares.
     PolicyApplied {
         version: u64,
         text: String,
         language: Language,
+        spared: Vec<ApprovalId>,
     },
     CaseAdded {
         case: Box<Case>,

@@ -150,7 +150,7 @@ impl Ledger {
         let is_chosen = is_bare
             && chosen.len() < self.bounds.chunk
             && grant.changed_at <= settled
-            && !self.approvals.has_any_of(grant.id)
+            && self.approvals.latest_of(grant.id).is_none()
             && self.holders_of(grant.id).next().is_none();
         chosen.extend(is_chosen.then_some(grant.id));
         is_chosen

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use model::api::{Action, ActionRequest, NewGrant, Role};
 use model::problem::Result;
-use model::ruling::{Ask, Ruling};
+use model::ruling::{Ask, Handling, Ruling};
 
 use super::{
     ApprovalAction, ApprovalId, ApprovalRequest, Change, Command, Decision, Digest, Entry, Event,
@@ -71,6 +71,7 @@ pub fn ask(grant: &str, tool: &str, call_id: &str) -> Request {
     let (json, call_id) = ("{}".into(), call_id.into());
     let asking = ApprovalRequest {
         claims: false,
+        again: false,
         text: RequestText { tool: tool.into(), call_id, json, fingerprints, ..Default::default() },
         digest: Digest::of(tool),
         process: None,
@@ -93,7 +94,8 @@ pub fn decision(approves: bool) -> ApprovalAction {
     ApprovalAction::Decide { approves, reason: Some("because".into()) }
 }
 
-/// `search` is automatic. Every other tool asks `lead`, and `deploy` holds tokens meanwhile.
+/// `search` is automatic, and so is `poll`, three times in a row. `wipe` is denied. Every other tool
+/// asks `lead`, and `deploy` holds tokens meanwhile.
 fn ruling(tool: &str) -> Ruling {
     let ask = Ask {
         approver: Some("lead".into()),
@@ -103,7 +105,12 @@ fn ruling(tool: &str) -> Ruling {
         hold_tokens: tool == "deploy",
     };
     Ruling {
-        ask: (tool != "search").then_some(ask),
+        handling: match tool {
+            "search" | "poll" => Handling::Automatic,
+            "wipe" => Handling::Deny,
+            _ => Handling::Ask(ask),
+        },
+        identical_calls: (tool == "poll").then_some(3),
         rule: None,
         why: String::new(),
         valid_for: SignedDuration::from_mins(5),

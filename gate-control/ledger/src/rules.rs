@@ -8,7 +8,7 @@ use model::limits;
 use model::problem::{Result, refuse};
 use model::ruling::Language;
 
-use super::{Actor, Change, Event, Header, Ledger, RowKey};
+use super::{Actor, ApprovalId, Change, Event, Header, Ledger, RowKey};
 
 const KEPT_VERSIONS: usize = 20;
 
@@ -33,6 +33,8 @@ pub struct RulesChange {
     pub policy: Option<String>,
     /// Whether the text would have suspended tools, had it been applied in the first language.
     pub has_changed_meaning: bool,
+    /// The open approvals on which the new policy rules as the old one did.
+    pub spared: Vec<ApprovalId>,
     pub add: Vec<Case>,
     pub remove: Vec<String>,
     pub if_version: Option<u64>,
@@ -101,8 +103,8 @@ impl Ledger {
             })
         };
         if let Some(text) = policy.as_ref().filter(is_new) {
-            let (text, language) = (text.clone(), Language::CURRENT);
-            events.push(Event::PolicyApplied { version: version + 1, text, language });
+            let (text, language, spared) = (text.clone(), Language::CURRENT, change.spared.clone());
+            events.push(Event::PolicyApplied { version: version + 1, text, language, spared });
         }
         Ok(events.into_iter().map(Change::from).collect())
     }

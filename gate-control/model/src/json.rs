@@ -25,6 +25,11 @@ pub fn check(text: &[u8]) -> serde_json::Result<()> {
     Err(Error::custom("a number has more digits than a double holds; send it as a string"))
 }
 
+/// Whether it is 2^53 or more in size, from where two integers can share a double.
+pub fn is_large(number: &serde_json::Number) -> bool {
+    number.as_f64().is_some_and(|it| it.abs() >= (1_u64 << f64::MANTISSA_DIGITS) as f64)
+}
+
 /// Any value in which no object repeats a key (RFC 8785, 3.1).
 struct DistinctKeys;
 

@@ -70,7 +70,7 @@ limits! {
     /// Of the JSON in an action or a stored run.
     JSON_DEPTH "json_depth" = 32;
     /// A request that stores a paused run.
-    RUN_BYTES "run_bytes" = 1 << 20;
+    RUN_BYTES "run_bytes" = 8 << 20;
     /// How often one approval's run is replaced. Each stays in the log.
     SAVED_RUNS "saved_runs" = 16;
     /// Pending, or approved and not claimed: under one root, and in all.
@@ -93,7 +93,16 @@ limits! {
     PATTERN_BYTES "pattern_bytes" = 1 << 20;
     /// The work of one action's conditions. Past it, the action asks.
     RULING_STEPS "ruling_steps" = 100_000;
+    /// A longer shell command is not parsed, and so asks.
+    COMMAND_BYTES "command_bytes" = 8192;
+    /// Those that one tool redacts, and again those that are its prose.
     REDACTED_FIELDS "redacted_fields" = 64;
+    /// A coding agent's settings.
+    SETTINGS_BYTES "settings_bytes" = 4 << 20;
+    /// A hook's event, or an MCP message. Either can hold a tool's whole output.
+    AGENT_MESSAGE_BYTES "agent_message_bytes" = 64 << 20;
+    /// Under way in one `haltgate mcp`.
+    MCP_CALLS "mcp_calls" = 64;
     /// The regression set. The second is also the limit of a request that changes it or the policy.
     CASES "cases" = 2000;
     CASE_BYTES "case_bytes" = 1 << 20;

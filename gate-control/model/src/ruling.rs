@@ -4,8 +4,7 @@ use jiff::SignedDuration;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ruling {
-    /// `None` if the action may go ahead without a person.
-    pub ask: Option<Ask>,
+    pub handling: Handling,
     /// The rule that let it go ahead.
     pub rule: Option<String>,
     /// For people. It quotes nothing from the action.
@@ -14,6 +13,15 @@ pub struct Ruling {
     pub valid_for: SignedDuration,
     /// What to redact before the arguments are stored.
     pub redact: Vec<String>,
+    /// How often in a row one key may ask for the same action. Once more pauses its grant.
+    pub identical_calls: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Handling {
+    Automatic,
+    Ask(Ask),
+    Deny,
 }
 
 /// How an action is put to a person.
@@ -31,6 +39,19 @@ pub struct Ask {
 /// The version of the condition language, which is stored with each policy that is applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Language(pub u32);
+
+impl Ruling {
+    pub fn is_automatic(&self) -> bool {
+        self.handling == Handling::Automatic
+    }
+
+    pub fn ask(&self) -> Option<&Ask> {
+        match &self.handling {
+            Handling::Ask(ask) => Some(ask),
+            Handling::Automatic | Handling::Deny => None,
+        }
+    }
+}
 
 impl Language {
     /// That of a policy stored without one.

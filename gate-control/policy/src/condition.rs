@@ -17,6 +17,9 @@ pub(super) const READ: &str = "@read";
 pub(super) const LOOP: &str = "@loop";
 pub(super) const MATCHES: &str = "@matches";
 
+/// Ours, and no part of CEL.
+pub(super) const COMMANDS: &str = "commands";
+
 pub(super) const BYTES_PER_STEP: usize = 128;
 
 const ACTION_FIELDS: &[&str] = &["tool", "arguments", "plan_version", "effect", "environment"];
@@ -26,6 +29,7 @@ const TYPES: &[&str] =
 const FUNCTIONS: &[&str] = &[
     "bool",
     "bytes",
+    COMMANDS,
     "contains",
     "double",
     "dyn",
@@ -41,6 +45,7 @@ const FUNCTIONS: &[&str] = &[
 #[derive(Debug)]
 pub(super) struct Condition {
     pub(super) line: usize,
+    source: String,
     pub(super) expression: IdedExpr,
     /// The steps of one pass over the expression, apart from what it reads and its loops.
     pub(super) steps: usize,
@@ -63,7 +68,15 @@ impl Condition {
         };
         let mut pass = Pass { patterns, bound: Vec::new(), has_changed_meaning: false };
         let steps = pass.visit(&mut expression, 1)?;
-        Ok(Self { line, expression, steps, has_changed_meaning: pass.has_changed_meaning })
+        let has_changed_meaning = pass.has_changed_meaning;
+        Ok(Self { line, source: source.to_owned(), expression, steps, has_changed_meaning })
+    }
+}
+
+/// Wherever in its file each stands.
+impl PartialEq for Condition {
+    fn eq(&self, other: &Self) -> bool {
+        self.source == other.source
     }
 }
 
@@ -156,6 +169,11 @@ impl Pass<'_> {
             };
             self.patterns.add(pattern)?;
             call.func_name = MATCHES.into();
+        } else if name == COMMANDS && (call.target.is_some() || call.args.len() != 1) {
+            refuse!(
+                Invalid,
+                "`commands` takes one string, as in commands(action.arguments.command)"
+            );
         } else if !FUNCTIONS.contains(&name) && !is_operator(name) {
             let known = FUNCTIONS.join(", ");
             refuse!(Invalid, "there is no function `{name}`; there are matches, {known}");

@@ -14,14 +14,17 @@ use cel::common::types::{CelBool, CelBytes, CelList, CelMap, CelString, CelUInt}
 use cel::common::value::{CowVal, Val};
 use cel::{Context, Env, ExecutionError, FunctionContext, Value};
 use model::api::Facts;
+use model::json;
 use model::limits::RULING_STEPS;
 use serde_json::Value as Json;
 
-use super::condition::{BYTES_PER_STEP, Condition, LOOP, MATCHES, READ};
+use super::condition::{BYTES_PER_STEP, COMMANDS, Condition, LOOP, MATCHES, READ};
 use super::patterns::Patterns;
+use super::shell;
 use super::strictness::CHECKS;
 
 const PATTERN_MOVES_PER_STEP: usize = 16;
+const STEPS_PER_COMMAND_BYTE: usize = 4;
 
 static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 
@@ -38,6 +41,8 @@ pub(super) enum Failure {
         "does arithmetic on a double and an integer; JSON numbers are doubles, so write 2.0 for 2"
     )]
     MixedNumbers,
+    #[error("met a shell command that is more than plain words joined by `;`, `&&`, `||` or `|`")]
+    NotPlainCommands,
     #[error("fails on these values; check their types")]
     Other,
 }
@@ -59,9 +64,9 @@ type Function =
     Box<dyn for<'a, 'v> Fn(&mut FunctionContext<'a, 'v>) -> Outcome<'a, 'v> + Send + Sync>;
 
 impl Evaluation {
-    pub(super) fn new(facts: &Facts, patterns: &Arc<Patterns>) -> Self {
+    pub(super) fn new(facts: Facts, patterns: &Arc<Patterns>) -> Self {
         let meter = Arc::new(Meter { steps: AtomicUsize::new(0), patterns: patterns.clone() });
-        let context = panic::catch_unwind(AssertUnwindSafe(|| context(facts, &meter)));
+        let context = panic::catch_unwind(AssertUnwindSafe(|| context(&facts, &meter)));
         Self { context: context.ok().flatten(), meter }
     }
 
@@ -77,6 +82,9 @@ impl Evaluation {
             Ok(Ok(Value::Bool(holds))) => Ok(holds),
             Ok(Ok(_)) => Err(Failure::NotBoolean),
             Ok(Err(ExecutionError::NoSuchKey(_))) => Err(Failure::Absent),
+            Ok(Err(ExecutionError::FunctionError { function, .. })) if function == COMMANDS => {
+                Err(Failure::NotPlainCommands)
+            }
             Ok(Err(
                 ExecutionError::UnsupportedBinaryOperator(_, Value::Float(_), Value::Int(_))
                 | ExecutionError::UnsupportedBinaryOperator(_, Value::Int(_), Value::Float(_)),
@@ -90,8 +98,12 @@ fn context(facts: &Facts, meter: &Arc<Meter>) -> Option<Context<'static, 'static
     let mut context = Context::with_env(STANDARD.clone());
     context.add_variable_from_value("action", to_cel(serde_json::to_value(&facts.action).ok()?));
     context.add_variable_from_value("grant", to_cel(serde_json::to_value(&facts.grant).ok()?));
-    let hooks: [(_, Hook); 3] =
-        [(READ, Meter::read), (LOOP, Meter::enter_loop), (MATCHES, Meter::matches)];
+    let hooks: [(_, Hook); 4] = [
+        (READ, Meter::read),
+        (LOOP, Meter::enter_loop),
+        (MATCHES, Meter::matches),
+        (COMMANDS, Meter::commands),
+    ];
     for (name, hook) in hooks {
         let meter = meter.clone();
         let function: Function = Box::new(move |call| {
@@ -112,11 +124,16 @@ fn context(facts: &Facts, meter: &Arc<Meter>) -> Option<Context<'static, 'static
     Some(context)
 }
 
-/// Every number is a double, as CEL specifies, so actions that share a digest share a ruling.
+/// A number is a double, as CEL specifies, so actions that share a digest share a ruling. An
+/// integer that a double would round stays an integer, as it does in the digest.
 fn to_cel(json: Json) -> Value {
     match json {
         Json::Null => Value::Null,
         Json::Bool(truth) => Value::Bool(truth),
+        Json::Number(number) if json::is_large(&number) && !number.is_f64() => {
+            let unsigned = number.as_u64().map_or(Value::Null, Value::UInt);
+            number.as_i64().map_or(unsigned, Value::Int)
+        }
         // Adding zero turns -0 into 0, as the digest does.
         Json::Number(number) => number.as_f64().map_or(Value::Null, |it| Value::Float(it + 0.0)),
         Json::String(text) => text.into(),
@@ -166,6 +183,20 @@ impl Meter {
         self.charge(moves / PATTERN_MOVES_PER_STEP)?;
         let found = pattern.is_match(&mut pattern.create_cache(), text.inner());
         Ok(CowVal::owned(CelBool::from(found)))
+    }
+
+    fn commands<'a, 'v>(&self, args: &mut Vec<CowVal<'a, 'v>>) -> Outcome<'a, 'v> {
+        let script = args.pop().ok_or_else(refusal)?;
+        let script = script.downcast_ref::<CelString>().ok_or_else(refusal)?.inner();
+        self.charge(script.len() * STEPS_PER_COMMAND_BYTE)?;
+        let commands =
+            shell::commands(script).ok_or_else(|| ExecutionError::function_error(COMMANDS, ""))?;
+        let list = |items: Vec<Box<dyn Val>>| CelList::from(items);
+        let word = |word: String| Box::new(CelString::from(word)) as Box<dyn Val>;
+        let command = |words: Vec<String>| {
+            Box::new(list(words.into_iter().map(word).collect())) as Box<dyn Val>
+        };
+        Ok(CowVal::owned(list(commands.into_iter().map(command).collect())))
     }
 }
 

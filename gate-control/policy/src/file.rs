@@ -1,5 +1,6 @@
 //! The policy file. Whatever it does not understand is an error, never a rule left out.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -9,11 +10,15 @@ use model::problem::Result;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_spanned::Spanned;
+use wildmatch::WildMatch;
 
 use super::condition::Condition;
 use super::patterns::Patterns;
 use super::source::Source;
 use super::{Ask, Language, Policy, Terms, Tier, Tool};
+
+const TIERS: &str = r#""automatic", "conditional", "ask" or "deny""#;
+pub(super) const WILDCARDS: [char; 2] = ['*', '?'];
 
 type Text = Spanned<String>;
 
@@ -38,6 +43,8 @@ struct Section {
     valid_for: Option<Text>,
     hold_tokens: Option<bool>,
     redact: Option<Spanned<OneOrMany>>,
+    prose: Option<Spanned<OneOrMany>>,
+    identical_calls: Option<Spanned<u32>>,
 }
 
 enum OneOrMany {
@@ -55,29 +62,41 @@ impl Policy {
         limits::POLICY_BYTES.check("the policy", text.len())?;
         let source = Source::new(text);
         source.check_for_keys()?;
-        let File { defaults, tools } = source.parse()?;
-        let tier = defaults.tier.as_ref().map(Spanned::span);
-        if let Some(span) = tier.or(defaults.when.as_ref().map(Spanned::span)) {
-            let message = "`tier` and `when` belong under [tools.NAME]; other tools always ask";
-            return Err(source.invalid(span, message));
-        }
+        let File { mut defaults, tools } = source.parse()?;
         let named = tools.values().chain([&defaults]).flat_map(|it| [&it.approver, &it.backup]);
         let person = |name: &Text| (source.line(name.span()), name.get_ref().trim().to_owned());
         let mut people = Vec::from_iter(named.flatten().map(person));
         people.sort();
-        let defaults = defaults.terms(&source, &Terms::default(), None)?;
 
         let mut patterns = Patterns::default();
+        let line = defaults.tier.as_ref().map_or(0, |tier| source.line(tier.span()));
+        let tier = defaults.tier(&source, language, &mut patterns)?;
+        let (terms, escalate_after) = defaults.terms(&source, &Terms::default(), None)?;
+        let defaults = Tool { line, tier, terms };
+
+        let mut wildcards = Vec::new();
         let mut compile = |(name, mut section): (Text, Section)| {
-            let tier = section.tier(&source, &name, language, &mut patterns)?;
-            let terms = section.terms(&source, &defaults.0, defaults.1)?.0;
-            Ok((name.get_ref().clone(), Tool { line: source.line(name.span()), tier, terms }))
+            if section.tier.is_none() {
+                let message = format!("this tool needs a `tier`: {TIERS}");
+                return Err(source.invalid(name.span(), message));
+            }
+            let mut tier = section.tier(&source, language, &mut patterns)?;
+            let terms = section.terms(&source, &defaults.terms, escalate_after)?.0;
+            let (line, name) = (source.line(name.span()), name.into_inner());
+            match name.contains(WILDCARDS) {
+                // There it matched nothing.
+                true if language.is_first() => tier = Tier::Suspended,
+                true => wildcards.push((WildMatch::new(&name), name.clone())),
+                false => {}
+            }
+            Ok((name, Tool { line, tier, terms }))
         };
         // In the file's order, so that the first mistake is the one reported.
         let mut tools = Vec::from_iter(tools);
         tools.sort_by_key(|(name, _)| name.span().start);
         let tools = tools.into_iter().map(&mut compile).collect::<Result<_>>()?;
-        Ok(Self { defaults: defaults.0, tools, patterns: patterns.into(), people })
+        wildcards.sort_by_cached_key(|(_, name)| Reverse(name.replace(WILDCARDS, "").len()));
+        Ok(Self { defaults, tools, wildcards, patterns: patterns.into(), people })
     }
 }
 
@@ -85,13 +104,13 @@ impl Section {
     fn tier(
         &mut self,
         source: &Source<'_>,
-        name: &Text,
         language: Language,
         patterns: &mut Patterns,
     ) -> Result<Tier> {
-        const TIERS: &str = r#""automatic", "conditional" or "ask""#;
+        const STRAY_CONDITION: &str = r#"`when` needs `tier = "conditional"`"#;
         let Some(tier) = &self.tier else {
-            return Err(source.invalid(name.span(), format!("this tool needs a `tier`: {TIERS}")));
+            let stray = self.when.as_ref().map(|when| source.invalid(when.span(), STRAY_CONDITION));
+            return stray.map_or(Ok(Tier::Unset), Err);
         };
         let compile = |text: Text| {
             Condition::compile(text.get_ref(), source.line(text.span()), patterns)
@@ -100,6 +119,7 @@ impl Section {
         match (&*tier.get_ref().trim().to_lowercase(), self.when.take()) {
             ("automatic", None) => Ok(Tier::Automatic),
             ("ask", None) => Ok(Tier::Ask),
+            ("deny", None) => Ok(Tier::Deny),
             ("conditional", Some(when)) => {
                 let conditions = items(when).into_iter().map(compile).collect::<Result<Vec<_>>>();
                 let is_unchanged =
@@ -115,8 +135,8 @@ impl Section {
             ("conditional", None) => {
                 Err(source.invalid(tier.span(), "a conditional tool needs a condition in `when`"))
             }
-            ("automatic" | "ask", Some(when)) => {
-                Err(source.invalid(when.span(), "`when` needs `tier = \"conditional\"`"))
+            ("automatic" | "ask" | "deny", Some(when)) => {
+                Err(source.invalid(when.span(), STRAY_CONDITION))
             }
             (other, _) => Err(source.invalid(tier.span(), format!("{other:?} is not {TIERS}"))),
         }
@@ -142,13 +162,14 @@ impl Section {
         }
         let written = own.or(written).filter(|after| *after < deadline);
 
-        let mut redact = inherited.redact.clone();
-        for field in self.redact.into_iter().flat_map(items) {
-            limits::REDACTED_FIELDS
-                .check("the number of fields to redact", redact.len() + 1)
-                .map_err(|problem| source.locate(field.span(), problem))?;
-            redact.push(word(source, field)?);
+        let redact = fields(source, "to redact", &inherited.redact, self.redact)?;
+        let prose = fields(source, "that are prose", &inherited.prose, self.prose)?;
+        if let Some(zero) = self.identical_calls.as_ref().filter(|it| *it.get_ref() == 0) {
+            let message = "`identical_calls` must be at least 1; to bar a tool, deny it";
+            return Err(source.invalid(zero.span(), message));
         }
+        let identical_calls =
+            self.identical_calls.map(Spanned::into_inner).or(inherited.identical_calls);
         let ask = Ask {
             approver: name(self.approver)?.or_else(|| inherited.ask.approver.clone()),
             backup: name(self.backup)?.or_else(|| inherited.ask.backup.clone()),
@@ -157,8 +178,25 @@ impl Section {
             hold_tokens: self.hold_tokens.unwrap_or(inherited.ask.hold_tokens),
         };
         let valid_for = duration(&self.valid_for)?.unwrap_or(inherited.valid_for);
-        Ok((Terms { ask, valid_for, redact }, written))
+        Ok((Terms { ask, valid_for, redact, prose, identical_calls }, written))
     }
+}
+
+/// Those that a section inherits, and its own.
+fn fields(
+    source: &Source<'_>,
+    purpose: &str,
+    inherited: &[String],
+    own: Option<Spanned<OneOrMany>>,
+) -> Result<Vec<String>> {
+    let mut fields = inherited.to_vec();
+    for field in own.into_iter().flat_map(items) {
+        limits::REDACTED_FIELDS
+            .check(&format!("the number of fields {purpose}"), fields.len() + 1)
+            .map_err(|problem| source.locate(field.span(), problem))?;
+        fields.push(word(source, field)?);
+    }
+    Ok(fields)
 }
 
 fn duration(source: &Source<'_>, text: &Text) -> Result<SignedDuration> {

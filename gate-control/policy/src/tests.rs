@@ -56,7 +56,7 @@ fn each_tier_rules_as_it_says_and_an_unknown_tool_asks() {
     let policy = Policy::parse(SAMPLE).unwrap();
     let rule_for = |facts: &Facts| {
         let ruling = policy.decide(facts);
-        assert_eq!(ruling.ask.is_none(), ruling.rule.is_some());
+        assert_eq!(ruling.is_automatic(), ruling.rule.is_some());
         ruling.rule
     };
     assert_eq!(rule_for(&facts("search", json!({}))).unwrap(), "search:9");
@@ -68,14 +68,39 @@ fn each_tier_rules_as_it_says_and_an_unknown_tool_asks() {
     for tool in ["deploy", "Search", "search ", ""] {
         assert_eq!(rule_for(&facts(tool, json!({}))), None, "{tool:?}");
     }
-    assert!(Policy::default().decide(&facts("search", json!({}))).ask.is_some());
+    assert!(Policy::default().decide(&facts("search", json!({}))).ask().is_some());
+}
+
+#[test]
+fn a_name_outranks_a_pattern_and_the_most_specific_pattern_outranks_the_default() {
+    let text = "[defaults]\ntier = 'deny'\n[tools.'mcp__*']\ntier = 'ask'\n\
+                [tools.'mcp__docs__*']\ntier = 'automatic'\n[tools.mcp__docs__drop]\ntier = 'deny'";
+    let policy = Policy::parse(text).unwrap();
+    let tools = ["mcp__docs__read", "mcp__mail__send", "mcp__docs__drop", "xmcp__docs__read"];
+    let rulings = tools.map(|it| Expectation::from(&policy.decide(&facts(it, json!({}))).handling));
+    use Expectation::{Ask, Automatic, Deny};
+    assert_eq!(rulings, [Automatic, Ask, Deny, Deny]);
+}
+
+#[test]
+fn a_pattern_that_the_first_release_stored_allows_nothing() {
+    let stored = Policy::parse_stored("[tools.'docs_*']\ntier = 'automatic'", Language::FIRST);
+    assert!(stored.unwrap().decide(&facts("docs_read", json!({}))).ask().is_some());
+}
+
+#[test]
+fn no_condition_sees_prose() {
+    let text = with_condition("action.arguments == {'n': 1}") + "prose = 'why'";
+    let policy = Policy::parse(&text).unwrap();
+    assert!(policy.decide(&facts("t", json!({ "n": 1, "why": "any words" }))).is_automatic());
+    assert!(!policy.decide(&facts("t", json!({ "n": 1, "how": "any words" }))).is_automatic());
 }
 
 #[test]
 fn a_tool_inherits_the_terms_that_it_does_not_set() {
     let policy = Policy::parse(SAMPLE).unwrap();
     let minutes = SignedDuration::from_mins;
-    let unknown = policy.decide(&facts("other", json!({}))).ask.unwrap();
+    let unknown = policy.decide(&facts("other", json!({}))).ask().unwrap().clone();
     assert_eq!((unknown.escalate_after, unknown.deadline), (minutes(30), minutes(240)));
 
     let deploy = policy.decide(&facts("deploy", json!({})));
@@ -86,7 +111,7 @@ fn a_tool_inherits_the_terms_that_it_does_not_set() {
         deadline: minutes(10),
         hold_tokens: true,
     };
-    assert_eq!((deploy.ask, deploy.valid_for), (Some(expected), minutes(1)));
+    assert_eq!((deploy.ask(), deploy.valid_for), (Some(&expected), minutes(1)));
     assert_eq!(deploy.redact, ["password", "env.token"]);
 }
 
@@ -107,7 +132,7 @@ fn a_mistake_is_an_error_that_names_its_line() {
     for (right, wrong, line, cause) in [
         ("[defaults]", "[default]", 2, "unknown field `default`"),
         ("backup =", "bakup =", 4, "unknown field `bakup`"),
-        ("backup =", "tier = 'automatic'\nbackup =", 4, "belong under [tools.NAME]"),
+        ("backup =", "tier = 'conditional'\nbackup =", 4, "needs a condition"),
         ("\"lead\"", "\" \"", 3, "empty"),
         ("\"lead\"", &format!("'{key}'"), 3, "must not be stored"),
         ("\"30m\"", "\"5h\"", 5, "shorter than the deadline"),
@@ -154,7 +179,7 @@ fn conditions_have_the_standard_functions_and_macros() {
         &vec!["action.arguments.n == 3"; 100].join(" && "),
     ] {
         let ruling = rule(condition, arguments.clone());
-        assert_eq!(ruling.ask, None, "{condition}: {}", ruling.why);
+        assert!(ruling.is_automatic(), "{condition}: {}", ruling.why);
     }
 }
 
@@ -171,7 +196,7 @@ fn numbers_are_doubles_so_actions_that_share_a_digest_share_a_ruling() {
         for n in spellings {
             let condition = format!("action.arguments.all(n, {condition})");
             let ruling = rule(&condition, serde_json::from_str(&format!("[{n}]")).unwrap());
-            assert_eq!(ruling.ask.is_none(), is_automatic, "{condition} on {n}: {}", ruling.why);
+            assert_eq!(ruling.is_automatic(), is_automatic, "{condition} on {n}: {}", ruling.why);
         }
     }
     assert!(rule("action.arguments / 100 <= 20", json!(5)).why.contains("write 2.0"));
@@ -192,7 +217,7 @@ fn what_is_an_error_in_cel_asks_whichever_way_it_is_compared() {
         "[1, 0].exists_one(n, 1 / n == 1)",
     ] {
         for condition in [format!("({operand}) == null"), format!("({operand}) != null")] {
-            assert!(rule(&condition, json!({"large": 1e9})).ask.is_some(), "{condition}");
+            assert!(rule(&condition, json!({"large": 1e9})).ask().is_some(), "{condition}");
         }
     }
 }
@@ -200,8 +225,8 @@ fn what_is_an_error_in_cel_asks_whichever_way_it_is_compared() {
 fn matches(pattern: &str, text: &str) -> bool {
     let condition = format!("action.arguments.matches({})", Value::from(pattern));
     let ruling = rule(&condition, text.into());
-    assert!(ruling.ask.is_none() || ruling.why.starts_with("none of"), "{}", ruling.why);
-    ruling.ask.is_none()
+    assert!(ruling.is_automatic() || ruling.why.starts_with("none of"), "{}", ruling.why);
+    ruling.is_automatic()
 }
 
 #[test]
@@ -255,7 +280,7 @@ fn a_stored_condition_whose_meaning_changed_asks_until_it_is_applied_again() {
     let stored = |condition: &str| {
         let text = format!("{}[tools.other]\ntier = 'automatic'", with_condition(condition));
         let policy = Policy::parse_stored(&text, Language::FIRST).unwrap();
-        assert_eq!(policy.decide(&facts("other", json!({}))).ask, None);
+        assert!(policy.decide(&facts("other", json!({}))).is_automatic());
         policy.decide(&facts("t", arguments.clone()))
     };
     // Each of these asked in the first language, and holds in this one.
@@ -267,7 +292,7 @@ fn a_stored_condition_whose_meaning_changed_asks_until_it_is_applied_again() {
         "type(action.arguments.n) != int",
         "[action.arguments.n].all(n, n * n / (n + n) > 2)",
     ] {
-        assert_eq!(rule(condition, arguments.clone()).ask, None, "{condition}");
+        assert!(rule(condition, arguments.clone()).is_automatic(), "{condition}");
         assert!(stored(condition).why.contains("applies it again"), "{condition}");
     }
     assert!(stored("!action.arguments.c.matches('(?x) a')").why.contains("applies it again"));
@@ -276,7 +301,7 @@ fn a_stored_condition_whose_meaning_changed_asks_until_it_is_applied_again() {
         "!action.arguments.c.matches('(?i)^docs/([a-z0-9_-]+|.{2,3})[.]md$')",
         "action.arguments.map(key, key + '!').exists_one(key, size(key) == 2 && key < 'd')",
     ] {
-        assert_eq!(stored(unchanged).ask, None, "{unchanged}");
+        assert!(stored(unchanged).is_automatic(), "{unchanged}");
     }
     let later = Policy::parse_stored(&with_condition("true"), Language(2)).unwrap();
     assert_eq!(later.suspended_tools(), ["t"]);
@@ -294,9 +319,9 @@ fn a_condition_that_fails_asks_and_quotes_no_value() {
         ("1 / (size(action.arguments) - 1) == 0", "types"),
         ("action.arguments.text.all(c, true)", "types"),
     ] {
-        let Ruling { ask, why, .. } = rule(condition, json!({"text": "s3cret"}));
+        let Ruling { handling, why, .. } = rule(condition, json!({"text": "s3cret"}));
         assert!(
-            ask.is_some() && why.contains(cause) && !why.contains("s3cret"),
+            matches!(handling, Handling::Ask(_)) && why.contains(cause) && !why.contains("s3cret"),
             "{condition}: {why}"
         );
     }
@@ -310,7 +335,7 @@ fn a_panic_in_the_interpreter_asks() {
     };
     // The interpreter panics on a node of no kind.
     conditions[0].expression = Default::default();
-    assert!(policy.decide(&facts("t", json!({}))).ask.is_some());
+    assert!(policy.decide(&facts("t", json!({}))).ask().is_some());
 }
 
 #[test]
@@ -326,10 +351,13 @@ fn a_costly_condition_is_cut_short_and_asks() {
         &doubling(".map(x, [x, x])"),
         &format!("{}true{}", "[0,1,2,3,4,5,6,7,8,9].all(x, ".repeat(12), ")".repeat(12)),
     ] {
-        let Ruling { ask, why, .. } = rule(condition, arguments.clone());
-        assert!(ask.is_some() && why.contains("ruling_steps"), "{condition}: {why}");
+        let Ruling { handling, why, .. } = rule(condition, arguments.clone());
+        assert!(
+            matches!(handling, Handling::Ask(_)) && why.contains("ruling_steps"),
+            "{condition}: {why}"
+        );
     }
-    assert_eq!(rule("action.arguments.list.all(a, a == 0)", arguments).ask, None);
+    assert!(rule("action.arguments.list.all(a, a == 0)", arguments).is_automatic());
 }
 
 #[test]

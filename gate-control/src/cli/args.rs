@@ -11,6 +11,8 @@ use super::audit::Audit;
 use super::bench::Bench;
 use super::chaos::Chaos;
 use super::grants::GrantCommand;
+use super::hook::HookSubcommand;
+use super::mcp::Mcp;
 use super::policy::PolicyCommand;
 use super::serve::{Restore, Serve};
 use super::usage::Usage;
@@ -72,6 +74,11 @@ pub(super) enum Command {
     /// Say which actions need a person
     #[command(subcommand)]
     Policy(PolicyCommand),
+    /// Put Claude Code or Codex behind the policy
+    #[command(subcommand)]
+    Hook(HookSubcommand),
+    /// Put an MCP server behind the policy. Its client runs this in its place
+    Mcp(Mcp),
     /// Report who spent what, over a span of time
     Usage(Usage),
     /// List the gates
@@ -93,7 +100,7 @@ pub(super) enum Command {
         #[arg(long)]
         model: Option<String>,
     },
-    /// Say why a gate cannot connect. Run it with the engine's environment
+    /// Say why a gate cannot connect. With a grant's key, check coding agents' hooks
     Doctor,
     /// Test a running inference server: a revoke, a pause, a budget, scope and open routes
     Verify(Verify),

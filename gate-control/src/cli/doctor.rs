@@ -1,12 +1,14 @@
 //! `haltgate doctor`: takes each step that a gate takes to connect, and stops at the first to fail.
+//! Given a grant's key, it checks the hooks of coding agents instead.
 
 use std::fmt::Display;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
+use agents::hook::{self, Host};
 use client::Client;
 use gate_core::{Config, Gate};
-use model::api::{Code, Role};
+use model::api::{Code, Problem, Role};
 use serde::Serialize;
 use serde_json::json;
 use ureq::http::Uri;
@@ -62,6 +64,13 @@ impl Examination<'_> {
             _ => Ok("a control plane answers"),
         };
         self.note("server", answer)?;
+        let hosts = Vec::from_iter(Host::ALL.into_iter().filter(|host| host.is_present()));
+        if let Some(agent) = identity.as_ref().ok().filter(|it| it.is_agent() && !hosts.is_empty())
+        {
+            self.note("token", Ok::<_, String>(format!("it is the key of {}", agent.name)));
+            hosts.into_iter().for_each(|host| _ = self.note("hook", installed_hook(host)));
+            return Some(());
+        }
         let role = identity.map_err(|error| error.to_string()).and_then(|it| match &*it.role {
             role if role == Role::Gate.as_str() => Ok(format!("{} has the role gate", it.name)),
             role => Err(format!("{} has the role {role}; a gate needs gate.token", it.name)),
@@ -80,6 +89,12 @@ impl Examination<'_> {
         self.checks.push(Check { url, check, ok, detail });
         ok.then_some(())
     }
+}
+
+fn installed_hook(host: Host) -> Result<String, Problem> {
+    let file = host.settings_file()?;
+    hook::check(host, &file)?;
+    Ok(format!("{} makes {host} ask before every tool", file.display()))
 }
 
 fn dial(url: &str, timeout: Duration) -> Result<String, String> {

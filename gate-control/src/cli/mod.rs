@@ -13,7 +13,9 @@ mod doctor;
 mod etcd;
 mod explain;
 mod grants;
+mod hook;
 mod limits;
+mod mcp;
 mod new_file;
 mod outcome;
 mod policy;
@@ -58,6 +60,8 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Receipt { id } => global.receipt(&global.client()?.receipt(id)?),
         Command::Approval(command) => approvals::run(global, command),
         Command::Policy(command) => policy::run(global, command),
+        Command::Hook(command) => hook::run(global, command),
+        Command::Mcp(options) => mcp::run(global, options),
         Command::Explain { model } => explain::run(global, model),
         Command::Doctor => doctor::run(global),
         Command::Verify(options) => verify::run(global, options),

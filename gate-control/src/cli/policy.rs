@@ -25,7 +25,7 @@ use super::render;
 
 #[derive(Subcommand)]
 pub(super) enum PolicyCommand {
-    /// Put a TOML policy in force, if it passes the regression set. That voids open approvals
+    /// Put a TOML policy in force, if it passes the regression set
     Apply {
         file: PathBuf,
         /// Accept these cases into the regression set too
@@ -150,7 +150,7 @@ fn text_in_force(client: &Client) -> Result<String, Failure> {
     let suspended = Policy::parse_stored(&text, Language(language))?.suspended_tools();
     if !suspended.is_empty() {
         let message = format!(
-            "the conditions of {} may mean something else in this release, so those tools ask; \
+            "the rules for {} may mean something else in this release, so those tools ask; \
              save the policy from `haltgate policy show`, review it, and apply it again",
             suspended.join(", ")
         );

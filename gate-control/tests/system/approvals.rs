@@ -396,7 +396,7 @@ fn malformed_action_is_refused_and_the_deepest_allowed_survives_a_restart() {
     for (call, cause) in [
         (action(" ", "1", json!({})), "`tool` is empty"),
         (action("pay", &"x".repeat(257), json!({})), "field_bytes"),
-        (action("pay", "1", json!([1_u64 << 53])), "2^53"),
+        (action("pay", "1", json!([1e17])), "2^53"),
         (
             action("pay", "1", json!([{ "a": 1, "$serde_json::private::RawValue": 1 }])),
             "no key may",

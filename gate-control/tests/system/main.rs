@@ -37,6 +37,7 @@ mod recovery;
 #[cfg(feature = "etcd")]
 mod replicas;
 mod rollbacks;
+mod rulings;
 mod staying_up;
 mod stops;
 mod support;

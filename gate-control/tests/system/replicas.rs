@@ -14,6 +14,7 @@ use crate::imports::import;
 use crate::limits::{
     assert_check_ins_are_shared, assert_model_pauses_through, assert_rate_holds_through,
 };
+use crate::rulings::assert_large_run_is_kept;
 use crate::support::*;
 use crate::usage::assert_usage_adds_up_through;
 
@@ -77,6 +78,7 @@ fn approval_is_decided_on_one_replica_and_claimed_once_over_both() {
     let etcd = Etcd::start(1, &[]);
     let [first, second] = etcd.replicas(LONG_LEASE);
     assert_claimed_once_through(&[&first, &second]);
+    assert_large_run_is_kept(&[&first, &second]);
 }
 
 #[test]

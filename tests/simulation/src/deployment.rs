@@ -100,7 +100,10 @@ impl World {
                 _ => continue,
             });
         }
-        let attempt = entry.header.write.as_ref().map(|write| self.operator.identify(write.nonce));
+        let nonce = entry.header.write.as_ref().map(|write| write.nonce);
+        let step = nonce.and_then(|nonce| self.tools.identify(nonce));
+        let attempt = nonce.filter(|_| step.is_none()).map(|nonce| self.operator.identify(nonce));
+        self.oracle.follow_approvals(entry, step.as_ref());
         if self.oracle.committed(self.now, entry, attempt) {
             // No replica grants a lease without looking at the store.
             if self.is_shared() {

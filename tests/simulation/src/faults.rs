@@ -111,6 +111,9 @@ impl World {
             self.give(order);
         }
         self.plan_within(SECOND, Event::Agents);
+        if self.one_in(3) {
+            self.plan_within(SECOND, Event::Tools);
+        }
         (0..self.rng.u8(1..=3)).for_each(|_| self.start_engine());
         self.plan_within(self.deployment.lease(), Event::Operator);
         self.plan_within(longest_gap, Event::Fault);

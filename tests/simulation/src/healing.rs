@@ -15,7 +15,7 @@ impl Simulation {
     pub(super) fn heal(&mut self) {
         self.world().end_faults();
         self.settle();
-        if self.lift_limits() {
+        if self.end_requests() | self.lift_limits() {
             self.settle();
             // A gate lets a grant that a lease has named go only with its next.
             let lease = self.world().oracle.lease();
@@ -180,6 +180,7 @@ impl Simulation {
 impl World {
     fn is_settled(&self) -> bool {
         self.operator.is_done()
+            && self.tools.is_done()
             && !self.oracle.has_tasks()
             && self.deployment.swap.is_none()
             && self.servers.iter().all(|server| server.is_running && server.injections.is_empty())

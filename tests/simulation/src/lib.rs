@@ -26,6 +26,7 @@ mod process;
 mod scenarios;
 mod seeds;
 mod sharing;
+mod tools;
 mod world;
 
 use std::cell::{RefCell, RefMut};

@@ -110,6 +110,7 @@ impl World {
         }
         self.drop_streams(number, lost_power);
         self.abandon_attempts(number);
+        self.tools.abandon(number);
         downtime
     }
 }

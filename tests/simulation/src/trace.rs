@@ -102,9 +102,12 @@ seen! {
     StartedOver,
     SnapshotLost,
     UsageExact,
+    ToolRan,
+    SecondClaimRefused,
+    VoidedClaimRefused,
 }
 
-const REFUSALS: [Reason; 15] = [
+const REFUSALS: [Reason; 16] = [
     Reason::UnknownKey,
     Reason::Revoked,
     Reason::Completed,
@@ -120,6 +123,7 @@ const REFUSALS: [Reason; 15] = [
     Reason::Stopping,
     Reason::Throttled,
     Reason::Unattended,
+    Reason::AwaitingApproval,
 ];
 
 impl Seen {

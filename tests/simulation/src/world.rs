@@ -15,6 +15,7 @@ use super::network::{Downward, Stream};
 use super::operator::Operator;
 use super::oracle::Oracle;
 use super::process::Server;
+use super::tools::Tools;
 use super::trace::Trace;
 
 /// True time, which is also the rate of the control plane's clock.
@@ -38,6 +39,7 @@ pub(super) struct World {
     pub(super) gates: BTreeMap<usize, Gate>,
     pub(super) gates_started: usize,
     pub(super) operator: Operator,
+    pub(super) tools: Tools,
     /// Absent while nothing happens at random.
     pub(super) fault_plan: Option<FaultPlan>,
     pub(super) oracle: Oracle,
@@ -60,6 +62,7 @@ pub(super) enum Event {
     Attempt(usize),
     Operator,
     Agents,
+    Tools,
     Fault,
 }
 
@@ -78,6 +81,7 @@ impl World {
             gates: BTreeMap::new(),
             gates_started: 0,
             operator: Operator::default(),
+            tools: Tools::default(),
             fault_plan: None,
             oracle: Oracle::new(),
             trace,
@@ -126,6 +130,7 @@ impl World {
                 Event::Attempt(order) => self.attempt(order),
                 Event::Operator => self.run_operator(),
                 Event::Agents => self.run_agents(),
+                Event::Tools => self.run_tools(),
                 Event::Fault => self.apply_random_fault(),
             }
         }
@@ -135,6 +140,7 @@ impl World {
     pub(super) fn collect_output(&mut self) {
         self.collect_downlinks();
         self.collect_answers();
+        self.collect_claims();
     }
 
     pub(super) fn one_in(&mut self, times: u32) -> bool {

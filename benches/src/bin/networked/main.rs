@@ -7,6 +7,7 @@ mod bulk;
 mod fleet;
 mod floors;
 mod footprint;
+mod hook;
 mod peers;
 mod replicas;
 mod stop;
@@ -31,6 +32,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("sync", footprint::first_sync),
     ("fleet", fleet::run),
     ("replicas", replicas::run),
+    ("hook", hook::run),
 ];
 /// Between stops, as in `haltgate bench stop`. Every process is asleep again well within it.
 const PERIOD: Duration = Duration::from_millis(5);
@@ -38,7 +40,7 @@ const ALONE: Layout = Layout { gates: 1, per_process: 1 };
 
 #[derive(Parser)]
 struct Options {
-    /// Any of floors, stop, bulk, idle, sync, fleet and replicas [default: all]
+    /// Any of floors, stop, bulk, idle, sync, fleet, replicas and hook [default: all]
     names: Vec<String>,
     /// Fewer rounds and smaller sizes: a trial of the benchmark, not a result
     #[arg(long)]
@@ -56,7 +58,7 @@ impl Options {
 
 fn main() -> ExitCode {
     match env::args().nth(1).as_deref() {
-        Some("serve" | gates::SUBCOMMAND) => return gate_control::cli::main(),
+        Some("serve" | "hook" | "whoami" | gates::SUBCOMMAND) => return gate_control::cli::main(),
         Some(peers::SUBCOMMAND) => return peers::serve(),
         _ => {}
     }

@@ -1,6 +1,6 @@
 //! Steps become state. No choice here depends on text, which a replay may find erased.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -49,7 +49,7 @@ impl Ledger {
                     it.state = match it.terms.answer {
                         Disposition::Automatic => ApprovalState::Approved,
                         Disposition::Ask(_) => ApprovalState::Pending,
-                        Disposition::Repeat(_) => ApprovalState::Rejected,
+                        Disposition::Repeat(_) | Disposition::Denied => ApprovalState::Rejected,
                     }
                 }
                 ApprovalStep::RunSaved { bytes } => {
@@ -99,8 +99,11 @@ impl Ledger {
                 Event::Expired { .. } => has_expired = true,
                 Event::Rotated { grant, .. } => _ = rotated.insert(grant),
                 Event::Erased { grant } => _ = erased.insert(grant),
-                Event::PolicyApplied { .. } => {
-                    self.void_where(revision, VoidCause::PolicyChanged, |_, _| true)
+                Event::PolicyApplied { ref spared, .. } => {
+                    let spared = HashSet::<_>::from_iter(spared);
+                    self.void_where(revision, VoidCause::PolicyChanged, |_, it| {
+                        !spared.contains(&it.id)
+                    })
                 }
                 Event::Restored { .. } => {
                     self.void_where(revision, VoidCause::Restored, |_, _| true)
@@ -110,11 +113,11 @@ impl Ledger {
         }
         if has_expired || !ended.is_empty() {
             self.forget_calls_under(&ended);
-            let is_stopped = |ledger: &Self, grant| ledger.state(grant).0.is_denied();
+            let is_stopped = |ledger: &Self, it: &Approval| ledger.state(it.grant).0.is_denied();
             self.void_where(revision, VoidCause::GrantStopped, is_stopped);
         }
         if !rotated.is_empty() {
-            self.void_where(revision, VoidCause::KeyRotated, |_, grant| rotated.contains(&grant));
+            self.void_where(revision, VoidCause::KeyRotated, |_, it| rotated.contains(&it.grant));
         }
         if !erased.is_empty() {
             let gone = self.approvals.iter().filter(|it| erased.contains(&it.grant));
@@ -165,9 +168,9 @@ impl Ledger {
         &mut self,
         revision: u64,
         cause: VoidCause,
-        hit: impl Fn(&Self, GrantId) -> bool,
+        hit: impl Fn(&Self, &Approval) -> bool,
     ) {
-        let open = self.approvals.open().filter(|it| hit(self, it.grant));
+        let open = self.approvals.open().filter(|it| hit(self, it));
         for id in Vec::from_iter(open.map(|it| it.id)) {
             self.edit_approval(revision, id, |it| it.void(cause));
         }

@@ -78,6 +78,9 @@ impl Ledger {
         let is_barred = dropped.may_have_run() || dropped.is_withdrawn_by_a_person();
         let is_needed = is_barred && !self.state(grant).0.is_ended();
         let Some(request) = dropped.request().filter(|_| is_needed) else { return };
+        if self.claimed.contains(root, grant, &request.call_id) {
+            return;
+        }
         let last = self.claimed.of(root, grant..=grant).next_back();
         let number = last.map_or(0, |(it, calls)| it.number + u32::from(calls.len() >= PAGE_CALLS));
         let (page, call) = (ClaimsPage { root, grant, number }, hash(grant, &request.call_id));

@@ -1,27 +1,11 @@
-//! Decides the steps that an agent or a person asks for. What has fallen due is in the log by then.
+//! Decides the steps that follow a request. What has fallen due is in the log by then.
 
-use model::api::{ApprovalState, Code, Denial, Problem, Role, State, VoidCause};
+use model::api::{ApprovalState, Code, Role};
 use model::problem::{Result, refuse};
-use model::ruling::Ruling;
 use model::{limits, text};
 
-use super::{Approval, ApprovalStep, ApprovalText, Disposition, RequestText, Terms};
-use crate::{ApprovalId, Change, Digest, Event, GrantId, Ledger, Permission, Principal, Text};
-
-/// This many requests for an action that was rejected pause the grant that makes the last.
-const REPEATS_TO_PAUSE: u32 = 3;
-
-/// A request, with the policy's ruling on it.
-#[derive(Clone, Debug)]
-pub struct ApprovalRequest {
-    pub text: RequestText,
-    pub digest: Digest,
-    pub process: Option<Digest>,
-    pub ruling: Ruling,
-    pub policy_version: u64,
-    /// Whether to claim it too, if it needs no person.
-    pub claims: bool,
-}
+use super::{Approval, ApprovalStep, ApprovalText};
+use crate::{ApprovalId, Change, Digest, Event, Ledger, Permission, Principal, Text};
 
 /// What can be done to a request.
 #[derive(Clone, Debug)]
@@ -68,100 +52,6 @@ impl Ledger {
                 "no approval that is kept has the id {id:?}; `haltgate approval list` shows them"
             ))
         })
-    }
-
-    /// The request that already answers for this very call.
-    pub fn standing_request(
-        &self,
-        grant: GrantId,
-        call: &str,
-        digest: Digest,
-    ) -> Option<&Approval> {
-        let latest = self.approvals.calls(grant, call).next()?;
-        let has_lapsed = matches!(latest.state, ApprovalState::Void | ApprovalState::Expired);
-        (latest.terms.digest == digest && !has_lapsed).then_some(latest)
-    }
-
-    /// The newest request for this very call, whatever has become of it.
-    pub fn latest_request(&self, grant: GrantId, call: &str, digest: Digest) -> Option<&Approval> {
-        self.approvals.calls(grant, call).find(|it| it.terms.digest == digest)
-    }
-
-    /// A hold for approvals bars nothing, or one pending request would block every other.
-    pub fn check_may_act(&self, grant: GrantId) -> Result<()> {
-        match self.state(grant).0 {
-            State::Active | State::AwaitingApproval => Ok(()),
-            state => {
-                let message = format!("this key's grant is {}, so it may not act", state.as_str());
-                Err(denied(state.as_str(), !state.is_denied(), message))
-            }
-        }
-    }
-
-    pub(crate) fn ask(&self, grant: GrantId, asking: &ApprovalRequest) -> Result<Vec<Change>> {
-        let claim = ApprovalStep::Claimed { process: asking.process };
-        match self.standing_request(grant, &asking.text.call_id, asking.digest) {
-            Some(it) if asking.claims && it.state.is_claimed() => return Err(it.denial()),
-            Some(it) if asking.claims && it.terms.answer == Disposition::Automatic => {
-                return self.check_may_act(grant).map(|()| vec![it.event(claim).into()]);
-            }
-            Some(_) => return Ok(Vec::new()),
-            None => {}
-        }
-        let family = self.family_of(grant);
-        let rejection =
-            asking.text.fingerprints.iter().find_map(|it| self.approvals.rejection(family, *it));
-        (self.check_may_act(grant))
-            .map_err(|stopped| rejection.map_or(stopped, Approval::denial))?;
-        if asking.policy_version != self.rules.version() {
-            refuse!(VersionMismatch, "the policy has just changed; ask again");
-        }
-
-        let mut changes = Vec::new();
-        if rejection.is_some_and(|it| it.repeats.saturating_add(1) >= REPEATS_TO_PAUSE) {
-            changes.push(Event::Paused { grant }.into());
-        }
-        let earlier = self.approvals.calls(grant, &asking.text.call_id).next();
-        let root = self.tree.get(grant).map_or(grant, |grant| grant.root);
-        if earlier.is_some_and(|it| it.superseded)
-            || self.claimed.contains(root, grant, &asking.text.call_id)
-        {
-            let message = "the last request for this call is no longer kept, and it may have run";
-            return Err(denied("already_claimed", false, message.to_owned()));
-        }
-        let mut calls = self.approvals.calls(grant, &asking.text.call_id);
-        let withdrawn = calls.find(|it| it.is_withdrawn_by_a_person());
-        match earlier {
-            Some(earlier) if earlier.may_have_run() => return Err(earlier.denial()),
-            // Or the agent could undo a withdrawal just by asking again.
-            _ if let Some(withdrawn) = withdrawn.filter(|_| asking.ruling.ask.is_none()) => {
-                return Err(withdrawn.denial());
-            }
-            Some(earlier) if earlier.state.is_open() => {
-                changes.push(earlier.event(ApprovalStep::Voided).into());
-            }
-            _ => {}
-        }
-
-        let ApprovalRequest { mut text, digest, process, ruling, policy_version, claims } =
-            asking.clone();
-        let bytes = text.json.len() as u64;
-        let answer = if let Some(rejection) = rejection {
-            (text.why, text.rule) = ("a person has rejected this action already".to_owned(), None);
-            Disposition::Repeat(rejection.id)
-        } else {
-            self.approvals.check_room(root, 1, bytes)?;
-            self.claimed.check_room(root)?;
-            ruling.ask.map_or(Disposition::Automatic, Disposition::Ask)
-        };
-        let claim = (claims && answer == Disposition::Automatic).then_some(claim);
-        let (valid_for, supersedes) = (ruling.valid_for, earlier.map(|it| it.id));
-        let terms = Terms { digest, process, bytes, policy_version, valid_for, answer, supersedes };
-        let (approval, step) = (self.next_approval_id(), ApprovalStep::Requested(Box::new(terms)));
-        let text = ApprovalText { request: Some(text), ..ApprovalText::default() };
-        changes.push(with_text(Event::Approval { grant, approval, step }, text));
-        changes.extend(claim.map(|step| Event::Approval { grant, approval, step }.into()));
-        Ok(changes)
     }
 
     pub(crate) fn advance(
@@ -246,30 +136,6 @@ impl Ledger {
         }
         Ok(())
     }
-
-    /// Why it cannot be claimed. A stopped grant gives its own reason, as a gate would.
-    pub fn denial_of(&self, approval: &Approval) -> Problem {
-        match (approval.void_because, self.check_may_act(approval.grant)) {
-            (Some(VoidCause::GrantStopped), Err(stopped))
-                if self.state(approval.grant).0.is_denied() =>
-            {
-                stopped
-            }
-            _ => approval.denial(),
-        }
-    }
-
-    /// Derived from the history, so that not even a restore reuses one.
-    fn next_approval_id(&self) -> ApprovalId {
-        let mut seed = [self.meta.origin, self.meta.history, self.meta.revision + 1, 0];
-        loop {
-            let id = ApprovalId(Digest::of(seed.map(u64::to_be_bytes).as_flattened()).prefix());
-            if self.approvals.get(id).is_none() {
-                return id;
-            }
-            seed[3] += 1;
-        }
-    }
 }
 
 impl Approval {
@@ -292,31 +158,9 @@ impl Approval {
             _ => Ok(()),
         }
     }
-
-    fn denial(&self) -> Problem {
-        let (reason, retryable, cause) = match (self.state, self.void_because) {
-            (ApprovalState::Pending, _) => ("awaiting_approval", true, "nobody has decided yet"),
-            (ApprovalState::Rejected, _) => {
-                ("rejected", false, "a person rejected it, which is final for this plan version")
-            }
-            (ApprovalState::Expired, _) => {
-                ("approval_expired", false, "it was not decided, or not claimed, in time")
-            }
-            (_, Some(cause)) => {
-                (cause.as_str(), cause == VoidCause::PolicyChanged, cause.explanation())
-            }
-            _ => ("already_claimed", false, "this call was claimed before, so it may have run"),
-        };
-        denied(reason, retryable, format!("the action {} may not run: {cause}", self.id))
-    }
 }
 
-fn denied(reason: &str, retryable: bool, message: String) -> Problem {
-    let denial = Some(Denial { reason: reason.to_owned(), retryable });
-    Problem { denial, ..Code::Denied.because(message) }
-}
-
-fn with_text(event: Event, text: ApprovalText) -> Change {
+pub(super) fn with_text(event: Event, text: ApprovalText) -> Change {
     let text = (text != ApprovalText::default()).then(|| Text::Approval(Box::new(text)));
     Change { event, text }
 }

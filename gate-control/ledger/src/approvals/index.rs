@@ -16,6 +16,7 @@ pub struct ApprovalIndex {
     approvals: BTreeMap<u64, Approval>,
     ids: HashMap<ApprovalId, u64>,
     calls: BTreeSet<(GrantId, String, u64)>,
+    by_grant: BTreeSet<(GrantId, u64)>,
     /// By family and fingerprint.
     rejections: BTreeSet<(GrantId, Digest, u64)>,
     timers: BTreeSet<(Timestamp, u64)>,
@@ -71,8 +72,8 @@ impl ApprovalIndex {
         calls.filter_map(|(.., revision)| self.approvals.get(revision))
     }
 
-    pub(crate) fn has_any_of(&self, grant: GrantId) -> bool {
-        self.calls.range((grant, String::new(), 0)..).next().is_some_and(|it| it.0 == grant)
+    pub(crate) fn latest_of(&self, grant: GrantId) -> Option<&Approval> {
+        self.approvals.get(&self.by_grant.range((grant, 0)..=(grant, u64::MAX)).next_back()?.1)
     }
 
     pub(super) fn rejection(&self, family: GrantId, fingerprint: Digest) -> Option<&Approval> {
@@ -151,6 +152,7 @@ impl ApprovalIndex {
     fn index(&mut self, it: &Approval, is_in: bool) {
         let class = RetentionClass::of(it);
         mark(&mut self.by_class, (class, it.root, it.state_at, it.revision), is_in);
+        mark(&mut self.by_grant, (it.grant, it.revision), is_in);
         weigh(&mut self.loads, class, it, is_in);
         weigh(&mut self.tree_loads, (class, it.root), it, is_in);
         if let Some(due) = it.next_due() {

@@ -1,8 +1,10 @@
 //! Agents' requests to act. Each is approved at most once and claimed at most once.
 
 mod apply;
+mod ask;
 mod claimed;
 mod decide;
+mod denial;
 mod index;
 #[cfg(test)]
 mod tests;
@@ -13,8 +15,9 @@ use jiff::{SignedDuration, Timestamp};
 use model::api::{ApprovalState, VoidCause};
 use model::ruling::Ask;
 
+pub use self::ask::ApprovalRequest;
 pub use self::claimed::{ClaimedCalls, ClaimsPage};
-pub use self::decide::{ApprovalAction, ApprovalRequest};
+pub use self::decide::ApprovalAction;
 pub use self::index::ApprovalIndex;
 use super::{Actor, ApprovalId, Digest, GrantId};
 
@@ -62,6 +65,8 @@ pub struct Terms {
     pub valid_for: SignedDuration,
     pub answer: Disposition,
     pub supersedes: Option<ApprovalId>,
+    /// How many requests in a row its key has made for this action, or 0 if it paused the grant.
+    pub in_a_row: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,6 +75,8 @@ pub enum Disposition {
     Ask(Ask),
     /// The rejection of this request stands.
     Repeat(ApprovalId),
+    /// By the policy.
+    Denied,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

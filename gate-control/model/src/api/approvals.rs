@@ -44,6 +44,10 @@ pub struct NewApproval {
     /// answer's state is `unknown`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub claim: bool,
+    /// The call id stands for an action that may be taken many times. Asking finds an open request
+    /// under it, and otherwise makes a new one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub again: bool,
 }
 
 /// The body of `POST /v1/approvals/{id}/claim`.
@@ -164,6 +168,7 @@ pub enum ApprovalState {
     Pending,
     /// By a person or by the policy, and not yet claimed
     Approved,
+    /// By a person or by the policy
     Rejected,
     /// Not decided, or not claimed, in time
     Expired,
@@ -232,7 +237,9 @@ impl VoidCause {
     pub fn explanation(self) -> &'static str {
         match self {
             Self::ActionChanged => "the action or its environment changed after it was asked for",
-            Self::PolicyChanged => "the policy has changed, so it must be asked for again",
+            Self::PolicyChanged => {
+                "a new policy rules otherwise on it, so it must be asked for again"
+            }
             Self::GrantStopped => "its grant was stopped",
             Self::KeyRotated => "the key that asked was rotated",
             Self::Restored => "the store was restored from a backup, so it may have run since",
@@ -281,6 +288,9 @@ pub struct ApprovalStats {
     pub rejected: u64,
     /// Requests for an action that had been rejected already.
     pub repeats: u64,
+    /// By the policy.
+    #[serde(default)]
+    pub denied: u64,
     pub escalated: u64,
     pub expired: u64,
     pub void: u64,

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{DateTime, Environment, Labels, ToolCall};
+use crate::ruling::Handling;
 
 /// All that a policy's conditions can see.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -57,6 +58,7 @@ pub struct Case {
 pub enum Expectation {
     Automatic,
     Ask,
+    Deny,
 }
 
 /// `GET /v1/policy/cases`, and a file of cases.
@@ -115,6 +117,16 @@ pub struct PolicyText {
 impl Case {
     pub fn facts(&self) -> Facts {
         Facts { action: self.action.clone(), grant: self.grant.clone() }
+    }
+}
+
+impl From<&Handling> for Expectation {
+    fn from(handling: &Handling) -> Self {
+        match handling {
+            Handling::Automatic => Self::Automatic,
+            Handling::Ask(_) => Self::Ask,
+            Handling::Deny => Self::Deny,
+        }
     }
 }
 

@@ -66,3 +66,11 @@ pub struct Identity {
     /// A [`Role`], or `agent` for a grant's key.
     pub role: String,
 }
+
+impl Identity {
+    pub const AGENT: &str = "agent";
+
+    pub fn is_agent(&self) -> bool {
+        self.role == Self::AGENT
+    }
+}

@@ -19,7 +19,7 @@ use model::problem::Result;
 use serde::Serialize;
 
 use self::shape::{Generalization, Shape};
-use super::{Policy, REDACTED};
+use super::{Policy, Tier, is_partly_hidden};
 
 /// This many like decisions within [`WINDOW`] are a pattern.
 const ALIKE: usize = 3;
@@ -97,6 +97,10 @@ pub enum Obstacle {
     Redacted,
     /// The rule would be past a limit of the policy.
     TooLarge,
+    /// Fewer than three such actions were decided in the last two weeks.
+    TooFew,
+    /// The policy denies the tool by now.
+    Denied,
 }
 
 pub fn suggest(
@@ -106,6 +110,8 @@ pub fn suggest(
     now: Timestamp,
 ) -> Result<Suggestions> {
     let in_force = Policy::parse(policy_text)?;
+    let essence = |it: &Past| Past { facts: in_force.essence(&it.facts), ..it.clone() };
+    let history = &Vec::from_iter(history.iter().map(essence));
     let mut decided = Vec::from_iter(history.iter().filter(|it| it.decision.is_some()));
     decided.sort_by_key(|it| it.decision.map(|(_, at)| at));
     let study = Study { in_force: &in_force, decided: &decided, accepted };
@@ -117,13 +123,21 @@ pub fn suggest(
     };
 
     let mut groups = BTreeMap::<Shape, Vec<&Past>>::new();
-    for past in decided.iter().filter(|it| it.decision.is_some_and(|(_, at)| at >= now - WINDOW)) {
+    for past in &decided {
         if past.was(false) || !allows(&in_force, &past.facts) {
             groups.entry(Shape::of(&past.facts)).or_default().push(past);
         }
     }
-    for (shape, group) in groups.iter().filter(|(_, group)| group.len() >= ALIKE) {
-        study.weigh(shape, group, &mut found);
+    for (shape, group) in &groups {
+        let is_old = |it: &&Past| it.decision.is_some_and(|(_, at)| at < now - WINDOW);
+        match &group[group.partition_point(is_old)..] {
+            recent if recent.len() >= ALIKE => study.weigh(shape, recent, &mut found),
+            _ => {
+                let (approved, rejected): (Vec<&Past>, Vec<&Past>) =
+                    group.iter().partition(|it| it.was(true));
+                found.unsettled.push(Unsettled::new(shape, Obstacle::TooFew, &approved, &rejected));
+            }
+        }
     }
 
     let proposed = Policy::parse(&found.policy)?;
@@ -148,6 +162,9 @@ impl Study<'_> {
         let (approved, mut rejected): (Vec<&Past>, Vec<&Past>) =
             group.iter().partition(|it| it.was(true));
         let outcome = match approved.len() {
+            _ if self.in_force.section_for(&shape.tool).1.tier == Tier::Deny => {
+                Err(Obstacle::Denied)
+            }
             0 => Err(Obstacle::AlwaysRejected),
             1..ALIKE => Err(Obstacle::Mixed),
             _ => self.propose(shape, &approved, &mut rejected, found),
@@ -156,14 +173,7 @@ impl Study<'_> {
             .cases
             .extend(cases(&rejected, Expectation::Ask).filter(|_| outcome != Err(Obstacle::Mixed)));
         if let Err(because) = outcome {
-            let ids = |pasts: &[&Past]| Vec::from_iter(pasts.iter().map(|it| it.id.clone()));
-            let (approved, rejected) = (ids(&approved), ids(&rejected));
-            found.unsettled.push(Unsettled {
-                tool: shape.tool.clone(),
-                because,
-                approved,
-                rejected,
-            });
+            found.unsettled.push(Unsettled::new(shape, because, &approved, &rejected));
         }
     }
 
@@ -245,7 +255,17 @@ impl Study<'_> {
     }
 
     fn breaks_a_case(&self, rules: &Policy) -> bool {
-        self.accepted.iter().any(|it| it.expect == Expectation::Ask && allows(rules, &it.facts()))
+        self.accepted
+            .iter()
+            .any(|it| it.expect != Expectation::Automatic && allows(rules, &it.facts()))
+    }
+}
+
+impl Unsettled {
+    fn new(shape: &Shape, because: Obstacle, approved: &[&Past], rejected: &[&Past]) -> Self {
+        let [approved, rejected] =
+            [approved, rejected].map(|pasts| pasts.iter().map(|it| it.id.clone()).collect());
+        Self { tool: shape.tool.clone(), because, approved, rejected }
     }
 }
 
@@ -279,25 +299,17 @@ fn policy_of(tool: &str, rules: &[String]) -> Option<Policy> {
     edit::add_rules("", tool, rules).map(|(_, policy)| policy)
 }
 
-fn is_partly_hidden(Facts { action, .. }: &Facts) -> bool {
-    let mut values = action.environment.values().chain([&action.arguments]);
-    values.any(|value| value.to_string().contains(REDACTED))
-}
-
 fn allows(policy: &Policy, facts: &Facts) -> bool {
-    policy.decide(facts).ask.is_none()
+    policy.decide(facts).is_automatic()
 }
 
 fn unused_rules(policy: &Policy, history: &[Past]) -> Vec<String> {
     let fired = BTreeSet::from_iter(history.iter().filter_map(|it| policy.decide(&it.facts).rule));
     // A replay cannot tell what a rule made of the fields that have been redacted since.
     let hidden = history.iter().filter(|it| is_partly_hidden(&it.facts));
-    let unknown = BTreeSet::from_iter(hidden.map(|it| it.facts.action.tool.as_str()));
-    let is_known =
-        |rule: &str| rule.rsplit_once(':').is_none_or(|(tool, _)| !unknown.contains(tool));
+    let unknown = BTreeSet::from_iter(hidden.map(|it| policy.section_for(&it.facts.action.tool).0));
     // With no requests, no rule has had its chance.
-    policy
-        .rules()
-        .filter(|rule| !history.is_empty() && !fired.contains(rule) && is_known(rule))
-        .collect()
+    let rules =
+        policy.rules().filter(|(section, _)| !history.is_empty() && !unknown.contains(section));
+    rules.map(|(_, rule)| rule).filter(|rule| !fired.contains(rule)).collect()
 }

@@ -82,7 +82,12 @@ fn it_finds_the_planted_patterns_and_proposes_nothing_for_the_rest() {
         let found = history.study();
         let tools = Vec::from_iter(found.rules.iter().map(|rule| &rule.tool));
         assert_eq!(tools, ["read_file", "refund", "restart"], "seed {seed}");
-        let unsettled = Vec::from_iter(found.unsettled.iter().map(|it| (&*it.tool, it.because)));
+        let (noise, unsettled): (Vec<_>, Vec<_>) = (found.unsettled.iter())
+            .map(|it| (&*it.tool, it.because))
+            .partition(|(_, because)| *because == Obstacle::TooFew);
+        assert!(
+            ["migrate", "scale", "shell"].iter().all(|tool| noise.iter().any(|it| it.0 == *tool))
+        );
         let expected = [
             ("delete_file", Obstacle::Mixed),
             ("drop_table", Obstacle::AlwaysRejected),

@@ -6,12 +6,12 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::State;
 use driver::Committed;
 use ledger::{
-    Actor, Approval, ApprovalAction, ApprovalRequest, ApprovalText, Command, Details, Digest,
-    Disposition, GrantId, Ledger, Permission, Principal, RequestText,
+    Actor, Approval, ApprovalAction, ApprovalRequest, ApprovalText, Command, Digest, Disposition,
+    Event, Ledger, Permission, Principal, RequestText,
 };
 use model::api::{
     ActionFacts, ActionOutcome, ApprovalState, Claim, Code, Facts, GrantFacts, NewApproval, Wait,
@@ -22,7 +22,7 @@ use model::problem::Result;
 use super::approvals::{advance, advance_then, unreadable};
 use super::caller::Caller;
 use super::http::{Answer, Path, Query};
-use super::policy::{InForce, Policies};
+use super::policy::{InForce, Policies, facts_of};
 use super::{binding, http, rejections};
 use crate::present;
 use crate::present::ShownApproval;
@@ -31,19 +31,13 @@ use crate::workers::Workers;
 /// How often a request is ruled on again because the policy changed meanwhile.
 const RULINGS: usize = 3;
 
-/// A request, as far as it is known without the policy.
-#[derive(Clone)]
-struct Call {
-    id: String,
-    digest: Digest,
-    claims: bool,
-}
-
 /// What a ruling rests on.
 struct Context {
     policy: Arc<InForce>,
     grant: GrantFacts,
     rejected: Vec<Arc<ApprovalText>>,
+    /// The request that answers for this call, if the action has this digest.
+    standing: Option<(Digest, ShownApproval)>,
 }
 
 pub(super) async fn ask(
@@ -54,23 +48,23 @@ pub(super) async fn ask(
     body: Body,
 ) -> Answer<Json<ShownApproval>> {
     let (mut attempt, body) = caller.attempt_unparsed(BODY_BYTES, Permission::Act, body).await?;
-    let (caller, unparsed) = (attempt.caller.clone(), body.clone());
-    let identify = move || {
-        let NewApproval { action, claim: claims, .. } = http::parse(&unparsed)?;
-        Ok(Call { digest: binding::digest(&caller, &action)?, id: action.call_id, claims })
+    let parse = move || {
+        let new: NewApproval = http::parse(&body)?;
+        binding::check(&new.action).map(|()| Arc::new(new))
     };
-    let call = workers.run(identify).await?;
+    let new = workers.run(parse).await?;
     // The call id makes asking safe to repeat, so only a claim uses up an idempotency key.
-    attempt.idempotency.take_if(|_| !call.claims);
+    attempt.idempotency.take_if(|_| !new.claim);
     let mut rulings = 0;
     loop {
-        let context = match look(policies.clone(), &attempt.caller, call.clone()).await? {
-            Continue(context) => context,
+        let context = look(policies.clone(), &attempt.caller, Arc::clone(&new)).await?;
+        let (caller, asked) = (attempt.caller.clone(), Arc::clone(&new));
+        let asking = match workers.run(move || rule_on(&caller, &asked, context)).await? {
+            Continue(asking) => asking,
             Break(standing) => return Ok(Json(standing)),
         };
-        let (caller, body, call) = (attempt.caller.clone(), body.clone(), call.clone());
-        let asking = workers.run(move || rule_on(&caller, &body, call.digest, context)).await?;
-        let show = move |committed: &Committed<'_>| show(committed, &call);
+        let (asked, digest) = (Arc::clone(&new), asking.digest);
+        let show = move |committed: &Committed<'_>| show(committed, &asked, digest);
         rulings += 1;
         match attempt.write_and_show(Command::Ask(Box::new(asking)), wait, show).await {
             Err(problem) if problem.code == Code::VersionMismatch && rulings < RULINGS => {}
@@ -81,6 +75,7 @@ pub(super) async fn ask(
 
 /// Only a success lets the action run.
 pub(super) async fn claim(
+    State(policies): State<Policies>,
     State(workers): State<Workers>,
     caller: Caller,
     Path(id): Path<String>,
@@ -89,8 +84,12 @@ pub(super) async fn claim(
 ) -> Answer<Json<ShownApproval>> {
     let (attempt, body) = caller.attempt_unparsed(BODY_BYTES, Permission::Act, body).await?;
     let caller = attempt.caller.clone();
+    let in_force = move |ledger: &Ledger, _| Ok(policies.in_force(ledger));
+    let policy = caller.read_even_if_stopped(Permission::Act, in_force).await?;
     let claim = workers.run(move || {
         let Claim { action, process } = http::parse(&body)?;
+        binding::check(&action)?;
+        let action = binding::without_prose(policy.compiled()?, action);
         let process = binding::process(&caller, process.as_deref());
         Ok(ApprovalAction::Claim { digest: binding::digest(&caller, &action)?, process })
     });
@@ -108,36 +107,34 @@ pub(super) async fn finish(
     advance(&attempt, id, ApprovalAction::Finish { succeeded, detail }, wait).await
 }
 
-/// Breaks with the request that already answers for this call, unless there is a claim to decide.
-async fn look(
-    policies: Policies,
-    caller: &Caller,
-    call: Call,
-) -> Result<ControlFlow<ShownApproval, Context>> {
+async fn look(policies: Policies, caller: &Caller, new: Arc<NewApproval>) -> Result<Context> {
     let look = move |ledger: &Ledger, principal: Principal| {
         let grant = principal.own_grant()?;
         let needs_claim =
             |it: &Approval| it.state.is_claimed() || it.terms.answer == Disposition::Automatic;
-        let standing = ledger.standing_request(grant, &call.id, call.digest);
-        if let Some(standing) = standing.filter(|it| !(call.claims && needs_claim(it))) {
-            return Ok(Break(present::approval(ledger, standing)));
-        }
+        let standing = ledger.standing_request(grant, &new.action.call_id, new.again);
+        let standing = standing.filter(|it| !(new.claim && needs_claim(it)));
         let rejected = ledger.approvals().rejected_in(ledger.family_of(grant));
-        let rejected = rejected.map(|it| Arc::clone(&it.text)).collect();
-        Ok(Continue(Context {
+        Ok(Context {
             policy: policies.in_force(ledger),
             grant: facts_of(ledger, grant),
-            rejected,
-        }))
+            rejected: rejected.map(|it| Arc::clone(&it.text)).collect(),
+            standing: standing.map(|it| (it.terms.digest, present::approval(ledger, it))),
+        })
     };
     caller.read_even_if_stopped(Permission::Act, look).await
 }
 
 /// To a caller that claims, a claimed state means that the action may run.
-fn show(&Committed { ledger, entry, .. }: &Committed<'_>, call: &Call) -> Result<ShownApproval> {
-    let Actor::Grant(grant) = entry.header.actor else { return Err(unreadable()) };
-    let approval = ledger.latest_request(grant, &call.id, call.digest).ok_or_else(unreadable)?;
-    if let Some(claim) = approval.claim.filter(|_| call.claims) {
+fn show(committed: &Committed<'_>, new: &NewApproval, digest: Digest) -> Result<ShownApproval> {
+    let &Committed { ledger, entry, .. } = committed;
+    let approval = match (entry.changes.last().map(|it| &it.event), &entry.header.actor) {
+        (Some(Event::Approval { approval, .. }), _) => ledger.approvals().get(*approval),
+        (_, Actor::Grant(grant)) => ledger.latest_request(*grant, &new.action.call_id, digest),
+        _ => None,
+    };
+    let approval = approval.ok_or_else(unreadable)?;
+    if let Some(claim) = approval.claim.filter(|_| new.claim) {
         if claim.revision != entry.header.revision {
             return Err(ledger.denial_of(approval));
         }
@@ -154,37 +151,35 @@ fn check_claim(ledger: &Ledger, approval: &Approval) -> Result<()> {
     }
 }
 
-/// An agent describes the children that it delegates, so a rule sees what an operator wrote above.
-fn facts_of(ledger: &Ledger, grant: GrantId) -> GrantFacts {
-    let family = ledger.tree().get(ledger.family_of(grant)).map(|it| it.details.clone());
-    let Details { owner, purpose, models, labels, .. } = family.unwrap_or_default();
-    GrantFacts { name: ledger.name_of(grant), owner, purpose, models, labels }
-}
-
+/// Breaks with the request that already answers for this call.
 fn rule_on(
     caller: &Caller,
-    body: &Bytes,
-    digest: Digest,
-    context: Context,
-) -> Result<ApprovalRequest> {
-    let NewApproval { action, process, claim: claims } = http::parse(body)?;
-    let Context { policy, grant, rejected } = context;
-    let ruling =
-        policy.compiled()?.decide(&Facts { action: ActionFacts::from(action.clone()), grant });
+    &NewApproval { ref action, ref process, claim: claims, again }: &NewApproval,
+    Context { policy: in_force, grant, rejected, standing }: Context,
+) -> Result<ControlFlow<ShownApproval, ApprovalRequest>> {
+    let policy = in_force.compiled()?;
+    let bound = binding::without_prose(policy, action.clone());
+    let digest = binding::digest(caller, &bound)?;
+    if let Some((_, standing)) = standing.filter(|it| it.0 == digest) {
+        return Ok(Break(standing));
+    }
+    let ruling = policy.decide(&Facts { action: ActionFacts::from(bound.clone()), grant });
     let redacted = binding::redacted(action.clone(), &ruling.redact);
     let json = serde_json::to_string(&redacted).unwrap_or_default();
     caller.check_for_keys("the action", &json)?;
-    let mut fingerprints = binding::fingerprints(caller, &action, &redacted)?;
+    let mut fingerprints =
+        binding::fingerprints(caller, &bound, &binding::without_prose(policy, redacted))?;
     // Under the rejected action's own fingerprint, the ledger takes it for a repeat.
-    fingerprints[0] = rejections::find(&rejected, &action).unwrap_or(fingerprints[0]);
+    fingerprints[0] = rejections::find(&rejected, policy, &bound).unwrap_or(fingerprints[0]);
     let text = RequestText {
         fingerprints,
-        tool: action.tool,
-        call_id: action.call_id,
+        tool: bound.tool,
+        call_id: bound.call_id,
         json,
         why: ruling.why.clone(),
         rule: ruling.rule.clone(),
     };
-    let process = binding::process(caller, process.as_deref());
-    Ok(ApprovalRequest { text, digest, process, ruling, policy_version: policy.version, claims })
+    let (process, policy_version) =
+        (binding::process(caller, process.as_deref()), in_force.version);
+    Ok(Continue(ApprovalRequest { text, digest, process, ruling, policy_version, claims, again }))
 }

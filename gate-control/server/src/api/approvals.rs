@@ -26,8 +26,13 @@ pub(super) async fn list(
     caller: Caller,
     Query(query): Query<ApprovalQuery>,
 ) -> Answer<Json<ApprovalPage<StoredAction>>> {
+    // A stopped agent may still find a call of its own, to report how that ended.
+    let names_a_call = query.call_id.is_some();
     let list = move |ledger: &Ledger, principal| page(ledger, &principal, &query);
-    Ok(Json(caller.read(Permission::ReadGrants, list).await?))
+    Ok(Json(match names_a_call {
+        true => caller.read_even_if_stopped(Permission::ReadGrants, list).await?,
+        false => caller.read(Permission::ReadGrants, list).await?,
+    }))
 }
 
 pub(super) async fn stats(caller: Caller) -> Answer<Json<ApprovalStats>> {

@@ -2,19 +2,16 @@
 
 use ledger::Digest;
 use model::api::{Code, ToolCall};
+use model::json;
 use model::limits::{FIELD_BYTES, JSON_DEPTH, TEXT_BYTES};
 use model::problem::{Result, refuse};
-use policy::redact;
+use policy::{Policy, redact};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use super::caller::Caller;
 
-/// RFC 8785 writes every number as a double, so two beyond this could share a digest.
-const LARGEST_EXACT: f64 = ((1_u64 << f64::MANTISSA_DIGITS) - 1) as f64;
-
-/// Covers redacted fields too. It is keyed, so the log confirms no guess at them.
-pub(super) fn digest(caller: &Caller, action: &ToolCall) -> Result<Digest> {
+pub(super) fn check(action: &ToolCall) -> Result<()> {
     let ToolCall { tool, arguments, call_id, plan_version, effect, environment } = action;
     for (what, text) in [("`tool`", tool), ("`call_id`", call_id)] {
         FIELD_BYTES.check(what, text.len())?;
@@ -26,8 +23,21 @@ pub(super) fn digest(caller: &Caller, action: &ToolCall) -> Result<Digest> {
     TEXT_BYTES.check("`effect`", effect.as_ref().map_or(0, String::len))?;
     for value in environment.values().chain([arguments]) {
         check_depth(value)?;
-        check_numbers(value)?;
+        if large_numbers(value).iter().any(|number| number.is_f64()) {
+            refuse!(Invalid, "a number of 2^53 or more must be an integer of 64 bits, or a string");
+        }
     }
+    Ok(())
+}
+
+/// What is bound and compared.
+pub(super) fn without_prose(policy: &Policy, mut action: ToolCall) -> ToolCall {
+    policy.remove_prose(&action.tool, &mut action.arguments);
+    action
+}
+
+/// Covers redacted fields too. It is keyed, so the log confirms no guess at them.
+pub(super) fn digest(caller: &Caller, action: &ToolCall) -> Result<Digest> {
     Ok(caller.sign(&[b"action", &canonical(action)?]))
 }
 
@@ -57,9 +67,16 @@ pub(super) fn redacted(mut action: ToolCall, fields: &[String]) -> ToolCall {
     action
 }
 
+/// RFC 8785 makes every number a double. So large integers follow it, with all their digits.
 fn canonical(value: &impl Serialize) -> Result<Vec<u8>> {
-    serde_json_canonicalizer::to_vec(value)
-        .map_err(|_| Code::Invalid.because("the action cannot be written as RFC 8785 JSON"))
+    let write = || {
+        let mut bytes = serde_json_canonicalizer::to_vec(value).ok()?;
+        for number in large_numbers(&serde_json::to_value(value).ok()?) {
+            bytes.extend(format!(" {number}").bytes());
+        }
+        Some(bytes)
+    };
+    write().ok_or_else(|| Code::Invalid.because("the action cannot be written as RFC 8785 JSON"))
 }
 
 /// Answers wrap a value in a few more levels, and clients must be able to read them.
@@ -70,11 +87,9 @@ pub(super) fn check_depth(value: &Value) -> Result<()> {
     JSON_DEPTH.check("the nesting", depth(value))
 }
 
-fn check_numbers(value: &Value) -> Result<()> {
-    if value.as_f64().is_some_and(|number| number.abs() > LARGEST_EXACT) {
-        refuse!(Invalid, "a number of 2^53 or more cannot be bound exactly; send it as a string");
-    }
-    children(value).try_for_each(check_numbers)
+fn large_numbers(value: &Value) -> Vec<&Number> {
+    let own = value.as_number().filter(|number| json::is_large(number));
+    own.into_iter().chain(children(value).flat_map(large_numbers)).collect()
 }
 
 fn children(value: &Value) -> impl Iterator<Item = &Value> {

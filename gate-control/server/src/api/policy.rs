@@ -1,13 +1,18 @@
 //! The policy and its regression set.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use ledger::{Command, Ledger, Permission, PolicyVersion, RulesChange};
+use ledger::{
+    ApprovalId, ApprovalText, Command, Details, GrantId, Ledger, Permission, PolicyVersion,
+    RulesChange,
+};
 use model::api::{
-    Case, CaseChanges, Cases, Code, NewPolicy, PolicyQuery, PolicyText, Problem, Wait,
+    Case, CaseChanges, Cases, Code, Facts, GrantFacts, NewPolicy, PolicyQuery, PolicyText, Problem,
+    ToolCall, Wait,
 };
 use model::problem::{Result, refuse};
 use model::ruling::Language;
@@ -58,12 +63,46 @@ impl InForce {
     }
 }
 
+/// A request that is made while a new policy is checked is not among these, and so is voided.
+struct OpenApprovals {
+    policy: Arc<InForce>,
+    requests: Vec<(ApprovalId, GrantId, Arc<ApprovalText>)>,
+    grants: HashMap<GrantId, GrantFacts>,
+}
+
+impl OpenApprovals {
+    fn of(ledger: &Ledger, policies: &Policies) -> Self {
+        let (mut requests, mut grants) = (Vec::new(), HashMap::new());
+        for it in ledger.approvals().open() {
+            grants.entry(it.grant).or_insert_with(|| facts_of(ledger, it.grant));
+            requests.push((it.id, it.grant, Arc::clone(&it.text)));
+        }
+        Self { policy: policies.in_force(ledger), requests, grants }
+    }
+
+    fn spared_by(&self, new: &Policy) -> Vec<ApprovalId> {
+        let spared = self.requests.iter().filter_map(|(id, grant, text)| {
+            let action: ToolCall = serde_json::from_str(&text.request.as_ref()?.json).ok()?;
+            let facts = Facts { action: action.into(), grant: self.grants.get(grant)?.clone() };
+            self.policy.compiled().ok()?.rules_like(new, &facts).then_some(*id)
+        });
+        spared.collect()
+    }
+}
+
+/// An agent describes the children that it delegates, so a rule sees what an operator wrote above.
+pub(super) fn facts_of(ledger: &Ledger, grant: GrantId) -> GrantFacts {
+    let family = ledger.tree().get(ledger.family_of(grant)).map(|it| it.details.clone());
+    let Details { owner, purpose, models, labels, .. } = family.unwrap_or_default();
+    GrantFacts { name: ledger.name_of(grant), owner, purpose, models, labels }
+}
+
 fn warn_if_suspended(policy: &Policy) {
     let tools = policy.suspended_tools();
     if !tools.is_empty() {
         tracing::warn!(
             ?tools,
-            "these tools' conditions may mean something else in this release, so they ask; review \
+            "these tools' rules may mean something else in this release, so they ask; review \
              the policy and apply it again"
         );
     }
@@ -77,6 +116,7 @@ pub(super) async fn show(
 }
 
 pub(super) async fn apply(
+    State(policies): State<Policies>,
     State(workers): State<Workers>,
     caller: Caller,
     Query(wait): Query<Wait>,
@@ -94,15 +134,17 @@ pub(super) async fn apply(
     let named = Arc::clone(&policy);
     let look = move |ledger: &Ledger, _| {
         named.check_people(|name| ledger.check_approver(name))?;
-        Ok((cases_of(ledger).cases, ledger.revision()))
+        Ok((cases_of(ledger).cases, OpenApprovals::of(ledger, &policies), ledger.revision()))
     };
-    let (mut cases, head) = attempt.caller.read(Permission::Administer, look).await?;
+    let (mut cases, open, head) = attempt.caller.read(Permission::Administer, look).await?;
     cases.extend(add.iter().cloned());
-    workers.run(move || check_passes(&policy, &cases)).await?;
+    let check = move || check_passes(&policy, &cases).map(|()| open.spared_by(&policy));
+    let spared = workers.run(check).await?;
 
     let change = RulesChange {
         policy: Some(text),
         has_changed_meaning,
+        spared,
         add,
         remove: Vec::new(),
         if_version,

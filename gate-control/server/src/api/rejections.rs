@@ -7,14 +7,22 @@ use std::sync::Arc;
 
 use ledger::{ApprovalText, Digest};
 use model::api::ToolCall;
-use policy::REDACTED;
+use policy::{Policy, REDACTED};
 use serde_json::Value;
 
-/// The fingerprint of the rejected action that differs from this one only in what was hidden of it.
-pub(super) fn find(rejected: &[Arc<ApprovalText>], action: &ToolCall) -> Option<Digest> {
+use super::binding::without_prose;
+
+/// The fingerprint of the rejected action that differs from this one only in its prose, or in what
+/// was hidden of it.
+pub(super) fn find(
+    rejected: &[Arc<ApprovalText>],
+    policy: &Policy,
+    action: &ToolCall,
+) -> Option<Digest> {
     let requests = rejected.iter().filter_map(|text| text.request.as_ref());
     let found = requests.filter(|it| it.tool == action.tool).find(|it| {
         serde_json::from_str::<ToolCall>(&it.json).is_ok_and(|stored| {
+            let stored = without_prose(policy, stored);
             stored.plan_version == action.plan_version && fits(&stored.arguments, &action.arguments)
         })
     });

@@ -14,7 +14,7 @@ pub(super) async fn whoami(caller: Caller) -> Answer<Json<Identity>> {
     let identify = |ledger: &Ledger, principal| {
         let (name, role) = match principal {
             Principal::Token { name, role } => (name, role.as_str()),
-            Principal::Agent(grant) => (ledger.name_of(grant), "agent"),
+            Principal::Agent(grant) => (ledger.name_of(grant), Identity::AGENT),
         };
         Ok(Json(Identity { name, role: role.to_owned() }))
     };

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use ledger::{Approval, ApprovalText, Entry, Event, Ledger};
+use ledger::{Approval, ApprovalText, Disposition, Entry, Event, Ledger};
 use model::api::{
     self as types, ActionList, ApprovalState, ApprovalStats, ListedAction, StoppedActions,
     VoidCause,
@@ -31,8 +31,7 @@ impl Serialize for StoredAction {
 }
 
 pub(crate) fn approval(ledger: &Ledger, it: &Approval) -> ShownApproval {
-    // A repeat is answered by the person who rejected the original.
-    let decided = it.repeat_of().and_then(|id| ledger.approvals().get(id)).unwrap_or(it);
+    let decided = ledger.decided_request(it);
     let (decided_by, decided_at) = decided.decision.clone().unzip();
     types::Approval {
         id: it.id.to_string(),
@@ -83,7 +82,8 @@ pub(crate) fn approval_stats(ledger: &Ledger, now: Timestamp) -> ApprovalStats {
             stats.approved += 1 - is(ApprovalState::Rejected);
         }
         stats.repeats += u64::from(it.repeat_of().is_some());
-        stats.automatic += u64::from(it.ask().is_none() && it.repeat_of().is_none());
+        stats.automatic += u64::from(it.terms.answer == Disposition::Automatic);
+        stats.denied += u64::from(it.terms.answer == Disposition::Denied);
         stats.escalated += u64::from(it.escalated);
         stats.expired += is(ApprovalState::Expired);
         stats.void += is(ApprovalState::Void);

@@ -90,6 +90,7 @@ pub(crate) fn approval_stats(stats: &ApprovalStats) -> String {
         ("Automatic", count(stats.automatic)),
         ("Approved", count(stats.approved)),
         ("Rejected", count(stats.rejected)),
+        ("Denied by the policy", count(stats.denied)),
         ("Asked again after a rejection", count(stats.repeats)),
         ("Escalated", count(stats.escalated)),
         ("Expired", count(stats.expired)),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use model::api::{Case, Expectation, PolicyText};
 use policy::FailedCase;
-use policy::suggest::{Obstacle, Suggestions, WiderRule};
+use policy::suggest::{Obstacle, Suggestions, Unsettled, WiderRule};
 
 use super::layout::{count, paragraphs, table};
 use super::text;
@@ -40,10 +40,19 @@ pub(crate) fn suggestions(found: &Suggestions, folder: Option<&Path>) -> String 
     let rule_rows = rules.iter().map(|it| {
         [it.tool.clone(), it.learned_from.to_string(), it.interruptions_saved.to_string()]
     });
-    let unsettled_rows = unsettled.iter().map(|it| {
-        let example = it.rejected.last().or(it.approved.last()).cloned().unwrap_or_default();
-        let [approved, rejected] = [&it.approved, &it.rejected].map(|ids| ids.len().to_string());
-        [it.tool.clone(), approved, rejected, obstacle(it.because).to_owned(), example]
+    // A coding agent has a small group for nearly every command, so a tool's share one row.
+    let mut unsettled = Vec::from_iter(unsettled);
+    unsettled.sort_by_key(|it| (it.because == Obstacle::TooFew, &it.tool));
+    let share_a_row = |one: &&Unsettled, next: &&Unsettled| {
+        one.because == Obstacle::TooFew && one.tool == next.tool
+    };
+    let unsettled_rows = unsettled.chunk_by(share_a_row).map(|groups| {
+        let Unsettled { tool, because, approved, rejected } = groups[0];
+        let example = rejected.last().or(approved.last()).cloned().unwrap_or_default();
+        let approved: usize = groups.iter().map(|it| it.approved.len()).sum();
+        let rejected: usize = groups.iter().map(|it| it.rejected.len()).sum();
+        let because = obstacle(*because).to_owned();
+        [tool.clone(), approved.to_string(), rejected.to_string(), because, example]
     });
     let [decisions, proposed, cases] =
         [(*decisions, "decision"), (rules.len(), "rule"), (cases.len(), "test case")]
@@ -69,7 +78,7 @@ pub(crate) fn suggestions(found: &Suggestions, folder: Option<&Path>) -> String 
         }),
         (!unsettled.is_empty()).then(|| {
             let header = ["TOOL", "APPROVED", "REJECTED", "NO RULE BECAUSE", "FOR EXAMPLE"];
-            format!("For people to settle:\n{}", table(header, unsettled_rows))
+            format!("These get no rule:\n{}", table(header, unsettled_rows))
         }),
         (!unused.is_empty())
             .then(|| text(&format!("Rules that never fire, as TOOL:LINE: {}", unused.join(", ")))),
@@ -97,6 +106,7 @@ fn expectation(expectation: Expectation) -> &'static str {
     match expectation {
         Expectation::Automatic => "automatic",
         Expectation::Ask => "ask",
+        Expectation::Deny => "deny",
     }
 }
 
@@ -107,5 +117,7 @@ fn obstacle(obstacle: Obstacle) -> &'static str {
         Obstacle::Regression => "an accepted case must ask",
         Obstacle::Redacted => "a field is redacted",
         Obstacle::TooLarge => "the rule would be too large",
+        Obstacle::TooFew => "fewer than three were alike, in two weeks",
+        Obstacle::Denied => "the policy denies the tool",
     }
 }

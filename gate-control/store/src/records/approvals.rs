@@ -88,6 +88,8 @@ struct Terms {
     answer: ledger::Disposition,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     supersedes: Option<ApprovalId>,
+    #[serde(default, skip_serializing_if = "super::is_zero")]
+    in_a_row: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,6 +98,7 @@ enum Disposition {
     Automatic,
     Ask(#[serde(with = "Stored")] ruling::Ask),
     Repeat(ApprovalId),
+    Denied,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -200,6 +203,7 @@ struct Case {
 enum Expectation {
     Automatic,
     Ask,
+    Deny,
 }
 
 #[derive(Serialize, Deserialize)]

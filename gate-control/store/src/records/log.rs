@@ -228,6 +228,8 @@ enum Event {
         text: String,
         #[serde(default, with = "Stored", skip_serializing_if = "ruling::Language::is_first")]
         language: ruling::Language,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        spared: Vec<ApprovalId>,
     },
     CaseAdded {
         #[serde(with = "Stored")]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
@@ -24,6 +24,7 @@ from haltgate.client._guard import Guard
 from haltgate.client._methods import Page, api_method
 from haltgate.client._reads import ReadMethods
 from haltgate.client._requests import (
+    INTERRUPTIONS,
     ApprovalRequest,
     Environment,
     ProposedAction,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+C = TypeVar("C", bound="_Api")
 
 # A write can wait for two of the longest leases: one to strike a gate off, one to outlast it.
 _TIMEOUT_S = 150.0
@@ -52,11 +54,14 @@ _LINK_ERRORS = (httpx.RequestError, OSError)
 class _Api(ReadMethods, WriteMethods, ApprovalMethods):
     _is_async = False
 
-    def __init__(self, url: str | None, token: str | None, timeout: Duration) -> None:
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, timeout: Duration = _TIMEOUT_S
+    ) -> None:
         timeout_s = milliseconds("timeout", timeout) / 1000
         urls = find_urls(url)
         self._endpoint = Endpoint(urls, find_token(token), timeout_s)
         self._tls = tls_context(urls)
+        self._open()
 
     @property
     def url(self) -> str:
@@ -72,6 +77,16 @@ class _Api(ReadMethods, WriteMethods, ApprovalMethods):
         """Under a grant's key: keeps that grant from being held as unattended, or ends that."""
         return check_in(self._endpoint)
 
+    def _as(self, kind: type[C]) -> C:
+        """A client of that kind, with these settings."""
+        other = kind.__new__(kind)
+        other._endpoint, other._tls = self._endpoint, self._tls
+        other._open()
+        return other
+
+    def _open(self) -> None:
+        raise NotImplementedError
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
 
@@ -85,10 +100,7 @@ class Client(_Api):
     Whatever is not given comes from the `HALTGATE_` variables. Any thread may use it.
     """
 
-    def __init__(
-        self, url: str | None = None, token: str | None = None, *, timeout: Duration = _TIMEOUT_S
-    ) -> None:
-        super().__init__(url, token, timeout)
+    def _open(self) -> None:
         self._transport = httpx.HTTPTransport(verify=self._tls, limits=_LIMITS)
 
     def request_action(
@@ -115,9 +127,10 @@ class Client(_Api):
         effect: str | None = None,
         environment: Environment | None = None,
         timeout: Duration | None = None,
+        ignore: str | Collection[str] = (),
     ) -> Callable[[Callable[P, T]], Callable[P, T]]:
         """A decorator. Each call asks, waits, claims, runs the function and records the outcome."""
-        guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout)
+        guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout, ignore)
         return lambda function: guard.blocking(self, function)
 
     @contextmanager
@@ -146,13 +159,17 @@ class Client(_Api):
         self.close()
 
     def _run(self, steps: Steps[T]) -> T:
-        reply = None
-        while True:
-            try:
-                step = steps.send(reply)
-            except StopIteration as done:
-                return done.value  # type: ignore[no-any-return]
-            reply = self._perform(step)
+        try:
+            step = next(steps)
+            while True:
+                try:
+                    reply = self._perform(step)
+                except INTERRUPTIONS as interruption:
+                    step = steps.throw(interruption)
+                else:
+                    step = steps.send(reply)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
 
     def _iterate_pages(self, steps: Steps[Page[T]] | None) -> Iterator[T]:
         while steps:
@@ -177,10 +194,7 @@ class AsyncClient(_Api):
 
     _is_async = True
 
-    def __init__(
-        self, url: str | None = None, token: str | None = None, *, timeout: Duration = _TIMEOUT_S
-    ) -> None:
-        super().__init__(url, token, timeout)
+    def _open(self) -> None:
         self._transport = httpx.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS)
 
     @must_be_awaited
@@ -208,9 +222,10 @@ class AsyncClient(_Api):
         effect: str | None = None,
         environment: Environment | None = None,
         timeout: Duration | None = None,
+        ignore: str | Collection[str] = (),
     ) -> Callable[[Callable[P, Awaitable[T]]], Callable[P, Awaitable[T]]]:
         """A decorator. Each call asks, waits, claims, runs the function and records the outcome."""
-        guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout)
+        guard = Guard(self._endpoint, tool, plan_version, effect, environment, timeout, ignore)
         return lambda function: guard.awaitable(self, function)
 
     @asynccontextmanager
@@ -240,13 +255,17 @@ class AsyncClient(_Api):
         await self.aclose()
 
     async def _run(self, steps: Steps[T]) -> T:
-        reply = None
-        while True:
-            try:
-                step = steps.send(reply)
-            except StopIteration as done:
-                return done.value  # type: ignore[no-any-return]
-            reply = await self._perform(step)
+        try:
+            step = next(steps)
+            while True:
+                try:
+                    reply = await self._perform(step)
+                except INTERRUPTIONS as interruption:
+                    step = steps.throw(interruption)
+                else:
+                    step = steps.send(reply)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
 
     async def _iterate_pages(self, steps: Steps[Page[T]] | None) -> AsyncIterator[T]:
         while steps:

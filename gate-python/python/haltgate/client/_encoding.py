@@ -15,7 +15,7 @@ from haltgate.client._settings import SECRET
 Fields = Mapping[str, object]
 #: The names and sizes of the control plane's limits.
 BODY_BYTES = ("body_bytes", 64 << 10)
-RUN_BYTES = ("run_bytes", 1 << 20)
+RUN_BYTES = ("run_bytes", 8 << 20)
 
 
 def segment(name: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from functools import wraps
 from types import FunctionType
@@ -20,6 +20,16 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# A framework passes these, and never the model. They can hold the application's secrets.
+_CONTEXTS = {
+    ("agents", "RunContextWrapper"),
+    ("fastmcp", "Context"),
+    ("langgraph", "Runtime"),
+    ("langgraph", "ToolRuntime"),
+    ("mcp", "Context"),
+    ("pydantic_ai", "RunContext"),
+}
+
 
 @dataclass(frozen=True)
 class Guard:
@@ -29,9 +39,10 @@ class Guard:
     effect: str | None
     environment: Environment | None
     timeout: Duration | None
+    ignore: str | Collection[str]
 
     def blocking(self, client: Client, function: Callable[P, T]) -> Callable[P, T]:
-        _check(function, is_async=False)
+        self._check(function, is_async=False)
 
         @wraps(function)
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -50,7 +61,7 @@ class Guard:
     def awaitable(
         self, client: AsyncClient, function: Callable[P, Awaitable[T]]
     ) -> Callable[P, Awaitable[T]]:
-        _check(function, is_async=True)
+        self._check(function, is_async=True)
 
         @wraps(function)
         async def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -69,7 +80,11 @@ class Guard:
     def _claim(
         self, function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Steps[ApprovalRequest]:
-        arguments = _arguments(function, args, kwargs)
+        arguments = {
+            name: value
+            for name, value in _arguments(function, args, kwargs).items()
+            if name not in self._ignored() and not _is_framework_context(value)
+        }
         version = self.plan_version() if callable(self.plan_version) else self.plan_version
         tool = self.tool or function.__name__
         action = ProposedAction(
@@ -77,13 +92,22 @@ class Guard:
         )
         return ApprovalRequest.claimed(self.endpoint, action, self.timeout, is_new_call=True)
 
+    def _ignored(self) -> set[str]:
+        return {self.ignore} if isinstance(self.ignore, str) else set(self.ignore)
 
-def _check(function: Callable[..., object], *, is_async: bool) -> None:
-    """Otherwise its body would run at some later time, perhaps after a stop."""
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError("a generator cannot be guarded; guard what it calls")
-    if inspect.iscoroutinefunction(function) != is_async:
-        raise TypeError("guard an async function with an AsyncClient, and others with a Client")
+    def _check(self, function: Callable[..., object], *, is_async: bool) -> None:
+        # Otherwise its body would run at some later time, perhaps after a stop.
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("a generator cannot be guarded; guard what it calls")
+        if inspect.iscoroutinefunction(function) != is_async:
+            raise TypeError("guard an async function with an AsyncClient, and others with a Client")
+        if unknown := self._ignored() - inspect.signature(function).parameters.keys():
+            raise TypeError(f"`ignore` names {min(unknown)!r}, which is none of its parameters")
+
+
+def _is_framework_context(value: object) -> bool:
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
+    return not kinds.isdisjoint(_CONTEXTS)
 
 
 def _arguments(

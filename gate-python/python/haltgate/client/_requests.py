@@ -1,5 +1,6 @@
 """An agent's side of one approval, as steps. Only a claim that succeeds lets an action run."""
 
+import asyncio
 import json
 import logging
 import math
@@ -31,6 +32,9 @@ from haltgate.client._unfinished import StillRunning
 #: Where an action would run. A function is called when the action is asked for, and again when it
 #: is claimed, so that a change in between voids the approval.
 Environment = Mapping[str, object] | Callable[[], Mapping[str, object]]
+
+#: These are raised within the steps that they interrupt, which may take a last one.
+INTERRUPTIONS = (asyncio.CancelledError, KeyboardInterrupt)
 
 # Short enough that a proxy in between does not take the request for dead.
 _POLL_S = 20.0
@@ -83,29 +87,44 @@ class ApprovalRequest:
         earlier: Approval | None = None,
         *,
         is_new_call: bool = False,
+        on_pending: Callable[[Approval], object] | None = None,
     ) -> "Steps[ApprovalRequest]":
         """Asks, waits and claims. It waits out a pause, and asks again under a new policy.
 
         A request that was made `earlier` is tried first: asking again would undo its withdrawal.
-        If the call id is new, the request claims as it asks: nobody else can have claimed it.
+        If the call id is new, nobody else knows it. So the request claims as it asks, and is
+        withdrawn if this gives up. `on_pending` is called before the wait for a new request.
         """
         deadline = _deadline(timeout)
         request = None if earlier is None else cls(endpoint, action, earlier)
-        while True:
+        try:
+            while True:
+                try:
+                    if request is None or not (yield from request._claim_unless_outdated(deadline)):
+                        request = yield from cls.make(endpoint, action, claim=is_new_call)
+                        if is_new_call and request.approval.state == "unknown":
+                            return request
+                        if on_pending and request.approval.state == "pending":
+                            on_pending(request.approval)
+                        yield from request._claim_once_decided(deadline)
+                except ActionDenied as denial:
+                    if not denial.retryable or time.monotonic() >= deadline:
+                        raise
+                    yield _RETRY_S
+                else:
+                    return request
+        except (Exception, *INTERRUPTIONS):
+            if is_new_call and request is not None:
+                yield from request.abandon()
+            raise
+
+    def abandon(self) -> Steps[None]:
+        """Withdraws it if it is open, so that nobody decides it in vain and it holds no tokens."""
+        if self.approval.state in ("pending", "approved"):
             try:
-                if request is None or not (yield from request._claim_unless_outdated()):
-                    request = yield from cls.make(endpoint, action, claim=is_new_call)
-                    if is_new_call and request.approval.state == "unknown":
-                        return request
-                    if request.approval.state == "pending":
-                        yield from request._wait_until(deadline)
-                    yield from request.claim()
-            except ActionDenied as denial:
-                if not denial.retryable or time.monotonic() >= deadline:
-                    raise
-                yield _RETRY_S
-            else:
-                return request
+                yield from self._post("withdraw", {"reason": "the agent no longer waits for it"})
+            except ClientError as failure:
+                _log.warning("the request %s was not withdrawn: %s", self.approval.id, failure)
 
     def wait(self, timeout: Duration | None) -> Steps[Approval]:
         return self._wait_until(_deadline(timeout))
@@ -140,9 +159,14 @@ class ApprovalRequest:
         self.approval = yield from self.endpoint.post(Approval, target, body, limit=RUN_BYTES)
         return self.approval
 
-    def _claim_unless_outdated(self) -> Steps[bool]:
+    def _claim_once_decided(self, deadline: float) -> Steps[Approval]:
+        if self.approval.state == "pending":
+            yield from self._wait_until(deadline)
+        return (yield from self.claim())
+
+    def _claim_unless_outdated(self, deadline: float) -> Steps[bool]:
         try:
-            yield from self.claim()
+            yield from self._claim_once_decided(deadline)
         except ActionDenied as denial:
             if denial.reason not in _OUTDATED_REASONS:
                 raise
@@ -195,9 +219,18 @@ def as_json(what: str, value: object) -> object:
     """A copy in JSON's own types. NaN is refused, since an approver would be shown null, and so
     are keys such as 1 and "1", of which they would be shown one."""
     try:
-        plain = msgspec.to_builtins(value, str_keys=True, order="deterministic")
+        plain = msgspec.to_builtins(value, str_keys=True, order="deterministic", enc_hook=_plain)
         json.dumps(plain, allow_nan=False)
-        loads_unambiguous(msgspec.json.encode(value))
+        loads_unambiguous(msgspec.json.encode(value, enc_hook=_plain))
     except (TypeError, ValueError, RecursionError) as error:
         raise Invalid(f"{what} cannot be written as JSON: {error}") from None
     return plain
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    # A pydantic model, which this package does not depend on.
+    if dump := getattr(value, "model_dump", None):
+        return dump(mode="json")
+    raise TypeError(f"{type(value).__name__} is no JSON type; `guard` can `ignore` a parameter")

@@ -5,6 +5,7 @@
 //! driver has learned of its commit. From then on no gate may act on an earlier one. The oracle takes from the log only which attempt
 //! was committed when, how far its chunks have come, which deadlines were found due, which grants were evicted, and which gates were given up.
 
+mod approvals;
 mod holds;
 mod limits;
 mod model;
@@ -20,6 +21,8 @@ use gate_core::Reason;
 use jiff::Timestamp;
 use ledger::{Entry, Event, GateId, GrantId};
 
+use self::approvals::Approvals;
+pub(super) use self::approvals::{Call, Stage, Tool, ToolStep};
 use self::holds::Holds;
 use self::limits::Limits;
 use self::model::State;
@@ -82,6 +85,7 @@ pub(super) struct Memory {
     spent: BTreeMap<(usize, usize), Tally>,
     /// By the revision that began each.
     tasks: BTreeMap<u64, Task>,
+    approvals: Approvals,
 }
 
 #[derive(Clone, Copy)]
@@ -250,6 +254,7 @@ impl Oracle {
                 _ => {}
             }
         }
+        is_new |= self.memory.approvals.settle(&mut state);
         if is_new {
             self.push(now, entry.header.revision, state, None);
         }
@@ -258,7 +263,7 @@ impl Oracle {
 
     pub(super) fn rolled_back(&mut self, now: Micros, memory: Memory) {
         self.abandoned = Some(memory.state + 1..self.history.len());
-        self.memory.tasks = memory.tasks;
+        (self.memory.tasks, self.memory.approvals) = (memory.tasks, memory.approvals);
         self.push(now, 0, self.history[memory.state].state, None);
         self.handed_over(now);
     }
@@ -269,6 +274,7 @@ impl Oracle {
         state
             .edit(|_| true, |grant| grant.is_quarantined |= !grant.has_ended && !grant.is_archived);
         self.memory = memory;
+        self.memory.approvals.restored();
         self.drop_releases();
         self.forget_unmetered(|_| true);
         self.push(now, 0, state, None);
@@ -403,7 +409,8 @@ impl Oracle {
     }
 
     /// Until it is handed over, a lone control plane may go on granting leases, for a while.
-    fn push(&mut self, now: Micros, revision: u64, state: State, order: Option<Order>) {
+    fn push(&mut self, now: Micros, revision: u64, mut state: State, order: Option<Order>) {
+        self.memory.approvals.settle(&mut state);
         let last_lease = now + LONGEST_STALL.as_secs() * SECOND;
         let binds_at = (last_lease + on_a_slow_clock(self.lease)).max(self.old_leases_end);
         self.history.push(HistoryEntry { state, binds_at, revision, order, target: None });

@@ -95,6 +95,7 @@ pub(crate) struct Grant {
     pub(super) top_ups: u64,
     pub(crate) check_in: Option<Micros>,
     pub(super) is_unattended: bool,
+    pub(super) awaits_approval: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,14 +151,23 @@ impl Deadline {
 impl State {
     /// Whether a permit of that era may generate. Deadlines up to `overdue` bind, logged or not.
     pub(super) fn allows(&self, grant: usize, era: Key, overdue: Option<Timestamp>) -> bool {
+        self.grants[grant].is_some_and(|own| own.era == era)
+            && self.is_free(grant, overdue)
+            && !self.any_above(grant, |it| it.awaits_approval)
+    }
+
+    /// A hold for one approval bars no other.
+    pub(super) fn may_act(&self, grant: usize, now: Timestamp) -> bool {
+        self.is_free(grant, Some(now))
+    }
+
+    fn is_free(&self, grant: usize, overdue: Option<Timestamp>) -> bool {
         let is_free = |it: Grant| {
             let is_due = it.expiry.binds(overdue) || it.review.binds(overdue);
             let is_held = it.is_paused || it.is_quarantined || it.is_unattended;
             !(it.has_ended || it.is_archived || is_held || is_due)
         };
-        !self.is_fleet_paused
-            && self.grants[grant].is_some_and(|own| own.era == era)
-            && line(grant).all(|level| self.grants[level].is_some_and(is_free))
+        !self.is_fleet_paused && line(grant).all(|level| self.grants[level].is_some_and(is_free))
     }
 
     pub(super) fn is_overdue(&self, grant: usize, by: Option<Timestamp>) -> bool {
@@ -219,6 +229,7 @@ impl State {
                     top_ups: 0,
                     check_in: None,
                     is_unattended: false,
+                    awaits_approval: false,
                 };
                 assert_eq!(self.grants[grant].replace(new), None, "a name was used twice");
             }

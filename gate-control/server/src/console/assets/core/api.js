@@ -68,7 +68,7 @@ export class Api {
     let response, answer;
     try {
       response = await fetch(`v1/${path}`, { ...request, headers, signal, cache: "no-store" });
-      answer = await response.json();
+      answer = JSON.parse(await response.text(), keepLargeIntegers);
     } catch {
       request.signal?.throwIfAborted();
     }
@@ -76,6 +76,12 @@ export class Api {
     if (answer?.error?.code) throw new Problem(answer.error.code, sentence(answer.error.message));
     throw new Problem("unreachable", "The control plane is not answering.");
   }
+}
+
+// A double would show an approver another id than the one that is bound.
+function keepLargeIntegers(_key, value, context) {
+  if (!Number.isInteger(value) || Number.isSafeInteger(value)) return value;
+  return JSON.rawJSON?.(context.source) ?? `about ${value}: this browser cannot show it exactly`;
 }
 
 /** With its `?`, unless it is empty. */

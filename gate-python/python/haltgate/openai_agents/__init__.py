@@ -8,15 +8,11 @@ The SDK's own approval only pauses the run. What lets a tool run is the claim, w
 tool's last input guardrail: the SDK runs that on every resumption, in any process.
 """
 
-import asyncio
 import copy
-import hashlib
 import json
-import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
-from weakref import WeakValueDictionary
 
 from agents import (
     Agent,
@@ -40,39 +36,27 @@ from agents.tool_context import ToolContext
 
 from haltgate._errors import HaltgateError, SetupError
 from haltgate._json import loads_unambiguous
-from haltgate._stored_runs import Run, pack, unpack
+from haltgate._tool_calls import (
+    explain,
+    scoped,
+    version_of,
+    with_schema,
+)
 from haltgate.client import (
     ActionDenied,
     Approval,
     AsyncClient,
-    Conflict,
     Environment,
-    Invalid,
-    LimitExceeded,
-    NotFound,
 )
 from haltgate.client._requests import ApprovalRequest, ProposedAction
 from haltgate.client._unfinished import refuse_unfinished
+from haltgate.openai_agents._stored_runs import unpack
+from haltgate.openai_agents._turn import MALFORMED, Turn
 
 __all__ = ["Approvals"]
 
-_log = logging.getLogger("haltgate")
-
-_RETRY_S = 0.5
-_MALFORMED = "This call was not made: its arguments are not a JSON object, or repeat a key."
-_NO_RECORD = "This call may have been made long ago, and must not be repeated."
-_WITHDRAWAL_REASONS = frozenset({"withdrawn", "approver_revoked"})
-# After these the model is told, and goes on.
-_REASONS_ABOUT_ONE_ACTION = frozenset(
-    {
-        "rejected",
-        "approval_expired",
-        "action_changed",
-        "already_claimed",
-        "restored",
-        *_WITHDRAWAL_REASONS,
-    }
-)
+#: By the model's call id: what this run has asked for, and its tools have yet to claim.
+_requests: ContextVar[dict[str, ApprovalRequest]] = ContextVar("requests")
 
 
 class Approvals:
@@ -97,40 +81,51 @@ class Approvals:
         #: The version of its schema and its expected effect, by tool.
         self._tools: dict[str, tuple[str, str | None]] = {}
         self._invokers: list[object] = []
-        #: By call id, for as long as the run that asked holds them.
-        self._requests: WeakValueDictionary[str, ApprovalRequest] = WeakValueDictionary()
 
     def guard(self, tool: FunctionTool, *, effect: str | None = None) -> FunctionTool:
         """A copy of `tool` that runs only under a claim. The policy replaces `needs_approval`."""
-        name, definition = tool.qualified_name, (_schema_version(tool), effect)
+        name, definition = (
+            tool.qualified_name,
+            (version_of(tool.description, tool.params_json_schema), effect),
+        )
         if self._tools.setdefault(name, definition) != definition:
             raise SetupError(
                 f"two different tools are named {name}; a policy cannot tell them apart"
             )
         # The SDK turns an exception into text for the model, which would look like a success.
         raising = set_function_tool_failure_error_function(copy.copy(tool), None)
-        claims: dict[tuple[str, str], ApprovalRequest] = {}
+        #: By the identity of the call's context, which each entry keeps alive.
+        claims: dict[int, tuple[ToolContext[Any], str, ApprovalRequest]] = {}
 
         async def claim(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
-            call_id, arguments = data.context.tool_call_id, data.context.tool_arguments
-            claims.pop((call_id, arguments), None)
-            action = self._action_of(name, call_id, arguments)
+            context = data.context
+            known = _requests.get({}).pop(context.tool_call_id, None)
+            call_id = known.action.call_id if known else scoped(context.tool_call_id)
+            action = self._action_of(name, call_id, context.tool_arguments)
             if action is None:
-                return ToolGuardrailFunctionOutput.reject_content(_MALFORMED)
-            known = self._requests.pop(call_id, None)
-            earlier = None if known is None else known.approval
+                return ToolGuardrailFunctionOutput.reject_content(MALFORMED)
+            earlier = known.approval if known else None
+            steps = ApprovalRequest.claimed(
+                self._client._endpoint,
+                action,
+                None,
+                earlier,
+                is_new_call=not known,
+                on_pending=self._on_pending,
+            )
             try:
-                steps = ApprovalRequest.claimed(self._client._endpoint, action, None, earlier)
-                claims[call_id, arguments] = await self._client._run(steps)
-            except ActionDenied as denial:
-                return ToolGuardrailFunctionOutput.reject_content(
-                    await self._explain_denial(denial, call_id)
+                claims[id(context)] = (
+                    context,
+                    context.tool_arguments,
+                    await self._client._run(steps),
                 )
+            except ActionDenied as denial:
+                return ToolGuardrailFunctionOutput.reject_content(explain(denial))
             return ToolGuardrailFunctionOutput.allow()
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
-            request = claims.pop((context.tool_call_id, arguments), None)
-            if request is None:
+            _, claimed_arguments, request = claims.pop(id(context), (None, None, None))
+            if request is None or claimed_arguments != arguments:
                 raise SetupError(f"{name} was invoked without its guardrail, so it did not run")
             try:
                 result = await raising.on_invoke_tool(context, arguments)
@@ -171,9 +166,9 @@ class Approvals:
         run, asked = unpack(stored, has_context=context is not None)
         # Only the deserializer reaches the runs of agents that are used as tools.
         value = context.context if isinstance(context, RunContextWrapper) else context
-        replace = None if context is None else lambda _: value
+        deserializer = None if context is None else lambda _: value
         state = await RunState.from_json(
-            agent, run, context_override=context, context_deserializer=replace
+            agent, run, context_override=context, context_deserializer=deserializer
         )
         return await self._run(agent, state, asked, options)
 
@@ -188,11 +183,12 @@ class Approvals:
         if tool_execution and tool_execution.pre_approval_tool_input_guardrails:
             raise SetupError("pre_approval_tool_input_guardrails would claim each action twice")
         while True:
+            requests = {}
             if isinstance(input, RunState):
                 requests = await self._decide_interruptions(input, asked)
-                self._requests.update({request.action.call_id: request for request in requests})
                 # The state has the context.
                 options.pop("context", None)
+            outer = _requests.set(requests)
             try:
                 result = await Runner.run(agent, input, **options)
             except UserError as error:
@@ -200,6 +196,8 @@ class Approvals:
                 if isinstance(error.__cause__, HaltgateError):
                     raise error.__cause__ from None
                 raise
+            finally:
+                _requests.reset(outer)
             if not any(map(self._is_guarded, result.interruptions)):
                 return result
             input, asked = result.to_state(), {}
@@ -212,125 +210,29 @@ class Approvals:
 
     async def _decide_interruptions(
         self, state: RunState[Any], asked: dict[str, str]
-    ) -> list[ApprovalRequest]:
+    ) -> dict[str, ApprovalRequest]:
         """`asked` has the approval of each call id that an earlier process asked about."""
         items = {
             item.call_id or "": item for item in state.get_interruptions() if self._is_guarded(item)
         }
-        refusals: dict[str, str] = {}
-        actions = []
+        turn = Turn(self._client, self._on_pending, state.to_json(), asked)
         for call_id, item in items.items():
-            if action := self._action_of(item.qualified_name or "", call_id, item.arguments or ""):
-                actions.append(action)
-            else:
-                refusals[call_id] = _MALFORMED
-        while True:
-            try:
-                requests = await self._await_decisions(actions, state.to_json(), asked, refusals)
-                break
-            except ActionDenied as denial:
-                if not denial.retryable:
-                    raise
-                await asyncio.sleep(_RETRY_S)
+            tool, arguments = item.qualified_name or "", item.arguments or ""
+            await turn.add(call_id, self._action_of(tool, scoped(call_id), arguments))
+        await turn.await_decisions()
         for call_id, item in items.items():
-            if call_id in refusals:
-                state.reject(item, rejection_message=refusals[call_id])
+            if call_id in turn.refusals:
+                state.reject(item, rejection_message=turn.refusals[call_id])
             else:
                 state.approve(item)
-        return requests
-
-    async def _await_decisions(
-        self,
-        actions: list[ProposedAction],
-        run: Run,
-        asked: dict[str, str],
-        refusals: dict[str, str],
-    ) -> list[ApprovalRequest]:
-        """Asks about every call first, so that people can decide in any order."""
-        perform, requests = self._client._run, []
-        for call_id, approval_id in asked.items():
-            if refusal := await self._why_not_ask_again(approval_id):
-                refusals.setdefault(call_id, refusal)
-        for action in [each for each in actions if each.call_id not in refusals]:
-            try:
-                requests.append(await perform(ApprovalRequest.make(self._client._endpoint, action)))
-                asked[action.call_id] = requests[-1].approval.id
-            except ActionDenied as denial:
-                refusals[action.call_id] = await self._explain_denial(denial, action.call_id)
-            except (Invalid, LimitExceeded) as error:
-                # The model's arguments may be at fault, unless they were accepted before.
-                if action.call_id in asked:
-                    raise
-                _log.warning("a call of %s was not made: %s", action.tool, error)
-                refusals[action.call_id] = f"This call was not made: {error}."
-        for request in requests:
-            if request.approval.state == "pending":
-                await self._store_and_notify(request, run, asked)
-        for request in requests:
-            try:
-                if request.approval.state == "pending":
-                    await perform(request.wait(None))
-                if not request.approval:
-                    # It cannot succeed, and its denial says why.
-                    await perform(request.claim())
-            except ActionDenied as denial:
-                refusals[request.action.call_id] = await self._explain_denial(
-                    denial, request.action.call_id
-                )
-        return requests
-
-    async def _store_and_notify(
-        self, request: ApprovalRequest, run: Run, asked: dict[str, str]
-    ) -> None:
-        if not request.approval.has_run_state:
-            # It may have been rejected already.
-            with suppress(Conflict):
-                await self._client._run(request.save_run(pack(run, asked)))
-        if self._on_pending:
-            self._on_pending(request.approval)
-
-    async def _why_not_ask_again(self, approval_id: str) -> str | None:
-        """The policy would rule afresh, though the tool may have run or a person has said no."""
-        try:
-            approval = await self._client.approval(approval_id)
-        except NotFound:
-            return _NO_RECORD
-        return (
-            _not_made(approval.void_because)
-            if approval.void_because in _WITHDRAWAL_REASONS
-            else None
-        )
-
-    async def _explain_denial(self, denial: ActionDenied, call_id: str) -> str:
-        """What the model hears of a denial. One that is not about this call is raised again."""
-        if denial.reason not in _REASONS_ABOUT_ONE_ACTION:
-            raise denial
-        message = _not_made(denial)
-        if denial.reason == "rejected":
-            async for approval in self._client.approvals(call_id=call_id, state="rejected"):
-                return f"{message} The reason given: {approval.reason or 'none'}"
-        return message
+        return turn.requests
 
     def _action_of(self, tool: str, call_id: str, arguments: str) -> ProposedAction | None:
         schema_version, effect = self._tools[tool]
-
-        def environment() -> dict[str, object]:
-            own = self._environment() if callable(self._environment) else self._environment
-            return {**(own or {}), "tool_schema_version": schema_version}
-
-        parsed = _parsed(arguments)
+        parsed, environment = _parsed(arguments), with_schema(self._environment, schema_version)
         if parsed is None:
             return None
         return ProposedAction(tool, parsed, call_id, self.plan_version, effect, environment)
-
-
-def _not_made(cause: object) -> str:
-    return f"This call was not made now, and must not be repeated ({cause})."
-
-
-def _schema_version(tool: FunctionTool) -> str:
-    schema = json.dumps([tool.description, tool.params_json_schema], sort_keys=True)
-    return hashlib.sha256(schema.encode()).hexdigest()[:16]
 
 
 def _parsed(arguments: str) -> object:
