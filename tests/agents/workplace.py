@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 from harness import HALTGATE, ROOT, TIMEOUT_S, until
 
@@ -33,7 +32,7 @@ class Workplace:
         self.repository.mkdir()
         self.running = []
         self.env = {
-            "PATH": f"{Path(os.environ['CODING_AGENTS']) / 'node_modules/.bin'}:{os.environ['PATH']}",
+            "PATH": f"{os.environ['CODING_AGENTS']}/node_modules/.bin:{os.environ['PATH']}",
             "HOME": str(self.home),
             "ANTHROPIC_BASE_URL": model.url,
             "ANTHROPIC_API_KEY": "unused",
