@@ -61,6 +61,23 @@ def test_settings_that_cannot_be_read_are_left_alone(place, host, text):
     assert place.settings(host).read_text() == text
 
 
+@pytest.mark.parametrize(
+    "commands", [["tee log | haltgate hook claude && check"], ["haltgate hook claude", "check"]]
+)
+def test_a_users_own_use_of_the_hook_is_not_replaced(place, commands):
+    own = {"matcher": "*", "hooks": [{"type": "command", "command": it} for it in commands]}
+    text = json.dumps({"hooks": {"PreToolUse": [own]}})
+    place.write_settings("claude", text)
+    assert "a hook of your own" in place.haltgate("hook", "install", "claude").stderr
+    assert place.settings("claude").read_text() == text
+
+
+def test_a_new_file_can_be_read_by_other_users(place, tmp_path):
+    file = tmp_path / "managed.json"
+    assert place.haltgate("hook", "install", "claude", "--settings", file, umask=0o022).stdout
+    assert file.stat().st_mode & 0o777 == 0o644
+
+
 def test_doctor_finds_each_setting_that_would_let_a_tool_through(place):
     place.write_settings("claude", "")
     assert faults(place).count("is missing") == 2

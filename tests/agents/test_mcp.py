@@ -175,3 +175,20 @@ def test_no_call_reaches_the_server_in_a_form_that_the_relay_does_not_read(shop,
     done = subprocess.run(command, env=shop.env, input=lines, text=True, capture_output=True)
     assert ["error" in json.loads(it) for it in done.stdout.splitlines()] == [True] * 3
     assert json.loads((tmp_path / "received").read_text()) == ping
+
+
+def test_an_answer_passes_through_to_the_last_digit_and_escape(shop):
+    result = r'{"content":"cut \ud83d","n":123456789012345678901234,"tools":[]}'
+    server = f"""
+import json, sys
+for line in sys.stdin:
+    request = json.loads(line)
+    result = {result!r} if request["method"] == "tools/call" else '{{"tools":[{{"name":"t"}}]}}'
+    print('{{"id":"%s","result":%s}}' % (request["id"], result), flush=True)
+"""
+    command = [HALTGATE, "mcp", "--name", "shop", "--", sys.executable, "-c", server]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=shop.env, **pipes) as relay:
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "t"}}
+        print(json.dumps(call), file=relay.stdin, flush=True)
+        assert relay.stdout.readline() == f'{{"id":1,"result":{result}}}\n'

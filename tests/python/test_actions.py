@@ -119,7 +119,7 @@ def test_state_comes_back_with_the_fields_that_an_approver_is_not_shown(plane, a
     assert agent.load_run(action.id) == {"pin": "open sesame"}
 
 
-@pytest.mark.parametrize("value", [math.nan, object(), 2**53])
+@pytest.mark.parametrize("value", [math.nan, object(), 2.0**53, 2**64])
 def test_argument_that_cannot_be_shown_exactly_is_refused(agent, value):
     with pytest.raises(Invalid):
         agent.request_action("pay", {"amount": value})

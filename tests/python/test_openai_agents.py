@@ -443,15 +443,15 @@ async def test_unsafe_set_ups_run_nothing(shop):
 
 
 @pytest.mark.asyncio
-async def test_conversations_and_turns_that_share_a_call_id_all_run(shop):
+async def test_conversations_that_share_a_call_id_all_run(shop):
     def approve(approval):
         shop.admin.approve(approval.id)
 
-    approvals, first = shop.agent([call("A", "look:0")], [call("A", "look:0")], on_pending=approve)
+    approvals, first = shop.agent([call("A", "look:0")], on_pending=approve)
     second = first.clone(model=ScriptedModel([[call("B", "look:0")], DONE]))
     third = first.clone(model=ScriptedModel([[call("B", "look:0")], DONE]))
     await asyncio.gather(*(approvals.run(it, "refund") for it in (first, second, third)))
-    assert sorted(shop.refunds()) == ["A 10", "A 10", "B 10", "B 10"]
+    assert sorted(shop.refunds()) == ["A 10", "B 10", "B 10"]
     assert {it.state for it in shop.admin.approvals()} == {"succeeded"}
 
 

@@ -101,10 +101,11 @@ impl Handle {
         Arc::as_ptr(&self.share).addr()
     }
 
-    /// Counts one of this caller's requests as open, for as long as the result is kept.
-    pub fn open_request(&self, is_write: bool) -> Result<OwnedSemaphorePermit> {
+    /// Counts that many of this caller's requests as open, for as long as the result is kept.
+    pub fn open_requests(&self, is_write: bool, count: u64) -> Result<OwnedSemaphorePermit> {
         let open = Arc::clone(if is_write { &self.share.writes } else { &self.share.reads });
-        open.try_acquire_owned().map_err(|_| limits::OPEN_REQUESTS.reached("this caller"))
+        open.try_acquire_many_owned(count.try_into().unwrap_or(u32::MAX))
+            .map_err(|_| limits::OPEN_REQUESTS.reached("this caller"))
     }
 
     /// Refuses a caller before it costs any more. What it then asks for is authorized again.

@@ -94,8 +94,10 @@ impl Policy {
         // In the file's order, so that the first mistake is the one reported.
         let mut tools = Vec::from_iter(tools);
         tools.sort_by_key(|(name, _)| name.span().start);
-        let tools = tools.into_iter().map(&mut compile).collect::<Result<_>>()?;
-        wildcards.sort_by_cached_key(|(_, name)| Reverse(name.replace(WILDCARDS, "").len()));
+        let tools: BTreeMap<_, _> = tools.into_iter().map(&mut compile).collect::<Result<_>>()?;
+        wildcards.sort_by_cached_key(|(_, name)| {
+            (tools[name].tier != Tier::Deny, Reverse(name.replace(WILDCARDS, "").len()))
+        });
         Ok(Self { defaults, tools, wildcards, patterns: patterns.into(), people })
     }
 }

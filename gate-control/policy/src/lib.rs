@@ -39,7 +39,7 @@ pub struct Policy {
     /// For tools that it does not name.
     defaults: Tool,
     tools: BTreeMap<String, Tool>,
-    /// The names in `tools` that are patterns, the most specific first.
+    /// The names in `tools` that are patterns, those that deny first, and then the most specific.
     wildcards: Vec<(WildMatch, String)>,
     patterns: Arc<Patterns>,
     /// The tokens that it names, with the line of each.
@@ -131,8 +131,8 @@ impl Policy {
     pub fn rules_like(&self, other: &Self, stored: &Facts) -> bool {
         let [one, another] = [self, other].map(|it| it.section_for(&stored.action.tool).1);
         let is_conditional = |it: &Tool| matches!(it.tier, Tier::Conditional(_));
-        // A condition saw what has been redacted since.
-        let can_be_replayed = one.tier == another.tier
+        // A condition saw what has been redacted since, so its replay says nothing of who is asked.
+        let can_be_replayed = (one.tier == another.tier && one.terms.ask == another.terms.ask)
             || !(is_conditional(one) || is_conditional(another))
             || !is_partly_hidden(stored);
         let outcome = |it: &Self| {

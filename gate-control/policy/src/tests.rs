@@ -72,9 +72,9 @@ fn each_tier_rules_as_it_says_and_an_unknown_tool_asks() {
 }
 
 #[test]
-fn a_name_outranks_a_pattern_and_the_most_specific_pattern_outranks_the_default() {
+fn a_pattern_that_denies_comes_first_and_then_the_most_specific_and_then_the_default() {
     let text = "[defaults]\ntier = 'deny'\n[tools.'mcp__*']\ntier = 'ask'\n\
-                [tools.'mcp__docs__*']\ntier = 'automatic'\n[tools.mcp__docs__drop]\ntier = 'deny'";
+                [tools.'mcp__docs__*']\ntier = 'automatic'\n[tools.'*drop']\ntier = 'deny'";
     let policy = Policy::parse(text).unwrap();
     let tools = ["mcp__docs__read", "mcp__mail__send", "mcp__docs__drop", "xmcp__docs__read"];
     let rulings = tools.map(|it| Expectation::from(&policy.decide(&facts(it, json!({}))).handling));
@@ -86,6 +86,15 @@ fn a_name_outranks_a_pattern_and_the_most_specific_pattern_outranks_the_default(
 fn a_pattern_that_the_first_release_stored_allows_nothing() {
     let stored = Policy::parse_stored("[tools.'docs_*']\ntier = 'automatic'", Language::FIRST);
     assert!(stored.unwrap().decide(&facts("docs_read", json!({}))).ask().is_some());
+}
+
+#[test]
+fn a_new_approver_spares_no_request_whose_condition_saw_a_redacted_field() {
+    let old = with_condition("action.arguments.token != 'prod'") + "redact = 'token'\n";
+    let [old, same, new] = [&old, &format!("#\n{old}"), &format!("{old}approver = 'sec'")]
+        .map(|text| Policy::parse(text).unwrap());
+    let stored = facts("t", json!({ "token": REDACTED }));
+    assert!(old.rules_like(&same, &stored) && !old.rules_like(&new, &stored));
 }
 
 #[test]

@@ -92,7 +92,7 @@ impl Examination<'_> {
 }
 
 fn installed_hook(host: Host) -> Result<String, Problem> {
-    let file = host.settings_file()?;
+    let file = host.file_with_hook()?;
     hook::check(host, &file)?;
     Ok(format!("{} makes {host} ask before every tool", file.display()))
 }

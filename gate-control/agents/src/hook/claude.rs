@@ -13,7 +13,7 @@ use super::Host;
 use super::settings::{HookCommand, position_of_ours, read_with};
 
 const SWITCH: &str = "disableAllHooks";
-const MANAGED: &str = "/etc/claude-code/managed-settings.json";
+pub(super) const MANAGED: &str = "/etc/claude-code/managed-settings.json";
 
 /// Claude Code skips a whole file that is not plain JSON, and so would skip the hook.
 pub(super) fn parse(text: &str) -> Result<Value> {
@@ -34,7 +34,7 @@ pub(super) fn merge(text: &str, command: &HookCommand) -> Result<String> {
         let groups = hooks.array_value_or_create(event);
         let groups = groups.ok_or_else(|| invalid(format!("`hooks.{event}` is not a list")))?;
         let group = to_input(&command.group(Host::Claude, event));
-        let earlier = position_of_ours(Host::Claude, &settings["hooks"][event]);
+        let earlier = position_of_ours(Host::Claude, &settings["hooks"][event])?;
         match earlier.and_then(|place| groups.elements().get(place)?.as_object()) {
             Some(earlier) => _ = earlier.replace_with(group),
             None => _ = groups.append(group),

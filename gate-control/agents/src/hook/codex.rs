@@ -41,7 +41,7 @@ pub(super) fn merge(text: &str, command: &HookCommand) -> Result<String> {
         let group = toml_edit::ser::to_document(&command.group(Host::Codex, event));
         let group = group.map_err(invalid)?.into_table();
         // Trust goes by position, so the user's own hooks must keep theirs.
-        let earlier = position_of_ours(Host::Codex, &settings["hooks"][event]);
+        let earlier = position_of_ours(Host::Codex, &settings["hooks"][event])?;
         match earlier.and_then(|place| groups.get_mut(place)) {
             Some(earlier) => earlier.extend(group),
             None => groups.push(group),

@@ -117,7 +117,7 @@ fn read(input: impl Read) -> Result<Event, Refusal> {
 fn call_id(host: Host, event: &Event, config: &Config) -> String {
     let mut input = event.tool_input.clone();
     if let ("Bash", Value::Object(fields)) = (&*event.tool_name, &mut input) {
-        fields.remove("description");
+        fields.retain(|name, _| !matches!(name.as_str(), "description" | "timeout"));
     }
     let call = json!([config.token, event.session_id, event.tool_name, input]);
     format!("{host}-{}", hex::encode(&Digest::of(call.to_string()).0[..12]))

@@ -1,6 +1,7 @@
 //! Puts the hook into a host's settings, and checks it there. Both hosts describe a hook alike.
 
 use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, io};
@@ -77,6 +78,16 @@ impl Host {
         }
     }
 
+    /// An administrator's, if the hook is there, and otherwise the user's own.
+    pub fn file_with_hook(self) -> Result<PathBuf> {
+        let managed = Path::new(claude::MANAGED);
+        let has_it = |it: Value| position_of_ours(self, &it["hooks"]["PreToolUse"]) != Ok(None);
+        match read_with(managed, claude::parse).is_ok_and(has_it) {
+            true => Ok(managed.to_owned()),
+            false => self.settings_file(),
+        }
+    }
+
     /// Whether this user has ever run it.
     pub fn is_present(self) -> bool {
         self.settings_file().is_ok_and(|file| file.parent().is_some_and(Path::is_dir))
@@ -150,9 +161,29 @@ fn check_event(host: Host, event: &str, groups: &Value) -> Result<(), &'static s
     faults.into_iter().find(|(is_found, _)| *is_found).map_or(Ok(()), |(_, fault)| Err(fault))
 }
 
-/// Where the entry of an earlier installation stands, among an event's.
-pub(super) fn position_of_ours(host: Host, groups: &Value) -> Option<usize> {
-    items(groups).iter().position(|it| matches!(items(&it["hooks"]), [only] if is_ours(host, only)))
+/// Where the entry of an earlier installation stands, among an event's. It refuses to replace one
+/// that the user has written or added to.
+pub(super) fn position_of_ours(host: Host, groups: &Value) -> Result<Option<usize>> {
+    let has_ours = |group: &Value| items(&group["hooks"]).iter().any(|it| is_ours(host, it));
+    let places = Vec::from_iter((0..items(groups).len()).filter(|at| has_ours(&groups[at])));
+    match places[..] {
+        [] => Ok(None),
+        [at] if matches!(items(&groups[at]["hooks"]), [only] if is_as_installed(only)) => {
+            Ok(Some(at))
+        }
+        _ => refuse!(
+            Conflict,
+            "a hook of your own runs `haltgate hook {host}`, or shares its entry; take that command \
+             out, and install again"
+        ),
+    }
+}
+
+fn is_as_installed(handler: &Value) -> bool {
+    let command = handler["command"].as_str().unwrap_or_default();
+    let words = shlex::split(command.trim_end_matches(" || exit 2")).unwrap_or_default();
+    let rest = Vec::from_iter(words.iter().skip_while(|word| word.starts_with("HALTGATE_")));
+    matches!(rest[..], [_, hook, _, wait, _] if hook == "hook" && wait == "--wait")
 }
 
 pub(super) fn is_ours(host: Host, handler: &Value) -> bool {
@@ -179,11 +210,14 @@ fn edit(file: &Path, change: impl FnOnce(&str) -> Result<String>) -> Result<()> 
         let file = fs::canonicalize(file).or_else(|_| path::absolute(file))?;
         let folder = file.parent().unwrap_or(&file);
         fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(text.as_bytes())?;
+        // Less the umask, as any new file: an administrator's must be readable by every user.
+        let usual = fs::Permissions::from_mode(0o644);
+        let mut draft = tempfile::Builder::new().permissions(usual).tempfile_in(folder)?;
         if let Ok(old) = fs::metadata(&file) {
             draft.as_file().set_permissions(old.permissions())?;
+            fchown(draft.as_file(), Some(old.uid()), Some(old.gid()))?;
         }
+        draft.write_all(text.as_bytes())?;
         draft.as_file().sync_all()?;
         Ok(draft.persist(&file).map(drop)?)
     };

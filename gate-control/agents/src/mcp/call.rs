@@ -10,7 +10,7 @@ use model::limits::MCP_CALLS;
 use serde_json::{Value, json};
 
 use super::relay::Relay;
-use super::version_of;
+use super::{Message, version_of};
 use crate::claim::{Asker, claim, is_transient};
 use crate::{Refusal, workspace};
 
@@ -23,7 +23,8 @@ const MOST_PAGES: usize = 1000;
 const CONTINUATION_TIME: Duration = Duration::from_secs(15 * 60);
 
 pub(super) enum Signal {
-    Answer(Value),
+    /// With the id of its request.
+    Answer(String, Message),
     /// By the client.
     Cancelled,
     /// The control plane said so just now.
@@ -121,7 +122,7 @@ impl<'a> Call<'a> {
 
     fn forward(&mut self, claim: Approval) {
         self.watch_for_a_stop(claim.grant.clone());
-        let mut answer = match self.exchange("tools/call", &self.params.clone()) {
+        let answer = match self.exchange("tools/call", &self.params.clone()) {
             Ok(answer) => answer,
             // The server may have done the work, so its outcome stays unknown.
             Err(Cut(cause)) => {
@@ -131,18 +132,16 @@ impl<'a> Call<'a> {
                 ));
             }
         };
-        answer["id"] = self.id.clone();
-        let result = answer["result"].clone();
-        if result["resultType"] == "input_required" {
-            self.await_retry(claim, &result["requestState"]);
-            return (self.relay.to_client)(answer);
+        let result = |path: &[&str]| answer.at(&[&["result"], path].concat());
+        if result(&["resultType"]) == "input_required" {
+            self.await_retry(claim, &result(&["requestState"]));
+            return self.relay.send_to_client(answer.with_id(&self.id));
         }
-        (self.relay.to_client)(answer);
-        let task = [&result["task"], &result].into_iter().find(|it| it["taskId"].is_string());
-        let succeeded = match task {
-            Some(task) => self.follow_task(&task["taskId"]),
-            None => Some(result.is_object() && result["isError"] != true),
-        };
+        let task =
+            [result(&["task", "taskId"]), result(&["taskId"])].into_iter().find(Value::is_string);
+        let is_success = answer.has(&["result"]) && result(&["isError"]) != true;
+        self.relay.send_to_client(answer.with_id(&self.id));
+        let succeeded = task.map_or(Some(is_success), |task| self.follow_task(&task));
         succeeded.into_iter().for_each(|succeeded| self.record(&claim, succeeded, None));
     }
 
@@ -157,8 +156,8 @@ impl<'a> Call<'a> {
     fn follow_task(&mut self, task: &Value) -> Option<bool> {
         let params = json!({ "taskId": task, "_meta": self.meta() });
         while let Ok(answer) = self.exchange("tasks/get", &params) {
-            match answer["result"]["status"].as_str()? {
-                "completed" => return Some(answer["result"]["result"]["isError"] != true),
+            match answer.at(&["result", "status"]).as_str()? {
+                "completed" => return Some(answer.at(&["result", "result", "isError"]) != true),
                 "failed" | "cancelled" => return Some(false),
                 _ => thread::sleep(STOP_POLL),
             }
@@ -189,13 +188,13 @@ impl<'a> Call<'a> {
     }
 
     /// Makes one request of the server, and cancels it if it is cut short.
-    fn exchange(&mut self, method: &str, params: &Value) -> Result<Value, Cut> {
+    fn exchange(&mut self, method: &str, params: &Value) -> Result<Message, Cut> {
         let id = self.relay.request(method, params, &self.sender);
         let cause = loop {
             let time = self.trusted_until.saturating_duration_since(Instant::now());
             match self.signals.recv_timeout(time) {
-                Ok(Signal::Answer(answer)) if answer["id"] == id => return Ok(answer),
-                Ok(Signal::Answer(_)) => {}
+                Ok(Signal::Answer(to, answer)) if to == id => return Ok(answer),
+                Ok(Signal::Answer(..)) => {}
                 Ok(Signal::MayGoOn) => self.trusted_until = Instant::now() + self.trust(),
                 Ok(Signal::Stopped(cause)) => break cause,
                 Ok(Signal::Cancelled) | Err(RecvTimeoutError::Disconnected) => {
@@ -224,7 +223,7 @@ impl<'a> Call<'a> {
         let mut params = json!({ "_meta": self.meta() });
         for _ in 0..MOST_PAGES {
             let answer =
-                self.exchange("tools/list", &params).map_err(|it| Refusal::Failed(it.0))?;
+                self.exchange("tools/list", &params).map_err(|it| Refusal::Failed(it.0))?.at(&[]);
             let mut tools = answer["result"]["tools"].as_array().into_iter().flatten();
             if let Some(tool) = tools.find(|tool| tool["name"] == self.params["name"]) {
                 return Ok(tool.clone());
@@ -258,7 +257,7 @@ impl<'a> Call<'a> {
         let content = json!([{ "type": "text", "text": text }]);
         let result = json!({ "resultType": "complete", "content": content, "isError": true });
         if !self.is_cancelled {
-            (self.relay.to_client)(json!({ "jsonrpc": "2.0", "id": self.id, "result": result }));
+            self.relay.send_to_client(json!({ "jsonrpc": "2.0", "id": self.id, "result": result }));
         }
     }
 

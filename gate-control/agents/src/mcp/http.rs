@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use super::relay::failure;
-use super::{Inlet, Outlet};
+use super::{Inlet, Message, Outlet};
 
 /// In each direction, and again on their way. Past it, the sender waits.
 const QUEUED_MESSAGES: usize = 256;
@@ -36,8 +36,8 @@ pub(super) fn connect(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     thread::Builder::new().spawn(move || runtime.block_on(exchange(config, outgoing, incoming)))?;
     Ok((
-        Box::new(move |message| _ = to_server.blocking_send(message)),
-        Box::new(iter::from_fn(move || from_server.blocking_recv().map(Ok))),
+        Box::new(move |message: Message| _ = to_server.blocking_send(message.at(&[]))),
+        Box::new(iter::from_fn(move || from_server.blocking_recv().map(|it| Ok(it.into())))),
     ))
 }
 

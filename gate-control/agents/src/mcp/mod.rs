@@ -5,6 +5,7 @@
 
 mod call;
 mod http;
+mod message;
 mod relay;
 mod stdio;
 
@@ -19,6 +20,7 @@ use client::Client;
 use model::ids::Digest;
 use serde_json::Value;
 
+use self::message::Message;
 use self::relay::Relay;
 
 /// For calls to withdraw their requests, and again for the server to exit.
@@ -41,8 +43,8 @@ pub enum Server {
 }
 
 /// Takes messages for one side. If that side has gone, its `Inlet` ends.
-type Outlet = Box<dyn Fn(Value) + Send + Sync>;
-type Inlet = Box<dyn Iterator<Item = io::Result<Value>> + Send>;
+type Outlet = Box<dyn Fn(Message) + Send + Sync>;
+type Inlet = Box<dyn Iterator<Item = io::Result<Message>> + Send>;
 
 /// Serves on standard input and output, until the client leaves. It fails if the server does.
 pub fn serve(client: Client, options: Options) -> io::Result<()> {
@@ -55,7 +57,7 @@ pub fn serve(client: Client, options: Options) -> io::Result<()> {
     };
     let relay = Arc::new(Relay::new(client, options, stdio::outlet(io::stdout()), to_server)?);
     let (ended, end) = mpsc::channel();
-    let pump = |mut inlet: Inlet, take: fn(&Arc<Relay>, Value), at_its_end| {
+    let pump = |mut inlet: Inlet, take: fn(&Arc<Relay>, Message), at_its_end| {
         let (relay, ended) = (Arc::clone(&relay), ended.clone());
         let pump = move || inlet.try_for_each(|it| it.map(|message| take(&relay, message)));
         thread::Builder::new().spawn(move || ended.send({ pump }().and(at_its_end)))

@@ -14,13 +14,13 @@ use rmcp::model::ErrorCode;
 use serde_json::{Value, json};
 
 use super::call::{Call, Continuation, Signal};
-use super::{Options, Outlet};
+use super::{Message, Options, Outlet};
 
 pub(super) struct Relay {
     pub(super) client: Client,
     pub(super) options: Options,
     pub(super) directory: PathBuf,
-    pub(super) to_client: Outlet,
+    to_client: Outlet,
     to_server: RwLock<Option<Outlet>>,
     /// Starts the id of each request that the relay makes itself.
     id_prefix: String,
@@ -59,11 +59,15 @@ impl Relay {
         })
     }
 
-    pub(super) fn take_from_client(self: &Arc<Self>, message: Value) {
+    pub(super) fn take_from_client(self: &Arc<Self>, written: Message) {
         const FIELDS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
         // A batch could hide a call, and so could `Method`, from a server that ignores letter case.
+        let message = written.at(&[]);
         if !has_only(&message, &FIELDS) {
-            return self.refuse(&message, "the relay takes one plain JSON-RPC message at a time");
+            return self.refuse(
+                &json!({ "id": written.at(&["id"]) }),
+                "the relay takes one plain JSON-RPC message at a time",
+            );
         }
         match message["method"].as_str() {
             Some("tools/call") => self.start_call(message),
@@ -76,28 +80,28 @@ impl Relay {
         }
     }
 
-    pub(super) fn take_from_server(self: &Arc<Self>, mut message: Value) {
-        let id = message["id"].as_str().filter(|_| message.get("method").is_none());
-        if let Some(id) = id.filter(|id| id.starts_with(&self.id_prefix)) {
-            // If its call has ended, the client has had its answer.
-            let call = self.tables.lock().awaited.remove(id);
-            return drop(call.map(|call| call.send(Signal::Answer(message))));
-        }
-        if message["method"] == "notifications/progress" {
-            // Progress must only grow, so the server's counts on from the relay's.
-            let token = message["params"]["progressToken"].to_string();
-            let reported = self.tables.lock().progress.get(&token).copied();
-            for field in ["progress", "total"] {
-                if let Some((own, reported)) = message["params"][field].as_f64().zip(reported) {
-                    message["params"][field] = (own + f64::from(reported)).into();
-                }
+    pub(super) fn take_from_server(self: &Arc<Self>, message: Message) {
+        match (message.at(&["method"]), message.at(&["id"])) {
+            (Value::Null, Value::String(id)) if id.starts_with(&self.id_prefix) => {
+                // If its call has ended, the client has had its answer.
+                let call = self.tables.lock().awaited.remove(&id);
+                call.map(|call| call.send(Signal::Answer(id, message)));
             }
+            (method, _) if method == "notifications/progress" => self.pass_progress(message),
+            _ => self.send_to_client(message),
         }
-        (self.to_client)(message);
+    }
+
+    pub(super) fn send_to_client(&self, message: impl Into<Message>) {
+        (self.to_client)(message.into());
     }
 
     pub(super) fn send_to_server(&self, message: Value) {
-        self.to_server.read().iter().zip([message]).for_each(|(send, message)| send(message));
+        self.to_server
+            .read()
+            .iter()
+            .zip([message])
+            .for_each(|(send, message)| send(message.into()));
     }
 
     /// Returns its id. The answer goes to `call`, until [`Self::forget`].
@@ -126,7 +130,7 @@ impl Relay {
         let params = json!({ "progressToken": token, "progress": *reported, "message": message });
         *reported += 1;
         drop(tables);
-        (self.to_client)(
+        self.send_to_client(
             json!({ "jsonrpc": "2.0", "method": "notifications/progress", "params": params }),
         );
     }
@@ -142,6 +146,21 @@ impl Relay {
     /// Ends the server's input, unless a write to it is stuck.
     pub(super) fn hang_up(&self) {
         self.to_server.try_write().map(|mut outlet| outlet.take());
+    }
+
+    /// Progress must only grow, so the server's counts on from the relay's.
+    fn pass_progress(&self, written: Message) {
+        let mut message = written.at(&[]);
+        let token = message["params"]["progressToken"].to_string();
+        let Some(reported) = self.tables.lock().progress.get(&token).copied() else {
+            return self.send_to_client(written);
+        };
+        for field in ["progress", "total"] {
+            if let Some(own) = message["params"][field].as_f64() {
+                message["params"][field] = (own + f64::from(reported)).into();
+            }
+        }
+        self.send_to_client(message);
     }
 
     fn call(&self, id: &Value) -> Option<Sender<Signal>> {
@@ -179,7 +198,7 @@ impl Relay {
     }
 
     fn refuse(&self, request: &Value, cause: &str) {
-        (self.to_client)(failure(&request["id"], ErrorCode::INVALID_REQUEST, cause));
+        self.send_to_client(failure(&request["id"], ErrorCode::INVALID_REQUEST, cause));
     }
 }
 

@@ -7,26 +7,25 @@ use bytes::BytesMut;
 use model::limits::AGENT_MESSAGE_BYTES;
 use parking_lot::Mutex;
 use rmcp::transport::async_rw::{JsonRpcMessageCodec, JsonRpcMessageCodecError};
-use serde_json::Value;
 use tokio_util::codec::Decoder;
 
-use super::{Inlet, Outlet};
+use super::{Inlet, Message, Outlet};
 
 pub(super) fn outlet(pipe: impl Write + Send + 'static) -> Outlet {
     let pipe = Mutex::new(pipe);
-    Box::new(move |message| {
+    Box::new(move |Message(message)| {
         let (line, mut pipe) = (format!("{message}\n"), pipe.lock());
         let _ = pipe.write_all(line.as_bytes()).and_then(|()| pipe.flush());
     })
 }
 
 pub(super) fn inlet(mut pipe: impl Read + Send + 'static) -> Inlet {
-    let mut codec = JsonRpcMessageCodec::<Value>::new_with_max_length(AGENT_MESSAGE_BYTES.count());
+    let mut codec = JsonRpcMessageCodec::new_with_max_length(AGENT_MESSAGE_BYTES.count());
     let (mut unread, mut block) = (BytesMut::new(), vec![0; 64 << 10]);
     Box::new(iter::from_fn(move || {
         loop {
             match codec.decode(&mut unread) {
-                Ok(Some(message)) => return Some(Ok(message)),
+                Ok(Some(message)) => return Some(Ok(Message(message))),
                 // Servers print their logs here by mistake, and clients pass over them.
                 Err(JsonRpcMessageCodecError::Serde(_)) => {}
                 Err(_) => {

@@ -90,8 +90,9 @@ pub struct Reassignment {
 /// `GET` and `POST /v1/approvals/{id}/run`: a paused run, for another process to resume.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct RunState {
-    pub state: Value,
+#[schemars(rename = "RunState")]
+pub struct RunState<S = Value> {
+    pub state: S,
 }
 
 /// The query of `GET /v1/approvals/{id}`.

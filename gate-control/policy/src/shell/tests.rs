@@ -14,7 +14,7 @@ const STARTER: &str = include_str!("../../../../examples/coding-agent/policy.tom
 const STARTER_CASES: &str = include_str!("../../../../examples/coding-agent/cases.json");
 
 const ALLOWED: &[&str] =
-    &["git status", "ls -la src", "git log -n 3", "grep -rn 'a b' src", "pwd", "cat \"a.txt\""];
+    &["git status", "ls -la src", "git log -n 3", "grep -in 'a b' src", "pwd", "cat \"a.txt\""];
 /// No such program exists where they are run.
 const ASKED: &[&str] = &["danger now", "git push", "git diff --output=x", "cat ../up", "ls /"];
 #[rustfmt::skip]
@@ -85,8 +85,14 @@ fn run_by_bash(script: &str) -> BTreeSet<Vec<String>> {
 #[test]
 fn a_script_is_automatic_only_if_all_that_bash_would_run_of_it_is() {
     let policy = Policy::parse(STARTER).unwrap();
-    let is_automatic =
-        |script: &str| policy.decide(&facts("Bash", json!({ "command": script }))).is_automatic();
+    let is_automatic = |script: &str| {
+        let mut facts = facts("Bash", json!({ "command": script }));
+        facts
+            .action
+            .environment
+            .extend(["directory", "revision"].map(|it| (it.into(), json!("a"))));
+        policy.decide(&facts).is_automatic()
+    };
     assert!(ALLOWED.iter().all(|it| is_automatic(it)) && !ASKED.iter().any(|it| is_automatic(it)));
 
     let mut rng = Rng::with_seed(21);

@@ -81,7 +81,7 @@ impl FromRequestParts<Api> for Caller {
         let action = parts.uri.path().rsplit('/').next();
         let is_stop = is_write && action.is_some_and(Command::is_stop_named);
         Ok(Self {
-            _open: Arc::new((!is_stop).then(|| driver.open_request(is_write)).transpose()?),
+            _open: Arc::new((!is_stop).then(|| driver.open_requests(is_write, 1)).transpose()?),
             driver,
             trail: api.trail.clone(),
             credential,

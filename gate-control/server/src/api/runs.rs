@@ -5,7 +5,7 @@
 //! tools of a resumed run need its real values.
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::IntoResponse;
@@ -17,12 +17,17 @@ use model::problem::Result;
 use model::{limits, secret};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 
+use serde_json::value::RawValue;
+
 use super::approvals::advance;
 use super::caller::Caller;
+use super::http;
 use super::http::{Answer, Path, Query};
-use super::{binding, http};
 use crate::present::ShownApproval;
 use crate::workers::Workers;
+
+/// A large run takes several of its caller's open requests, which bounds the memory of them all.
+const BYTES_PER_PLACE: u64 = 256 << 10;
 
 pub(super) async fn save(
     State(workers): State<Workers>,
@@ -31,14 +36,16 @@ pub(super) async fn save(
     Query(wait): Query<Wait>,
     body: Body,
 ) -> Answer<Json<ShownApproval>> {
+    let declared = body.size_hint().exact().unwrap_or(u64::MAX).min(limits::RUN_BYTES.max);
+    let _room = caller.driver.open_requests(true, declared / BYTES_PER_PLACE)?;
     let (attempt, body) = caller.attempt_unparsed(limits::RUN_BYTES, Permission::Act, body).await?;
     let caller = attempt.caller.clone();
     let approval = own(&caller, &id).await?;
     let sealed = workers.run(move || {
-        let RunState { state } = http::parse(&body)?;
-        binding::check_depth(&state)?;
-        caller.check_for_keys("the run's state", &state.to_string())?;
-        let json = serde_json::to_vec(&RunState { state }).ok();
+        // Parsed, it could take a hundred times the memory.
+        let run: RunState<Box<RawValue>> = http::parse(&body)?;
+        caller.check_for_keys("the run's state", run.state.get())?;
+        let json = serde_json::to_vec(&run).ok();
         json.and_then(|json| seal(&caller, approval.id, json))
             .ok_or_else(|| Code::Unavailable.because("the run cannot be encrypted"))
     });
