@@ -28,13 +28,13 @@ LITELLM := $(CACHE)/litellm/bin/litellm
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: test test-agents test-bindings test-console test-engines test-vllm test-sglang test-quickstart test-contracts test-packages
-.PHONY: lint lint-rust lint-python baselines bench install
+.PHONY: lint lint-rust lint-python baselines bench install dist
 .PHONY: fetch build control-plane python-package vllm sglang sglang-environment engines quickstart
 
 test:
 	cargo test --locked $(FEATURES)
 
-# Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind, openssl and promtool.
+# Python and C. Needs Python 3.11, a C++ compiler, CMake, pkg-config, Valgrind, openssl and Prometheus.
 test-bindings: control-plane python-package
 	$(PYTEST_IN_PAIRS) tests/python tests/c
 
@@ -117,6 +117,15 @@ bench: control-plane engines sglang $(LITELLM)
 	$(BIN)/python gate-python/benches/availability.py
 	$(MAKE) -C gate-ffi bench
 	$(MAKE) -C examples/llama-cpp bench PYTHON=$(BIN)/python
+
+# Wheels of the library and of the command, in DIST. Needs protoc. Zig links them against an old glibc.
+DIST ?= dist
+DIST_OPTIONS ?= --release --strip --zig --compatibility manylinux_2_28
+dist: export PATH := $(BIN):$(PATH)
+dist: $(VENV)/tools
+	$(if $(findstring --zig,$(DIST_OPTIONS)),$(UV_INSTALL) ziglang==0.14.1)
+	maturin build $(DIST_OPTIONS) --out $(DIST) --manifest-path gate-python/Cargo.toml
+	maturin build $(DIST_OPTIONS) --out $(DIST) --manifest-path gate-control/Cargo.toml
 
 # libhaltgate, its headers, and its pkg-config and CMake files: make install PREFIX=/opt/haltgate
 install:

@@ -18,6 +18,14 @@ groups:
           summary: "{{ $labels.instance }} cannot reach its store."
           description: It grants no leases and takes no writes. Its log says why.
 
+      # From etcd's own metrics, since from 3.5.28 only its root may ask it.
+      - alert: HaltgateEtcdFilling
+        expr: etcd_mvcc_db_total_size_in_bytes / etcd_server_quota_backend_bytes > 0.75
+        labels: { severity: warning }
+        annotations:
+          summary: "etcd at {{ $labels.instance }} has used three quarters of its quota."
+          description: A full etcd refuses writes, and gates then deny. Defragment it, or raise its quota.
+
       - alert: HaltgateFleetPaused
         expr: max(haltgate_fleet_paused) == 1
         for: 15m

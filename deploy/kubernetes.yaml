@@ -1,9 +1,9 @@
-# Two replicas on an etcd cluster that you run. docs/deployment.md says how far this was tested.
+# Two replicas on an etcd cluster that you run, and a gated vLLM. docs/deployment.md says how far this
+# was tested.
 #
-# It needs an image with `haltgate` built with `--features etcd`, and a secret `haltgate-tls` with
-# tls.crt, tls.key and ca.crt. The certificate must name both pods. Give gates
-#   HALTGATE_URL=https://haltgate-0.haltgate:7411,https://haltgate-1.haltgate:7411
-# The first tokens are in /data on haltgate-0.
+# Its two images need the wheels of `make dist`: one on Python, and one on vLLM's own image. The secret
+# `haltgate-tls` has tls.crt, tls.key and ca.crt, and the certificate must name both pods. The secret
+# `haltgate-gate` has `token`, a gate's or an observer's. The first tokens are in /data on haltgate-0.
 apiVersion: v1
 kind: Service
 metadata:
@@ -92,3 +92,64 @@ spec:
         # A backup is built here before it is sent.
         resources:
           requests: { storage: 4Gi }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: engine
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app: engine }
+  template:
+    metadata:
+      labels: { app: engine }
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # Time to finish requests, and to hand back the tokens that its gates have borrowed.
+      terminationGracePeriodSeconds: 120
+      containers:
+        - name: vllm
+          image: registry.example/vllm-with-haltgate
+          command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct]
+          args:
+            - --middleware=haltgate.vllm.Middleware
+            - --scheduler-cls=haltgate.vllm.Scheduler
+          env:
+            - name: HALTGATE_URL
+              value: https://haltgate-0.haltgate:7411,https://haltgate-1.haltgate:7411
+            - { name: HALTGATE_TOKEN_FILE, value: /haltgate/token }
+            - { name: HALTGATE_CA_FILE, value: /haltgate/ca.crt }
+          ports:
+            - { name: http, containerPort: 8000 }
+          startupProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 5
+            failureThreshold: 240
+          # An outage of the control plane must not restart the engine, which would reload its model.
+          livenessProbe:
+            httpGet: { path: /health, port: http }
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 2
+          resources:
+            limits: { nvidia.com/gpu: 1 }
+          volumeMounts:
+            # With no subPath, so that a changed secret reaches the running gates.
+            - { name: haltgate, mountPath: /haltgate, readOnly: true }
+      volumes:
+        - name: haltgate
+          projected:
+            sources:
+              - secret: { name: haltgate-gate }
+              - secret: { name: haltgate-tls, items: [{ key: ca.crt, path: ca.crt }] }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: engine
+spec:
+  selector: { app: engine }
+  ports:
+    - { name: http, port: 8000 }

@@ -42,6 +42,7 @@ void serve(const ModelOptions &options) {
     Model model(options);
     const auto gate = haltgate::Gate::connect();
     if (!gate) throw std::runtime_error(gate.error().message);
+    if (gate.is_observing()) std::cerr << "this gate only observes, and enforces nothing\n";
     const haltgate::Wakeups wakeups(gate);
     if (!wakeups) throw std::runtime_error(wakeups.error().message);
 

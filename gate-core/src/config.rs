@@ -1,6 +1,6 @@
 //! Where a gate connects, and as whom.
 
-use std::path::PathBuf;
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt, fs};
 
@@ -14,7 +14,7 @@ use crate::error::ConnectError;
 pub struct Config {
     /// The control plane, such as `http://127.0.0.1:7411`, or its replicas, separated by commas.
     pub url: String,
-    /// A token with the role `gate`.
+    /// A token with the role `gate`, or `observer` for a gate that refuses nothing.
     pub token: String,
     /// How receipts name this gate: `host:pid` by default.
     pub name: String,
@@ -24,6 +24,8 @@ pub struct Config {
     pub outage_grace: Duration,
     /// Used when the URL is `https`.
     pub tls: Tls,
+    /// With the token that was read from it.
+    token_file: Option<(PathBuf, String)>,
 }
 
 impl Config {
@@ -43,7 +45,20 @@ impl Config {
             timeout: Duration::from_secs(5),
             outage_grace: Self::DEFAULT_OUTAGE_GRACE,
             tls: Tls::default(),
+            token_file: None,
         }
+    }
+
+    /// The same, for a token in a file. The gate reads it again each second, so it can be rotated.
+    pub fn with_token_file(
+        url: impl Into<String>,
+        path: impl Into<PathBuf>,
+    ) -> Result<Self, ConnectError> {
+        let path = path.into();
+        let token = read_token(&path)?;
+        // The host may change its directory later.
+        let path = path::absolute(&path).unwrap_or(path);
+        Ok(Self { token_file: Some((path, token.clone())), ..Self::new(url, token) })
     }
 
     /// Reads `HALTGATE_URL`, `HALTGATE_TOKEN` or else `HALTGATE_TOKEN_FILE`, `HALTGATE_GATE_NAME`,
@@ -54,19 +69,18 @@ impl Config {
 
     /// [`from_env`](Self::from_env), where a URL or a token that is given takes precedence.
     pub fn from_env_with(url: Option<String>, token: Option<String>) -> Result<Self, ConnectError> {
-        let token = token.or_else(|| variable("HALTGATE_TOKEN"));
-        let token = match (token, variable("HALTGATE_TOKEN_FILE")) {
-            (Some(token), _) => Ok(token),
-            (None, Some(path)) => fs::read_to_string(path).map_err(|error| {
-                format!("cannot read the file that HALTGATE_TOKEN_FILE names: {error}")
-            }),
-            (None, None) => Err("no token: set HALTGATE_TOKEN or HALTGATE_TOKEN_FILE; \
-                `haltgate serve` writes admin.token and gate.token to its data folder"
-                .to_owned()),
-        };
         let url = url.or_else(|| variable("HALTGATE_URL"));
         let url = url.unwrap_or_else(|| Self::DEFAULT_URL.to_owned());
-        let mut config = Self::new(url, token.map_err(ConnectError::Config)?);
+        let token = token.or_else(|| variable("HALTGATE_TOKEN"));
+        let mut config = match (token, variable("HALTGATE_TOKEN_FILE")) {
+            (Some(token), _) => Self::new(url, token),
+            (None, Some(path)) => Self::with_token_file(url, path)?,
+            (None, None) => {
+                let message = "no token: set HALTGATE_TOKEN or HALTGATE_TOKEN_FILE; \
+                               `haltgate serve` writes admin.token and gate.token to its data folder";
+                return Err(ConnectError::Config(message.to_owned()));
+            }
+        };
         config.name = variable("HALTGATE_GATE_NAME").unwrap_or(config.name);
         if let Some(grace) = variable("HALTGATE_OUTAGE_GRACE") {
             config.outage_grace = humantime::parse_duration(&grace).map_err(|error| {
@@ -85,11 +99,27 @@ impl Config {
         let are_plain = !urls.is_empty() && urls.iter().copied().all(is_plain_url);
         are_plain.then_some(urls).ok_or_else(bad_url)
     }
+
+    pub(crate) fn has_files(&self) -> bool {
+        self.followed_token_file()
+            .or(self.tls.ca_file.as_ref())
+            .or(self.tls.cert_file.as_ref())
+            .is_some()
+    }
+
+    pub(crate) fn latest_token(&self) -> Result<String, ConnectError> {
+        self.followed_token_file().map_or_else(|| Ok(self.token.clone()), |path| read_token(path))
+    }
+
+    /// None once the caller has set another token.
+    fn followed_token_file(&self) -> Option<&PathBuf> {
+        self.token_file.as_ref().filter(|(_, read)| *read == self.token).map(|(path, _)| path)
+    }
 }
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { url, name, timeout, outage_grace, tls, token: _ } = self;
+        let Self { url, name, timeout, outage_grace, tls, .. } = self;
         f.debug_struct("Config")
             .field("url", url)
             .field("name", name)
@@ -100,7 +130,7 @@ impl fmt::Debug for Config {
     }
 }
 
-/// The PEM files of a TLS client.
+/// The PEM files of a TLS client. A gate reads them again each second.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Tls {
@@ -149,6 +179,14 @@ pub(crate) fn bad_url() -> ConnectError {
 fn is_plain_url(url: &str) -> bool {
     !url.contains(['@', '?', '#'])
         && url.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
+}
+
+/// The path is not repeated, since it may be a token given in the wrong place.
+fn read_token(path: &Path) -> Result<String, ConnectError> {
+    let text = fs::read_to_string(path).map_err(|error| {
+        ConnectError::Config(format!("cannot read the token's file (HALTGATE_TOKEN_FILE): {error}"))
+    })?;
+    Ok(text.trim().to_owned())
 }
 
 fn read(path: &PathBuf) -> Result<Vec<u8>, ConnectError> {

@@ -14,6 +14,7 @@ use crate::gate_state::{GateState, random_secret};
 use crate::link::Link;
 use crate::metrics::Metrics;
 use crate::permit::Permit;
+use crate::protocol::is_observer_token;
 use crate::shared::Shared;
 use crate::status::Status;
 use crate::table::SHARDS;
@@ -24,6 +25,7 @@ use crate::wakeups::Wakeups;
 
 /// How many permits of a batch are tested with one branch.
 const CHUNK: usize = 16;
+const OBSERVERS_WAIT: Duration = Duration::from_secs(2);
 
 /// A copy of the grants and a lease on it, kept fresh by a thread of its own.
 ///
@@ -36,15 +38,20 @@ pub struct Gate {
 
 impl Gate {
     /// Starts a gate, and blocks until it has its first lease. Needs no async runtime.
+    ///
+    /// An [observer](Self::is_observing) waits two seconds at most, and starts without a lease too.
     pub fn connect(config: Config) -> Result<Self, ConnectError> {
-        let deadline = Instant::now() + config.timeout;
-        let gate = Self::start(config.clone())?;
+        let (began, gate) = (Instant::now(), Self::start(config.clone())?);
+        let observes = gate.is_observing();
+        let deadline =
+            began + if observes { config.timeout.min(OBSERVERS_WAIT) } else { config.timeout };
         loop {
             let changed = gate.shared.changed.listen();
             let Status { lease_remaining, problem, .. } = gate.status();
             let left = deadline.since(Instant::now());
             match problem {
                 _ if !lease_remaining.is_zero() => return Ok(gate),
+                _ if observes && (problem.is_some() || left.is_zero()) => return Ok(gate),
                 Some(problem) if problem.is_fatal() => {
                     return Err(ConnectError::Refused(problem));
                 }
@@ -67,7 +74,8 @@ impl Gate {
     #[doc(hidden)]
     pub fn start_as(config: Config, secret: [u8; 16]) -> Result<Self, ConnectError> {
         let shared = Shared::new(config.outage_grace, SHARDS)?;
-        let state = GateState::from_parts(shared, &config.name, secret, Instant::now());
+        let state = GateState::from_parts(shared, &config.name, secret, Instant::now())
+            .observing(is_observer_token(&config.token));
         let shared = Arc::clone(state.shared());
         Ok(Self { shared, link: Some(Arc::new(Link::spawn(&config, state)?)) })
     }
@@ -89,7 +97,7 @@ impl Gate {
     /// a held grant gets a permit too, whose checks hold. Run nothing until one allows.
     pub fn admit_or_hold(&self, key: impl AsRef<[u8]>) -> Result<Permit, Denied> {
         let refuses = |verdict: Verdict| !verdict.is_held();
-        self.counting_refusals(self.try_admit(Instant::now(), key.as_ref(), None, refuses))
+        self.counting_refusals(self.try_admit(Instant::now(), Some(key.as_ref()), None, refuses))
     }
 
     /// [`admit_or_hold`](Self::admit_or_hold), for a request that presents several keys. Some clients
@@ -101,10 +109,7 @@ impl Gate {
             keys.iter().map(AsRef::as_ref).filter(|key| !key.is_empty()).filter(is_candidate);
         match known.next().filter(|key| known.all(|other| other == *key)) {
             Some(key) => self.admit_or_hold(key),
-            None => {
-                let refusal = self.shared.atomics.view(Instant::now(), |view| view.gate_refusal());
-                self.counting_refusals(Err(refusal.unwrap_or(Reason::UnknownKey)))
-            }
+            None => self.counting_refusals(self.try_admit(Instant::now(), None, None, |_| true)),
         }
     }
 
@@ -136,6 +141,18 @@ impl Gate {
         verdicts: &mut [Verdict],
     ) -> bool {
         self.spend_batch_at(Instant::now(), permits, tokens, verdicts)
+    }
+
+    /// Whether its token has the role `observer`, so that it refuses nothing and only counts what it
+    /// would have refused. That ends, for good, once its token's file holds a gate's token.
+    pub fn is_observing(&self) -> bool {
+        self.shared.atomics.observes()
+    }
+
+    /// A secret that all gates of one control plane share, whatever their tokens, for signing what
+    /// passes between them through a client. `None` until it has reached one.
+    pub fn fleet_secret(&self) -> Option<&[u8]> {
+        self.shared.fleet_secret.get().map(Vec::as_slice)
     }
 
     /// The lease, the revision, and what is wrong with the link, if anything.
@@ -178,6 +195,8 @@ impl Gate {
             stale_for: (now >= until).then(|| now.since(until)),
             grace_remaining: self.shared.grace_remaining(now),
             revision: self.shared.applied.get().1,
+            is_observing: self.is_observing(),
+            is_closed: self.shared.atomics.shutdown_reason() == Some(Reason::Closed),
             problem: self.shared.problem.load().as_deref().cloned(),
         }
     }
@@ -209,7 +228,7 @@ impl Gate {
         key: &[u8],
         model: Option<&str>,
     ) -> Result<Permit, Denied> {
-        self.counting_refusals(self.try_admit(now, key, model, |_| true))
+        self.counting_refusals(self.try_admit(now, Some(key), model, |_| true))
     }
 
     fn counting_refusals(&self, admitted: Result<Permit, Reason>) -> Result<Permit, Denied> {
@@ -230,26 +249,30 @@ impl Gate {
     fn try_admit(
         &self,
         now: Instant,
-        key: &[u8],
+        key: Option<&[u8]>,
         model: Option<&str>,
         refuses: fn(Verdict) -> bool,
     ) -> Result<Permit, Reason> {
         let shared = &self.shared;
-        if shared.is_forked() {
-            return Err(Reason::Forked);
-        }
-        if let Some(reason) = shared.atomics.view(now, |view| view.gate_refusal()) {
-            return Err(reason);
-        }
-        let (cell, generation) = self.find_key(key).ok_or(Reason::UnknownKey)?;
-        let in_scope = model.is_none_or(|model| cell.covers(model));
+        let find = || key.and_then(|key| self.find_key(key));
+        let view = shared.atomics.view(now, |view| view);
+        let of_gate = shared.is_forked().then_some(Reason::Forked).or(view.gate_refusal());
+        let found = match of_gate {
+            // A stale observer still counts usage, under the grants that it last knew.
+            Some(Reason::Stale) if view.observes() => find().ok_or(Reason::Stale),
+            Some(reason) => Err(reason),
+            None => find().ok_or(Reason::UnknownKey),
+        };
+        let (cell, generation) = match found {
+            Err(reason) if view.observes() && reason != Reason::Closed => {
+                return Ok(self.observed_without_grant(reason, model));
+            }
+            found => found?,
+        };
         let (history, revision) = shared.applied.get();
         let ticket = Ticket { grant: cell.id, generation, history, revision };
         let permit = Permit::new(shared, ticket, Some(Ok(cell)), model);
         let verdict = permit.check_at(now);
-        if !in_scope && !verdict.is_final() {
-            return Err(Reason::OutOfScope);
-        }
         if let Some(reason) = verdict.reason().filter(|_| refuses(verdict)) {
             return Err(reason);
         }
@@ -257,11 +280,25 @@ impl Gate {
         Ok(permit)
     }
 
+    fn observed_without_grant(&self, reason: Reason, model: Option<&str>) -> Permit {
+        let permit =
+            Permit::new(&self.shared, Ticket::OF_NO_GRANT, Some(Err(Reason::UnknownKey)), model);
+        permit.note_objection(reason);
+        if !self.has_ended() {
+            permit.register();
+        }
+        permit
+    }
+
     fn attach_for(&self, ticket: Ticket, model: Option<&str>) -> Permit {
         if self.has_ended() {
             return Permit::new(&self.shared, ticket, None, model);
         }
-        let permit = Permit::new(&self.shared, ticket, self.shared.resolve(&ticket, model), model);
+        let binding = self.shared.resolve(&ticket, model);
+        let refusal = binding.as_ref().and_then(|it| it.as_ref().err().copied());
+        let permit = Permit::new(&self.shared, ticket, binding, model);
+        // The gate that admitted it has counted an unknown key.
+        refusal.filter(|_| ticket != Ticket::OF_NO_GRANT).inspect(|it| permit.note_objection(*it));
         if model.is_none() {
             permit.run_any_model();
         }
@@ -280,7 +317,7 @@ impl Gate {
             return deny_all(verdicts);
         }
         let shared = &self.shared;
-        if shared.is_forked() {
+        if shared.is_forked() && !self.is_observing() {
             verdicts.fill(Verdict::Deny(Reason::Forked));
             return false;
         }

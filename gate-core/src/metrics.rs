@@ -21,6 +21,8 @@ pub struct Metrics {
     pub lag: Duration,
     /// Admissions refused, for each reason.
     pub refusals: Vec<(Reason, u64)>,
+    /// Requests that an observer would have refused or held, for each reason.
+    pub would_refuse: Vec<(Reason, u64)>,
     /// Open permits that a stop or a pause reached.
     pub streams_cut: u64,
     /// How often the lease has run out, however briefly.
@@ -55,8 +57,23 @@ impl Metrics {
     }
 
     /// Each metric's name, help and value.
-    fn families(&self) -> [(&'static str, &'static str, Value<'_>); 6] {
+    fn families(&self) -> [(&'static str, &'static str, Value<'_>); 9] {
         [
+            (
+                "haltgate_gate_ready",
+                "1 unless the gate refuses every key.",
+                Value::Gauge(u8::from(self.status.is_ready()).into()),
+            ),
+            (
+                "haltgate_gate_observing",
+                "1 if the gate enforces nothing.",
+                Value::Gauge(u8::from(self.status.is_observing).into()),
+            ),
+            (
+                "haltgate_gate_would_refuse_total",
+                "Requests that an observer would have refused or held.",
+                Value::ByReason(&self.would_refuse),
+            ),
             (
                 "haltgate_gate_lease_remaining_seconds",
                 "Zero while the gate is stale.",
@@ -120,6 +137,7 @@ enum Value<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct Counters {
     refusals: [AtomicU64; Reason::ALL.len()],
+    objections: [AtomicU64; Reason::ALL.len()],
     streams_cut: AtomicU64,
     lapses: AtomicU64,
     lag_ns: AtomicU64,
@@ -127,9 +145,11 @@ pub(crate) struct Counters {
 
 impl Counters {
     pub(crate) fn count_refusal(&self, reason: Reason) {
-        if let Some((_, count)) = self.by_reason().find(|(counted, _)| *counted == reason) {
-            count.fetch_add(1, Relaxed);
-        }
+        count(&self.refusals, reason);
+    }
+
+    pub(crate) fn count_objection(&self, reason: Reason) {
+        count(&self.objections, reason);
     }
 
     pub(crate) fn count_cut(&self) {
@@ -145,13 +165,21 @@ impl Counters {
     }
 
     pub(crate) fn read(&self, status: Status) -> Metrics {
-        let refusals = self.by_reason().map(|(reason, count)| (reason, count.load(Relaxed)));
+        let [refusals, would_refuse] = [&self.refusals, &self.objections].map(|counts| {
+            by_reason(counts).map(|(reason, it)| (reason, it.load(Relaxed))).collect()
+        });
         let (streams_cut, lapses) = (self.streams_cut.load(Relaxed), self.lapses.load(Relaxed));
         let lag = Duration::from_nanos(self.lag_ns.load(Relaxed));
-        Metrics { status, lag, refusals: refusals.collect(), streams_cut, lapses }
+        Metrics { status, lag, refusals, would_refuse, streams_cut, lapses }
     }
+}
 
-    fn by_reason(&self) -> impl Iterator<Item = (Reason, &AtomicU64)> {
-        Reason::ALL.iter().copied().zip(&self.refusals)
+fn count(counts: &[AtomicU64], reason: Reason) {
+    if let Some((_, count)) = by_reason(counts).find(|(counted, _)| *counted == reason) {
+        count.fetch_add(1, Relaxed);
     }
+}
+
+fn by_reason(counts: &[AtomicU64]) -> impl Iterator<Item = (Reason, &AtomicU64)> {
+    Reason::ALL.iter().copied().zip(counts)
 }

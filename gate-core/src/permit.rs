@@ -1,6 +1,8 @@
 //! One admitted request's handle.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::time::Duration;
 
 use event_listener::Listener;
@@ -58,9 +60,28 @@ impl Permit {
     /// One that names several counts under the first, and any model's pause holds it.
     pub fn set_model(&self, model: &str) -> Result<(), Denied> {
         if !self.covers(model) {
-            return Err(Reason::OutOfScope.into());
+            self.enforce(Reason::OutOfScope)?;
         }
         self.state.add_model(model);
+        // SeqCst: see `PermitState::is_cut_by_narrowing`.
+        fence(SeqCst);
+        if self.covers(model) {
+            return Ok(());
+        }
+        self.state.leave_scope();
+        self.enforce(Reason::OutOfScope).inspect_err(|it| _ = self.atomics.end(it.reason()))
+    }
+
+    /// For a refusal that the server has found for itself, such as of a route that no grant opens.
+    /// It is that refusal, unless the gate [observes](crate::Gate::is_observing): it then counts it.
+    pub fn enforce(&self, reason: Reason) -> Result<(), Denied> {
+        if !self.shared.atomics.observes() {
+            return Err(reason.into());
+        }
+        // Without a grant there is no scope, and the request has been counted already.
+        if self.bound_cell().is_some() {
+            self.state.note_objection(reason);
+        }
         Ok(())
     }
 
@@ -164,7 +185,9 @@ impl Permit {
     /// Whether a budget binds the grant now, though no token has been charged to this permit and
     /// its [`ticket`](Self::ticket) has not been taken. Output released meanwhile is uncounted.
     pub fn needs_charge(&self) -> bool {
-        !self.state.is_counted() && self.bound_cell().is_none_or(|cell| cell.balance.is_metered())
+        !self.state.is_counted()
+            && self.bound_cell().is_none_or(|cell| cell.balance.is_metered())
+            && !self.shared.atomics.observes()
     }
 
     /// Ends the permit, as dropping it does. Later checks deny, as `closed`.
@@ -179,22 +202,31 @@ impl Permit {
         binding: Option<Binding>,
         model: Option<&str>,
     ) -> Self {
+        let state = PermitState::new(ticket, model);
+        let cell = binding.clone().and_then(Result::ok);
+        // An observer's permit may leave its scope unrefused, so it never takes the fast path.
+        let covered_at =
+            binding.and_then(|it| state.bind(it)).filter(|_| !shared.atomics.observes());
         Self {
-            cell: binding.clone().and_then(Result::ok),
-            atomics: PermitAtomics::new(ticket.generation),
+            cell: covered_at.and(cell),
+            atomics: PermitAtomics::new(ticket.generation, covered_at.unwrap_or(0)),
             shared: Arc::clone(shared),
-            state: Arc::new(PermitState::new(ticket, binding, model)),
+            state: Arc::new(state),
         }
     }
 
-    /// Makes the permit known to the link, which counts it and keeps its slice filled.
+    pub(crate) fn note_objection(&self, reason: Reason) {
+        self.state.note_objection(reason);
+    }
+
     pub(crate) fn run_any_model(&self) {
         self.state.run_any_model();
     }
 
+    /// Makes the permit known to the link, which counts it and keeps its slice filled.
     pub(crate) fn register(&self) {
         self.shared.new_permits.push(Arc::clone(&self.state));
-        if self.cell.as_ref().is_none_or(|cell| cell.balance.is_metered()) {
+        if self.state.binding.get().is_none() || self.metered_cell().is_some() {
             self.shared.link_waker.wake();
         }
     }
@@ -231,22 +263,48 @@ impl Permit {
 
     #[cold]
     fn check_slow(&self, view: GateView) -> Verdict {
-        if self.shared.is_forked() {
-            return self.atomics.end(Reason::Forked);
+        if view.observes() {
+            self.observe(view)
+        } else if self.shared.is_forked() {
+            self.atomics.end(Reason::Forked)
+        } else {
+            self.atomics.verdict(self.refusal(view))
         }
-        let verdict = match self.state.binding.get() {
-            Some(Ok(cell)) => self.atomics.check_slow(view, Some(cell)),
-            Some(Err(reason)) => self.atomics.end(*reason),
-            None => self.atomics.check_slow(view, None),
+    }
+
+    fn refusal(&self, view: GateView) -> Option<Reason> {
+        let cell = match self.state.binding.get() {
+            Some(Err(reason)) => return Some(*reason),
+            _ => self.bound_cell(),
         };
+        let of_grant = self.atomics.refusal(view, cell);
+        let of_scope = cell.and_then(|cell| self.state.scope_refusal(cell));
         let is_paused = || self.shared.paused_models.holds(view, self.state.model_names());
-        if verdict.is_allowed() && is_paused() { Verdict::Hold(Reason::Paused) } else { verdict }
+        // The first that is final, or else the first.
+        let most_severe =
+            [of_grant, of_scope].into_iter().flatten().min_by_key(|it| !it.is_final());
+        most_severe.or_else(|| is_paused().then_some(Reason::Paused))
+    }
+
+    /// Only the host's own closing of the permit or the gate is refused.
+    fn observe(&self, view: GateView) -> Verdict {
+        if self.state.is_closed() || view.gate_refusal() == Some(Reason::Closed) {
+            return self.atomics.end(Reason::Closed);
+        }
+        // One with no grant was counted as it began. These two holds only precede an answer.
+        let is_counted = |it: &Reason| !matches!(it, Reason::Stopping | Reason::Syncing);
+        if !matches!(self.state.binding.get(), Some(Err(_)))
+            && let Some(reason) = self.refusal(view).filter(is_counted)
+        {
+            self.state.note_objection(reason);
+        }
+        Verdict::Allow
     }
 
     /// Call only on `Allow`.
     #[inline]
     pub(crate) fn charge(&self, tokens: u64, now: Instant) -> Verdict {
-        let Some(cell) = self.bound_cell() else { return self.atomics.end(Reason::Internal) };
+        let Some(cell) = self.bound_cell() else { return self.cannot_charge(Reason::Internal) };
         if self.state.is_exhausted() {
             self.atomics.end(Reason::Exhausted)
         } else if self.state.refill.spend(&cell.balance, tokens, now.as_nanos()) {
@@ -259,8 +317,20 @@ impl Permit {
             Verdict::Allow
         } else {
             self.shared.attention.raise(cell.id);
-            Verdict::Hold(self.state.refill.reason())
+            self.cannot_charge(self.state.refill.reason())
         }
+    }
+
+    /// An observer gets here with an unknown key, or in the instant before it begins to enforce.
+    #[cold]
+    fn cannot_charge(&self, reason: Reason) -> Verdict {
+        if self.shared.atomics.observes() {
+            self.state.refill.withdraw();
+            return Verdict::Allow;
+        }
+        // The check that allowed may have been its last as an observer.
+        let of_ticket = self.state.binding.get().and_then(|it| it.as_ref().err().copied());
+        self.atomics.verdict(of_ticket.or(Some(reason)))
     }
 
     /// The grant's cell, once the gate has reached the ticket and accepted it.

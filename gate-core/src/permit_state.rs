@@ -1,7 +1,7 @@
 //! The part of a permit that the link's thread can see, and which outlives the engine's handle.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -12,6 +12,9 @@ use crate::verdict::Verdict;
 
 /// That of the year 9999, after which a time cannot be written.
 const LAST_SECOND: u64 = 253_402_300_799;
+
+/// In place of a cell's narrowings, which never have this value.
+const OUT_OF_SCOPE: u32 = u32::MAX;
 
 /// The cell that a ticket names, or why the ticket was refused.
 pub(crate) type Binding = Result<Arc<Cell>, Reason>;
@@ -24,6 +27,10 @@ pub(crate) struct PermitState {
     /// What its usage counts under. For a ticket from ahead of this gate, it is yet to be tested.
     model: OnceLock<String>,
     may_run_any_model: AtomicBool,
+    /// The narrowings of its cell under which its model was last found to be covered.
+    covered_at: AtomicU32,
+    /// What an observer would have refused it for: a bit for each place in [`Reason::ALL`].
+    objections: AtomicU32,
     /// Other names under which that model can be paused.
     pub(crate) aliases: OnceLock<Box<[String]>>,
     pub(crate) request_id: OnceLock<String>,
@@ -45,10 +52,12 @@ pub(crate) struct PermitState {
 }
 
 impl PermitState {
-    pub(crate) fn new(ticket: Ticket, binding: Option<Binding>, model: Option<&str>) -> Self {
+    pub(crate) fn new(ticket: Ticket, model: Option<&str>) -> Self {
         Self {
             ticket,
-            binding: binding.map_or_else(OnceLock::new, OnceLock::from),
+            binding: OnceLock::new(),
+            covered_at: AtomicU32::new(0),
+            objections: AtomicU32::new(0),
             model: model.map_or_else(OnceLock::new, |model| model.to_owned().into()),
             may_run_any_model: AtomicBool::new(false),
             aliases: OnceLock::new(),
@@ -64,6 +73,65 @@ impl PermitState {
             saw_stop: AtomicBool::new(false),
             dropped: AtomicBool::new(false),
         }
+    }
+
+    /// Returns the narrowings of its cell, if that covers its model.
+    pub(crate) fn bind(&self, binding: Binding) -> Option<u32> {
+        let covered_at = binding.as_ref().ok().and_then(|cell| {
+            let narrowings = cell.state().narrowings();
+            self.model().is_none_or(|model| cell.covers(model)).then_some(narrowings)
+        });
+        // Relaxed: the binding publishes it, and nothing reads it without one.
+        self.covered_at.store(covered_at.unwrap_or(OUT_OF_SCOPE), Relaxed);
+        _ = self.binding.set(binding);
+        covered_at
+    }
+
+    /// Tests its model again if the cell has lost any, and returns whether that has ended it.
+    /// One that could be running any model is ended. Only the link calls this.
+    pub(crate) fn is_cut_by_narrowing(&self, cell: &Cell) -> bool {
+        // Relaxed, here and below: the word is the whole message, and a check that reads an old
+        // one holds.
+        let (before, narrowings) = (self.covered_at.load(Relaxed), cell.state().narrowings());
+        if before == narrowings || before == OUT_OF_SCOPE {
+            return false;
+        }
+        // SeqCst: with the fence in `Permit::set_model`, either this sees the model or that sees
+        // the new list.
+        fence(SeqCst);
+        let is_covered = !self.may_run_any_model.load(Relaxed)
+            && self.model().is_none_or(|model| cell.covers(model));
+        let after = if is_covered { narrowings } else { OUT_OF_SCOPE };
+        self.covered_at.compare_exchange(before, after, Relaxed, Relaxed).is_ok() && !is_covered
+    }
+
+    pub(crate) fn leave_scope(&self) {
+        self.covered_at.store(OUT_OF_SCOPE, Relaxed);
+    }
+
+    pub(crate) fn scope_refusal(&self, cell: &Cell) -> Option<Reason> {
+        match self.covered_at.load(Relaxed) {
+            OUT_OF_SCOPE => Some(Reason::OutOfScope),
+            tested => (tested != cell.state().narrowings()).then_some(Reason::Stopping),
+        }
+    }
+
+    pub(crate) fn note_objection(&self, reason: Reason) {
+        let bit = Reason::ALL.iter().position(|it| *it == reason).map_or(0, |place| 1 << place);
+        // Relaxed, here and below: as in `count_charge`. Only the first for a reason writes.
+        if self.objections.load(Relaxed) & bit == 0 {
+            self.objections.fetch_or(bit, Relaxed);
+        }
+    }
+
+    /// Those that are not yet in `counted`, to which they are added.
+    pub(crate) fn objections_since(
+        &self,
+        counted: &mut u32,
+    ) -> impl Iterator<Item = Reason> + use<> {
+        let all = self.objections.load(Relaxed);
+        let new = all & !std::mem::replace(counted, all);
+        (0..).zip(Reason::ALL).filter(move |(place, _)| new & 1 << place != 0).map(|(_, it)| *it)
     }
 
     pub(crate) fn model(&self) -> Option<&str> {

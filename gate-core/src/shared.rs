@@ -1,6 +1,6 @@
 //! What the engine's threads and the link's thread share. Engines read; the link writes.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -38,6 +38,7 @@ pub(crate) struct Shared {
     pub(crate) changed: Event,
     pub(crate) problem: ArcSwapOption<LinkError>,
     pub(crate) counters: Counters,
+    pub(crate) fleet_secret: OnceLock<Vec<u8>>,
     outage_grace: Duration,
 }
 
@@ -57,6 +58,7 @@ impl Shared {
             changed: Event::new(),
             problem: ArcSwapOption::empty(),
             counters: Counters::default(),
+            fleet_secret: OnceLock::new(),
             outage_grace,
         })
     }
@@ -99,6 +101,9 @@ impl Shared {
 
     /// The cell that a ticket names, or `None` while this gate is behind it.
     pub(crate) fn resolve(&self, ticket: &Ticket, model: Option<&str>) -> Option<Binding> {
+        if ticket.grant == Ticket::OF_NO_GRANT.grant {
+            return Some(Err(Reason::UnknownKey));
+        }
         let (history, revision) = self.applied.get();
         if (history, revision) < (ticket.history, ticket.revision) {
             return None;
@@ -109,6 +114,8 @@ impl Shared {
         }
         Some(match self.grants.get(&ticket.grant) {
             Some((cell, _)) if model.is_none_or(|model| cell.covers(model)) => Ok(cell),
+            // So that its usage is counted.
+            Some((cell, _)) if self.atomics.observes() => Ok(cell),
             Some(_) => Err(Reason::OutOfScope),
             None => Err(Reason::UnknownKey),
         })

@@ -16,6 +16,16 @@ pub struct Status {
     pub grace_remaining: Option<Duration>,
     /// The last revision applied.
     pub revision: u64,
+    /// See [`Gate::is_observing`](crate::Gate::is_observing).
+    pub is_observing: bool,
+    pub is_closed: bool,
     /// Why the stream last ended, until a lease is granted again.
     pub problem: Option<LinkError>,
+}
+
+impl Status {
+    /// Whether a load balancer should send it requests.
+    pub fn is_ready(&self) -> bool {
+        !self.lease_remaining.is_zero() || (self.is_observing && !self.is_closed)
+    }
 }

@@ -15,6 +15,9 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    /// An observer's, for a key that it does not know.
+    pub(crate) const OF_NO_GRANT: Self = Self { grant: 0, generation: 0, history: 0, revision: 0 };
+
     /// The grant's id, which the API shows in hexadecimal.
     pub fn grant_id(&self) -> u64 {
         self.grant

@@ -298,7 +298,7 @@ impl Tree {
     fn stale(parent: Restrictions, child: Restrictions) -> Self {
         let parent = Arc::new(Cell::new(1, None, 0, parent, Arc::default()));
         let child = Cell::new(2, Some(Arc::clone(&parent)), 0, child, Arc::default());
-        Self { atomics: GateAtomics::new(), parent, child, permit: PermitAtomics::new(0) }
+        Self { atomics: GateAtomics::new(), parent, child, permit: PermitAtomics::new(0, 0) }
     }
 
     fn leased(parent: Restrictions, child: Restrictions) -> Self {
@@ -323,7 +323,7 @@ impl Tree {
 
     fn walk(&self, view: GateView) -> Verdict {
         let cell = Some(&self.child);
-        self.permit.check(view, cell, |view| self.permit.check_slow(view, cell))
+        self.permit.check(view, cell, |view| self.permit.verdict(self.permit.refusal(view, cell)))
     }
 
     fn check_during(self, link: fn(&Self)) -> Verdict {

@@ -255,6 +255,10 @@ haltgate_gate *haltgate_gate_start(const haltgate_options *options, haltgate_err
 // What is left of the lease: 0 if the gate is stale, closed or NULL. For health checks.
 uint64_t haltgate_gate_lease_remaining_ms(const haltgate_gate *gate);
 
+// 1 if its token has the role `observer`, so that it refuses nothing. Say so in your log. Such a
+// gate is ready for requests even without a lease.
+int haltgate_gate_is_observing(const haltgate_gate *gate);
+
 // Copies out why the link to the control plane last failed, which is empty once it has recovered.
 size_t haltgate_gate_problem(const haltgate_gate *gate, char *buffer, size_t capacity);
 

@@ -133,6 +133,7 @@ class Gate {
     }
 
     uint64_t lease_remaining_ms() const noexcept { return haltgate_gate_lease_remaining_ms(get()); }
+    bool is_observing() const noexcept { return haltgate_gate_is_observing(get()) != 0; }
     std::string problem() const { return detail::copy_out(haltgate_gate_problem, get()); }
     std::string metrics() const { return detail::copy_out(haltgate_gate_metrics, get()); }
     void close() const noexcept { haltgate_gate_close(get()); }

@@ -1,6 +1,6 @@
 //! A gate's life cycle and health.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 
 use gate_core::Gate;
@@ -47,6 +47,13 @@ pub unsafe extern "C" fn haltgate_gate_start(
 #[unsafe(no_mangle)]
 pub extern "C" fn haltgate_gate_lease_remaining_ms(gate: Option<&haltgate_gate>) -> u64 {
     guard(|| gate.map(|gate| whole_ms(gate.0.status().lease_remaining))).flatten().unwrap_or(0)
+}
+
+/// 1 if its token has the role `observer`, so that it refuses nothing. Say so in your log. Such a
+/// gate is ready for requests even without a lease.
+#[unsafe(no_mangle)]
+pub extern "C" fn haltgate_gate_is_observing(gate: Option<&haltgate_gate>) -> c_int {
+    guard(|| gate.is_some_and(|gate| gate.0.is_observing())).unwrap_or(false).into()
 }
 
 /// Copies out why the link to the control plane last failed, which is empty once it has recovered.

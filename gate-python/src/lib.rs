@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
-        gate::{Batch, Gate, Permit, Status},
+        gate::{Batch, Gate, Permit, Status, has_observer_token},
         verdict::{Refusal, Verdict},
         wakeups::Wakeups,
     };

@@ -3,6 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
+import haltgate
+
 
 def test_only_a_persons_token_signs_in(console, plane):
     console.expects_failed_requests = True
@@ -59,3 +61,26 @@ def test_a_role_is_offered_only_what_it_may_do(console, plane, ask, role, may_st
     card = console.main.get_by_role("article")
     expect(card).to_contain_text("deploy")
     expect(card.get_by_role("button")).to_have_text(on_a_request)
+
+
+def test_a_confined_token_is_shown_its_tree_and_an_observer_for_what_it_is(console, plane):
+    team, other = plane.grant(name="search"), plane.grant()
+    lead = plane.call("tokens", {"name": "lead", "role": "operator", "under": team.name})["key"]
+    trial = plane.call("tokens", {"name": "trial", "role": "observer"})["key"]
+    console.go("grants")
+    console.offer(lead)
+    expect(console.button("Pause search")).to_be_visible()
+    expect(console.page.get_by_role("banner")).to_contain_text("under search")
+    expect(console.button("Pause all")).to_have_count(0)
+
+    with haltgate.Gate.connect(plane.url, trial) as gate:
+        for grant in (team, other):
+            plane.call(f"grants/{grant.name}/pause", {})
+            gate.admit(grant.key).close()
+        console.go("gates")
+        expect(console.main).to_contain_text("enforces nothing")
+        expect(console.row("search")).to_contain_text("Paused")
+        for place in ("gates", "grants", "stops", "audit", "approvals"):
+            console.go(place)
+            expect(console.main.locator(".loading")).to_have_count(0)
+            expect(console.main).not_to_contain_text(other.name)

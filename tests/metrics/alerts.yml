@@ -70,6 +70,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="HaltgateControlPlaneDown"}', value: 1 }
           - { labels: '{alertname="HaltgateStoreUnreachable"}', value: 1 }
+          - { labels: '{alertname="HaltgateEtcdFilling"}', value: 1 }
           - { labels: '{alertname="HaltgateFleetPaused"}', value: 1 }
           - { labels: '{alertname="HaltgateGateLost"}', value: 1 }
           - { labels: '{alertname="HaltgateStopFenced"}', value: 1 }

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import harness
 import pytest
-from harness import ROOT, TARGET, TIMEOUT_S, Plane
+from harness import ROOT, TARGET, TIMEOUT_S, Plane, free_port
 
 PROFILE = os.environ.get("PACKAGE_PROFILE", "dev")
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("HALTGATE_")} | {
@@ -52,44 +52,68 @@ def command(repository, tmp_path_factory):
     return root / "bin/haltgate"
 
 
-@pytest.fixture
-def plane(command, monkeypatch, tmp_path):
-    monkeypatch.setattr(harness, "HALTGATE", command)
-    with Plane(tmp_path / "data", lease_s=30) as plane:
-        yield plane
-
-
-def wheel(repository, out):
-    pip = [sys.executable, "-m", "pip"]
-    run(*pip, "wheel", "--no-deps", "--wheel-dir", out, "./gate-python", cwd=repository)
-    (built,) = out.glob("haltgate-*-cp310-abi3-*.whl")
-    return built
+def wheels(repository, out):
+    # Zig would build every dependency again, so only a release is linked for an old glibc.
+    options = (
+        [] if PROFILE == "release" else [f"DIST_OPTIONS=--profile {PROFILE} --compatibility linux"]
+    )
+    tools = Path(sys.executable).parent.parent
+    run(
+        "make",
+        "dist",
+        f"DIST={out}",
+        f"VENV={tools}",
+        f"--old-file={tools}/tools",
+        *options,
+        cwd=repository,
+    )
+    return [*out.glob("haltgate-*-cp310-abi3-*.whl"), *out.glob("haltgate_cli-*-py3-none-*.whl")]
 
 
 def source_distribution(repository, out):
     maturin = Path(sys.executable).with_name("maturin")
     run(maturin, "sdist", "--manifest-path", "gate-python/Cargo.toml", "--out", out, cwd=repository)
     (built,) = out.glob("haltgate-*.tar.gz")
-    return built
+    return [built]
 
 
 def git_url(repository, _out):
-    return f"git+{repository.as_uri()}#subdirectory=gate-python"
+    return [f"git+{repository.as_uri()}#subdirectory=gate-python"]
 
 
-@pytest.mark.parametrize("package", [wheel, source_distribution, git_url])
+@pytest.mark.parametrize("package", [wheels, source_distribution, git_url])
 def test_the_installed_command_stops_a_stream_of_the_installed_package(
-    repository, command, plane, tmp_path, package
+    repository, request, monkeypatch, tmp_path, package
 ):
     # Cargo goes by dates, so it would take an earlier build for that of a source distribution.
     ours = ["-p", "gate-protocol", "-p", "gate-core", "-p", "gate-control", "-p", "gate-python"]
     run("cargo", "clean", "--profile", PROFILE, *ours, cwd=ROOT)
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv)
-    install = [venv / "bin/pip", "install", "--quiet", package(repository, tmp_path / "dist")]
-    run(*install, cwd=tmp_path)
+    packages = package(repository, tmp_path / "dist")
+    env = ENV | {"PATH": str(venv / "bin")} if package is wheels else ENV
+    subprocess.run(
+        [venv / "bin/pip", "install", "--quiet", *packages], cwd=tmp_path, env=env, check=True
+    )
+    command = venv / "bin/haltgate" if package is wheels else request.getfixturevalue("command")
+    monkeypatch.setattr(harness, "HALTGATE", command)
+    plane = Plane(tmp_path / "data", lease_s=30)
+    request.addfinalizer(plane.kill)
+    if package is wheels:
+        on_etcd = [
+            command,
+            "serve",
+            "--data",
+            tmp_path / "replica",
+            "--etcd",
+            f"http://127.0.0.1:{free_port()}",
+        ]
+        assert (
+            "--features etcd"
+            not in subprocess.run(on_etcd, env=env, capture_output=True, text=True).stderr
+        )
 
-    env = ENV | {"HALTGATE_URL": plane.url, "HALTGATE_TOKEN": plane.admin_token}
+    env = env | {"HALTGATE_URL": plane.url, "HALTGATE_TOKEN": plane.admin_token}
     script = [venv / "bin/python", "-I", Path(__file__).with_name("stream.py")]
     with subprocess.Popen(script, cwd=tmp_path, env=env, stdout=subprocess.PIPE) as stream:
         try:

@@ -262,6 +262,7 @@ fn found(at: Timestamp) -> ServedSqlite {
         token: role.as_str().to_owned(),
         role,
         digest: Digest::of(role.as_str()),
+        under: None,
     });
     let events = [Event::Founded { origin: 7, history: 1 }].into_iter().chain(tokens);
     let mut ledger = Ledger::default();

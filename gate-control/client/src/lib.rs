@@ -16,9 +16,10 @@ use std::time::Duration;
 
 use gate_core::Config;
 use model::api::{
-    Action, ActionRequest, AuditPage, AuditQuery, CheckIn, CreatedGrant, Explanation, Fleet, Gates,
-    Grant, GrantPage, GrantQuery, Identity, Import, Imported, KeyQuestion, NewGrant, NewToken,
-    Preview, Receipt, Selection, Tokens, UsageQuery, UsageReport, Verification, Wait,
+    Action, ActionRequest, Applied, ApplyOptions, AuditPage, AuditQuery, CheckIn, CreatedGrant,
+    Explanation, Fleet, Forgetting, Gates, Grant, GrantPage, GrantQuery, Identity, Import,
+    Imported, KeyQuestion, NewGrant, NewToken, Preview, Receipt, Selection, Tokens, UsageQuery,
+    UsageReport, Verification, Wait,
 };
 use model::time::millis;
 use model::{limits, secret};
@@ -107,6 +108,15 @@ impl Client {
         self.post("imports", import, LONG_TIMEOUT)
     }
 
+    /// Brings grants into line with these rows, all or none.
+    pub fn apply(&self, rows: &Import, options: ApplyOptions) -> Result<Applied, Error> {
+        let route = with_query("apply", &options)?;
+        match options.dry_run {
+            true => self.transport.ask(&route, Some(&encode(rows)?), LONG_TIMEOUT),
+            false => self.post(&route, rows, LONG_TIMEOUT),
+        }
+    }
+
     pub fn explain(&self, question: &KeyQuestion) -> Result<Explanation, Error> {
         self.transport.ask("explain", Some(&encode(question)?), TIMEOUT)
     }
@@ -141,6 +151,11 @@ impl Client {
 
     pub fn gates(&self) -> Result<Gates, Error> {
         self.get("gates", TIMEOUT)
+    }
+
+    /// By its name or its id. It must be lost.
+    pub fn forget_gate(&self, gate: &str, reason: Option<String>) -> Result<Receipt, Error> {
+        self.post(&format!("gates/{}/forget", segment(gate)?), &Forgetting { reason }, TIMEOUT)
     }
 
     /// The receipt's `key` is the new token.
@@ -223,7 +238,8 @@ fn segment(name: &str) -> Result<String, Error> {
 
 fn with_query(route: &str, query: &impl Serialize) -> Result<String, Error> {
     let query = serde_urlencoded::to_string(query).map_err(unencodable)?;
-    Ok(if query.is_empty() { route.to_owned() } else { format!("{route}?{query}") })
+    let mark = if route.contains('?') { '&' } else { '?' };
+    Ok(if query.is_empty() { route.to_owned() } else { format!("{route}{mark}{query}") })
 }
 
 fn encode(body: &impl Serialize) -> Result<Vec<u8>, Error> {

@@ -27,8 +27,8 @@ pub struct Directory {
 #[derive(Debug, Default)]
 struct Listing {
     revision: u64,
-    /// A revoked token has no role.
-    tokens: HashMap<Digest, Option<Role>>,
+    /// A revoked token is nobody's.
+    tokens: HashMap<Digest, Holder>,
     /// From the start of each key's digest.
     keys: HashMap<u64, GrantId>,
     /// From the hash of each grant's name.
@@ -59,7 +59,8 @@ enum CallerId {
 pub(super) enum Holder {
     #[default]
     Nobody,
-    Token(Role),
+    /// With the top of the tree that it is confined to.
+    Token(Role, Option<GrantId>),
     Agent,
 }
 
@@ -113,7 +114,9 @@ impl Directory {
         if listed == listing.revision {
             return;
         }
-        let tokens = ledger.tokens().map(|it| (it.digest, (!it.revoked).then_some(it.role)));
+        let tokens = ledger.tokens().map(|it| {
+            (it.digest, if it.revoked { Holder::Nobody } else { Holder::Token(it.role, it.under) })
+        });
         listing.tokens.extend(tokens);
         drop(listing);
         // Locked for one grant at a time, so that an import keeps no stop waiting.
@@ -145,9 +148,18 @@ impl Directory {
         names.get(&names.hasher().hash_one(name)).copied()
     }
 
-    pub(super) fn may_operate(&self, credential: &Digest) -> bool {
-        let role = self.lock().tokens.get(credential).copied().flatten();
-        role.is_some_and(|role| Permission::Operate.roles().contains(&role))
+    /// For an operator's token: the top of the tree that it is confined to, if it is.
+    pub(super) fn operates(&self, credential: &Digest) -> Option<Option<GrantId>> {
+        match self.lock().tokens.get(credential) {
+            Some(&Holder::Token(role, under)) if Permission::Operate.roles().contains(&role) => {
+                Some(under)
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_within(&self, grant: GrantId, top: GrantId) -> bool {
+        self.lock().path(grant).any(|above| above == top)
     }
 
     /// Whether that is the key of this grant, or of one above it, and the grant has yet to be stopped.
@@ -163,9 +175,7 @@ impl Directory {
     pub(super) fn find(&self, credential: &Digest) -> Option<(Holder, Arc<Share>)> {
         let mut listing = self.lock();
         let (role, caller) = match listing.tokens.get(credential) {
-            Some(&role) => {
-                (role.map_or(Holder::Nobody, Holder::Token), CallerId::Token(*credential))
-            }
+            Some(&holder) => (holder, CallerId::Token(*credential)),
             None => (
                 Holder::Agent,
                 CallerId::Tree(listing.path(*listing.keys.get(&credential.prefix())?).last()?),

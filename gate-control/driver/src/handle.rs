@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use ledger::{Digest, Permission, Request};
+use ledger::{Digest, Origin, Permission, Request};
 use model::api::{CheckIn, ImportRow};
 use model::limits;
 use model::problem::{Result, refuse};
@@ -159,10 +159,11 @@ impl Handle {
         credential: Digest,
         earlier: usize,
         rows: Vec<(ImportRow, Digest)>,
+        origin: Origin,
     ) -> Result<()> {
         self.change(Job::PlaneEdit, move |plane, store, now| {
             let evicted = find_evicted(store, &plane.ledger().evicted_keys_of_rows(&rows))?;
-            plane.handle_rows(&credential, earlier, &rows, &evicted, now)
+            plane.handle_rows(&credential, earlier, &rows, origin, &evicted, now)
         })
         .await
     }
@@ -241,7 +242,10 @@ impl Handle {
     fn is_listed_for(&self, permission: Permission) -> bool {
         match self.holder {
             Holder::Nobody => false,
-            Holder::Token(role) => permission.roles().contains(&role),
+            Holder::Token(role, under) => {
+                permission.roles().contains(&role)
+                    && (under.is_none() || permission.is_open_to_confined_tokens())
+            }
             Holder::Agent => permission.is_open_to_agents(),
         }
     }

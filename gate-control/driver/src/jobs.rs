@@ -79,7 +79,9 @@ impl PendingWrite {
     pub(super) fn is_large(&self) -> bool {
         matches!(
             self.request.command,
-            Command::Rules(_) | Command::Approval { wanted: ApprovalAction::SaveRun(_), .. }
+            Command::Rules(_)
+                | Command::Apply(_)
+                | Command::Approval { wanted: ApprovalAction::SaveRun(_), .. }
         )
     }
 

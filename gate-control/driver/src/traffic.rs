@@ -70,13 +70,17 @@ impl Traffic {
     /// Cuts a long report up, so that other gates are served in between. Its items stand alone.
     pub(super) fn into_pieces(self) -> Vec<Self> {
         match self {
-            Self::Message(Up { kind: Some(up::Kind::Report(Report { accounts, impacts })) })
-                if accounts.len() > PIECE_ACCOUNTS || impacts.len() > PIECE_IMPACTS =>
-            {
+            Self::Message(Up {
+                kind: Some(up::Kind::Report(Report { accounts, impacts, .. })),
+            }) if accounts.len() > PIECE_ACCOUNTS || impacts.len() > PIECE_IMPACTS => {
                 let accounts = accounts.chunks(PIECE_ACCOUNTS).map(|piece| (piece, &[][..]));
                 let impacts = impacts.chunks(PIECE_IMPACTS).map(|piece| (&[][..], piece));
                 let pieces = accounts.chain(impacts).map(|(accounts, impacts)| {
-                    let report = Report { accounts: accounts.to_vec(), impacts: impacts.to_vec() };
+                    let report = Report {
+                        accounts: accounts.to_vec(),
+                        impacts: impacts.to_vec(),
+                        ..Report::default()
+                    };
                     Self::Message(Up { kind: Some(up::Kind::Report(report)) })
                 });
                 pieces.collect()

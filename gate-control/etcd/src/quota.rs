@@ -21,11 +21,13 @@ pub(super) struct Quota {
     mark: Option<(i64, Instant)>,
     checked_at: Option<Instant>,
     warned_at: Option<Instant>,
+    /// From etcd 3.5.28, only its root may ask how full it is.
+    may_ask: bool,
 }
 
 impl Quota {
     pub(super) fn new(compacts: bool) -> Self {
-        Self { compacts, mark: None, checked_at: None, warned_at: None }
+        Self { compacts, mark: None, checked_at: None, warned_at: None, may_ask: true }
     }
 
     pub(super) fn maintain(&mut self, kv: &ChunkedKv) -> Result<()> {
@@ -41,13 +43,46 @@ impl Quota {
         if self.compacts && self.mark.is_none() {
             self.mark = Some((kv.get([get(kv.keys.head())])?.etcd_revision, Instant::now()));
         }
-        if self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_PERIOD)
-            && let Some(warning) = warning(kv)
+        if self.may_ask
+            && self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_PERIOD)
+            && let Some(warning) = self.warning(kv)
         {
             self.warned_at = Some(Instant::now());
             tracing::warn!("{warning}; see docs/replicas.md");
         }
         Ok(())
+    }
+
+    fn warning(&mut self, kv: &ChunkedKv) -> Option<String> {
+        let ask = |mut client: etcd_client::Client| async move {
+            match client.status().await {
+                Err(etcd_client::Error::GRpcStatus(it))
+                    if it.code() == tonic::Code::PermissionDenied =>
+                {
+                    Ok(None)
+                }
+                outcome => outcome.map(Some),
+            }
+        };
+        let status = match kv.members.ask(ask) {
+            Ok(Some(status)) => status,
+            Ok(None) => {
+                self.may_ask = false;
+                return Some(
+                    "this user may not ask how full etcd is, so alert on etcd's own metrics"
+                        .to_owned(),
+                );
+            }
+            Err(_) if kv.members.is_closed() => return None,
+            Err(error) => return Some(format!("cannot tell how full etcd is ({error})")),
+        };
+        let quota =
+            Some(status.db_size_quota()).filter(|quota| *quota > 0).unwrap_or(ASSUMED_QUOTA);
+        let used = status.raft_used_db_size();
+        if status.errors().iter().any(|alarm| alarm.contains("NOSPACE")) {
+            return Some("etcd is full and refuses every write, so gates will deny".to_owned());
+        }
+        (used > quota / 4 * 3).then(|| format!("etcd uses {} of {} MiB", used >> 20, quota >> 20))
     }
 }
 
@@ -61,18 +96,4 @@ pub(super) fn compact(kv: &ChunkedKv, etcd_revision: i64) -> Result<()> {
             outcome => outcome.map(drop),
         }
     })
-}
-
-pub(super) fn warning(kv: &ChunkedKv) -> Option<String> {
-    let status = match kv.members.ask(|mut client| async move { client.status().await }) {
-        Ok(status) => status,
-        Err(_) if kv.members.is_closed() => return None,
-        Err(error) => return Some(format!("cannot tell how full etcd is ({error})")),
-    };
-    let quota = Some(status.db_size_quota()).filter(|quota| *quota > 0).unwrap_or(ASSUMED_QUOTA);
-    let used = status.raft_used_db_size();
-    if status.errors().iter().any(|alarm| alarm.contains("NOSPACE")) {
-        return Some("etcd is full and refuses every write, so gates will deny".to_owned());
-    }
-    (used > quota / 4 * 3).then(|| format!("etcd uses {} of {} MiB", used >> 20, quota >> 20))
 }

@@ -31,7 +31,10 @@ pub fn import(
         labels: labels(root),
         ..leaf.clone()
     }));
-    let rows = (1..).zip(grants).map(|(row, grant)| ImportRow { row, grant }).collect();
+    let rows = (1..)
+        .zip(grants)
+        .map(|(row, grant)| ImportRow { row, grant, remove: Vec::new() })
+        .collect();
     let imported = client.import(&Import { rows }).map_err(io::Error::other)?.grants;
     Ok(imported.into_iter().skip(first_leaf).filter_map(|grant| grant.key).collect())
 }

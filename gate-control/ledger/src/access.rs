@@ -13,6 +13,8 @@ pub struct Token {
     pub digest: Digest,
     pub created_at: Timestamp,
     pub revoked: bool,
+    /// The top of the tree that it is confined to.
+    pub under: Option<GrantId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +22,7 @@ pub enum Principal {
     Token {
         name: String,
         role: Role,
+        under: Option<GrantId>,
     },
     /// The holder of a grant's key.
     Agent(GrantId),
@@ -32,9 +35,14 @@ pub enum Permission {
     ReadGrants,
     /// Create, revoke and complete; for an agent, within its own subtree.
     CreateAndEnd,
-    /// Gates, receipts, the audit trail and the fleet's switch.
+    /// Gates, receipts, usage, the audit trail and the fleet's switch; for a confined token, as far as
+    /// they concern its tree.
+    ReadActivity,
+    /// What cannot be cut down to one tree: the policy, and the trail's chain.
     ReadFleet,
     Operate,
+    /// Pause the fleet or a model, and forget gates.
+    OperateFleet,
     Administer,
     Connect,
     /// Check in, ask for an action, claim it and record its outcome. It is for agents alone.
@@ -57,19 +65,30 @@ impl Permission {
 
     pub fn roles(self) -> &'static [Role] {
         match self {
-            Self::Identify => {
-                &[Role::Admin, Role::Operator, Role::Approver, Role::Viewer, Role::Gate]
-            }
-            Self::ReadGrants | Self::ReadFleet => {
+            Self::Identify => &[
+                Role::Admin,
+                Role::Operator,
+                Role::Approver,
+                Role::Viewer,
+                Role::Gate,
+                Role::Observer,
+            ],
+            Self::ReadGrants | Self::ReadActivity | Self::ReadFleet => {
                 &[Role::Admin, Role::Operator, Role::Approver, Role::Viewer]
             }
-            Self::CreateAndEnd | Self::Operate => &[Role::Admin, Role::Operator],
+            Self::CreateAndEnd | Self::Operate | Self::OperateFleet => {
+                &[Role::Admin, Role::Operator]
+            }
             Self::Administer => &[Role::Admin],
-            Self::Connect => &[Role::Gate],
+            Self::Connect => &[Role::Gate, Role::Observer],
             Self::Act => &[],
             Self::Decide => &[Role::Admin, Role::Approver],
             Self::Reassign | Self::Withdraw => &[Role::Admin, Role::Operator, Role::Approver],
         }
+    }
+
+    pub fn is_open_to_confined_tokens(self) -> bool {
+        !matches!(self, Self::ReadFleet | Self::OperateFleet | Self::Administer | Self::Connect)
     }
 
     pub fn is_open_to_agents(self) -> bool {
@@ -88,6 +107,14 @@ impl Principal {
         }
     }
 
+    /// The top of the only tree that it reaches, if there is such a limit.
+    pub fn top(&self) -> Option<GrantId> {
+        match *self {
+            Self::Agent(grant) => Some(grant),
+            Self::Token { under, .. } => under,
+        }
+    }
+
     pub fn own_grant(&self) -> Result<GrantId> {
         self.agent().ok_or_else(|| Code::Forbidden.because("this needs a grant's key"))
     }
@@ -103,6 +130,16 @@ impl Principal {
 impl Ledger {
     pub fn tokens(&self) -> impl Iterator<Item = &Token> {
         self.tokens.values()
+    }
+
+    /// For gates to share. It is made from the first token, which is never removed.
+    pub fn fleet_secret(&self) -> Digest {
+        let first = self.tokens().min_by_key(|token| token.created_at).map(|token| token.digest);
+        Digest::of([b"fleet secret", &first.unwrap_or_default().0[..]].concat())
+    }
+
+    pub fn is_observer_token(&self, name: &str) -> bool {
+        self.tokens.get(name).is_some_and(|token| token.role == Role::Observer)
     }
 
     pub fn is_live_token(&self, name: &str) -> bool {
@@ -131,8 +168,11 @@ impl Ledger {
             (Some(Token { revoked: true, .. }), _) => {
                 refuse!(Unauthenticated, "this token was revoked; ask an admin for a new one")
             }
-            (Some(Token { name, role, .. }), _) if permission.roles().contains(role) => {
-                Ok(Principal::Token { name: name.clone(), role: *role })
+            (Some(&Token { ref name, role, under, .. }), _)
+                if permission.roles().contains(&role) =>
+            {
+                under.map_or(Ok(()), |top| self.check_confined_may(top, permission))?;
+                Ok(Principal::Token { name: name.clone(), role, under })
             }
             (Some(_), _) if permission == Permission::Act => {
                 refuse!(Forbidden, "only an agent does this; use its grant's key, not a token")
@@ -161,14 +201,14 @@ impl Ledger {
         }
     }
 
-    /// The grant with that path or `id:HEX`. An agent learns nothing of what is outside its subtree.
+    /// The grant with that path or `id:HEX`. The caller learns nothing of what is outside its tree.
     pub fn find(&self, principal: &Principal, name: &str) -> Result<&Grant> {
         let found = self.tree.find(name).filter(|grant| !grant.is_staged());
-        if let Some(own) = principal.agent() {
+        if let Some(own) = principal.top() {
             let own_name = self.name_of(own);
             let below = || name.strip_prefix(&own_name).is_some_and(|rest| rest.starts_with('/'));
             if !found.map_or_else(below, |grant| self.path_to(grant.id).contains(&own)) {
-                refuse!(Forbidden, "this key reaches only {own_name} and the grants below it");
+                return Err(self.out_of_reach(principal, own));
             }
         }
         found.ok_or_else(|| {

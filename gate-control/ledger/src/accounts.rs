@@ -5,6 +5,7 @@
 
 use gate_protocol::MAX_ACCOUNT_MODELS;
 use jiff::Timestamp;
+use model::problem::{Result, refuse};
 
 use super::grant::Usage;
 use super::{AccountBatch, GateId, GrantId, Ledger, ModelUsage, Reading, RowKey, Tokens, UsageKey};
@@ -13,6 +14,8 @@ use super::{AccountBatch, GateId, GrantId, Ledger, ModelUsage, Reading, RowKey, 
 pub struct Gate {
     pub id: GateId,
     pub name: String,
+    /// The name of its token, or empty if the first release enrolled it.
+    pub token: String,
     pub standing: Standing,
     pub since: Timestamp,
 }
@@ -100,6 +103,16 @@ impl Ledger {
         self.gates().filter(|gate| gate.standing != Standing::Lost)
     }
 
+    /// Whether it enforces nothing.
+    pub fn observes(&self, gate: &Gate) -> bool {
+        self.is_observer_token(&gate.token)
+    }
+
+    /// The lost ones too, since an observer serves on without a lease.
+    pub fn observers(&self) -> impl Iterator<Item = &Gate> {
+        self.gates().filter(|gate| self.observes(gate))
+    }
+
     pub fn is_enrolled(&self, id: GateId) -> bool {
         self.gate(id).is_some_and(|gate| gate.standing == Standing::Enrolled)
     }
@@ -182,10 +195,28 @@ impl Ledger {
         }
     }
 
-    pub(super) fn enrol(&mut self, id: GateId, name: &str, at: Timestamp) {
-        let new = || Gate { id, name: name.to_owned(), standing: Standing::Enrolled, since: at };
+    /// For an operator who knows that it will not return. `wanted` is its name or its id.
+    pub fn gate_to_forget(&self, wanted: &str) -> Result<GateId> {
+        let named = || self.gates().filter(|it| it.name == wanted || it.id.to_string() == wanted);
+        let lost = Vec::from_iter(named().filter(|it| it.standing == Standing::Lost));
+        match (&lost[..], named().next()) {
+            ([gate], _) => Ok(gate.id),
+            ([], None) => {
+                refuse!(NotFound, "no gate is named {wanted:?}; `haltgate gates` lists them")
+            }
+            ([], _) => refuse!(
+                Conflict,
+                "{wanted} is not lost, so it may still hold a lease; stop it first"
+            ),
+            _ => refuse!(Conflict, "several lost gates are named {wanted}; give the id of one"),
+        }
+    }
+
+    pub(super) fn enrol(&mut self, id: GateId, name: &str, token: &str, at: Timestamp) {
+        let (name, standing) = (name.to_owned(), Standing::Enrolled);
         self.will_change(RowKey::Gate(id));
-        self.gates.entry(id).or_insert_with(new);
+        let new = Gate { id, name, token: String::new(), standing, since: at };
+        token.clone_into(&mut self.gates.entry(id).or_insert(new).token);
         self.set_standing(id, Standing::Enrolled, at);
     }
 

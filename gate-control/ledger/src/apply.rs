@@ -2,8 +2,8 @@
 
 use super::grant::{Ending, Grant, Stage, Usage};
 use super::{
-    Change, Entry, Event, GrantId, Header, Ledger, Limits, Meter, RowKey, Standing, TaskAction,
-    Token,
+    Change, Entry, Event, GrantId, Header, Ledger, Limits, Meta, Meter, RowKey, ScopeChange,
+    Standing, TaskAction, Token,
 };
 
 const RECENT_STOPS: usize = 100;
@@ -21,23 +21,41 @@ impl Cause {
     pub(super) fn of(header: &Header) -> Self {
         Self { revision: header.revision, has_task: false }
     }
+
+    /// In a ledger that no gate follows, where nothing need be sent again.
+    pub(super) fn without_gates(header: &Header) -> Self {
+        Self { has_task: true, ..Self::of(header) }
+    }
 }
 
 impl Ledger {
     pub fn apply(&mut self, entry: &Entry) {
         let revision = entry.continues().unwrap_or(entry.header.revision);
         let cause = Cause { revision, has_task: entry.plan().is_some() };
+        // Too many at once would cost gates their leases, so they hear of these from the task.
+        let is_resent =
+            entry.plan().is_some_and(|it| it.action.only_resends() && it.top.is_empty());
         for change in &entry.changes {
+            let grant = change.event.grant().filter(|_| is_resent).and_then(|id| self.tree.get(id));
+            let before = grant.map(|it| (it.id, it.changed_at));
             self.apply_change(&entry.header, cause, change);
+            before.inspect(|&(id, changed_at)| self.tree.edit(id, |it| it.changed_at = changed_at));
         }
         self.settle_approvals(entry);
         if entry.is_stop() {
-            self.meta.recent_stops.push_back(entry.header.revision);
-            self.meta
-                .recent_stops
-                .drain(..self.meta.recent_stops.len().saturating_sub(RECENT_STOPS));
+            self.list_stop(&entry.header);
         }
         self.conclude(entry);
+    }
+
+    fn list_stop(&mut self, header: &Header) {
+        let Meta { recent_stops, recent_stop_tops, .. } = &mut self.meta;
+        recent_stops.push_back(header.revision);
+        recent_stop_tops
+            .extend(header.write.as_ref().and_then(|it| Some((header.revision, it.within?))));
+        for old in recent_stops.drain(..recent_stops.len().saturating_sub(RECENT_STOPS)) {
+            recent_stop_tops.remove(&old);
+        }
     }
 
     pub(super) fn conclude(&mut self, entry: &Entry) {
@@ -59,13 +77,14 @@ impl Ledger {
                 self.meta.longest_lease_ms = self.meta.longest_lease_ms.max(lease_ms);
             }
             Event::LeaseSettled => self.meta.longest_lease_ms = self.meta.lease_ms,
-            Event::TokenCreated { ref token, role, digest } => {
+            Event::TokenCreated { ref token, role, digest, under } => {
                 let new = Token {
                     name: token.clone(),
                     role,
                     digest,
                     created_at: header.at,
                     revoked: false,
+                    under,
                 };
                 self.will_change(RowKey::Token(token.clone()));
                 self.tokens.insert(token.clone(), new);
@@ -100,6 +119,7 @@ impl Ledger {
                 limits,
                 expires_at,
                 review,
+                paused,
                 staged,
             } => {
                 self.meta.grants_created += 1;
@@ -122,8 +142,8 @@ impl Ledger {
                         Stage::Current
                     },
                     ending: None,
-                    paused: false,
-                    paused_at: 0,
+                    paused,
+                    paused_at: if paused { revision } else { 0 },
                     quarantined: false,
                     expires_at,
                     expired: false,
@@ -179,6 +199,15 @@ impl Ledger {
                 self.stop(revision, cause, grant, |it| it.unattended = true)
             }
             Event::Attended { grant } => self.amend(revision, grant, |it| it.unattended = false),
+            Event::Edited { grant, scope } => {
+                let details = change.details().cloned().unwrap_or_default();
+                self.amend(revision, grant, |it| it.details.merge(details));
+                let narrowed_at = (scope == ScopeChange::Narrower).then_some(revision);
+                self.resend(revision, grant, narrowed_at);
+                if scope != ScopeChange::Same && !cause.has_task {
+                    self.resend_below(revision, grant, narrowed_at);
+                }
+            }
             Event::Transferred { grant } => {
                 let details = change.details().cloned().unwrap_or_default();
                 self.amend(revision, grant, |it| it.details.merge(details));
@@ -203,7 +232,9 @@ impl Ledger {
             }
             Event::ImportDiscarded { grant } => self.remove_grant(grant),
 
-            Event::GateEnrolled { gate, ref name, .. } => self.enrol(gate, name, header.at),
+            Event::GateEnrolled { gate, ref name, ref token, .. } => {
+                self.enrol(gate, name, token, header.at)
+            }
             Event::GateStruckOff { gate } => {
                 self.set_standing(gate, Standing::StruckOff, header.at)
             }
@@ -299,10 +330,7 @@ impl Ledger {
             grant.unattended &= limits.check_in.is_some();
         });
         if was_metered != self.tree.is_metered(id) && !cause.has_task {
-            let below = self.tree.subtree(id).filter(|grant| grant.is_current());
-            for id in below.map(|grant| grant.id).collect::<Vec<_>>() {
-                self.touch(revision, id, |_| {});
-            }
+            self.resend_below(revision, id, None);
         }
     }
 

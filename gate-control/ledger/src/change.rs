@@ -23,6 +23,9 @@ pub(super) fn check_fields(request: &ActionRequest, action: Action) -> Result<()
         ("rate", request.rate.is_some(), action == Action::Edit),
         ("burst", request.burst.is_some(), action == Action::Edit),
         ("check_in", request.check_in.is_some(), action == Action::Edit),
+        ("models", request.models.is_some(), action == Action::Edit),
+        ("labels", !request.labels.is_empty(), action == Action::Edit),
+        ("purpose", request.purpose.is_some(), action == Action::Edit),
         // The fleet's switch takes it out first.
         ("model", request.model.is_some(), false),
         ("owner", request.owner.is_some(), action == Action::Transfer),
@@ -87,7 +90,7 @@ impl Ledger {
             Action::TopUp => {
                 self.top_up(target, request.tokens.ok_or_else(|| needs("tokens"))?, now)?
             }
-            Action::Edit => self.edit(target, request)?,
+            Action::Edit => return self.edit(target, request),
             Action::SetBudget if request.tokens.is_some() == request.unlimited => {
                 refuse!(Invalid, "set-budget needs either `tokens` or `unlimited`")
             }

@@ -1,6 +1,9 @@
 //! A write, from the caller's secret to an entry. It is authorized in the same step that applies it,
 //! so nothing can slip in between a revocation and its effect.
 
+use std::sync::Arc;
+
+use gate_protocol::OBSERVER_PREFIX;
 use jiff::Timestamp;
 use model::api::{Action, ActionRequest, NewGrant, NewToken, Role};
 use model::problem::{Result, refuse};
@@ -9,8 +12,8 @@ use model::{limits, text};
 
 use super::change::{check_fields, check_version};
 use super::{
-    ApprovalAction, ApprovalRequest, Change, Digest, Entry, Event, Idempotency, Ledger, Note,
-    Permission, Principal, RulesChange, Selector, Write,
+    ApprovalAction, ApprovalRequest, Change, Digest, Edits, Entry, Event, GrantId, Idempotency,
+    Ledger, Note, Origin, Permission, Principal, RulesChange, Selector, Write,
 };
 
 #[derive(Clone, Debug)]
@@ -30,6 +33,8 @@ pub enum Command {
     Select { action: Action, selector: Selector, reason: Option<String>, if_version: Option<u64> },
     Fleet { paused: bool, request: ActionRequest },
     AcceptImport { grants: usize },
+    Apply(Arc<Edits>),
+    ForgetGate { gate: String, reason: Option<String> },
     CreateToken(NewToken),
     RevokeToken { name: String, request: ActionRequest },
     Ask(Box<ApprovalRequest>),
@@ -46,13 +51,15 @@ pub enum Decision {
 }
 
 impl Command {
+    /// The [`Self::action`] of [`Self::Apply`].
+    pub const APPLY: &str = "apply";
+
     pub fn permission(&self) -> Permission {
         match self {
             Self::Create(_) => Permission::CreateAndEnd,
             Self::Act { action, .. } => Permission::to(*action),
-            Self::Select { .. } | Self::Fleet { .. } | Self::AcceptImport { .. } => {
-                Permission::Operate
-            }
+            Self::Select { .. } | Self::AcceptImport { .. } | Self::Apply(_) => Permission::Operate,
+            Self::Fleet { .. } | Self::ForgetGate { .. } => Permission::OperateFleet,
             Self::CreateToken(_) | Self::RevokeToken { .. } | Self::Rules(_) => {
                 Permission::Administer
             }
@@ -66,6 +73,7 @@ impl Command {
         match self {
             Self::Create(NewGrant { key_sha256: None, .. })
             | Self::Act { action: Action::Rotate, .. } => Some(KEY_PREFIX),
+            Self::CreateToken(NewToken { role: Role::Observer, .. }) => Some(OBSERVER_PREFIX),
             Self::CreateToken(_) => Some(TOKEN_PREFIX),
             _ => None,
         }
@@ -82,6 +90,8 @@ impl Command {
                 (false, Some(_)) => "resume-model",
             },
             Self::AcceptImport { .. } => "import",
+            Self::Apply(_) => Self::APPLY,
+            Self::ForgetGate { .. } => "forget-gate",
             Self::CreateToken(_) => "create-token",
             Self::RevokeToken { .. } => "revoke-token",
             Self::Ask(_) => "request-action",
@@ -97,7 +107,8 @@ impl Command {
             | Self::Fleet { request, .. }
             | Self::RevokeToken { request, .. } => (request.reason.as_deref(), None),
             Self::Select { reason, selector, .. } => (reason.as_deref(), Some(selector.describe())),
-            Self::Rules(RulesChange { reason, .. })
+            Self::ForgetGate { reason, .. }
+            | Self::Rules(RulesChange { reason, .. })
             | Self::Approval {
                 wanted:
                     ApprovalAction::Reassign { reason, .. } | ApprovalAction::Withdraw { reason },
@@ -131,11 +142,8 @@ impl Ledger {
         }
         let mut note = command.note()?;
         let changes = self.decide(&principal, command, request.fresh_digest, now)?;
-        let top = match command {
-            Command::Act { name, .. } => self.tree.find(name).map(|grant| grant.id),
-            _ => None,
-        };
-        let changes = self.bounded(changes, top);
+        let within = self.within(&principal, command, &changes);
+        let changes = self.bounded(changes, command);
         let pauses = |change: &Change| matches!(change.event, Event::Paused { .. });
         if matches!(command, Command::Ask(_)) && changes.iter().any(pauses) {
             let reason = "it kept asking for one action, past the policy's limit or a rejection";
@@ -145,7 +153,7 @@ impl Ledger {
         let mut header = self.next_header(now, principal.into_actor());
         let idempotency = self.key_to_keep(request, &header.actor, now)?;
         header.write =
-            Some(Write { action: command.action().to_owned(), nonce: *nonce, idempotency });
+            Some(Write { action: command.action().to_owned(), nonce: *nonce, idempotency, within });
         let entry = Entry { header, changes, note };
         self.apply(&entry);
         Ok(Decision::Applied(entry))
@@ -172,13 +180,31 @@ impl Ledger {
     ) -> Result<(Vec<Event>, u64)> {
         let version = match command {
             Command::Select { action, selector, .. } => {
-                return Ok((self.select(*action, selector)?, self.meta.revision));
+                return Ok((self.select(principal, *action, selector)?, self.meta.revision));
             }
             Command::Act { name, .. } => self.find(principal, name)?.version,
             _ => self.meta.fleet_version,
         };
         let changes = self.decide(principal, command, Digest::default(), now)?;
         Ok((changes.into_iter().map(|change| change.event).collect(), version))
+    }
+
+    /// See [`Write::within`].
+    fn within(
+        &self,
+        principal: &Principal,
+        command: &Command,
+        changes: &[Change],
+    ) -> Option<GrantId> {
+        match command {
+            Command::Create(_)
+            | Command::Act { .. }
+            | Command::Ask(_)
+            | Command::Approval { .. } => {
+                changes.first().and_then(|first| first.event.grant()).or(principal.top())
+            }
+            _ => principal.top(),
+        }
     }
 
     fn decide(
@@ -188,15 +214,27 @@ impl Ledger {
         digest: Digest,
         now: Timestamp,
     ) -> Result<Vec<Change>> {
+        let changes = self.changes_of(principal, command, digest, now)?;
+        self.check_confinement(principal, &changes)?;
+        Ok(changes)
+    }
+
+    fn changes_of(
+        &self,
+        principal: &Principal,
+        command: &Command,
+        digest: Digest,
+        now: Timestamp,
+    ) -> Result<Vec<Change>> {
         let event = match command {
             Command::Create(new) => {
-                return Ok(vec![self.create(principal, new, digest, false, now)?]);
+                return Ok(vec![self.create(principal, new, digest, Origin::Request, now)?]);
             }
             Command::Act { name, action, request } => {
                 return self.change(self.find(principal, name)?, *action, request, digest, now);
             }
             Command::Select { action, selector, if_version, .. } => {
-                let events = self.select(*action, selector)?;
+                let events = self.select(principal, *action, selector)?;
                 if_version.map_or(Ok(()), |version| self.check_unchanged(&events, version))?;
                 if events.is_empty() {
                     // Success here would tell an operator with a typing slip that all had stopped.
@@ -209,18 +247,23 @@ impl Ledger {
                 return Ok(events.into_iter().map(Change::from).collect());
             }
             Command::Fleet { paused, request } => self.switch(*paused, request.clone())?,
-            Command::AcceptImport { grants } if *grants == self.tree.staged().len() => {
-                Event::ImportAccepted { grants: *grants as u64 }
+            Command::AcceptImport { grants } => self.accept_import(*grants)?,
+            Command::Apply(edits) => return self.accept_plan(edits),
+            Command::ForgetGate { gate, .. } => {
+                Event::GateForgotten { gate: self.gate_to_forget(gate)? }
             }
-            Command::AcceptImport { .. } => {
-                refuse!(Unavailable, "the import was interrupted; run it again")
-            }
-            Command::CreateToken(NewToken { name, role }) => {
+            Command::CreateToken(NewToken { name, role, under }) => {
                 text::name(name)?;
                 if self.tokens.contains_key(name) {
                     refuse!(Conflict, "a token named {name} exists, or did; choose another name");
                 }
-                Event::TokenCreated { token: name.clone(), role: *role, digest }
+                let under = under.as_ref().map(|top| self.confinement(principal, *role, top));
+                Event::TokenCreated {
+                    token: name.clone(),
+                    role: *role,
+                    digest,
+                    under: under.transpose()?,
+                }
             }
             Command::RevokeToken { name, request } => {
                 let revoked = self.revoke_token(name, request)?.into();
@@ -233,6 +276,13 @@ impl Ledger {
             Command::Rules(change) => return self.change_rules(change),
         };
         Ok(vec![event.into()])
+    }
+
+    pub(super) fn accept_import(&self, grants: usize) -> Result<Event> {
+        if grants != self.tree.staged().len() {
+            refuse!(Unavailable, "the import was interrupted; run it again");
+        }
+        Ok(Event::ImportAccepted { grants: grants as u64 })
     }
 
     fn switch(&self, paused: bool, mut request: ActionRequest) -> Result<Event> {

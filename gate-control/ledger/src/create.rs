@@ -11,6 +11,15 @@ use super::{
     Review, Text,
 };
 
+/// How a grant comes to be created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Request,
+    Import,
+    /// An import whose rows have been compared with their ancestors as those are about to be.
+    Plan,
+}
+
 impl Ledger {
     /// Stages rows of an import, each with the digest of its new key, until one is refused.
     /// Those before it stay staged, so the entry must be logged either way.
@@ -18,15 +27,15 @@ impl Ledger {
         &mut self,
         credential: &Digest,
         rows: &[(ImportRow, Digest)],
+        origin: Origin,
         now: Timestamp,
     ) -> Result<(Entry, Option<Problem>)> {
         let principal = self.authorize(credential, Permission::Operate)?;
         let header = self.next_header(now, principal.clone().into_actor());
         let mut changes = Vec::new();
-        let outcome = rows.iter().try_for_each(|(ImportRow { row, grant }, digest)| {
-            let change = self.create(&principal, grant, *digest, true, now);
-            let change =
-                change.map_err(|problem| problem.code.because(format!("row {row}: {problem}")))?;
+        let outcome = rows.iter().try_for_each(|(ImportRow { row, grant, .. }, digest)| {
+            let change = self.create(&principal, grant, *digest, origin, now);
+            let change = change.map_err(|problem| problem.in_row(*row))?;
             self.apply_change(&header, Cause::of(&header), &change);
             changes.push(change);
             Ok(())
@@ -41,10 +50,13 @@ impl Ledger {
         principal: &Principal,
         new: &NewGrant,
         fresh_digest: Digest,
-        staged: bool,
+        origin: Origin,
         now: Timestamp,
     ) -> Result<Change> {
+        let staged = origin != Origin::Request;
         let (parent, name) = self.place(principal, new, staged)?;
+        // Ancestors bind it in any case, so comparing it with them only catches a slip.
+        let above = parent.map(|parent| parent.id).filter(|_| origin != Origin::Plan);
         let owner = match (&new.owner, parent) {
             (Some(owner), _) => text::field("the owner", owner)?,
             (None, Some(parent)) => {
@@ -56,26 +68,28 @@ impl Ledger {
             name,
             owner,
             purpose: text::prose("the purpose", new.purpose.as_deref())?,
-            models: models(&new.models, parent)?,
+            models: self.own_models(above, &new.models)?,
             labels: text::labels(&new.labels)?,
         };
         let expires_at = deadline(now, "expires", new.expires.as_deref())?;
-        let parent = parent.map(|parent| parent.id);
-        self.check_expiry(parent, expires_at)?;
-        let limits = self.limits_after(parent, new.budget, Limits::default(), new.into())?;
-        self.check_budget(parent, new.budget, limits.period)?;
+        self.check_expiry(above, expires_at)?;
+        let limits = self.limits_after(above, new.budget, Limits::default(), new.into())?;
+        self.check_budget(above, new.budget, limits.period)?;
         let event = Event::Created {
             grant: self.next_grant_id(),
-            parent,
+            parent: parent.map(|parent| parent.id),
             digest: self.digest_for(principal, new, fresh_digest)?,
             delegated: principal.agent().is_some(),
             budget: new.budget,
             limits,
             expires_at,
             review: review(now, new.review.as_deref())?,
+            paused: new.paused,
             staged,
         };
-        Ok(Change { event, text: Some(Text::Grant(details)) })
+        let change = Change { event, text: Some(Text::Grant(details)) };
+        self.check_confinement(principal, std::slice::from_ref(&change))?;
+        Ok(change)
     }
 
     pub(super) fn check_expiry(
@@ -124,6 +138,9 @@ impl Ledger {
             Some(parent) => {
                 self.check_parent(principal, parent)?;
                 format!("{}/{segment}", parent.details.name)
+            }
+            None if let Some(top) = principal.top() => {
+                return Err(self.out_of_reach(principal, top));
             }
             None => segment.to_owned(),
         };
@@ -212,20 +229,4 @@ pub(super) fn deadline(
 
 pub(super) fn review(now: Timestamp, text: Option<&str>) -> Result<Option<Review>> {
     Ok(deadline(now, "review", text)?.map(|at| Review { at, every: at.duration_since(now) }))
-}
-
-fn models(asked: &[String], parent: Option<&Grant>) -> Result<Vec<String>> {
-    let inherited = parent.map_or(&[][..], |parent| &parent.details.models);
-    let mut models = text::models(asked)?;
-    if let Some(wider) =
-        models.iter().find(|model| !inherited.is_empty() && !inherited.contains(model))
-    {
-        refuse!(
-            Invalid,
-            "the parent does not cover the model {wider:?}; choose among {inherited:?}"
-        );
-    }
-    models.sort();
-    models.dedup();
-    Ok(if models.is_empty() { inherited.to_vec() } else { models })
 }

@@ -44,6 +44,8 @@ pub struct Write {
     /// With the caller's own secret, this gives the new key again when the write is repeated.
     pub nonce: Digest,
     pub idempotency: Option<Idempotency>,
+    /// The top of a tree that holds all that it was aimed at, if one is known.
+    pub within: Option<GrantId>,
 }
 
 /// Both are keyed with the caller's secret, so neither can be guessed back into text.
@@ -82,13 +84,14 @@ impl From<Event> for Change {
     }
 }
 
-/// A grant's text. `Created` sets all of it; `Transferred` sets the owner.
+/// A grant's text. `Created` and `Edited` set all of it; `Transferred` sets the owner.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Details {
     /// The whole path.
     pub name: String,
     pub owner: String,
     pub purpose: Option<String>,
+    /// Its own list. What it may use is [`Ledger::scope_of`](super::Ledger::scope_of).
     pub models: Vec<String>,
     pub labels: Labels,
 }
@@ -119,6 +122,15 @@ pub struct Review {
     pub every: SignedDuration,
 }
 
+/// What an edit does to the models that a grant may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScopeChange {
+    Same,
+    Wider,
+    /// It has lost one, whether or not it has gained another.
+    Narrower,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Event {
@@ -139,6 +151,7 @@ pub enum Event {
         token: String,
         role: Role,
         digest: Digest,
+        under: Option<GrantId>,
     },
     TokenRevoked {
         token: String,
@@ -161,6 +174,7 @@ pub enum Event {
         limits: Limits,
         expires_at: Option<Timestamp>,
         review: Option<Review>,
+        paused: bool,
         /// Part of an import, and invisible until that is accepted and published.
         staged: bool,
     },
@@ -225,6 +239,10 @@ pub enum Event {
     Attended {
         grant: GrantId,
     },
+    Edited {
+        grant: GrantId,
+        scope: ScopeChange,
+    },
     Transferred {
         grant: GrantId,
     },
@@ -273,6 +291,8 @@ pub enum Event {
         name: String,
         /// The gate's own count of its streams, or 0 if it keeps none.
         stream: u64,
+        /// The name of its token. The first release logged none.
+        token: String,
     },
     /// The replica that enrolled its stream has seen the last lease that it granted run out. That
     /// stream gets no other until it is enrolled again.
@@ -358,7 +378,7 @@ impl Event {
     pub fn subjects(&self) -> impl Iterator<Item = GrantId> {
         let listed = match self {
             Self::TaskBegun { plan }
-                if !matches!(plan.action, TaskAction::Erase | TaskAction::Meter) =>
+                if plan.action != TaskAction::Erase && !plan.action.only_resends() =>
             {
                 &plan.grants[..]
             }
@@ -398,6 +418,7 @@ impl Event {
             | Self::BudgetExhausted { grant, .. }
             | Self::Unattended { grant }
             | Self::Attended { grant }
+            | Self::Edited { grant, .. }
             | Self::Transferred { grant }
             | Self::Released { grant }
             | Self::Archived { grant }

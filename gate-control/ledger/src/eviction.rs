@@ -97,6 +97,7 @@ impl Ledger {
         let evicted = Vec::from_iter(chosen.iter().filter_map(|&id| {
             let mut grant = self.tree.get(id)?.clone();
             grant.ending = self.tree.ancestors(id).find_map(|it| it.ending);
+            grant.details.models = self.scope_of(id);
             let name_digest = Digest::of(&grant.details.name);
             Some(EvictedGrant { grant, path: self.path_to(id), name_digest })
         }));

@@ -12,14 +12,20 @@ use super::{
 
 pub const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
-/// A ledger whose tokens are the words `admin` and `gate`, and its first entry.
+/// A ledger whose tokens are the words `admin`, `gate` and `observer`, and its first entry.
 pub fn founded() -> (Ledger, Entry) {
     let token = |role: Role| Event::TokenCreated {
         token: role.as_str().into(),
         role,
         digest: Digest::of(role.as_str()),
+        under: None,
     };
-    let events = [Event::Founded { origin: 7, history: 1 }, token(Role::Admin), token(Role::Gate)];
+    let events = [
+        Event::Founded { origin: 7, history: 1 },
+        token(Role::Admin),
+        token(Role::Gate),
+        token(Role::Observer),
+    ];
     let mut ledger = Ledger::default();
     let entry = ledger.record(START, events.map(Change::from).into());
     (ledger, entry)

@@ -1,14 +1,15 @@
 //! A grant's limits beside its budget, and the rules for setting them.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use model::api::{ActionRequest, NewGrant};
+use model::api::{Action, ActionRequest, NewGrant};
 use model::limits::BUDGET_TOKENS;
 use model::problem::{Result, refuse};
 use model::spending::{self, Period, Rate};
 
-use super::{Event, Grant, GrantId, Ledger};
+use super::{Change, Command, Event, Grant, GrantId, Ledger};
 
 const USUAL_WARNING_PERCENT: u8 = 80;
 
@@ -72,13 +73,38 @@ impl<'a> From<&'a ActionRequest> for LimitFields<'a> {
 }
 
 impl Ledger {
-    pub(super) fn edit(&self, target: &Grant, request: &ActionRequest) -> Result<Event> {
+    /// The grants whose limits that command would change.
+    pub fn limits_edited_by(&self, command: &Command) -> BTreeSet<GrantId> {
+        let grant = |change: &Change| match change.event {
+            Event::LimitsSet { grant, .. } => Some(grant),
+            _ => None,
+        };
+        match command {
+            Command::Act {
+                action: Action::Edit | Action::SetBudget | Action::TopUp,
+                name,
+                request,
+            } => {
+                let names_a_limit = request.budget.or(request.tokens).is_some()
+                    || request.unlimited
+                    || LimitFields::from(request) != LimitFields::default();
+                self.tree.find(name).filter(|_| names_a_limit).map(|it| it.id).into_iter().collect()
+            }
+            Command::Apply(edits) => edits.changes.iter().filter_map(grant).collect(),
+            _ => BTreeSet::new(),
+        }
+    }
+
+    /// `None` if the request names no limit.
+    pub(super) fn edit_limits(
+        &self,
+        target: &Grant,
+        request: &ActionRequest,
+    ) -> Result<Option<Event>> {
         let fields = LimitFields::from(request);
         let (budget, before) = match (request.budget, request.unlimited) {
             (Some(_), true) => refuse!(Invalid, "give either `budget` or `unlimited`, not both"),
-            (None, false) if fields == LimitFields::default() => {
-                refuse!(Invalid, "edit needs a budget, a period, a rate, a check-in or a warning")
-            }
+            (None, false) if fields == LimitFields::default() => return Ok(None),
             (None, false) => (target.budget, target.limits),
             (budget, _) => (budget, target.limits.for_budget(budget)),
         };
@@ -86,7 +112,7 @@ impl Ledger {
         if request.budget.is_some() || fields.per.is_some() {
             self.check_budget(target.parent, budget, limits.period)?;
         }
-        Ok(Event::LimitsSet { grant: target.id, budget, limits })
+        Ok(Some(Event::LimitsSet { grant: target.id, budget, limits }))
     }
 
     /// A budget with a period gets them for the current period only.

@@ -8,8 +8,10 @@ mod approvals;
 mod change;
 mod command;
 mod commit;
+mod confinement;
 mod create;
 mod derived;
+mod edit;
 mod entry;
 mod eviction;
 #[cfg(any(test, feature = "fixtures"))]
@@ -18,6 +20,8 @@ mod grant;
 mod grant_limits;
 mod idempotency;
 mod meter;
+mod planning;
+mod resending;
 mod rules;
 mod selector;
 mod snapshot;
@@ -43,6 +47,7 @@ pub use self::approvals::{
 use self::approvals::{ApprovalIndex, ClaimedCalls};
 pub use self::command::{Command, Decision, Request};
 pub use self::commit::{AccountBatch, Commit, ModelUsage, Reading, Tokens};
+pub use self::create::Origin;
 pub use self::derived::{Derived, TrailKey, UsageKey};
 pub use self::entry::*;
 pub use self::eviction::{EvictedGrant, EvictedKey};
@@ -51,6 +56,7 @@ pub use self::grant_limits::{Limits, TopUp};
 use self::idempotency::KeptWrites;
 pub use self::idempotency::Stamp;
 pub use self::meter::{Balance, Meter, Reached};
+pub use self::planning::{Drafter, Edits, Excerpt, Plan};
 use self::rules::Rules;
 pub use self::rules::{PolicyVersion, RulesChange};
 pub use self::selector::Selector;
@@ -116,6 +122,8 @@ pub struct Meta {
     pub import_accepted: bool,
     /// The revisions of the latest stops that have a receipt, oldest first.
     pub recent_stops: VecDeque<u64>,
+    /// For those of them that stayed within one tree, its top.
+    pub recent_stop_tops: BTreeMap<u64, GrantId>,
     /// The revisions of the latest start, of the latest end to a pending approval, and of the latest
     /// change to the policy or its cases.
     pub started_at: u64,

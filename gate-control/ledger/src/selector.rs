@@ -4,7 +4,7 @@ use model::api::{Action, Labels};
 use model::problem::{Result, refuse};
 use model::text;
 
-use super::{Event, Grant, Ledger};
+use super::{Event, Grant, Ledger, Principal};
 
 /// Matches the grants that have this owner and all of these labels.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +33,12 @@ impl Selector {
 
 impl Ledger {
     /// The events of an action by selector.
-    pub(super) fn select(&self, action: Action, selector: &Selector) -> Result<Vec<Event>> {
+    pub(super) fn select(
+        &self,
+        principal: &Principal,
+        action: Action,
+        selector: &Selector,
+    ) -> Result<Vec<Event>> {
         if selector.owner.is_none() && selector.labels.is_empty() {
             refuse!(
                 Invalid,
@@ -43,6 +48,7 @@ impl Ledger {
         // An accepted import's grants count, or they would go live just after the stop.
         let exists = |it: &Grant| it.is_current() || (it.is_staged() && self.meta.import_accepted);
         let matching = self.tree.iter().filter(|it| exists(it) && selector.matches(it));
+        let matching = matching.filter(|it| self.reaches(principal, it.id));
         let running = |it: &Grant| !self.state(it.id).0.is_ended();
         // A stop covers what has already stopped, so that repeating it waits for the gates again.
         let event = |it: &Grant| match action {

@@ -5,12 +5,16 @@ use std::sync::LazyLock;
 
 use model::api::{Action, ActionRequest};
 
-use super::{ApprovalAction, Command, Entry, Event, Ledger, Request};
+use super::{ApprovalAction, Command, Entry, Event, Ledger, Request, ScopeChange};
 
 impl Command {
     /// Whether it takes away authority that somebody has now. Every other answer comes from here.
     pub fn is_stop(&self) -> bool {
         match self {
+            // Only the ledger knows whether the list is shorter than it was.
+            Self::Act { action: Action::Edit, request, .. } => {
+                request.models.as_ref().is_some_and(|models| !models.is_empty())
+            }
             Self::Act { action, .. } | Self::Select { action, .. } => match action {
                 // Even a rotation that keeps its permits ends the old key, which may have leaked.
                 Action::Pause | Action::Revoke | Action::Complete | Action::Rotate => true,
@@ -38,6 +42,8 @@ impl Command {
             },
             Self::Create(_)
             | Self::AcceptImport { .. }
+            | Self::Apply(_)
+            | Self::ForgetGate { .. }
             | Self::CreateToken(_)
             | Self::Ask(_)
             | Self::Rules(_) => false,
@@ -70,16 +76,44 @@ impl Command {
     }
 }
 
-impl Entry {
-    /// Whether a stop made it, or an agent that was paused for repeating a rejected action.
+impl Event {
+    /// Whether it makes a stop of any write that has it.
     pub fn is_stop(&self) -> bool {
-        let pauses =
-            self.changes.first().is_some_and(|it| matches!(it.event, Event::Paused { .. }));
-        self.header.write.as_ref().is_some_and(|it| pauses || Command::is_stop_named(&it.action))
+        matches!(
+            self,
+            Self::Paused { .. }
+                | Self::Revoked { .. }
+                | Self::Edited { scope: ScopeChange::Narrower, .. }
+        )
+    }
+}
+
+impl Entry {
+    /// Whether a stop made it, or another write that has stopped something, as an edit can.
+    pub fn is_stop(&self) -> bool {
+        self.header.write.as_ref().is_some_and(|write| {
+            Command::is_stop_named(&write.action)
+                || self.changes.iter().any(|it| it.event.is_stop())
+        })
+    }
+
+    /// Whether it is a stop of something that gates allow, as a withdrawal is not.
+    pub fn stops_inference(&self) -> bool {
+        let reaches_gates = |event: &&Event| !matches!(event, Event::TokenRevoked { .. });
+        self.is_stop() && self.events().iter().any(reaches_gates)
     }
 }
 
 impl Ledger {
+    /// As [`Command::is_stop`], but false for an edit that would take no model away.
+    pub fn would_stop(&self, command: &Command) -> bool {
+        let Command::Act { action: Action::Edit, name, request } = command else {
+            return command.is_stop();
+        };
+        let edit = self.tree.find(name).zip(request.models.as_ref());
+        edit.is_some_and(|(grant, models)| self.narrows(grant, models))
+    }
+
     /// Whether this is an authorized stop of one thing that has yet to end. An agent can make only
     /// as many of those as it has things to end.
     pub fn would_end_something(&self, request: &Request) -> bool {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{
-    Actor, Change, Details, Entry, Event, EvictedGrant, Grant, GrantId, Header, Ledger, RowKey,
-    Stage, Text, Usage,
+    Actor, Change, Command, Details, Entry, Event, EvictedGrant, Grant, GrantId, Header, Ledger,
+    RowKey, Stage, Text,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +26,8 @@ pub struct TaskPlan {
     /// The ids from a root down to the grant that the write named. Empty for a selector.
     pub top: Vec<GrantId>,
     pub grants: Vec<GrantId>,
+    /// The tops of the trees whose budgets or rates bind only once it has ended. Sorted.
+    pub metered: Vec<GrantId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,15 +38,21 @@ pub enum TaskAction {
     Release,
     /// To the owner of the top grant.
     Transfer,
-    /// Tells gates that a budget or a rate now applies, or no longer does.
-    Meter,
+    /// Tells gates of what the write has already changed.
+    Resend,
+    /// The same, for a write that stops something.
+    Narrow,
     Archive,
     Erase,
 }
 
 impl TaskAction {
     pub fn is_stop(self) -> bool {
-        matches!(self, Self::Pause | Self::Revoke)
+        matches!(self, Self::Pause | Self::Revoke | Self::Narrow)
+    }
+
+    pub fn only_resends(self) -> bool {
+        matches!(self, Self::Resend | Self::Narrow)
     }
 
     /// What the event does to its grant, or has a task do to many.
@@ -66,7 +74,7 @@ impl TaskAction {
 impl Task {
     /// An erasure ends with the grants below its top that have left memory. This is that top's path.
     pub fn evicted_under(&self) -> Option<&[GrantId]> {
-        let TaskPlan { action, top, grants } = &*self.plan;
+        let TaskPlan { action, top, grants, .. } = &*self.plan;
         (*action == TaskAction::Erase && self.done == grants.len()).then_some(top)
     }
 }
@@ -81,13 +89,7 @@ impl Ledger {
     pub fn next_task(&self) -> Option<&Task> {
         self.tasks
             .values()
-            .min_by_key(|task| (!task.plan.action.is_stop(), task.plan.action != TaskAction::Meter))
-    }
-
-    /// Whether gates have yet to be told that this grant's budgets have come or gone.
-    pub fn is_metering(&self, grant: GrantId) -> bool {
-        let plans = self.tasks.values().filter(|it| it.plan.action == TaskAction::Meter);
-        plans.filter_map(|it| it.plan.top.last()).any(|top| self.tree.is_within(grant, *top))
+            .min_by_key(|task| (!task.plan.action.is_stop(), !task.plan.action.only_resends()))
     }
 
     /// The grant whose owner a transfer that is under way has yet to give to this one.
@@ -108,29 +110,31 @@ impl Ledger {
         self.tasks.values().filter(|task| task.plan.action == TaskAction::Transfer)
     }
 
-    /// The changes of a write as its entry is to hold them: whole, or else as a task. `top` is the
-    /// grant that it named.
-    pub(super) fn bounded(&self, mut changes: Vec<Change>, top: Option<GrantId>) -> Vec<Change> {
-        let Some(last) = changes.last().map(|change| &change.event) else { return changes };
-        let (action, mut grants) = match (TaskAction::of(last), last) {
-            (None, event) => match self.to_meter(event) {
-                Some(grants) => (TaskAction::Meter, grants),
-                None => return changes,
-            },
-            (Some(action), _)
+    /// The changes of a write as its entry is to hold them: whole, or else as a task.
+    pub(super) fn bounded(&self, mut changes: Vec<Change>, command: &Command) -> Vec<Change> {
+        let named = match command {
+            Command::Act { name, .. } => self.tree.find(name),
+            _ => None,
+        };
+        let top = || named.map(|grant| self.path_to(grant.id)).unwrap_or_default();
+        let plan = match (command, changes.last().and_then(|last| TaskAction::of(&last.event))) {
+            (Command::Apply(_), _) | (Command::Act { .. }, None) => {
+                self.plan_resending(&changes, top())
+            }
+            (_, Some(action))
                 if changes.len() > self.bounds.chunk
                     || (action == TaskAction::Erase && self.meta.evicted_at > 0) =>
             {
                 // The first of a transfer sets the owner that the rest are given.
                 let first = usize::from(action == TaskAction::Transfer);
                 let rest = changes.extract_if(first.., |it| TaskAction::of(&it.event).is_some());
-                (action, Vec::from_iter(rest.filter_map(|change| change.event.grant())))
+                let mut grants = Vec::from_iter(rest.filter_map(|change| change.event.grant()));
+                grants.sort_by_cached_key(|&id| (self.rank(action, id), id));
+                Some(TaskPlan { action, top: top(), grants, metered: Vec::new() })
             }
-            _ => return changes,
+            _ => None,
         };
-        grants.sort_by_cached_key(|&id| (self.rank(action, id), id));
-        let top = top.map(|id| self.path_to(id)).unwrap_or_default();
-        changes.push(Event::TaskBegun { plan: Arc::new(TaskPlan { action, top, grants }) }.into());
+        changes.extend(plan.map(|plan| Event::TaskBegun { plan: Arc::new(plan) }.into()));
         changes.shrink_to_fit();
         changes
     }
@@ -173,35 +177,20 @@ impl Ledger {
         self.will_change(RowKey::Task(id));
         let Some(task) = self.tasks.get_mut(&id) else { return };
         let (plan, before) = (Arc::clone(&task.plan), std::mem::replace(&mut task.done, done));
-        if plan.action == TaskAction::Meter {
+        if plan.action.only_resends() {
             for &grant in plan.grants.get(before..done).unwrap_or_default() {
-                self.touch(revision, grant, |_| {});
+                self.resend(revision, grant, (plan.action == TaskAction::Narrow).then_some(id));
                 self.tail.changes += 1;
             }
-            if let Some(&top) = plan.top.last().filter(|_| is_last) {
-                self.touch(revision, top, |it| it.metered_at = revision);
-            }
+        }
+        for &top in plan.metered.iter().filter(|_| is_last) {
+            self.will_change(RowKey::Grant(top));
+            self.tree.edit(top, |it| it.metered_at = revision);
         }
         if is_last {
             self.tasks.remove(&id);
             self.meta.task_ended_at = revision;
         }
-    }
-
-    /// The grants below that gates must be told of, if that takes a task.
-    fn to_meter(&self, event: &Event) -> Option<Vec<GrantId>> {
-        let (top, budget, limits) = match *event {
-            Event::BudgetSet { grant, budget } => (grant, budget, self.tree.get(grant)?.limits),
-            Event::LimitsSet { grant, budget, limits } => (grant, budget, limits),
-            _ => return None,
-        };
-        let is_limited = budget.is_some() || limits.rate.is_some();
-        let is_metered_above = self.tree.ancestors(top).skip(1).any(Grant::is_limited);
-        let flips = self.tree.is_metered(top) != (is_metered_above || is_limited);
-        let below = self.tree.subtree(top).skip(1).filter(|it| it.is_current());
-        let below = Vec::from_iter(below.take_while(|_| flips).map(|it| it.id));
-        // With nothing to do, it still waits its turn behind the task that makes this budget bind.
-        (below.len() > self.bounds.chunk || self.is_metering(top)).then_some(below)
     }
 
     /// The lowest goes first.
@@ -211,12 +200,7 @@ impl Ledger {
             TaskAction::Pause | TaskAction::Revoke => depth(),
             // Gates keep no orphans.
             TaskAction::Archive | TaskAction::Erase => usize::MAX - depth(),
-            // Nothing is lent meanwhile. So those in use hear last of a budget, and first of its end.
-            TaskAction::Meter => {
-                let is_in_use = self.tree.get(id).is_some_and(|it| it.usage != Usage::default());
-                (is_in_use != self.tree.is_metered(id)).into()
-            }
-            TaskAction::Resume | TaskAction::Release | TaskAction::Transfer => 0,
+            _ => 0,
         }
     }
 

@@ -81,7 +81,12 @@ pub(super) fn issue_token(
     role: Role,
 ) -> Result<(Event, PathBuf), StoreError> {
     let token = secret::spell(secret::TOKEN_PREFIX, secret::random()?);
-    let event = Event::TokenCreated { token: name.to_owned(), role, digest: Digest::of(&token) };
+    let event = Event::TokenCreated {
+        token: name.to_owned(),
+        role,
+        digest: Digest::of(&token),
+        under: None,
+    };
     Ok((event, folder.write_token(file, &token)?))
 }
 

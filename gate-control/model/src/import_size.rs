@@ -16,7 +16,7 @@ impl ImportSize {
     /// Counts one more row, which takes `json_bytes` in a request.
     pub fn add(
         &mut self,
-        ImportRow { row, grant }: &ImportRow,
+        ImportRow { row, grant, .. }: &ImportRow,
         json_bytes: usize,
     ) -> Result<(), Problem> {
         self.rows += 1;

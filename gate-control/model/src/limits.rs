@@ -45,6 +45,10 @@ limits! {
     /// An import's file, and its request.
     IMPORT_BYTES "import_bytes" = 128 << 20;
     IMPORT_ROWS "import_rows" = 250_000;
+    /// What one `apply` changes in grants that exist. It is all in one entry of the log.
+    APPLY_CHANGES "apply_changes" = 10_000;
+    /// A file in TOML, or of LiteLLM's keys. Each is parsed whole.
+    DOCUMENT_BYTES "document_bytes" = 32 << 20;
     TRACE_ROWS "trace_rows" = 4_000_000;
     /// One row of an import or a trace. A grant that is created alone has as much room.
     IMPORT_ROW_BYTES "import_row_bytes" = 64 << 10;

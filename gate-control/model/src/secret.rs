@@ -29,7 +29,7 @@ pub fn redact(mut text: String) -> String {
 }
 
 fn find(text: &str) -> Option<Range<usize>> {
-    [KEY_PREFIX, TOKEN_PREFIX]
+    [KEY_PREFIX, TOKEN_PREFIX, gate_protocol::OBSERVER_PREFIX]
         .into_iter()
         .flat_map(|prefix| text.match_indices(prefix).map(|(at, prefix)| at + prefix.len()))
         .map(|start| start..start + DIGITS)

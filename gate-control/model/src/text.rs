@@ -56,6 +56,7 @@ pub fn model(text: &str) -> Result<String> {
     if model.contains(['*', '?'])
         || model.ends_with('%')
         || !model.contains(char::is_alphanumeric)
+        || model == gate_protocol::NO_MODEL
         || NO_NAMES.iter().any(|word| model.eq_ignore_ascii_case(word))
     {
         refuse!(

@@ -56,6 +56,22 @@ impl Buckets {
         Some(*bucket)
     }
 
+    /// The same, but what is new fills the debt no further than the burst. Returns whether it would have.
+    pub(super) fn update_without_overdraft(
+        &mut self,
+        grant: &Grant,
+        meter: Meter,
+        now: Instant,
+    ) -> bool {
+        let before = self.0.get(&grant.id).map_or(0, |bucket| bucket.debt);
+        let bucket = self.update(grant, meter, now).and_then(|_| self.0.get_mut(&grant.id));
+        bucket.is_some_and(|bucket| {
+            let (debt, most) = (bucket.debt, before.max(scaled(bucket.rate, bucket.rate.burst)));
+            bucket.debt = debt.min(most);
+            debt > most
+        })
+    }
+
     pub(super) fn note_loan(&mut self, grant: GrantId, now: Instant) {
         self.0.entry(grant).and_modify(|bucket| bucket.lent_at = now);
     }

@@ -216,7 +216,7 @@ fn record(ledger: &Ledger, grant: &Grant) -> wire::Grant {
         restrictions: sent_restrictions(grant),
         unattended: grant.unattended && !grant.paused,
         checks_in: grant.limits.check_in.is_some(),
-        models: grant.details.models.clone(),
+        models: ledger.scope_of(grant.id),
         metered: ledger.tree().is_metered(grant.id),
         stopped_at: grant.stopped_at,
         deadline_ns: grant.next_due().map(nanos),

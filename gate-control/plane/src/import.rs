@@ -1,7 +1,7 @@
 //! Takes an import through its steps: rows are staged, then all published or all discarded.
 
 use gate_protocol::Instant;
-use ledger::{Digest, Entry, Event, EvictedGrant, Request};
+use ledger::{Digest, Entry, Event, EvictedGrant, Origin, Request};
 use model::api::ImportRow;
 use model::problem::{Result, refuse};
 
@@ -28,6 +28,7 @@ impl Plane {
         credential: &Digest,
         earlier: usize,
         rows: &[(ImportRow, Digest)],
+        origin: Origin,
         evicted: &[EvictedGrant],
         now: Now,
     ) -> Result<()> {
@@ -40,7 +41,7 @@ impl Plane {
         }
         self.importer = Importer::Caller;
         let (entry, problem) =
-            self.with_evicted(evicted, |ledger| ledger.stage(credential, rows, now.wall))?;
+            self.with_evicted(evicted, |ledger| ledger.stage(credential, rows, origin, now.wall))?;
         self.log(entry);
         problem.map_or(Ok(()), Err)
     }

@@ -266,7 +266,7 @@ impl Plane {
                 self.note_loan(grant, now.clock);
                 self.queue_loan_update(gate, grant);
             }
-            self.note_spending(grant, before, after, now);
+            self.note_spending((gate, grant), before, after, now);
         }
     }
 
@@ -299,20 +299,25 @@ impl Plane {
         self.queue_slice_update(gate, grant, |slice| slice.set_recall(slice.recall().max(recall)));
     }
 
-    /// Call when the ledger has taken in an account's later counts.
+    /// Call when the ledger has taken in an account's later counts. Returns the grants whose rates an
+    /// observer has let it pass.
     pub(super) fn note_spending(
         &mut self,
-        grant: GrantId,
+        (gate, grant): AccountKey,
         before: Account,
         after: Account,
         now: Now,
-    ) {
+    ) -> Vec<GrantId> {
+        if after.unmetered != before.unmetered {
+            self.recall_overdrafts(grant, now);
+            if self.ledger.gate(gate).is_some_and(|it| self.ledger.observes(it)) {
+                return self.note_observed_charge(grant, now.clock);
+            }
+        }
         if after.spent != before.spent || after.unmetered != before.unmetered {
             self.note_charge(grant, now.clock);
         }
-        if after.unmetered != before.unmetered {
-            self.recall_overdrafts(grant, now);
-        }
+        Vec::new()
     }
 
     /// A gate that was lost may report spending from before a budget, which has been lent since.

@@ -17,6 +17,7 @@ mod leases;
 mod lending;
 mod loans;
 mod meters;
+mod observations;
 mod peers;
 mod receipts;
 mod renewal;
@@ -49,6 +50,7 @@ pub use self::import::IMPORT_STEP;
 use self::import::Importer;
 use self::lending::Lending;
 use self::meters::Meters;
+pub use self::observations::Observation;
 pub use self::peers::Notice;
 use self::peers::Peers;
 pub use self::receipts::{CutRequest, ReceiptRecord, merge_impact};
@@ -243,12 +245,13 @@ impl Plane {
         now: Now,
     ) -> Result<Written> {
         let is_agent = self.ledger.tree().with_digest(&request.credential).is_some();
-        if is_agent || !request.command.is_stop() {
+        if is_agent || !self.ledger.would_stop(&request.command) {
             self.check_room()?;
         }
         self.record(now, self.ledger.due_before(request, now.wall));
+        self.check_is_away(&request.command)?;
         self.post_usage_before(&request.command, now);
-        let meter = self.meter_for_edit(&request.command, now);
+        let meters = self.meters_for_edits(&request.command, now);
         let (decision, version) = self.with_evicted(evicted, |ledger| {
             let decision = ledger.execute(request, now.wall)?;
             let version = match &decision {
@@ -263,7 +266,7 @@ impl Plane {
             Decision::Repeat(revision) => (revision, Some(head)),
             Decision::Applied(entry) => {
                 let through = self.ledger.concerns_gates(&entry).then_some(head);
-                if let Some((grant, meter)) = meter {
+                for (grant, meter) in meters {
                     self.set_meter(grant, meter);
                     self.watch_periods_above(grant);
                 }

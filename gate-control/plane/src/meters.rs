@@ -6,7 +6,6 @@ use std::time::Duration;
 use gate_protocol::Instant;
 use jiff::Timestamp;
 use ledger::{Command, Event, Grant, GrantId, Meter, Reached};
-use model::api::Action;
 
 use super::buckets::Bucket;
 use super::{Now, Plane};
@@ -87,6 +86,15 @@ impl Plane {
         }
     }
 
+    /// The same for what an observer let through. It would have held the part that is over a rate, so
+    /// that is no debt to be paid once gates enforce. Returns the grants whose rates it was over.
+    pub(super) fn note_observed_charge(&mut self, grant: GrantId, now: Instant) -> Vec<GrantId> {
+        let above = self.ledger.tree().ancestors(grant).filter(|it| it.limits.rate.is_some());
+        let over = above
+            .filter(|it| self.buckets.update_without_overdraft(it, self.ledger.meter(it.id), now));
+        over.map(|it| it.id).collect()
+    }
+
     pub(super) fn note_loan(&mut self, grant: GrantId, now: Instant) {
         self.ledger.tree().ancestors(grant).for_each(|it| self.buckets.note_loan(it.id, now));
     }
@@ -95,19 +103,19 @@ impl Plane {
         self.buckets.update(self.ledger.tree().get(grant)?, self.ledger.meter(grant), now)
     }
 
-    /// The meter that a grant is to have if this command changes its limits: those that it had go on,
-    /// and those that are new count from now.
-    pub(super) fn meter_for_edit(
+    /// The meters of the grants whose limits this command changes, if it is applied.
+    pub(super) fn meters_for_edits(
         &mut self,
         command: &Command,
         now: Now,
-    ) -> Option<(GrantId, Meter)> {
-        let Command::Act { action: Action::Edit | Action::SetBudget | Action::TopUp, name, .. } =
-            command
-        else {
-            return None;
-        };
-        let grant = self.ledger.tree().find(name)?;
+    ) -> Vec<(GrantId, Meter)> {
+        let grants = self.ledger.limits_edited_by(command).into_iter();
+        grants.filter_map(|grant| self.meter_for_edit(grant, now)).collect()
+    }
+
+    /// The limits that it had go on, and those that are new count from now.
+    fn meter_for_edit(&mut self, id: GrantId, now: Now) -> Option<(GrantId, Meter)> {
+        let grant = self.ledger.tree().get(id)?;
         let (limits, charged) = (grant.limits, grant.usage.charged());
         let mut meter = Meter { refused: 0, ..self.ledger.meter_at(grant, now.wall) };
         if limits.period.is_none() {

@@ -12,7 +12,7 @@ use model::time::millis;
 use serde::{Deserialize, Serialize};
 
 use super::lending::Waiter;
-use super::{Plane, TICK};
+use super::{Observation, Plane, TICK};
 
 /// Every gate is mentioned this often in a lease, so that a few lost notices strike none off.
 const FULL_REPORTS_PER_LEASE: u32 = 5;
@@ -22,6 +22,7 @@ const WAITERS_PER_NOTICE: usize = 1000;
 const IMPACTS_PER_GATE: usize = 32;
 /// In all the notices of one step. A receipt names no more than a tenth of that.
 const REQUESTS_PER_STEP: usize = 1000;
+const OBSERVATIONS_PER_STEP: usize = 1000;
 
 /// Fields may be added, since replicas of two versions run side by side during an upgrade.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -57,6 +58,9 @@ struct PeerGate {
     requests: Vec<(u64, u64, String, String)>,
     /// Of the stops up to this one, the gate may have said more than `impacts` holds.
     told_to: u64,
+    /// All of them, or none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    observations: Vec<Observation>,
 }
 
 #[derive(Debug)]
@@ -114,9 +118,19 @@ impl Plane {
             peers.full_report_at = now;
             self.await_for_peers(notice.awaited);
         }
-        for PeerGate { gate, confirmed, leased_ms_ago, impacts, mut requests, told_to } in
-            notice.gates
+        for PeerGate {
+            gate,
+            confirmed,
+            leased_ms_ago,
+            impacts,
+            mut requests,
+            told_to,
+            observations,
+        } in notice.gates
         {
+            if let Some(tracked) = self.roster.get_mut(&gate).filter(|_| !observations.is_empty()) {
+                tracked.observations = observations.into();
+            }
             self.note_peer_gate(gate, leased_ms_ago.map(Duration::from_millis), now);
             for [revision, cut, open] in impacts {
                 let own = requests.extract_if(.., |it| it.0 == revision);
@@ -156,6 +170,7 @@ impl Plane {
             waiters.extend(self.lending.own_waiters().take(WAITERS_PER_NOTICE));
         }
         let (mut gates, mut room) = (Vec::new(), REQUESTS_PER_STEP);
+        let mut observed = 0;
         if is_full_report || !due.is_empty() {
             for session in self.sessions.values() {
                 if (is_full_report || due.contains(&session.gate))
@@ -172,7 +187,13 @@ impl Plane {
                     });
                     let requests = Vec::from_iter(requests.take(room));
                     room -= requests.len();
+                    let tells = observed < OBSERVATIONS_PER_STEP
+                        && std::mem::take(&mut tracked.are_observations_unsent);
+                    let observations =
+                        if tells { tracked.observations.to_vec() } else { Vec::new() };
+                    observed += observations.len();
                     gates.push(PeerGate {
+                        observations,
                         gate: session.gate,
                         confirmed: session.confirmed.filter(|_| session.is_latest),
                         leased_ms_ago: tracked.leased_at.map(|at| millis(now.since(at))),

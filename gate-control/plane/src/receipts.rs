@@ -27,6 +27,8 @@ pub struct ReceiptRecord {
     pub gates: Vec<GateOutcome>,
     /// How many more have confirmed.
     pub gates_unlisted: u64,
+    /// How many gates enforce nothing, whether they are listed or not.
+    pub observers: u64,
     pub requests: Vec<CutRequest>,
 }
 
@@ -68,10 +70,11 @@ impl ReceiptRecord {
         let trees = if alone.is_empty() { tops } else { &self::tops(ledger, &trees) };
         let alone = || alone.iter().flat_map(|event| event.subjects());
         record.grants = alone().chain(trees.iter().flat_map(reached)).take(NAMED_GRANTS).collect();
+        let imported =
+            if let [Event::ImportAccepted { grants }, ..] = events { *grants } else { 0 };
         record.grants_affected = match events {
-            [Event::ImportAccepted { grants }] => *grants,
             [Event::TaskBegun { plan }] if retiring => plan.grants.len() as u64,
-            _ => alone().count() as u64 + trees.iter().map(count).sum::<u64>(),
+            _ => imported + alone().count() as u64 + trees.iter().map(count).sum::<u64>(),
         };
         record
     }
@@ -105,6 +108,12 @@ impl ReceiptRecord {
     }
 
     pub(super) fn with_gates(mut self, mut gates: Vec<GateOutcome>) -> Self {
+        let mut observers = 0;
+        gates.retain(|it| {
+            observers += usize::from(it.outcome == Outcome::Observing);
+            it.outcome != Outcome::Observing || observers <= LISTED_GATES
+        });
+        self.observers = observers as u64;
         let all = gates.len();
         if all > LISTED_GATES {
             let slowest = gates.iter().max_by_key(|it| it.latency_us).map(|it| it.id.clone());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use gate_protocol::{Instant, wire};
 use jiff::Timestamp;
-use ledger::{Commit, Entry, Event, GateId, GrantId};
+use ledger::{Command, Commit, Entry, Event, GateId, GrantId};
 use model::time::millis;
 
 use super::{Now, Plane, SessionId, with_drift};
@@ -116,7 +116,12 @@ impl Plane {
         if self.ledger.next_task().is_some_and(|task| task.plan.action.is_stop()) {
             return None;
         }
-        let stops = commit.entries.iter().filter(|entry| stops_gates(entry));
+        let stops = commit.entries.iter().filter(|entry| {
+            stops_gates(entry)
+                || entry
+                    .continues()
+                    .is_some_and(|task| self.ledger.meta().recent_stops.contains(&task))
+        });
         stops.map(|entry| self.hold_for(entry)).collect()
     }
 
@@ -133,12 +138,11 @@ impl Plane {
     }
 }
 
-/// A withdrawal is a stop too, but not of anything that gates allow.
+/// A file's stops bind from their commit, since its entry may take longer than a lease to store.
 fn stops_gates(entry: &Entry) -> bool {
-    let stops = |event: &&Event| matches!(event, Event::Paused { .. } | Event::Revoked { .. });
-    match entry.continues() {
-        Some(_) => entry.events().iter().any(stops),
-        None => entry.is_stop() && !entry.events().is_empty(),
+    match &entry.header.write {
+        Some(write) => entry.stops_inference() && write.action != Command::APPLY,
+        None => entry.continues().is_some() && entry.events().into_iter().any(Event::is_stop),
     }
 }
 

@@ -2,15 +2,18 @@
 //! last has certainly run out.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
 use jiff::SignedDuration;
-use ledger::{Entry, Event, Gate, GateId, Standing};
+use ledger::{Command, Entry, Event, Gate, GateId, Standing};
+use model::problem::{Result, refuse};
 
 use super::leases::Leases;
 use super::peers::UnsentImpacts;
-use super::{Dismissal, Now, Plane, TICK};
+use super::session::Session;
+use super::{Dismissal, Now, Observation, Plane, TICK};
 
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_SILENCE_LIMIT`.
 const SILENT_LEASES: u32 = 3;
@@ -36,6 +39,9 @@ pub(super) struct TrackedGate {
     /// When another replica last said that it has this gate.
     seen_by_peer_at: Option<Instant>,
     pub(super) unsent_impacts: UnsentImpacts,
+    pub(super) observations: Arc<[Observation]>,
+    /// Whether the other replicas have yet to hear of them.
+    pub(super) are_observations_unsent: bool,
 }
 
 impl TrackedGate {
@@ -103,14 +109,31 @@ impl Plane {
         }
     }
 
+    /// Refuses to forget a gate that is on its way back, whose counts would no longer match.
+    pub(super) fn check_is_away(&self, command: &Command) -> Result<()> {
+        if let Command::ForgetGate { gate, .. } = command
+            && self.ledger.gate_to_forget(gate).is_ok_and(|id| self.session_ids.contains_key(&id))
+        {
+            refuse!(Conflict, "that gate has connected again");
+        }
+        Ok(())
+    }
+
     pub(super) fn review_roster(&mut self, now: Now) {
+        let has_its_token = |session: &Session| {
+            self.ledger.gate(session.gate).is_some_and(|it| it.token == session.token)
+        };
         // Only once it has synced, so that a long first sync holds up no receipt.
         let ready = self.sessions.values().filter(|session| {
             session.heartbeat.is_some()
                 && session.confirmed.is_some()
-                && !(session.is_latest && self.ledger.is_enrolled(session.gate))
+                && !(session.is_latest
+                    && self.ledger.is_enrolled(session.gate)
+                    && has_its_token(session))
         });
-        let ready = BTreeMap::from_iter(ready.map(|it| (it.gate, (it.name.clone(), it.number))));
+        let ready = BTreeMap::from_iter(
+            ready.map(|it| (it.gate, (it.name.clone(), it.number, it.token.clone()))),
+        );
         let others = self.ledger.gates().filter(|gate| !ready.contains_key(&gate.id));
         let departures = Vec::from_iter(others.filter_map(|gate| self.departure(gate, now)));
         let is_lost =
@@ -126,7 +149,8 @@ impl Plane {
         if !moved.is_empty() {
             self.post_where(now, |_, (gate, _)| moved.contains(&gate));
         }
-        let enrol = |(gate, (name, stream))| Event::GateEnrolled { gate, name, stream };
+        let enrol =
+            |(gate, (name, stream, token))| Event::GateEnrolled { gate, name, stream, token };
         self.record(now, ready.into_iter().map(enrol));
         self.record(now, departures);
     }

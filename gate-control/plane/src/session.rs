@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use gate_protocol::wire::{self, down, up};
 use gate_protocol::{Instant, MAX_HOLDS, VERSION};
 use ledger::{Digest, GateId, GrantId, Permission, Principal};
+use model::api::Role;
 use model::time::millis;
 use model::{limits, secret};
 
@@ -39,7 +40,7 @@ pub enum ResumeCheck {
 pub(super) struct Session {
     pub(super) gate: GateId,
     pub(super) name: String,
-    token: String,
+    pub(super) token: String,
     /// The gate's own count of its streams, or 0 if it keeps none.
     pub(super) number: u64,
     /// Only a gate's latest stream is granted leases. Among replicas, the log says which that is.
@@ -107,6 +108,7 @@ impl Plane {
             lease_ms: millis(self.lease),
             known: self.ledger.gate(gate).is_some(),
             starts_over,
+            fleet_secret: self.ledger.fleet_secret().0.to_vec(),
         };
         self.send(id, down::Kind::Welcome(welcome));
         // A budget may have shrunk while the gate was away, so it settles before its first lease.
@@ -184,8 +186,8 @@ impl Plane {
         now: Instant,
     ) -> Result<Session, Dismissal> {
         let incompatible = |message: &str| Err(Dismissal::Incompatible(message.to_owned()));
-        let token = match self.ledger.authorize(credential, Permission::Connect) {
-            Ok(Principal::Token { name, .. }) => name,
+        let (token, observes) = match self.ledger.authorize(credential, Permission::Connect) {
+            Ok(Principal::Token { name, role, .. }) => (name, role == Role::Observer),
             Ok(Principal::Agent(_)) => return Err(Dismissal::Violation("a key is no gate token")),
             Err(problem) => return Err(Dismissal::Unauthorized(problem.message)),
         };
@@ -196,6 +198,14 @@ impl Plane {
         }
         if let Err(problem) = limits::FIELD_BYTES.check("the gate's name", hello.name.len()) {
             return incompatible(&problem.message);
+        }
+        if hello.observes != observes {
+            return incompatible("it would not act as its token's role says; upgrade it");
+        }
+        let gate = GateId(Digest::of(&hello.secret).prefix());
+        // Receipts would count on it until it was enrolled again.
+        if observes && self.ledger.gate(gate).is_some_and(|it| !self.ledger.observes(it)) {
+            return incompatible("a gate that enforces cannot become an observer; restart it");
         }
         if hello.holds.len() > MAX_HOLDS {
             return Err(Dismissal::Violation("it has too many holds"));
@@ -224,7 +234,7 @@ impl Plane {
             }
         };
         Ok(Session {
-            gate: GateId(Digest::of(&hello.secret).prefix()),
+            gate,
             name: secret::redact(hello.name.clone()),
             token,
             number: hello.stream,
@@ -268,7 +278,8 @@ impl Plane {
                     _ => return Err(Dismissal::Violation("it confirmed what it was not sent")),
                 }
             }
-            Some(up::Kind::Report(wire::Report { accounts, impacts })) => {
+            Some(up::Kind::Report(wire::Report { accounts, impacts, observations })) => {
+                self.take_observations(gate, observations)?;
                 accounts
                     .into_iter()
                     .try_for_each(|it| self.take_account(gate, it, names_models, now))?;

@@ -1,11 +1,12 @@
 //! How each gate is doing, for those who watch the fleet. No decision rests on it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use ledger::{GateId, Standing};
+use ledger::{Gate, GateId, Standing};
 
-use super::Plane;
+use super::{Observation, Plane};
 
 #[derive(Clone, Debug)]
 pub struct GateStatus {
@@ -18,8 +19,10 @@ pub struct GateStatus {
     pub confirmed: Option<u64>,
     /// Since this run last granted it a lease.
     pub lease_age: Option<Duration>,
-    /// Tokens that it has borrowed, and neither spent nor returned.
-    pub lent: u64,
+    /// The name of its token, or empty if that is not known.
+    pub token: String,
+    pub observes: bool,
+    pub observations: Arc<[Observation]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,10 +40,10 @@ impl Plane {
     /// In the order of their names.
     pub fn gates(&self, now: Instant) -> Vec<GateStatus> {
         let session = |id: GateId| self.sessions.get(self.session_ids.get(&id)?);
-        let describe = |id: GateId, name: &str, standing: Option<Standing>| {
+        let describe = |id: GateId, name: &str, token: &str, known: Option<&Gate>| {
             let tracked = self.roster.get(&id);
             let last_lease = tracked.and_then(|tracked| tracked.leased_at).map(|at| now.since(at));
-            let health = match standing {
+            let health = match known.map(|gate| gate.standing) {
                 Some(Standing::Enrolled) if last_lease.is_some_and(|age| age < self.lease) => {
                     GateHealth::Live
                 }
@@ -52,8 +55,6 @@ impl Plane {
                 Some(Standing::StruckOff) => GateHealth::StruckOff,
                 Some(Standing::Lost) => GateHealth::Lost,
             };
-            let slices =
-                self.ledger.slices_of(id).map(|grant| self.ledger.account(id, grant).outstanding());
             GateStatus {
                 name: name.to_owned(),
                 id,
@@ -62,15 +63,19 @@ impl Plane {
                     || tracked.is_some_and(|it| it.is_connected_elsewhere(self.lease, now)),
                 confirmed: tracked.and_then(|tracked| tracked.confirmed),
                 lease_age: last_lease,
-                lent: slices.fold(0, u64::saturating_add),
+
+                token: token.to_owned(),
+                observes: self.ledger.is_observer_token(token),
+                observations: tracked.map(|it| Arc::clone(&it.observations)).unwrap_or_default(),
             }
         };
         let known =
-            self.ledger.gates().map(|gate| describe(gate.id, &gate.name, Some(gate.standing)));
+            self.ledger.gates().map(|gate| describe(gate.id, &gate.name, &gate.token, Some(gate)));
         let new = self.sessions.values().filter(|session| self.ledger.gate(session.gate).is_none());
-        let mut gates = Vec::from_iter(
-            known.chain(new.map(|session| describe(session.gate, &session.name, None))),
-        );
+        let mut gates =
+            Vec::from_iter(known.chain(
+                new.map(|session| describe(session.gate, &session.name, &session.token, None)),
+            ));
         gates.sort_by(|one, other| one.name.cmp(&other.name));
         gates
     }

@@ -85,14 +85,20 @@ impl Plane {
 
     /// These commands build on usage or close accounts, so the store must have that first.
     pub(super) fn post_usage_before(&mut self, command: &Command, now: Now) {
-        if let Command::Act {
-            action: Action::SetBudget | Action::Edit | Action::Archive | Action::Erase,
-            name,
-            ..
-        } = command
-            && let Some(top) = self.ledger.tree().find(name).map(|grant| grant.id)
-        {
-            self.post_where(now, |ledger, (_, grant)| ledger.tree().is_within(grant, top));
+        let mut tops = self.ledger.limits_edited_by(command);
+        match command {
+            Command::Act { action: Action::Archive | Action::Erase, name, .. } => {
+                tops.extend(self.ledger.tree().find(name).map(|grant| grant.id));
+            }
+            Command::ForgetGate { gate, .. } if let Ok(id) = self.ledger.gate_to_forget(gate) => {
+                self.post_where(now, |_, (gate, _)| gate == id);
+            }
+            _ => {}
+        }
+        if !tops.is_empty() {
+            self.post_where(now, |ledger, (_, grant)| {
+                ledger.tree().ancestors(grant).any(|it| tops.contains(&it.id))
+            });
         }
     }
 
@@ -166,7 +172,9 @@ impl Plane {
     fn apply_totals(&mut self, (gate, grant): AccountKey, after: Account, now: Now) {
         let before = self.ledger.account(gate, grant);
         self.ledger.account_for(gate, grant, after);
-        self.note_spending(grant, before, after, now);
+        for over_its_rate in self.note_spending((gate, grant), before, after, now) {
+            self.edit_meter(over_its_rate, now.wall, |meter| meter.note_throttled(now.wall));
+        }
     }
 
     /// A replay applies a step's readings before its entries. That gives the same state as long as

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use gate_protocol::{Instant, MAX_CUT_REQUESTS, MAX_MODEL_BYTES, MAX_REQUEST_ID_BYTES, wire};
-use ledger::{Entry, GateId, GrantId, Ledger};
+use ledger::{Entry, Gate, GateId, GrantId, Ledger, Standing};
 use model::api::{GateOutcome, Outcome, State};
 use model::secret;
 
@@ -24,6 +24,8 @@ pub(super) struct Wait {
     is_under_way: bool,
     gates: BTreeMap<GateId, GateOutcome>,
     pending: BTreeSet<GateId>,
+    /// They are waited for like any other, but enforce nothing whatever they confirm.
+    observers: BTreeSet<GateId>,
     /// How many requests each gate has cut, and how many of those are open.
     impacts: BTreeMap<GateId, (u64, u64)>,
     /// Zero, unless this is a repeat: gates may have told the first attempt what they cut.
@@ -62,7 +64,7 @@ impl Plane {
         let mut record = ReceiptRecord::draft_under(&tops, &self.ledger, revision, &events);
         record.version = written.version;
         let cut_if_unreported = (!written.is_repeat).then_some(0);
-        let (gates, pending, impacts) = Default::default();
+        let (gates, pending, observers, impacts) = Default::default();
         let mut wait = Wait {
             cut_if_unreported,
             open_if_unreported: cut_if_unreported
@@ -72,6 +74,7 @@ impl Plane {
             is_under_way: self.ledger.is_under_way(revision),
             gates,
             pending,
+            observers,
             impacts,
             through: 0,
             arrived,
@@ -202,12 +205,15 @@ impl Plane {
 
     fn expect_gates(&self, wait: &mut Wait, through: u64, now: Instant) {
         (wait.is_under_way, wait.through, wait.fence) = (false, through, self.fence(now));
-        for gate in self.ledger.leaseholders() {
+        wait.observers = self.ledger.observers().map(|gate| gate.id).collect();
+        let is_listed =
+            |gate: &&Gate| gate.standing != Standing::Lost || self.ledger.observes(gate);
+        for gate in self.ledger.gates().filter(is_listed) {
             let (name, id, outcome) = (gate.name.clone(), gate.id.to_string(), Outcome::Pending);
             let (latency_us, cut, open) = Default::default();
             wait.gates
                 .insert(gate.id, GateOutcome { gate: name, id, outcome, latency_us, cut, open });
-            wait.pending.insert(gate.id);
+            wait.pending.extend((gate.standing != Standing::Lost).then_some(gate.id));
             if let Some(tracked) = self.roster.get(&gate.id)
                 && tracked.confirmed >= Some(through)
             {
@@ -220,6 +226,12 @@ impl Plane {
 impl Wait {
     fn record(&self) -> ReceiptRecord {
         let gates = self.gates.iter().map(|(id, outcome)| match self.impacts.get(id) {
+            _ if self.observers.contains(id) => GateOutcome {
+                outcome: Outcome::Observing,
+                cut: None,
+                open: None,
+                ..outcome.clone()
+            },
             Some(&(cut, open)) => {
                 GateOutcome { cut: Some(cut), open: Some(open), ..outcome.clone() }
             }

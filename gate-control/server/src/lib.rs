@@ -21,6 +21,7 @@ mod workers;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -32,6 +33,7 @@ pub use plane::with_drift;
 pub use store::{EtcdLogin, EtcdOptions, Retention};
 use store::{Folder, KnownHead, Storage};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 #[doc(hidden)]
@@ -41,6 +43,7 @@ use self::listen::Port;
 #[doc(hidden)]
 pub use self::metrics::Metrics;
 use self::peer_link::Datagrams;
+use self::tls::Certificates;
 pub use self::tls::TlsFiles;
 #[doc(hidden)]
 pub use self::trail::Trail;
@@ -98,6 +101,7 @@ pub struct Server {
     url: String,
     runtime: tokio::runtime::Handle,
     stop: CancellationToken,
+    reload: Arc<Notify>,
     thread: Option<thread::JoinHandle<thread::Result<()>>>,
 }
 
@@ -119,7 +123,7 @@ impl Server {
         if tls.is_none() && !insecure_allow_plaintext && !listen.ip().is_loopback() {
             return Err(StartError::Plaintext(listen));
         }
-        let tls = tls.as_ref().map(TlsFiles::acceptor).transpose()?;
+        let tls = tls.map(Certificates::load).transpose()?;
         let folder = life_cycle::lock(&data)?;
         let metrics = Metrics::default();
         let sender = webhook.map(|url| {
@@ -162,6 +166,10 @@ impl Server {
                 tracing::warn!(%error, "cannot use the UDP port; other replicas' stops come later");
             }
         }
+        let reload = tls.as_ref().map(|it| Arc::clone(&it.reload)).unwrap_or_default();
+        if let Some(tls) = &tls {
+            api_runtime.spawn(tls.clone().follow_files());
+        }
         let port = Port { listener, tls, api_runtime: api_runtime.handle().clone() };
         if let Some(sender) = sender {
             api_runtime.spawn(sender.run(handle.clone(), trail.clone()));
@@ -188,7 +196,7 @@ impl Server {
                 drop(folder);
                 outcome
             })?;
-        Ok(Self { url, runtime: runtime_handle, stop, thread: Some(thread) })
+        Ok(Self { url, runtime: runtime_handle, stop, reload, thread: Some(thread) })
     }
 
     /// What `HALTGATE_URL` should be.
@@ -202,7 +210,7 @@ impl Server {
     }
 
     /// Calls `ready` once SIGTERM and SIGINT are handled, then serves until one arrives. A closed
-    /// terminal or a rotated log must not stop a fleet, so SIGHUP does nothing.
+    /// terminal or a rotated log must not stop a fleet, so SIGHUP only has the TLS files read.
     pub fn run_until_signal(mut self, ready: impl FnOnce(&str)) -> Result<(), StartError> {
         let (mut terminate, mut interrupt, mut hang_up) = {
             let _context = self.runtime.enter();
@@ -212,9 +220,13 @@ impl Server {
                 signal(SignalKind::hangup())?,
             )
         };
+        let reload = Arc::clone(&self.reload);
         self.runtime.spawn(async move {
             while hang_up.recv().await.is_some() {
-                tracing::info!("ignored SIGHUP; stop the control plane with SIGTERM");
+                tracing::info!(
+                    "SIGHUP only reloads any TLS files; stop the control plane with SIGTERM"
+                );
+                reload.notify_one();
             }
         });
         let stop = self.stop.clone();

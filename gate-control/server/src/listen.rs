@@ -34,6 +34,7 @@ use tokio_util::io::InspectWriter;
 use super::connections::{Class, Connection, Connections};
 use super::socket::Socket;
 use crate::api::bearer;
+use crate::tls::Certificates;
 
 /// Connections that the kernel holds for us, as when a whole fleet returns at once.
 const BACKLOG: u32 = 4096;
@@ -53,7 +54,7 @@ pub(super) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 pub(super) struct Port {
     pub(super) listener: TcpListener,
-    pub(super) tls: Option<TlsAcceptor>,
+    pub(super) tls: Option<Certificates>,
     pub(super) api_runtime: runtime::Handle,
 }
 
@@ -76,7 +77,7 @@ impl Port {
             let connection = Arc::clone(&tasks.connection);
             let serving = accept_tls(
                 stream,
-                self.tls.clone(),
+                self.tls.as_ref().map(Certificates::acceptor),
                 router.clone(),
                 tasks.clone(),
                 shutdown.watcher(),

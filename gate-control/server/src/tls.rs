@@ -1,19 +1,28 @@
 //! TLS, and mutual TLS, for the one port.
 
 use std::error::Error;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
+use tokio::sync::{Notify, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::StartError;
 
-/// The PEM files of a TLS server.
+const READ_PERIOD: Duration = Duration::from_secs(1);
+
+type Contents = [Option<Vec<u8>>; 3];
+
+/// The PEM files of a TLS server. They are read again each second.
 #[derive(Clone, Debug)]
 pub struct TlsFiles {
     /// The certificate chain, leaf first.
@@ -23,12 +32,58 @@ pub struct TlsFiles {
     pub client_ca: Option<PathBuf>,
 }
 
-impl TlsFiles {
-    pub(super) fn acceptor(&self) -> Result<TlsAcceptor, StartError> {
-        let config = self.config().map_err(|error| StartError::Tls(error.to_string()))?;
-        Ok(Arc::new(config).into())
+/// Hands each new connection the latest certificate that could be loaded.
+#[derive(Clone, Debug)]
+pub(super) struct Certificates {
+    files: TlsFiles,
+    config: watch::Sender<Arc<ServerConfig>>,
+    /// Has the files loaded at once, changed or not.
+    pub(super) reload: Arc<Notify>,
+}
+
+impl Certificates {
+    pub(super) fn load(files: TlsFiles) -> Result<Self, StartError> {
+        let config = files.config().map_err(|error| StartError::Tls(error.to_string()))?;
+        Ok(Self { files, config: watch::Sender::new(config.into()), reload: Arc::default() })
     }
 
+    pub(super) fn acceptor(&self) -> TlsAcceptor {
+        Arc::clone(&self.config.borrow()).into()
+    }
+
+    /// Loads the files whenever they change. Connections that are open stay as they are.
+    pub(super) async fn follow_files(self) {
+        let mut seen = None;
+        loop {
+            let is_asked = timeout(READ_PERIOD, self.reload.notified()).await.is_ok();
+            let (this, before) = (self.clone(), seen.take());
+            // On another thread, since a file system can hang.
+            seen = spawn_blocking(move || this.load_again(before, is_asked)).await.ok();
+        }
+    }
+
+    /// Returns what the files hold, which is read first so that no later change is missed.
+    fn load_again(&self, before: Option<Contents>, is_asked: bool) -> Contents {
+        let TlsFiles { cert, key, client_ca } = &self.files;
+        let contents = [Some(cert), Some(key), client_ca.as_ref()].map(|path| fs::read(path?).ok());
+        if is_asked || before.as_ref() != Some(&contents) {
+            match self.files.config() {
+                Ok(config) => {
+                    self.config.send_replace(config.into());
+                    if is_asked || before.is_some() {
+                        tracing::info!("loaded the TLS files again");
+                    }
+                }
+                Err(error) => {
+                    tracing::error!(%error, "cannot use the TLS files; keeping the last that worked")
+                }
+            }
+        }
+        contents
+    }
+}
+
+impl TlsFiles {
     fn config(&self) -> Result<ServerConfig, Box<dyn Error>> {
         let provider = provider();
         let clients = match &self.client_ca {

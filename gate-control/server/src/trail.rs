@@ -109,7 +109,8 @@ impl Names {
     /// The grants that showing that entry names.
     pub(crate) fn needed_by(entry: &Entry) -> impl Iterator<Item = GrantId> {
         let actor = if let Actor::Grant(id) = entry.header.actor { Some(id) } else { None };
-        entry.changes.iter().filter_map(|change| change.event.grant()).chain(actor)
+        let within = entry.header.write.as_ref().and_then(|write| write.within);
+        entry.changes.iter().filter_map(|change| change.event.grant()).chain(actor).chain(within)
     }
 
     pub(crate) fn of(&self, id: GrantId) -> String {

@@ -10,6 +10,7 @@ use super::approvals::ApprovalCommand;
 use super::audit::Audit;
 use super::bench::Bench;
 use super::chaos::Chaos;
+use super::files::Apply;
 use super::grants::GrantCommand;
 use super::hook::HookSubcommand;
 use super::mcp::Mcp;
@@ -58,6 +59,8 @@ pub(super) enum Command {
     /// Create, inspect and change grants
     #[command(subcommand)]
     Grant(GrantCommand),
+    /// Bring grants into line with a file, all or none. It is safe to run again
+    Apply(Apply),
     /// Stop a grant and all below it, for good
     Revoke(Target),
     /// Hold a grant and all below it, a model or the fleet, until it is resumed
@@ -81,8 +84,11 @@ pub(super) enum Command {
     Mcp(Mcp),
     /// Report who spent what, over a span of time
     Usage(Usage),
-    /// List the gates
-    Gates,
+    /// List the gates, and what observers would have refused
+    Gates {
+        #[command(subcommand)]
+        command: Option<GatesCommand>,
+    },
     /// Read, export or verify the audit trail
     Audit(Audit),
     /// Copy the store to a new file, while it serves
@@ -185,6 +191,9 @@ pub(super) enum TokenCommand {
         name: String,
         #[arg(long, value_parser = super::choices::roles())]
         role: Role,
+        /// Confine an operator, an approver or a viewer to this grant and all below it
+        #[arg(long, value_name = "GRANT")]
+        under: Option<String>,
         #[command(flatten)]
         write: Write,
     },
@@ -193,6 +202,20 @@ pub(super) enum TokenCommand {
     /// Revoke a token
     Revoke {
         name: String,
+        /// Why, for the audit trail
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        #[command(flatten)]
+        write: Write,
+    },
+}
+
+#[derive(Subcommand)]
+pub(super) enum GatesCommand {
+    /// Forget a gate that is lost. What it had borrowed stays unaccounted
+    Forget {
+        /// Its name or its id
+        gate: String,
         /// Why, for the audit trail
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,

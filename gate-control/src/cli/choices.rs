@@ -10,6 +10,10 @@ pub(super) fn roles() -> impl TypedValueParser<Value = Role> {
         (Role::Approver, "Reads what a viewer does, and approves or rejects agents' actions"),
         (Role::Viewer, "Reads grants, gates, receipts, approvals and the audit trail"),
         (Role::Gate, "Connects a gate, and nothing else"),
+        (
+            Role::Observer,
+            "Connects a gate that refuses nothing, and counts what it would have refused",
+        ),
     ];
     one_of(choices, Role::as_str)
 }

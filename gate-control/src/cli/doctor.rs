@@ -73,6 +73,9 @@ impl Examination<'_> {
         }
         let role = identity.map_err(|error| error.to_string()).and_then(|it| match &*it.role {
             role if role == Role::Gate.as_str() => Ok(format!("{} has the role gate", it.name)),
+            role if role == Role::Observer.as_str() => {
+                Ok(format!("{} has the role observer, so its gates enforce nothing", it.name))
+            }
             role => Err(format!("{} has the role {role}; a gate needs gate.token", it.name)),
         });
         self.note("token", role)?;
@@ -129,6 +132,12 @@ fn lease(config: &Config, dial_time: Duration) -> Result<String, String> {
         }
     })?;
     let status = gate.status();
+    // An observer starts without one.
+    if status.lease_remaining.is_zero() {
+        return Err(status
+            .problem
+            .map_or_else(|| "the gate got no lease in time".to_owned(), |it| it.to_string()));
+    }
     let (revision, left) = (status.revision, status.lease_remaining.as_millis());
     Ok(format!("a gate synced to revision {revision}, and had {left} ms of its lease left"))
 }

@@ -1,40 +1,33 @@
 //! `haltgate grant`: its arguments, and the requests that they become.
 
-use std::path::{Path, PathBuf};
-
 use clap::{Args, Subcommand};
-use client::import;
-use model::api::{Action, ActionRequest, GrantPage, GrantQuery, Import, NewGrant, State};
+use model::api::{Action, ActionRequest, GrantPage, GrantQuery, NewGrant, State};
 use model::spending;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 
 use super::args::{Global, One, Target, Write, label};
+use super::files::{self, Source};
 use super::limits::{self, Budget, Limits, budget};
-use super::outcome::{Failure, Report};
+use super::outcome::{Failure, Report, Status};
 use super::{render, stops};
 
 #[derive(Subcommand)]
 pub(super) enum GrantCommand {
     /// Create a grant, and print its key
     Create(Box<Create>),
-    /// Change a grant's limits. Those that are left out stay as they are
-    #[command(mut_group("limits", |group| group.required(true)))]
-    Edit {
-        #[command(flatten)]
-        one: One,
-        #[command(flatten)]
-        limits: Limits,
-    },
+    /// Change a grant's models, labels, purpose or limits. What is left out stays as it is
+    Edit(Box<Edit>),
     /// Check in with a grant's own key, so that it is not held as unattended
     CheckIn,
     /// Show one grant
     Show { name: String },
     /// List grants
     List(List),
-    /// Create every grant in a CSV or JSON Lines file, or none
+    /// Create every grant in a file, or none
     Import {
-        file: PathBuf,
+        #[command(flatten)]
+        source: Source,
         /// Only read the file and print its rows
         #[arg(long)]
         dry_run: bool,
@@ -138,6 +131,26 @@ pub(super) struct Create {
 }
 
 #[derive(Args)]
+pub(super) struct Edit {
+    #[command(flatten)]
+    one: One,
+    /// Its whole list; repeatable. Taking a model away stops the requests that run it, below it too
+    #[arg(long = "model", value_name = "MODEL")]
+    models: Vec<String>,
+    /// Give it whichever models its parent has, or all
+    #[arg(long, conflicts_with = "models")]
+    all_models: bool,
+    /// Set a label, or with KEY= remove one; repeatable
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+    labels: Vec<(String, String)>,
+    /// What it is for. Empty text removes that
+    #[arg(long, value_name = "TEXT")]
+    purpose: Option<String>,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+#[derive(Args)]
 pub(super) struct List {
     #[arg(long, value_name = "WHO")]
     pub owner: Option<String>,
@@ -159,14 +172,14 @@ pub(super) fn run(global: &Global, command: GrantCommand) -> Result<Report, Fail
             return global.report(&global.client()?.grant(&name)?, render::grant);
         }
         GrantCommand::List(options) => return list(global, options),
-        GrantCommand::Import { file, dry_run, write } => {
-            return import(global, &file, dry_run, write);
+        GrantCommand::Import { source, dry_run, write } => {
+            return files::import(global, &source, dry_run, write);
         }
         GrantCommand::Release { target, tree } => {
             return stops::target(global, Action::Release, target, tree);
         }
         GrantCommand::CheckIn => return limits::check_in(global),
-        GrantCommand::Edit { one, limits } => (Action::Edit, one, limits.into()),
+        GrantCommand::Edit(options) => return edit(global, *options),
         GrantCommand::Rotate { one, keep_children, keep_permits } => {
             (Action::Rotate, one, ActionRequest { keep_children, keep_permits, ..plain })
         }
@@ -209,6 +222,7 @@ fn create(global: &Global, options: Create) -> Result<Report, Failure> {
         expires: options.expires,
         review: options.review,
         key_sha256: options.key_sha256,
+        paused: false,
     };
     let created = global.writer(options.write)?.create_grant(&grant)?;
     Ok(global.report(&created, render::created)?.complete_if(created.complete))
@@ -220,13 +234,20 @@ fn list(global: &Global, List { owner, label, state, under }: List) -> Result<Re
     global.report(&page, |page| render::grants(&page.grants))
 }
 
-fn import(global: &Global, file: &Path, dry_run: bool, write: Write) -> Result<Report, Failure> {
-    let import = Import { rows: import::read(file)? };
-    if dry_run {
-        return global.report(&import, |import| render::import_rows(&import.rows));
+fn edit(
+    global: &Global,
+    Edit { one, models, all_models, labels, purpose, limits }: Edit,
+) -> Result<Report, Failure> {
+    let (models, labels) =
+        ((all_models || !models.is_empty()).then_some(models), stops::labels(labels)?);
+    let request = ActionRequest { models, labels, purpose, ..limits.into() };
+    if request == ActionRequest::default() {
+        return Err(Failure::new(
+            Status::Usage,
+            "say what to change; `haltgate grant edit --help` lists the options",
+        ));
     }
-    let imported = global.writer(write)?.import(&import)?;
-    Ok(global.report(&imported, render::imported)?.complete_if(imported.complete))
+    stops::one(global, Action::Edit, one, request)
 }
 
 fn state(text: &str) -> Result<State, serde::de::value::Error> {

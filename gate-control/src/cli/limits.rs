@@ -9,7 +9,6 @@ use super::outcome::{Failure, Report};
 use super::render;
 
 #[derive(Args)]
-#[group(id = "limits")]
 #[command(next_help_heading = "Limits, over the grant and all below it (`none` removes one)")]
 pub(super) struct Limits {
     /// The most prompt and generated tokens, such as 500k

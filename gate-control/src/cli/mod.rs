@@ -12,6 +12,7 @@ mod choices;
 mod doctor;
 mod etcd;
 mod explain;
+mod files;
 mod grants;
 mod hook;
 mod limits;
@@ -34,7 +35,7 @@ use client::Client;
 use gate_core::Config;
 use model::api::{Action, ActionRequest, NewToken, Receipt};
 
-use self::args::{Cli, Command, Global, TokenCommand, Write};
+use self::args::{Cli, Command, GatesCommand, Global, TokenCommand, Write};
 use self::new_file::NewFile;
 use self::outcome::{Failure, Report, Status};
 
@@ -67,7 +68,11 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Verify(options) => verify::run(global, options),
         Command::Completions { shell } => Ok(completions(shell)),
         Command::Usage(options) => usage::run(global, options),
-        Command::Gates => gates(global),
+        Command::Gates { command: None } => gates(global),
+        Command::Gates { command: Some(GatesCommand::Forget { gate, reason, write }) } => {
+            global.receipt(&global.writer(write)?.forget_gate(&gate, reason)?)
+        }
+        Command::Apply(options) => files::apply(global, options),
         Command::Audit(audit) => audit::run(global, audit),
         Command::Backup { file } => backup(global, &file),
         Command::Token(command) => token(global, command),
@@ -76,7 +81,9 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Chaos(options) => chaos::run(global, options),
         Command::ChaosEngine => chaos::engine(),
         Command::Whoami => global.report(&global.client()?.whoami()?, |identity| {
-            render::text(&format!("{} ({})", identity.name, identity.role))
+            let under =
+                identity.under.as_ref().map(|top| format!(", under {top}")).unwrap_or_default();
+            render::text(&format!("{} ({}{under})", identity.name, identity.role))
         }),
     }
 }
@@ -96,8 +103,8 @@ fn gates(global: &Global) -> Result<Report, Failure> {
 
 fn token(global: &Global, command: TokenCommand) -> Result<Report, Failure> {
     match command {
-        TokenCommand::Create { name, role, write } => {
-            global.receipt(&global.writer(write)?.create_token(&NewToken { name, role })?)
+        TokenCommand::Create { name, role, under, write } => {
+            global.receipt(&global.writer(write)?.create_token(&NewToken { name, role, under })?)
         }
         TokenCommand::List => {
             global.report(&global.client()?.tokens()?, |list| render::tokens(&list.tokens))
@@ -179,6 +186,10 @@ mod tests {
             "grant set-budget team unlimited",
             "pause --model m --reason bad",
             "grant edit team --rate 60k/min --burst 1k --budget none --check-in 30s",
+            "grant edit team --model a --model b --label env= --purpose p",
+            "grant edit team --all-models",
+            "apply fleet.toml --dry-run --prune --revive",
+            "gates forget gpu-1 --reason gone",
             "usage --since 7d --by label:team --csv",
             "audit verify --json",
         ] {
@@ -201,7 +212,8 @@ mod tests {
             "pause --model m --all",
             "pause --model m team",
             "revoke --model m",
-            "grant edit team",
+            "grant edit team --model a --all-models",
+            "grant import keys.csv --teams teams.csv",
             "complete team --dry-run",
             "grant release team --dry-run",
             "grant release --owner ana --tree",

@@ -18,6 +18,9 @@ pub(super) struct Usage {
     /// grant, owner, model or label:KEY [default: grant]
     #[arg(long, value_name = "WHAT")]
     by: Option<String>,
+    /// Only this grant and all below it
+    #[arg(long, value_name = "GRANT")]
+    under: Option<String>,
     /// Print CSV, for a spreadsheet
     #[arg(long)]
     csv: bool,
@@ -25,12 +28,12 @@ pub(super) struct Usage {
 
 pub(super) fn run(
     global: &Global,
-    Usage { since, until, by, csv }: Usage,
+    Usage { since, until, by, under, csv }: Usage,
 ) -> Result<Report, Failure> {
     if csv && global.json {
         return Err(Failure::new(Status::Usage, "give either --csv or --json, not both"));
     }
-    let report = global.client()?.usage(&UsageQuery { since, until, by })?;
+    let report = global.client()?.usage(&UsageQuery { since, until, by, under })?;
     if !csv {
         return global.report(&report, render::usage);
     }

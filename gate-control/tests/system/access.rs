@@ -1,6 +1,6 @@
 //! Every kind of caller on every route.
 
-use gate_control::api::types::{Action, Code, Fleet, Identity};
+use gate_control::api::types::{Action, Code, Identity};
 use gate_core::{ConnectError, Gate, LinkError};
 use serde_json::{Value, json};
 
@@ -14,22 +14,61 @@ enum Caller {
     Approver,
     Viewer,
     GateRole,
+    Observer,
+    /// These three are confined to `team`.
+    TeamOperator,
+    TeamApprover,
+    TeamViewer,
+    /// An operator that is confined to another tree.
+    Neighbour,
     /// The key of `team`, the parent of every grant that the table names.
     Agent,
     WrongToken,
     NoToken,
 }
 
-const CALLERS: [Caller; 8] =
-    [NoToken, WrongToken, Agent, GateRole, Viewer, Approver, Operator, Admin];
+const CALLERS: [Caller; 13] = [
+    NoToken,
+    WrongToken,
+    Agent,
+    GateRole,
+    Observer,
+    Neighbour,
+    TeamViewer,
+    TeamApprover,
+    TeamOperator,
+    Viewer,
+    Approver,
+    Operator,
+    Admin,
+];
 const ADMIN: &[Caller] = &[Admin];
-const WRITERS: &[Caller] = &[Admin, Operator];
-const WRITERS_AND_AGENT: &[Caller] = &[Admin, Operator, Agent];
+const FLEET_WRITERS: &[Caller] = &[Admin, Operator];
+const WRITERS: &[Caller] = &[Admin, Operator, TeamOperator];
+const WRITERS_AND_AGENT: &[Caller] = &[Admin, Operator, TeamOperator, Agent];
 const AGENT: &[Caller] = &[Agent];
-const DECIDERS: &[Caller] = &[Admin, Approver];
-const READERS: &[Caller] = &[Admin, Operator, Approver, Viewer];
-const READERS_AND_AGENT: &[Caller] = &[Admin, Operator, Approver, Viewer, Agent];
-const AUTHENTICATED: &[Caller] = &[Admin, Operator, Approver, Viewer, GateRole, Agent];
+const DECIDERS: &[Caller] = &[Admin, Approver, TeamApprover];
+const HANDLERS: &[Caller] = &[Admin, Operator, Approver, TeamOperator, TeamApprover];
+const HANDLERS_AND_AGENT: &[Caller] =
+    &[Admin, Operator, Approver, TeamOperator, TeamApprover, Agent];
+const FLEET_READERS: &[Caller] = &[Admin, Operator, Approver, Viewer];
+const READERS: &[Caller] =
+    &[Admin, Operator, Approver, Viewer, TeamOperator, TeamApprover, TeamViewer];
+const READERS_AND_AGENT: &[Caller] =
+    &[Admin, Operator, Approver, Viewer, TeamOperator, TeamApprover, TeamViewer, Agent];
+const AUTHENTICATED: &[Caller] = CALLERS.split_at(2).1;
+/// These name no grant, so they show a neighbour its own tree.
+const OF_ANY_TREE: [&str; 9] = [
+    "grants",
+    "fleet",
+    "gates",
+    "audit",
+    "usage?since=1h",
+    "metrics",
+    "explain",
+    "approvals",
+    "approvals/stats",
+];
 
 /// In its path and body, `@` stands for a name that is new at each call, and `APPROVAL` for a
 /// request that the agent has just made.
@@ -59,15 +98,18 @@ fn routes() -> Vec<Route> {
         get("gates", READERS),
         get("receipts/RECEIPT", READERS),
         get("audit", READERS),
-        get("audit/verify", READERS),
+        get("audit/verify", FLEET_READERS),
+        get("metrics", READERS),
         get("usage?since=1h", READERS),
         post("check-in", Value::Null, AGENT),
         get("tokens", ADMIN),
         get("backup", ADMIN),
         post("grants", json!({ "name": "new-@", "parent": "team" }), WRITERS_AND_AGENT),
         post("imports", json!({ "rows": [row] }), WRITERS),
-        post("fleet/pause", Value::Null, WRITERS),
-        post("fleet/resume", Value::Null, WRITERS),
+        post("apply", json!({ "rows": [row] }), WRITERS),
+        post("gates/@/forget", Value::Null, FLEET_WRITERS),
+        post("fleet/pause", Value::Null, FLEET_WRITERS),
+        post("fleet/resume", Value::Null, FLEET_WRITERS),
         post("tokens", json!({ "name": "new-@", "role": "viewer" }), ADMIN),
         post("tokens/@/revoke", Value::Null, ADMIN),
         post("explain", json!({ "key_sha256": "0".repeat(64) }), READERS),
@@ -78,13 +120,13 @@ fn routes() -> Vec<Route> {
         post("approvals", json!({ "action": call("@") }), AGENT),
         post("approvals/APPROVAL/approve", Value::Null, DECIDERS),
         post("approvals/APPROVAL/reject", Value::Null, DECIDERS),
-        post("approvals/APPROVAL/reassign", json!({ "to": "admin" }), &[Admin, Operator, Approver]),
-        post("approvals/APPROVAL/withdraw", Value::Null, &[Admin, Operator, Approver, Agent]),
+        post("approvals/APPROVAL/reassign", json!({ "to": "admin" }), HANDLERS),
+        post("approvals/APPROVAL/withdraw", Value::Null, HANDLERS_AND_AGENT),
         post("approvals/APPROVAL/run", json!({ "state": 1 }), AGENT),
         post("approvals/APPROVAL/claim", json!({ "action": call("@") }), AGENT),
         post("approvals/APPROVAL/outcome", json!({ "succeeded": true }), AGENT),
-        get("policy", READERS),
-        get("policy/cases", READERS),
+        get("policy", FLEET_READERS),
+        get("policy/cases", FLEET_READERS),
         post("policy", json!({ "text": "# @" }), ADMIN),
         post("policy/cases", json!({ "add": [case] }), ADMIN),
     ];
@@ -119,7 +161,7 @@ fn each_route_serves_its_own_callers_and_changes_nothing_for_the_rest() {
     let agent = callers.iter().find(|(caller, _)| *caller == Agent).unwrap();
     let agent = Api::new(plane.url(), agent.1.as_deref());
     let receipt = admin.act("team", "resume").id.to_string();
-    let revision = || admin.get("/v1/fleet").ok::<Fleet>().revision;
+    let revision = || admin.revision();
     let mut names = (0..).map(|n| format!("n{n}"));
     let mut faults = Vec::new();
 
@@ -138,8 +180,19 @@ fn each_route_serves_its_own_callers_and_changes_nothing_for_the_rest() {
 
             let answer = Api::new(plane.url(), token.as_deref()).send(method, &path, &body);
 
+            let is_of_any_tree =
+                OF_ANY_TREE.contains(&&path[4..]) && (method == "GET" || path.ends_with("explain"));
+            let finds_nothing = body["dry_run"] == true && answer.text.contains(r#""grants":[]"#);
             let as_expected = match caller {
+                // No gate has that name.
+                _ if allowed.contains(caller) && path.ends_with("/forget") => answer.status == 404,
                 _ if allowed.contains(caller) => answer.is_success(),
+                Neighbour if is_of_any_tree => {
+                    answer.is_success() && !answer.text.contains("\"team")
+                }
+                Neighbour => {
+                    (matches!(answer.status, 403 | 404) || finds_nothing) && revision() == before
+                }
                 NoToken | WrongToken => answer.status == 401 && revision() == before,
                 _ => answer.status == 403 && revision() == before,
             };
@@ -179,18 +232,24 @@ fn whoami_names_each_caller() {
         .map(|(_, token)| Api::new(plane.url(), token.as_deref()).get("/v1/whoami"))
         .map(|answer| answer.ok::<Identity>().role)
         .collect();
-    assert_eq!(roles, ["agent", "gate", "viewer", "approver", "operator", "admin"]);
+    let people = ["viewer", "approver", "operator"];
+    assert_eq!(
+        roles,
+        [&["agent", "gate", "observer", "operator"][..], &people, &people, &["admin"]].concat()
+    );
 }
 
 #[test]
-fn stream_takes_the_gate_role_alone() {
+fn stream_takes_gates_and_observers_alone() {
     let plane = Plane::start(LONG_LEASE);
     for (caller, token) in credentials(&plane) {
         let mut config = plane.config("gate");
         config.token = token.unwrap_or_default();
         match Gate::connect(config) {
-            Ok(_) => assert_eq!(caller, GateRole),
-            Err(ConnectError::Refused(LinkError::Unauthorized(_))) => assert_ne!(caller, GateRole),
+            Ok(gate) => assert_eq!(caller, if gate.is_observing() { Observer } else { GateRole }),
+            Err(ConnectError::Refused(LinkError::Unauthorized(_))) => {
+                assert!(![GateRole, Observer].contains(&caller))
+            }
             Err(error) => panic!("{caller:?}: {error}"),
         }
     }
@@ -225,7 +284,7 @@ fn agents_key_reaches_nothing_outside_its_subtree() {
 }
 
 /// Creates `team` too.
-fn credentials(plane: &Plane) -> [(Caller, Option<String>); 8] {
+fn credentials(plane: &Plane) -> [(Caller, Option<String>); 13] {
     let admin = plane.admin();
     CALLERS.map(|caller| {
         let token = match caller {
@@ -235,6 +294,14 @@ fn credentials(plane: &Plane) -> [(Caller, Option<String>); 8] {
             Viewer => admin.create_token("viewer", "viewer"),
             GateRole => plane.token("gate"),
             Agent => admin.create("team"),
+            Observer => admin.create_token("observer", "observer"),
+            TeamOperator => admin.create_confined_token("lead", "operator", "team"),
+            TeamApprover => admin.create_confined_token("reviewer", "approver", "team"),
+            TeamViewer => admin.create_confined_token("member", "viewer", "team"),
+            Neighbour => {
+                admin.create("next-door");
+                admin.create_confined_token("neighbour", "operator", "next-door")
+            }
             WrongToken => "not-a-token".to_owned(),
             NoToken => return (caller, None),
         };

@@ -107,7 +107,11 @@ fn gates_message_past_a_limit_ends_its_stream_by_name() {
             models: Vec::new(),
         };
         let impacts = vec![Impact::default(); impacts];
-        up::Kind::Report(Report { accounts: vec![account; accounts], impacts })
+        up::Kind::Report(Report {
+            accounts: vec![account; accounts],
+            impacts,
+            observations: Vec::new(),
+        })
     };
     let (accounts, impacts) = (limits::REPORT_ACCOUNTS, limits::REPORT_IMPACTS);
     let name = "x".repeat(limits::GATE_MESSAGE_BYTES.count());

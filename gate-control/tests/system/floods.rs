@@ -55,7 +55,7 @@ fn flood_from_a_gate_delays_no_other_gates_heartbeat_or_a_stop() {
                 (1..).map(|unmetered| Account { grant, unmetered, ..Account::default() });
             let mut report = || {
                 let accounts = usage.by_ref().take(limits::REPORT_ACCOUNTS.count()).collect();
-                up::Kind::Report(Report { accounts, impacts: Vec::new() })
+                up::Kind::Report(Report { accounts, impacts: Vec::new(), observations: Vec::new() })
             };
             loop {
                 let stream = Stream::open(&config).await.enrol().await;

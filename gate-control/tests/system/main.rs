@@ -8,6 +8,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod apply;
 mod approvals;
 mod bad_input;
 mod bench;
@@ -17,10 +18,12 @@ mod budgets;
 mod chaos;
 mod clock;
 mod clones;
+mod confinement;
 mod data_folder;
 mod delegation;
 mod diagnosis;
 mod durability;
+mod edits;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod feed;
@@ -31,12 +34,14 @@ mod leases;
 mod life_cycle;
 mod limits;
 mod lost_update;
+mod observers;
 mod policies;
 mod records;
 mod recovery;
 #[cfg(feature = "etcd")]
 mod replicas;
 mod rollbacks;
+mod rotation;
 mod rulings;
 mod staying_up;
 mod stops;

@@ -27,6 +27,20 @@ fn outcome(receipt: &Receipt, gate: &str) -> (Outcome, Option<u64>) {
 }
 
 #[test]
+fn an_observer_on_one_replica_is_seen_on_the_other() {
+    let etcd = Etcd::start(1, &[]);
+    let [first, second] = etcd.replicas(LONG_LEASE);
+    crate::observers::assert_observes_through(&first, &second);
+}
+
+#[test]
+fn a_large_file_is_applied_on_etcd() {
+    let etcd = Etcd::start(1, &[]);
+    let [plane] = etcd.replicas(LONG_LEASE);
+    crate::apply::assert_applies_many(&plane, 2000);
+}
+
+#[test]
 fn revoke_through_one_replica_is_confirmed_by_gates_on_the_other() {
     let etcd = Etcd::start(3, &[]);
     let [first, second] = etcd.replicas(LONG_LEASE);

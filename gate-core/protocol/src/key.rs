@@ -5,6 +5,13 @@ use sha2::{Digest, Sha256};
 /// A longer key is `unknown_key`, without being hashed.
 pub const MAX_KEY_BYTES: usize = 4096;
 
+/// Starts each token with the role `observer`, so that a gate knows its role without asking.
+pub const OBSERVER_PREFIX: &str = "hgo_";
+
+pub fn is_observer_token(token: &str) -> bool {
+    token.starts_with(OBSERVER_PREFIX)
+}
+
 /// The SHA-256 of a key or token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct KeyDigest(pub [u8; 32]);

@@ -3,9 +3,11 @@
 
 mod clock;
 mod key;
+mod scope;
 
 pub use self::clock::Instant;
-pub use self::key::{KeyDigest, MAX_KEY_BYTES};
+pub use self::key::{KeyDigest, MAX_KEY_BYTES, OBSERVER_PREFIX, is_observer_token};
+pub use self::scope::common_models;
 
 /// The gRPC method of a gate's stream.
 pub const FOLLOW_PATH: &str = "/haltgate.v1.Feed/Follow";
@@ -23,6 +25,10 @@ pub const MAX_PAUSED_MODELS: usize = 32;
 /// The most requests that a gate names for one stop, and the longest id that it names one by.
 pub const MAX_CUT_REQUESTS: usize = 32;
 pub const MAX_REQUEST_ID_BYTES: usize = 128;
+/// The most rows in an observer's table of what it would have refused.
+pub const MAX_OBSERVATIONS: usize = 128;
+/// The only model of a grant whose list and its ancestors' have none in common. No grant can list it.
+pub const NO_MODEL: &str = "(no model)";
 /// The longest lease that a gate accepts.
 pub const MAX_LEASE: std::time::Duration = std::time::Duration::from_secs(60);
 /// The largest budget, and the most that one gate holds of it: exact in any JSON reader.

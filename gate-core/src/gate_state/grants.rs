@@ -12,6 +12,7 @@ use gate_protocol::{KeyDigest, MAX_DEPTH, wire};
 use super::deadlines::Deadlines;
 use super::decode::GrantRecord;
 use crate::error::LinkError;
+use crate::protocol::common_models;
 use crate::shared::Shared;
 use crate::table::Edits;
 use crate::token_path::{Cell, Restrictions};
@@ -62,6 +63,8 @@ pub(super) struct Stops {
     /// The revision that paused the fleet.
     pub(super) fleet: Option<u64>,
     pub(super) models: Vec<wire::PausedModel>,
+    /// The grants that have lost a model, each with the revision of that stop.
+    pub(super) narrowed: Vec<(u64, u64)>,
 }
 
 pub(super) struct Stop {
@@ -90,6 +93,9 @@ pub(super) fn restrict(
             continue;
         }
         any_overdue |= record.deadline_ns.is_some_and(|it| deadlines.tighten(shared, cell, it));
+        if record.key.is_some() && narrow(shared, cell, &record.models) {
+            stops.narrowed.push((record.id, record.stopped_at));
+        }
         let before = cell.state();
         let added = record.restrictions.without(before.restrictions()).reason();
         let rotated = record.generation != before.generation();
@@ -104,6 +110,16 @@ pub(super) fn restrict(
         shared.wake_waiters();
     }
     stops
+}
+
+/// Takes away the models that are not among these, and returns whether there were any.
+fn narrow(shared: &Shared, cell: &Cell, models: &[String]) -> bool {
+    let before = cell.models.load();
+    let kept = (**before != models).then(|| common_models(&before, models));
+    let Some(kept) = kept.filter(|kept| *kept != **before) else { return false };
+    cell.models.store(kept.into());
+    shared.atomics.note_narrowing(cell);
+    true
 }
 
 /// Applies the rest of a whole update to the cells.
@@ -146,7 +162,7 @@ pub(super) fn apply(
 
 pub(super) struct TableEdits {
     /// Grants with the same models share one list.
-    scopes: HashSet<Arc<[String]>>,
+    scopes: HashSet<Arc<Vec<String>>>,
     keys: Edits<KeyDigest, (Arc<Cell>, u32)>,
     grants: HashMap<u64, Option<(Arc<Cell>, KeyDigest)>>,
 }
@@ -164,8 +180,8 @@ impl TableEdits {
         self.grants.get(&id).cloned().unwrap_or_else(|| shared.grants.get(&id))
     }
 
-    fn scope(&mut self, models: Box<[String]>) -> Arc<[String]> {
-        self.scopes.get(&*models).cloned().unwrap_or_else(|| {
+    fn scope(&mut self, models: Vec<String>) -> Arc<Vec<String>> {
+        self.scopes.get(&models).cloned().unwrap_or_else(|| {
             let scope = Arc::from(models);
             self.scopes.insert(Arc::clone(&scope));
             scope
@@ -207,13 +223,16 @@ impl TableEdits {
             let lifted = cell.state().restrictions().without(record.restrictions);
             !lifted.intersects(Restrictions::PERMANENT)
                 && (base != Base::NewHistory || *has_same_key)
-                && *cell.models == *record.models // A scope is fixed with its cell.
                 && cell.parent.as_ref().map(Arc::as_ptr) == parent.as_ref().map(Arc::as_ptr)
         });
         let cell = match existing {
             Some(KnownGrant { cell, is_listed, .. }) => {
                 shared.atomics.set(&cell, record.generation, record.restrictions);
                 deadlines.set(shared, &cell, record.deadline_ns);
+                if **cell.models.load() != record.models {
+                    // Its narrowing half was applied as it came.
+                    cell.models.store(self.scope(record.models));
+                }
                 if is_listed {
                     return Ok(());
                 }

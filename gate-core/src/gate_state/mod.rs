@@ -15,6 +15,7 @@ mod grants;
 mod holds;
 mod identity;
 mod impacts;
+mod observations;
 mod permits;
 mod renewal;
 mod stream;
@@ -56,6 +57,8 @@ pub struct GateState {
     shared: Arc<Shared>,
     name: String,
     identity: Identity,
+    /// By its token. The gate itself goes on observing until it has synced under a gate's.
+    has_observer_token: bool,
     position: Option<wire::Position>,
     renewal: Renewal,
     stream: Option<Stream>,
@@ -85,6 +88,7 @@ impl GateState {
             shared,
             name: name.to_owned(),
             identity: Identity::new(secret),
+            has_observer_token: false,
             position: None,
             renewal: Renewal::new(),
             stream: None,
@@ -98,6 +102,14 @@ impl GateState {
     #[must_use]
     pub fn with_replicas(mut self, replicas: usize) -> Self {
         self.failover = Failover::new(replicas);
+        self
+    }
+
+    /// For a gate that starts with an observer's token.
+    #[must_use]
+    pub fn observing(mut self, observes: bool) -> Self {
+        self.has_observer_token = observes;
+        self.shared.atomics.set_observing(observes);
         self
     }
 
@@ -118,6 +130,7 @@ impl GateState {
         self.permits.maintain(now);
         if self.stream.as_ref().is_some_and(|stream| stream.synced) {
             self.report();
+            self.outbox.extend(self.permits.report_observations(now).map(up::Kind::Report));
         }
         let silent_at = self.stream.as_ref().map(|stream| stream.silent_at);
         let is_silent = silent_at.into_iter().chain(self.failover.leave_at()).any(|at| now >= at);

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use gate_protocol::{Instant, wire};
 
-use super::account::Account;
+use super::account::{Account, OpenPermit};
 use super::agenda::{Agenda, NextVisit};
 use super::decode::Slice;
 use super::grants::{KnownGrant, PendingGrant, Stops};
 use super::impacts::Impacts;
+use super::observations::Observations;
 use crate::error::LinkError;
 use crate::permit_state::PermitState;
 use crate::shared::Shared;
@@ -31,12 +32,13 @@ pub(super) struct Permits {
     agenda: Agenda,
     impacts: Impacts,
     are_impacts_due: bool,
+    observations: Observations,
 }
 
 impl Permits {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let (unbound, accounts, agenda, impacts) = Default::default();
-        Self { shared, unbound, accounts, agenda, impacts, are_impacts_due: false }
+        let (unbound, accounts, agenda, impacts, observations) = Default::default();
+        Self { shared, unbound, accounts, agenda, impacts, are_impacts_due: false, observations }
     }
 
     /// Whether a budget is in use here.
@@ -63,6 +65,7 @@ impl Permits {
     /// Has the next pass gather and report the spending of the accounts whose turn it is.
     pub(super) fn request_usage_in_turn(&mut self, now: Instant) {
         self.collect_new_permits(now);
+        self.observations.gather(&self.shared.counters);
         let turn = self.agenda.next_turn();
         self.request_usage(turn);
     }
@@ -129,7 +132,7 @@ impl Permits {
             });
             under.collect()
         };
-        for id in &reached {
+        for id in reached.iter().filter(|_| !self.shared.atomics.observes()) {
             let Some(account) = self.accounts.get_mut(id) else { continue };
             let reaching: Vec<_> = (account.cell.ancestors().enumerate())
                 .filter_map(|(level, cell)| {
@@ -156,6 +159,26 @@ impl Permits {
         self.request_usage(reached);
     }
 
+    /// Tests the open permits of grants that have lost a model, and notes those that it cuts.
+    pub(super) fn test_scopes(&mut self, narrowed: &[(u64, u64)], now: Instant) {
+        self.collect_new_permits(now);
+        for (id, revision) in narrowed {
+            let Some(Account { cell, open_permits, .. }) = self.accounts.get(id) else { continue };
+            for OpenPermit { permit, ended, .. } in open_permits {
+                let is_running = !ended && !permit.is_closed() && !self.shared.atomics.observes();
+                if permit.is_cut_by_narrowing(cell) && is_running {
+                    self.shared.counters.count_cut();
+                    self.impacts.count_cut(*revision, permit);
+                }
+            }
+        }
+        self.request_usage(narrowed.iter().map(|(id, _)| *id));
+    }
+
+    pub(super) fn report_observations(&mut self, now: Instant) -> Option<wire::Report> {
+        self.observations.report(now).filter(|_| self.shared.atomics.observes())
+    }
+
     /// The reports that are due.
     pub(super) fn reports(&mut self) -> Vec<wire::Report> {
         let mut totals = Vec::new();
@@ -169,8 +192,10 @@ impl Permits {
         }
         let mut reports = pack(totals);
         if std::mem::take(&mut self.are_impacts_due) {
-            let report =
-                |impacts: &[_]| wire::Report { accounts: Vec::new(), impacts: impacts.to_vec() };
+            let report = |impacts: &[_]| wire::Report {
+                impacts: impacts.to_vec(),
+                ..wire::Report::default()
+            };
             reports.extend(self.impacts.report().chunks(IMPACTS_PER_REPORT).map(report));
         }
         reports
@@ -219,15 +244,25 @@ impl Permits {
         // Only those already queued, so that a flood of admissions cannot hold the link here.
         let shared = Arc::clone(&self.shared);
         let queued = std::iter::from_fn(|| shared.new_permits.pop()).take(shared.new_permits.len());
+        let queued = Vec::from_iter(queued);
+        if shared.atomics.observes() {
+            queued.iter().for_each(|permit| self.observations.add_permit(permit));
+        }
         let mut bound = false;
         for permit in unbound.into_iter().chain(queued) {
             if permit.binding.get().is_none()
                 && let Some(binding) = shared.resolve(&permit.ticket, permit.model())
             {
-                bound |= permit.binding.set(binding).is_ok();
+                permit.bind(binding);
+                bound = true;
             }
             match permit.binding.get() {
-                Some(Ok(cell)) => self.file_permit(&Arc::clone(cell), permit, now),
+                Some(Ok(cell)) => {
+                    // It holds if it was admitted just as its grant lost a model.
+                    bound |= permit.scope_refusal(cell).is_some();
+                    permit.is_cut_by_narrowing(cell);
+                    self.file_permit(&Arc::clone(cell), permit, now);
+                }
                 None if !permit.is_closed() => self.unbound.push(permit),
                 _ => {}
             }
@@ -288,7 +323,7 @@ fn pack(accounts: Vec<wire::Account>) -> Vec<wire::Report> {
                 last.accounts.push(account);
             }
             _ => {
-                reports.push(wire::Report { accounts: vec![account], impacts: Vec::new() });
+                reports.push(wire::Report { accounts: vec![account], ..wire::Report::default() });
                 room = BYTES_PER_REPORT;
             }
         }

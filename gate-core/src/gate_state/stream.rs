@@ -55,6 +55,7 @@ impl GateState {
             position: self.position.clone(),
             holds: self.holds.operations(),
             obeys_lease_terms: true,
+            observes: self.has_observer_token,
         })]);
     }
 
@@ -70,6 +71,16 @@ impl GateState {
         }
     }
 
+    /// Ends the stream, for one under other credentials. A gate that enforces never goes back.
+    pub fn handle_new_credentials(&mut self, observes: bool) {
+        self.stream = None;
+        self.outbox.clear();
+        if self.has_observer_token && !observes {
+            // It has kept no grant's budget, so it syncs from nothing.
+            (self.has_observer_token, self.position) = (false, None);
+        }
+    }
+
     /// What to do once a stream has ended.
     pub fn poll_redial(&self) -> Redial {
         self.failover.redial(self.renewal.lease_length(), self.renewal.is_leased())
@@ -79,7 +90,7 @@ impl GateState {
     pub fn handle_message(&mut self, message: wire::Down, now: Instant) -> Result<(), LinkError> {
         let mut stream = self.stream.take().ok_or(LinkError::Protocol("the stream has ended"))?;
         let was_catching_up = stream.is_catching_up();
-        match (message.kind, stream.welcome) {
+        match (message.kind, stream.welcome.clone()) {
             (Some(down::Kind::Welcome(welcome)), None) => {
                 self.apply_welcome(&mut stream, welcome, now)?
             }
@@ -111,7 +122,7 @@ impl GateState {
     fn apply_welcome(
         &mut self,
         stream: &mut Stream,
-        welcome: wire::Welcome,
+        mut welcome: wire::Welcome,
         now: Instant,
     ) -> Result<(), LinkError> {
         if welcome.protocol != VERSION {
@@ -127,6 +138,9 @@ impl GateState {
             self.permits.report_again();
         } else {
             self.permits.count_from_zero(now);
+        }
+        if !welcome.fleet_secret.is_empty() {
+            _ = self.shared.fleet_secret.set(std::mem::take(&mut welcome.fleet_secret));
         }
         stream.welcome = Some(welcome);
         Ok(())

@@ -5,7 +5,7 @@
 use gate_protocol::Instant;
 use gate_protocol::wire::{self, up};
 
-use super::decode::{UpdateEnd, UpdatePart};
+use super::decode::{GrantRecord, UpdateEnd, UpdatePart};
 use super::grants::{Base, PendingGrant};
 use super::stream::Stream;
 use super::{GateState, grants};
@@ -33,7 +33,10 @@ impl GateState {
         }
         stream.updates += 1;
 
-        let look_up = |record| PendingGrant::look_up(&self.shared, record);
+        let look_up = |record: GrantRecord| {
+            let metered = record.metered && !self.has_observer_token;
+            PendingGrant::look_up(&self.shared, GrantRecord { metered, ..record })
+        };
         let records = Vec::from_iter(part.records.into_iter().map(look_up));
         let mut stops = grants::restrict(&self.shared, &mut self.deadlines, &records);
         if let Some(end) = &part.end {
@@ -52,6 +55,10 @@ impl GateState {
         if !stops.is_empty() {
             self.shared.wake_waiters();
             self.permits.count_cuts(&stops, now);
+        }
+        if !stops.narrowed.is_empty() {
+            self.permits.test_scopes(&stops.narrowed, now);
+            self.shared.wake_waiters();
         }
         stream.records.extend(records);
 
@@ -103,6 +110,7 @@ impl GateState {
             self.permits.remove_unknown_accounts();
         }
         let hold_ended = self.holds.settle(&self.shared, &end.settled);
+        self.shared.atomics.set_observing(self.has_observer_token);
         self.permits.maintain(now);
         if changed || hold_ended || model_resumed {
             self.shared.wake_waiters();

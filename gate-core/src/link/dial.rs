@@ -21,8 +21,11 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use tonic::{Code, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::config::{Config, Tls, bad_url};
+use super::credentials::Credentials;
+use super::tcp;
+use crate::config::{Config, bad_url};
 use crate::error::{ConnectError, LinkError};
+use crate::protocol::is_observer_token;
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// `GateState` gives up on a silent stream by itself. This frees a connection that cannot even be
@@ -32,21 +35,62 @@ const KEEP_ALIVE: Duration = Duration::from_secs(30);
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(15);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub(super) struct Dialer {
     /// In an order of this gate's own, so that a fleet spreads out, at first and after a failure.
     endpoints: Vec<Endpoint>,
     authorization: AsciiMetadataValue,
+    credentials: Credentials,
 }
 
 impl Dialer {
     pub(super) fn new(config: &Config) -> Result<Self, ConnectError> {
-        let endpoints = config.urls()?.into_iter().map(|url| endpoint(url, &config.tls));
-        let mut endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
-        endpoints.sort_by_cached_key(|_| getrandom::u32().unwrap_or_default());
-        let mut authorization = AsciiMetadataValue::try_from(format!("Bearer {}", config.token))
-            .map_err(|_| invalid("the token has characters that no token has; copy it again"))?;
+        let mut urls = config.urls()?;
+        urls.sort_by_cached_key(|_| getrandom::u32().unwrap_or_default());
+        Self::to(urls.into_iter().map(str::to_owned), Credentials::of(config)?)
+    }
+
+    pub(super) fn with_credentials(&self, credentials: Credentials) -> Result<Self, ConnectError> {
+        Self::to(self.endpoints.iter().map(|it| it.uri().to_string()), credentials)
+    }
+
+    fn to(
+        urls: impl Iterator<Item = String>,
+        credentials: Credentials,
+    ) -> Result<Self, ConnectError> {
+        let endpoints = urls.map(|url| endpoint(url, &credentials)).collect::<Result<_, _>>()?;
+        let mut authorization =
+            AsciiMetadataValue::try_from(format!("Bearer {}", credentials.token)).map_err(
+                |_| invalid("the token has characters that no token has; copy it again"),
+            )?;
         authorization.set_sensitive(true);
-        Ok(Self { endpoints, authorization })
+        Ok(Self { endpoints, authorization, credentials })
+    }
+
+    pub(super) fn credentials(&self) -> &Credentials {
+        &self.credentials
+    }
+
+    pub(super) fn observes(&self) -> bool {
+        is_observer_token(&self.credentials.token)
+    }
+
+    /// Whether any replica takes its credentials. It opens a stream with no Hello, which a control
+    /// plane complains of only after it has checked them.
+    pub(super) async fn is_accepted(&self) -> bool {
+        for replica in 0..self.replicas() {
+            let probe = async {
+                let socket = tcp::connect_to_any(self.look_up(replica).await.ok()?).await.ok()?;
+                let channel = self.handshake(replica, socket).await.ok()?;
+                follow(channel, self.request(tokio_stream::empty())).await.err()
+            };
+            if let Ok(Some(refusal)) = timeout(LOOK_UP_TIMEOUT + HANDSHAKE_TIMEOUT, probe).await
+                && refusal.code() == Code::InvalidArgument
+            {
+                return true;
+            }
+        }
+        false
     }
 
     pub(super) fn replicas(&self) -> usize {
@@ -81,9 +125,13 @@ impl Dialer {
         channel: Channel,
         up: mpsc::Receiver<Up>,
     ) -> Result<Streaming<Down>, LinkError> {
-        let mut request = Request::new(ReceiverStream::new(up));
+        Ok(follow(channel, self.request(ReceiverStream::new(up))).await?)
+    }
+
+    fn request<T>(&self, messages: T) -> Request<T> {
+        let mut request = Request::new(messages);
         request.metadata_mut().insert("authorization", self.authorization.clone());
-        Ok(follow(channel, request).await?)
+        request
     }
 }
 
@@ -98,8 +146,8 @@ pub async fn follow(
     Ok(grpc.streaming(request, path, ProstCodec::default()).await?.into_inner())
 }
 
-fn endpoint(url: &str, files: &Tls) -> Result<Endpoint, ConnectError> {
-    let endpoint = Endpoint::from_shared(url.to_owned())
+fn endpoint(url: String, credentials: &Credentials) -> Result<Endpoint, ConnectError> {
+    let endpoint = Endpoint::from_shared(url)
         .map_err(|_| bad_url())?
         .http2_keep_alive_interval(KEEP_ALIVE)
         .keep_alive_timeout(KEEP_ALIVE)
@@ -107,11 +155,11 @@ fn endpoint(url: &str, files: &Tls) -> Result<Endpoint, ConnectError> {
     if endpoint.uri().scheme_str() != Some("https") {
         return Ok(endpoint);
     }
-    let mut tls = match files.authorities()? {
+    let mut tls = match &credentials.authorities {
         Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
         None => ClientTlsConfig::new().with_native_roots(),
     };
-    if let Some([cert, key]) = files.identity()? {
+    if let Some([cert, key]) = &credentials.identity {
         tls = tls.identity(Identity::from_pem(cert, key));
     }
     endpoint.tls_config(tls).map_err(|error| {

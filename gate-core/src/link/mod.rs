@@ -2,6 +2,7 @@
 //! delay a stop. If that thread fails, the gate denies.
 
 mod alarm;
+mod credentials;
 mod dial;
 mod tcp;
 
@@ -15,7 +16,7 @@ use std::{io, thread};
 use gate_protocol::Instant;
 use gate_protocol::wire::{Down, Up};
 use tokio::net::UnixDatagram;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 use tonic::Streaming;
 
@@ -43,14 +44,15 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn spawn(config: &Config, state: GateState) -> Result<Self, ConnectError> {
-        let dialer = Dialer::new(config)?;
+        let (dialer, config) = (Dialer::new(config)?, config.clone());
         let state = state.with_replicas(dialer.replicas());
         let shared = Arc::clone(state.shared());
         let (running, finished) = blocking::channel();
         thread::Builder::new().name("haltgate-link".to_owned()).spawn(move || {
             let _running = running;
             let shared = Arc::clone(state.shared());
-            if !matches!(catch_unwind(AssertUnwindSafe(|| run(state, dialer))), Ok(Ok(()))) {
+            if !matches!(catch_unwind(AssertUnwindSafe(|| run(state, dialer, config))), Ok(Ok(())))
+            {
                 shared.atomics.fail();
                 shared.set_problem(LinkError::Failed);
             }
@@ -75,13 +77,20 @@ impl Drop for Link {
     }
 }
 
-fn run(state: GateState, dialer: Dialer) -> io::Result<()> {
+fn run(state: GateState, dialer: Dialer, config: Config) -> io::Result<()> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.max_blocking_threads(LOOK_UP_THREADS).enable_all().build()?;
+    let ((dialers, new_dialers), stream_ended) = (mpsc::channel(1), Arc::<Notify>::default());
+    runtime.spawn(credentials::follow_files(
+        config,
+        dialer.clone(),
+        Arc::clone(&stream_ended),
+        dialers,
+    ));
     // A task of its own, since each wake of the runtime's main future costs a system call.
     let drive = runtime.spawn(async move {
         let wakes = state.shared().link_waker.receiver()?;
-        Driver { state, wakes, alarm: Alarm::new()? }.run(&dialer).await
+        Driver { state, wakes, alarm: Alarm::new()?, new_dialers, stream_ended }.run(dialer).await
     });
     let outcome = runtime.block_on(drive);
     // A name look-up may be stuck, and must hold up neither the host's exit nor the report of a panic.
@@ -95,6 +104,8 @@ enum Interruption {
     /// Without its timer it cannot go on.
     Failed(io::Error),
     Lost(LinkError),
+    /// The token or the TLS files have changed.
+    Rotated(Box<Dialer>),
 }
 
 impl<E: Into<LinkError>> From<E> for Interruption {
@@ -107,22 +118,32 @@ struct Driver {
     state: GateState,
     wakes: UnixDatagram,
     alarm: Alarm,
+    new_dialers: mpsc::Receiver<Dialer>,
+    stream_ended: Arc<Notify>,
 }
 
 impl Driver {
-    async fn run(mut self, dialer: &Dialer) -> io::Result<()> {
-        let mut outcome = self.follow(dialer).await;
-        while let Err(Interruption::Lost(cause)) = outcome {
-            self.state.handle_disconnected(cause);
-            let pause = jitter(self.state.poll_redial().back_off);
-            outcome = match self.await_with_timers(sleep(pause), None).await {
-                Ok(()) => self.follow(dialer).await,
-                interrupted => interrupted,
+    async fn run(mut self, mut dialer: Dialer) -> io::Result<()> {
+        let mut outcome = self.follow(&dialer).await;
+        loop {
+            outcome = match outcome {
+                Ok(()) | Err(Interruption::Closed) => return Ok(()),
+                Err(Interruption::Failed(error)) => return Err(error),
+                Err(Interruption::Rotated(new)) => {
+                    dialer = *new;
+                    self.state.handle_new_credentials(dialer.observes());
+                    self.follow(&dialer).await
+                }
+                Err(Interruption::Lost(cause)) => {
+                    self.stream_ended.notify_one();
+                    self.state.handle_disconnected(cause);
+                    let pause = jitter(self.state.poll_redial().back_off);
+                    match self.await_with_timers(sleep(pause), None).await {
+                        Ok(()) => self.follow(&dialer).await,
+                        interrupted => interrupted,
+                    }
+                }
             };
-        }
-        match outcome {
-            Err(Interruption::Failed(error)) => Err(error),
-            _ => Ok(()),
         }
     }
 
@@ -187,6 +208,7 @@ impl Driver {
                 biased;
                 output = &mut work => return Ok(output),
                 () = woken(&self.wakes) => {}
+                Some(new) = self.new_dialers.recv() => return Err(Interruption::Rotated(new.into())),
                 rung = self.alarm.ring_by(self.state.poll_timeout(now)) => rung.map_err(Interruption::Failed)?,
             }
         }

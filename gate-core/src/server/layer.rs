@@ -12,6 +12,7 @@ use http_body::Body;
 use tower::{Layer, Service};
 
 use super::events::{Api, EventStream};
+use super::readiness::{self, Readiness};
 use super::response::{self, BoxError, GatedBody};
 use super::waiting::{Place, Waiters};
 use super::{Admission, keep_alive};
@@ -30,12 +31,17 @@ pub struct GateLayer {
     gate: Gate,
     open_paths: Arc<Vec<String>>,
     waiters: Waiters,
+    readiness: Readiness,
 }
 
 impl GateLayer {
-    /// Closes every route.
+    /// Closes every route, and answers `/readyz` itself: with 503 while the gate is stale.
     pub fn new(gate: Gate) -> Self {
-        Self { gate, open_paths: Arc::default(), waiters: Waiters::default() }
+        if gate.is_observing() {
+            tracing::warn!("this gate has an observer's token, so it enforces nothing");
+        }
+        let (open_paths, waiters, readiness) = Default::default();
+        Self { gate, open_paths, waiters, readiness }
     }
 
     /// Lets requests for exactly this path through, with no key and no checks.
@@ -76,8 +82,14 @@ where
     }
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
-        let GateLayer { gate, open_paths, waiters } = &self.layer;
-        if open_paths.iter().any(|path| path == request.uri().path()) {
+        let GateLayer { gate, open_paths, waiters, readiness } = &self.layer;
+        let is_open = open_paths.iter().any(|path| path == request.uri().path());
+        if request.uri().path() == readiness::PATH
+            && let Some(answer) = readiness.answer(gate, is_open)
+        {
+            return ready(Ok(answer)).boxed();
+        }
+        if is_open {
             return self.inner.call(request).map_ok(response::boxed).boxed();
         }
         let admitted = Admission::new(gate, waiters, request.headers())

@@ -27,6 +27,7 @@ mod events;
 mod keep_alive;
 mod layer;
 mod payment;
+mod readiness;
 mod response;
 mod socket;
 mod stream;

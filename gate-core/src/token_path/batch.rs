@@ -79,10 +79,10 @@ impl GateAtomics {
                 let mut all_allowed = true;
                 for (permit, verdict) in permits.iter().zip(verdicts) {
                     *verdict = check(permit, view);
-                    if verdict.is_allowed() {
+                    all_allowed &= verdict.is_allowed();
+                    // What an observer allows must not stand once it enforces.
+                    if verdict.is_allowed() && !view.observes() {
                         atomics(permit).stamp.adopt(stamp);
-                    } else {
-                        all_allowed = false;
                     }
                 }
                 all_allowed

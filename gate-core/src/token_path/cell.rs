@@ -4,6 +4,7 @@ use std::ops::BitOr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use arc_swap::ArcSwap;
 use gate_protocol::restriction;
 
 use super::Balance;
@@ -83,14 +84,14 @@ impl BitOr for Restrictions {
 
 #[derive(Debug)]
 pub(crate) struct Cell {
-    /// The key generation above the restrictions, so that one comparison tests both.
+    /// The key generation, the narrowings and the restrictions, so that one comparison tests all.
     state: AtomicU64,
     pub(crate) parent: Option<Arc<Cell>>,
     pub(crate) balance: Balance,
     pub(crate) low_level: LowLevel,
     pub(crate) id: u64,
-    /// Empty allows every model.
-    pub(crate) models: Arc<[String]>,
+    /// Empty allows every model. No check reads it.
+    pub(crate) models: ArcSwap<Vec<String>>,
 }
 
 impl Cell {
@@ -100,9 +101,10 @@ impl Cell {
         parent: Option<Arc<Cell>>,
         generation: u32,
         restrictions: Restrictions,
-        models: Arc<[String]>,
+        models: Arc<Vec<String>>,
     ) -> Self {
-        let state = AtomicU64::new(CellState::new(generation, restrictions).0);
+        let (state, models) =
+            (AtomicU64::new(CellState::new(generation, restrictions).0), models.into());
         Self { state, parent, balance: Balance::empty(), low_level: LowLevel::off(), id, models }
     }
 
@@ -141,7 +143,8 @@ impl Cell {
 
     /// A child is never wider than its parent, so its own list decides.
     pub(crate) fn covers(&self, model: &str) -> bool {
-        self.models.is_empty() || self.models.iter().any(|allowed| allowed == model)
+        let models = self.models.load();
+        models.is_empty() || models.iter().any(|allowed| allowed == model)
     }
 }
 
@@ -149,8 +152,28 @@ impl Cell {
 pub(crate) struct CellState(pub(super) u64);
 
 impl CellState {
+    /// The bits between the protocol's restrictions and the gate's own holds.
+    const NARROWINGS: u32 = 0x0fff_ff00;
+
     pub(super) fn new(generation: u32, restrictions: Restrictions) -> Self {
         Self(u64::from(generation) << 32 | u64::from(restrictions.0))
+    }
+
+    /// It keeps its narrowings.
+    pub(super) fn with(self, generation: u32, restrictions: Restrictions) -> Self {
+        Self(Self::new(generation, restrictions).0 | u64::from(self.narrowings()))
+    }
+
+    pub(super) fn narrowed(self) -> Self {
+        let next =
+            (self.narrowings() + (1 << Self::NARROWINGS.trailing_zeros())) & Self::NARROWINGS;
+        Self(self.0 & !u64::from(Self::NARROWINGS) | u64::from(next))
+    }
+
+    /// Changes whenever the grant loses a model. Read it before the models.
+    #[expect(clippy::cast_possible_truncation, reason = "the low half is the point")]
+    pub(crate) fn narrowings(self) -> u32 {
+        self.0 as u32 & Self::NARROWINGS
     }
 
     pub(crate) fn generation(self) -> u32 {
@@ -160,6 +183,6 @@ impl CellState {
     #[inline]
     #[expect(clippy::cast_possible_truncation, reason = "the low half is the point")]
     pub(crate) fn restrictions(self) -> Restrictions {
-        Restrictions(self.0 as u32)
+        Restrictions(self.0 as u32 & !Self::NARROWINGS)
     }
 }

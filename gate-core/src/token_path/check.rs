@@ -16,7 +16,8 @@ const CLOSED: u64 = 1 << 1;
 const FAILED: u64 = 1 << 2;
 const FLEET_STOPPING: u64 = 1 << 3;
 const MODELS_PAUSED: u64 = 1 << 4;
-const EPOCH: u64 = 1 << 5;
+const OBSERVING: u64 = 1 << 5;
+const EPOCH: u64 = 1 << 6;
 
 /// The atomics that apply to every permit of a gate.
 ///
@@ -25,7 +26,7 @@ const EPOCH: u64 = 1 << 5;
 /// store, and a walk during which it moved is repeated.
 #[derive(Debug)]
 pub(crate) struct GateAtomics {
-    /// The epoch above five switches. Any thread may close the gate, hence read-modify-writes.
+    /// The epoch above six switches. Any thread may close the gate, hence read-modify-writes.
     mode: AtomicU64,
     pub(crate) lease: Lease,
     pub(super) stamp: VersionStamp,
@@ -72,7 +73,7 @@ impl GateAtomics {
         for cell in cells {
             let state = cell.state();
             let restrictions = state.restrictions() | Restrictions::OVERDUE;
-            cell.store(CellState::new(state.generation(), restrictions));
+            cell.store(state.with(state.generation(), restrictions));
             any = true;
         }
         if any {
@@ -82,7 +83,7 @@ impl GateAtomics {
     }
 
     fn store(&self, cell: &Cell, generation: u32, restrictions: Restrictions) {
-        let (before, after) = (cell.state(), CellState::new(generation, restrictions));
+        let (before, after) = (cell.state(), cell.state().with(generation, restrictions));
         if before.restrictions().without(restrictions) != Restrictions::NONE {
             self.move_epoch();
         }
@@ -103,6 +104,21 @@ impl GateAtomics {
         self.set(cell, generation, cell.state().restrictions() | restrictions);
     }
 
+    /// Call once the cell has lost a model. Its permits then hold, until each is tested again.
+    pub(crate) fn note_narrowing(&self, cell: &Cell) {
+        cell.store(cell.state().narrowed());
+        self.stamp.renew();
+    }
+
+    pub(crate) fn observes(&self) -> bool {
+        self.is_on(OBSERVING)
+    }
+
+    /// It is switched on only before the gate has any permit.
+    pub(crate) fn set_observing(&self, observes: bool) {
+        self.set_switch(OBSERVING, observes);
+    }
+
     pub(crate) fn fleet_paused(&self) -> bool {
         self.is_on(FLEET_PAUSED)
     }
@@ -120,7 +136,8 @@ impl GateAtomics {
     }
 
     fn is_on(&self, switch: u64) -> bool {
-        // Relaxed: only the link asks, and only it writes the fleet's switches.
+        // Relaxed: only the link writes the switches. Another thread asks only whether the gate
+        // observes, and every check reads that again.
         self.mode.load(Relaxed) & switch != 0
     }
 
@@ -165,6 +182,12 @@ impl GateView {
         self.leased && self.mode.is_multiple_of(EPOCH)
     }
 
+    /// Whether the gate only counts what it would refuse.
+    #[inline]
+    pub(crate) fn observes(self) -> bool {
+        self.mode & OBSERVING != 0
+    }
+
     /// Why the gate refuses every key, whatever its grant.
     pub(crate) fn gate_refusal(self) -> Option<Reason> {
         self.shutdown_reason().or((!self.leased).then_some(Reason::Stale))
@@ -205,8 +228,10 @@ pub(crate) struct PermitAtomics {
 const ENDED: u64 = 1 << 31;
 
 impl PermitAtomics {
-    pub(crate) fn new(generation: u32) -> Self {
-        let word = AtomicU64::new(CellState::new(generation, Restrictions::NONE).0);
+    /// `narrowings` are those of its cell, from before its model was tested.
+    pub(crate) fn new(generation: u32, narrowings: u32) -> Self {
+        let word = CellState::new(generation, Restrictions::NONE).0 | u64::from(narrowings);
+        let word = AtomicU64::new(word);
         Self { word, stamp: VersionStamp::blank() }
     }
 
@@ -232,20 +257,21 @@ impl PermitAtomics {
             && cell.ancestors().skip(1).all(|up| up.state().restrictions() == Restrictions::NONE)
     }
 
-    /// The full verdict. `cell` is absent while the gate is behind the permit's ticket.
+    /// Why it may not go on. `cell` is absent while the gate is behind the permit's ticket.
     ///
     /// A final reason comes before `stale`: an outage must not make an ended request look alive.
-    pub(crate) fn check_slow(&self, view: GateView, cell: Option<&Cell>) -> Verdict {
-        let own = match cell {
-            Some(cell) => cell.refusal(self.generation()),
-            None => Some(Reason::Syncing),
-        };
-        if let Some(reason) =
-            self.ended().or(own.filter(|own| own.is_final())).or(view.shutdown_reason())
-        {
-            return self.end(reason);
+    pub(crate) fn refusal(&self, view: GateView, cell: Option<&Cell>) -> Option<Reason> {
+        let own = cell.map_or(Some(Reason::Syncing), |cell| cell.refusal(self.generation()));
+        let for_good = self.ended().or(own.filter(|own| own.is_final()));
+        for_good.or(view.gate_refusal()).or(own).or(view.fleet_hold())
+    }
+
+    /// A final reason ends the permit.
+    pub(crate) fn verdict(&self, refusal: Option<Reason>) -> Verdict {
+        match refusal {
+            Some(reason) if reason.is_final() => self.end(reason),
+            refusal => refusal.map_or(Verdict::Allow, Verdict::from),
         }
-        view.gate_refusal().or(own).or(view.fleet_hold()).map_or(Verdict::Allow, Verdict::from)
     }
 
     /// Ends the permit for good. The first reason sticks.

@@ -111,6 +111,7 @@ impl Plane {
             lease_ms,
             known: true,
             starts_over: false,
+            fleet_secret: Vec::new(),
         }
     }
 

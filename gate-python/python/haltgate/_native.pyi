@@ -6,10 +6,22 @@ from typing_extensions import Self
 
 from haltgate._truth import Refusals
 
-__all__ = ["Batch", "Gate", "Permit", "Refusal", "Status", "Verdict", "Wakeups"]
+__all__ = [
+    "Batch",
+    "Gate",
+    "Permit",
+    "Refusal",
+    "Status",
+    "Verdict",
+    "Wakeups",
+    "has_observer_token",
+]
 
 _Id = TypeVar("_Id", bound=Hashable)
 _Output = TypeVar("_Output", bound=Sized)
+
+def has_observer_token() -> bool:
+    """Whether a gate that connects from the environment will enforce nothing."""
 
 @final
 class Gate:
@@ -30,7 +42,12 @@ class Gate:
         """Blocks until the first lease, or raises `ConnectError`.
 
         Whatever is not given comes from the `HALTGATE_` variables. Times are in seconds.
+        With an observer's token it waits two seconds at most, and needs no lease.
         """
+
+    @property
+    def is_observing(self) -> bool:
+        """Whether it refuses nothing, and only counts what it would have refused."""
 
     def admit(self, key: str | bytes, model: str | None = None) -> Permit:
         """Admits one request, or raises `Denied`. Budgets are not consulted: spend the prompt next.
@@ -47,8 +64,11 @@ class Gate:
     def admit_one_of(self, keys: Sequence[str | bytes]) -> Permit:
         """`admit_or_hold`, ignoring keys that no grant has. Two grants' keys are refused."""
 
-    def sign(self, text: bytes) -> str:
-        """A short signature, which any gate with the same token gives too, and no client can."""
+    def sign(self, text: bytes) -> str | None:
+        """A short signature, which any gate of this control plane gives too, and no client can.
+
+        None for an observer that has yet to reach the control plane.
+        """
 
     def attach(self, ticket: str, model: str | None = None) -> Permit:
         """A permit for a request that another process admitted. Any refusal shows in its checks.
@@ -98,6 +118,12 @@ class Permit:
         """Names the model, if admission did not. Raises `Denied` unless the grant covers it.
 
         Usage then counts under that name, and a pause of that model holds the permit.
+        """
+
+    def enforce_scope(self) -> None:
+        """For a request that the server finds to be outside every grant's scope.
+
+        Raises `Denied`, unless the gate observes: it then counts the request.
         """
 
     def set_aliases(self, names: Sequence[str]) -> None:
@@ -226,6 +252,12 @@ class Wakeups:
 class Status:
     """How a gate is doing. Times are in seconds."""
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has a lease, or as an observer needs none."""
+
+    @property
+    def is_closed(self) -> bool: ...
     @property
     def lease_remaining(self) -> float: ...
     @property

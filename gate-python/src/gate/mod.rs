@@ -27,7 +27,6 @@ pub(crate) struct Gate {
     pub(crate) core: gate_core::Gate,
     pub(crate) verdicts: &'static Verdicts,
     name: String,
-    signer: Hmac<Sha256>,
 }
 
 #[pymethods]
@@ -50,14 +49,15 @@ impl Gate {
             config.outage_grace = seconds("outage_grace", grace)?;
         }
         let name = config.name.clone();
-        // HMAC hashes a long key first, and the bare token's hash is what the control plane stores.
-        let signer = Hmac::new_from_slice(format!("haltgate signing {}", config.token).as_bytes());
-        let signer = signer.map_err(|error| ConnectError::new_err(error.to_string()))?;
         let core = py.detach(|| gate_core::Gate::connect(config)).map_err(failed)?;
-        let gate = Bound::new(
-            py,
-            Self { core: core.clone(), verdicts: Verdicts::shared(py)?, name, signer },
-        )?;
+        if core.is_observing() {
+            let message = "the gate %s has an observer's token, so it enforces nothing";
+            py.import("logging")?
+                .call_method1("getLogger", ("haltgate",))?
+                .call_method1("warning", (message, &name))?;
+        }
+        let gate =
+            Bound::new(py, Self { core: core.clone(), verdicts: Verdicts::shared(py)?, name })?;
 
         // Run at collection and at exit: a gate that never says goodbye strands its slices.
         let close = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| {
@@ -87,8 +87,14 @@ impl Gate {
         Self::issue(slf, slf.get().core.admit_one_of(&keys), None)
     }
 
-    fn sign(&self, text: &[u8]) -> String {
-        hex::encode(&self.signer.clone().chain_update(text).finalize().into_bytes()[..12])
+    fn sign(&self, text: &[u8]) -> Option<String> {
+        let signer = Hmac::<Sha256>::new_from_slice(self.core.fleet_secret()?).ok()?;
+        Some(hex::encode(&signer.chain_update(text).finalize().into_bytes()[..12]))
+    }
+
+    #[getter]
+    fn is_observing(&self) -> bool {
+        self.core.is_observing()
     }
 
     #[pyo3(signature = (ticket, model=None))]
@@ -113,6 +119,8 @@ impl Gate {
     fn status(&self) -> Status {
         let status = self.core.status();
         Status {
+            is_ready: status.is_ready(),
+            is_closed: status.is_closed,
             lease_remaining: status.lease_remaining.as_secs_f64(),
             stale_for: status.stale_for.as_ref().map(Duration::as_secs_f64),
             grace_remaining: status.grace_remaining.as_ref().map(Duration::as_secs_f64),
@@ -153,6 +161,11 @@ impl Gate {
     }
 }
 
+#[pyfunction]
+pub(crate) fn has_observer_token() -> bool {
+    Config::from_env().is_ok_and(|config| gate_core::protocol::is_observer_token(&config.token))
+}
+
 #[derive(FromPyObject)]
 enum Key {
     #[pyo3(annotation = "str")]
@@ -173,6 +186,8 @@ impl AsRef<[u8]> for Key {
 #[pyclass(frozen, get_all, module = "haltgate")]
 #[derive(Debug)]
 pub(crate) struct Status {
+    is_ready: bool,
+    is_closed: bool,
     lease_remaining: f64,
     stale_for: Option<f64>,
     grace_remaining: Option<f64>,

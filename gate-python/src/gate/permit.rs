@@ -47,6 +47,10 @@ impl Permit {
         Ok(())
     }
 
+    fn enforce_scope(&self) -> PyResult<()> {
+        self.core.enforce(Reason::OutOfScope).map_err(raise)
+    }
+
     fn set_aliases(&self, names: Vec<String>) {
         self.core.set_aliases(names);
     }

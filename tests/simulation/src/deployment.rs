@@ -82,6 +82,9 @@ impl World {
             self.trace.count(match event {
                 Event::GateStruckOff { .. } => Seen::GateStruckOff,
                 Event::GateLapsed { .. } => Seen::GateLapsed,
+                Event::TaskBegun { plan } if plan.action == ledger::TaskAction::Narrow => {
+                    Seen::NarrowedInChunks
+                }
                 Event::TaskBegun { .. } => Seen::WriteInChunks,
                 Event::TaskAdvanced { task, .. } if *task < self.deployment.started_at => {
                     Seen::ChunkAfterARestart

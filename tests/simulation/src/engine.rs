@@ -2,7 +2,7 @@
 
 use gate_core::{Permit, Reason, Verdict};
 
-use super::oracle::{Holder, Key};
+use super::oracle::{Holder, Key, MODEL};
 use super::trace::Seen;
 use super::world::{Event, MILLISECOND, World};
 
@@ -23,7 +23,7 @@ impl World {
     /// Returns the new request's place among the gate's.
     pub(super) fn admit(&mut self, number: usize, key: Key) -> Result<usize, Reason> {
         let gate = self.gates.get_mut(&number).unwrap();
-        let admitted = gate.at(self.now).admit(key.secret(), "model");
+        let admitted = gate.at(self.now).admit(key.secret(), MODEL);
         trace!(self, "gate-{number} admits {key:?}: {:?}", admitted.as_ref().map(drop));
         let permit = admitted.map_err(|denied| denied.reason());
         let permit = permit.inspect_err(|why| self.trace.count(Seen::Refusal(why.as_str())))?;
@@ -42,7 +42,7 @@ impl World {
         trace!(self, "gate-{number} attaches {:?}", holder.key);
         self.wake_link(number, self.now + 50);
         let gate = self.gate(number);
-        let permit = gate.state.gate().attach(ticket, "model");
+        let permit = gate.state.gate().attach(ticket, MODEL);
         gate.requests.push(Request { permit, holder, pending_tokens: None, ending: None });
         gate.requests.len() - 1
     }
@@ -75,6 +75,9 @@ impl World {
     }
 
     fn act(&mut self, number: usize) {
+        if self.gate(number).state.gate().is_observing() {
+            return self.observe(number);
+        }
         let open = self.gate(number).requests.len();
         if self.index(MOST_REQUESTS) >= open && (open == 0 || self.one_in(2)) {
             return self.take_request(number);

@@ -281,8 +281,9 @@ impl World {
 
     fn start_engine(&mut self) {
         let rate = self.pick(&[SLOW, SLOW, TRUE, FAST]);
-        let number = self.start_gate(rate);
-        self.gate(number).is_of_first_release = self.one_in(6);
+        let observes = self.one_in(12);
+        let number = if observes { self.start_observer(rate) } else { self.start_gate(rate) };
+        self.gate(number).is_of_first_release = !observes && self.one_in(6);
         // As a share of the shortest lease, which the gate must still be able to keep.
         self.gate(number).link_delay = self.rng.u64(LEASES[0] / 8..LEASES[0] / 3);
         self.plan_within(self.deployment.lease() / 4, Event::Engine(number));

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use gate_core::LinkError;
 use gate_core::protocol::wire::{self, down, up};
 use gate_core::protocol::{GateAt, GateState, Instant};
+use gate_core::{LinkError, Permit};
 
 use super::engine::Request;
 use super::network::{Downward, Route, describe_down};
@@ -42,6 +42,9 @@ pub(super) struct Gate {
     /// The oracle's state that it has been told in full.
     pub(super) knows: usize,
     pub(super) requests: Vec<Request>,
+    pub(super) has_observer_token: bool,
+    /// The requests that it admitted as an observer.
+    pub(super) observed: VecDeque<Permit>,
 }
 
 impl Gate {
@@ -67,13 +70,18 @@ impl Gate {
 impl World {
     pub(super) fn start_gate(&mut self, rate: u64) -> usize {
         let secret = self.rng.u128(..).to_be_bytes();
-        self.start_gate_as(secret, rate)
+        self.start_gate_as(secret, rate, false)
+    }
+
+    pub(super) fn start_observer(&mut self, rate: u64) -> usize {
+        let secret = self.rng.u128(..).to_be_bytes();
+        self.start_gate_as(secret, rate, true)
     }
 
     /// A copy of the gate as it started, which may have dialled as often since. It has no lease.
     pub(super) fn clone_gate(&mut self, original: usize) -> usize {
-        let Gate { secret, dials, rate, link_delay, .. } = *self.gate(original);
-        let (number, now) = (self.start_gate_as(secret, rate), self.now);
+        let Gate { secret, dials, rate, link_delay, has_observer_token, .. } = *self.gate(original);
+        let (number, now) = (self.start_gate_as(secret, rate, has_observer_token), self.now);
         trace!(self, "gate-{number} is a clone of gate-{original}");
         self.oracle.cloned(original, number);
         let dials = dials.saturating_sub(self.rng.u64(..3));
@@ -86,14 +94,14 @@ impl World {
         number
     }
 
-    fn start_gate_as(&mut self, secret: [u8; 16], rate: u64) -> usize {
+    fn start_gate_as(&mut self, secret: [u8; 16], rate: u64, observes: bool) -> usize {
         let (number, uptime_ns) = (self.gates_started, self.rng.u64(..1 << 50));
         self.gates_started += 1;
         trace!(self, "gate-{number} starts, with a clock that counts {rate} ns in a microsecond");
         let started = Instant::from_nanos(uptime_ns + self.now * rate);
         let state = GateState::simulated(&format!("gate-{number}"), secret, started).unwrap();
         let gate = Gate {
-            state: state.with_replicas(self.servers.len()),
+            state: state.with_replicas(self.servers.len()).observing(observes),
             secret,
             dials: 0,
             rate,
@@ -112,6 +120,8 @@ impl World {
             cut_after_next_lease: false,
             knows: 0,
             requests: Vec::new(),
+            has_observer_token: observes,
+            observed: VecDeque::new(),
         };
         self.gates.insert(number, gate);
         self.wake_link(number, self.now);
@@ -257,6 +267,11 @@ impl World {
             self.gate(number).is_mid_update = !concludes;
             self.trace.count_if(!concludes, Seen::UpdateInParts);
             self.trace.count_if(slices.iter().any(|slice| slice.recall != 0), Seen::SliceRecalled);
+            let is_lent = slices.iter().any(|slice| slice.lent > 0);
+            assert!(
+                !(is_lent && self.gate(number).has_observer_token),
+                "an observer was lent tokens"
+            );
         }
 
         let server = self.server_of(number).unwrap();

@@ -1,8 +1,9 @@
 //! Once the faults end, everything must recover unaided, and then work exactly.
 
-use driver::{Job, View};
+use driver::Job;
 use gate_core::{Reason, Verdict};
 use model::api::{Grant, Outcome};
+use plane::GateHealth;
 use server::present;
 
 use super::Simulation;
@@ -14,6 +15,7 @@ use super::world::{SECOND, World};
 impl Simulation {
     pub(super) fn heal(&mut self) {
         self.world().end_faults();
+        self.world().enforce_everywhere();
         self.settle();
         if self.end_requests() | self.lift_limits() {
             self.settle();
@@ -32,6 +34,8 @@ impl Simulation {
         let evictions = self.evictions();
         let receipt = self.order(Order::On(grant, GrantChange::Revoke));
         let outcomes = Vec::from_iter(receipt.gates.iter().map(|gate| gate.outcome));
+        // Those that were lost as observers have not been forgotten.
+        let outcomes = Vec::from_iter(outcomes.into_iter().filter(|it| *it != Outcome::Observing));
         let everyone = vec![Outcome::Confirmed; self.world().gates.len()];
         // With too few tombstones for one eviction, one that this stop brings sends every gate back.
         let keeps_too_few = self.world().deployment.settings.feed_limits.tombstones < GRANTS.len();
@@ -58,13 +62,12 @@ impl Simulation {
                 return None;
             }
             for number in 0..sim.machines.len() {
-                let gates = |view: &View<'_>| {
-                    Vec::from_iter(view.fleet.gates().into_iter().map(present::gate))
-                };
                 let gates =
-                    sim.read_on(number, move |it| (!it.is_stopping).then(|| gates(it)))??;
-                let counted = Vec::from_iter(gates.iter().filter(|gate| gate.state != "lost"));
-                let all_live = counted.iter().all(|gate| gate.state == "live");
+                    sim.read_on(number, move |it| (!it.is_stopping).then(|| it.fleet.gates()))??;
+                let counted =
+                    Vec::from_iter(gates.iter().filter(|gate| gate.health != GateHealth::Lost));
+                let all_live =
+                    counted.iter().all(|gate| gate.health == GateHealth::Live && !gate.observes);
                 (all_live && counted.len() == sim.world().gates.len()).then_some(())?;
             }
             sim.world().is_settled().then_some(())

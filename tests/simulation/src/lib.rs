@@ -20,6 +20,7 @@ mod injection;
 mod limits;
 mod machine;
 mod network;
+mod observer;
 mod operator;
 mod oracle;
 mod process;

@@ -88,7 +88,8 @@ impl World {
                 let (downlink, receiver) = mpsc::channel(DOWNLINK);
                 (stream.downlink, stream.inlet) =
                     (Some(Outgoing::new(receiver)), Some(downlink.downgrade()));
-                Traffic::Hello { credential: Digest::of("gate"), hello, downlink }
+                let credential = Digest::of(if hello.observes { "observer" } else { "gate" });
+                Traffic::Hello { credential, hello, downlink }
             }
             None if stream.downlink.is_none() => return self.forget_unless_open(id),
             _ if stream.downlink.is_none() => return,

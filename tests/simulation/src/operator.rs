@@ -14,7 +14,8 @@ use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self};
 
 use super::oracle::{
-    Attempt, GRANTS, GateKnowledge, GrantChange, Key, Order, SPARE, Version, owner,
+    Attempt, GRANTS, GateKnowledge, GrantChange, Key, MODEL, OTHER_MODEL, Order, SPARE, Version,
+    owner,
 };
 use super::trace::Seen;
 use super::world::{Event, MILLISECOND, Micros, World};
@@ -180,7 +181,10 @@ impl World {
         if let (Order::On(grant, _), Some(version)) = (attempt.order, receipt.version) {
             self.operator.versions[grant] = Some(Version { number: version, state });
         }
-        if receipt.complete {
+        // No repeat would make this one complete.
+        let met_an_observer = !receipt.complete && receipt.observers > 0;
+        self.trace.count_if(met_an_observer, Seen::StopMetAnObserver);
+        if receipt.complete || met_an_observer {
             self.operator.orders[attempt.id].1.get_or_insert(Ok(receipt));
         } else {
             self.trace.count(Seen::ReceiptIncomplete);
@@ -231,7 +235,7 @@ impl World {
         let state = self.oracle.now();
         let (is_fleet_paused, known) = (state.is_fleet_paused, state.grants[grant]);
         let Some(known) = known else { return Order::On(grant, self.random_creation()) };
-        let change = match self.rng.u8(..26) {
+        let change = match self.rng.u8(..29) {
             ..8 if is_fleet_paused => return Order::Fleet { paused: false },
             ..6 if known.is_quarantined => GrantChange::Rotate { keep_permits: false },
             ..20 if known.is_quarantined => GrantChange::Release,
@@ -239,6 +243,9 @@ impl World {
             ..16 if known.expiry.has_passed => GrantChange::Extend(self.random_deadline()),
             ..16 if known.review.has_passed => GrantChange::Renew(self.random_deadline()),
             ..14 if known.is_paused => GrantChange::Resume(self.operator.versions[grant]),
+            ..16 if known.lacks_model => {
+                GrantChange::SetModels(self.pick(&[&[][..], &[MODEL, OTHER_MODEL]]))
+            }
             0 => return Order::Fleet { paused: true },
             1 => return Order::PauseOwnerOf(grant),
             2 => GrantChange::Complete,
@@ -252,6 +259,13 @@ impl World {
             19 => GrantChange::SetBudget(None),
             20 | 21 => GrantChange::SetBudget(Some(self.rng.u64(..2000))),
             22 | 23 => self.random_tight_budget(grant),
+            24..27 => GrantChange::SetModels(self.pick(&[
+                &[][..],
+                &[MODEL],
+                &[OTHER_MODEL],
+                &[OTHER_MODEL],
+                &[MODEL, OTHER_MODEL],
+            ])),
             _ => self.random_limit(),
         };
         Order::On(grant, change)
@@ -329,6 +343,10 @@ fn to_command(grant: usize, change: GrantChange) -> Command {
         }
         GrantChange::SetCheckIn(interval) => {
             request.check_in = Some(interval.map_or("none".to_owned(), |it| format!("{it}us")));
+            Action::Edit
+        }
+        GrantChange::SetModels(models) => {
+            request.models = Some(models.iter().map(|it| (*it).to_owned()).collect());
             Action::Edit
         }
         GrantChange::Release => {

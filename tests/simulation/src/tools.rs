@@ -5,7 +5,8 @@ use driver::{Committed, Job, PendingWrite};
 use ledger::fixtures::{ask, decision, request};
 use ledger::{ApprovalAction, ApprovalId, Command, Digest, Request, RulesChange};
 use model::problem::Result;
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use tokio::sync::oneshot::error::TryRecvError;
+use tokio::sync::oneshot::{self};
 
 use super::Simulation;
 use super::oracle::{Call, GRANTS, SPARE, Stage, Tool, ToolStep};

@@ -105,9 +105,14 @@ seen! {
     ToolRan,
     SecondClaimRefused,
     VoidedClaimRefused,
+    ObservedWithoutALease,
+    ObserverBeganToEnforce,
+    StopMetAnObserver,
+    NarrowedInChunks,
 }
 
-const REFUSALS: [Reason; 16] = [
+const REFUSALS: [Reason; 17] = [
+    Reason::OutOfScope,
     Reason::UnknownKey,
     Reason::Revoked,
     Reason::Completed,

@@ -71,7 +71,11 @@ pub fn import_tree(client: &Client, number: u32, size: u32) -> io::Result<Target
             Some((branch, leaf)) => format!("{root}/team-{branch}/agent-{leaf}"),
         };
         let owner = (index == 0).then(|| "platform".to_owned());
-        ImportRow { row: index.into(), grant: NewGrant { name, owner, ..NewGrant::default() } }
+        ImportRow {
+            row: index.into(),
+            grant: NewGrant { name, owner, ..NewGrant::default() },
+            remove: Vec::new(),
+        }
     };
     let imported = client.import(&Import { rows: (0..size).map(row).collect() });
     let leaf = imported.map_err(io::Error::other)?.grants.pop().and_then(|grant| grant.key);

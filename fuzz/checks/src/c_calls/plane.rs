@@ -106,6 +106,7 @@ impl Plane {
             lease_ms,
             known: true,
             starts_over: false,
+            fleet_secret: Vec::new(),
         };
 
         self.state.handle_connected(now);

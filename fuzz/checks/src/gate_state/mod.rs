@@ -116,6 +116,7 @@ impl World {
             lease_ms: LEASE_MS,
             known,
             starts_over: false,
+            fleet_secret: Vec::new(),
         };
         spoil(&mut welcome);
         self.deliver(Some(down::Kind::Welcome(welcome)));

@@ -74,7 +74,8 @@ impl Oracle {
     /// The history, the starting revision and the sequence number of a sound update.
     pub fn next_update(&self) -> (u64, u64, u64) {
         let stream = self.stream.as_ref();
-        let history = stream.and_then(|stream| stream.welcome).map_or(0, |welcome| welcome.history);
+        let history =
+            stream.and_then(|stream| stream.welcome.as_ref()).map_or(0, |welcome| welcome.history);
         let from = if history == self.position.history { self.position.revision } else { 0 };
         (history, from, stream.map_or(0, |stream| stream.parts))
     }
@@ -103,7 +104,7 @@ impl Oracle {
             return;
         }
         let mut stream = stream.expect("accepted a message after the stream's end");
-        match (message, stream.welcome) {
+        match (message, stream.welcome.clone()) {
             (Some(down::Kind::Welcome(welcome)), None) => {
                 let own = &self.position;
                 let extends = own.origin == welcome.origin && own.history <= welcome.history;

@@ -98,7 +98,13 @@ impl Gate {
             let grant = ids.get(index).copied().unwrap_or_default();
             wire::Account { grant, ..self.accounts.get(&grant).cloned().unwrap_or_default() }
         };
-        let report = |it| up::Kind::Report(wire::Report { accounts: vec![it], impacts: vec![] });
+        let report = |it| {
+            up::Kind::Report(wire::Report {
+                accounts: vec![it],
+                impacts: vec![],
+                observations: Vec::new(),
+            })
+        };
         let kind = match message {
             Message::Heartbeat(Number(nonce)) => up::Kind::Heartbeat(wire::Heartbeat { nonce }),
             Message::Confirm(Rarely(lie)) => {
@@ -135,7 +141,11 @@ impl Gate {
                 let revision = head.saturating_sub(age.into());
                 let impacts =
                     vec![wire::Impact { revision, cut: self.mark, open, requests: Vec::new() }];
-                up::Kind::Report(wire::Report { accounts: Vec::new(), impacts })
+                up::Kind::Report(wire::Report {
+                    accounts: Vec::new(),
+                    impacts,
+                    observations: Vec::new(),
+                })
             }
             Message::Goodbye => up::Kind::Goodbye(wire::Goodbye {}),
             Message::Raw(bytes) => match wire::Up::decode(&*bytes).ok()?.kind {

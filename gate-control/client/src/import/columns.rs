@@ -1,6 +1,6 @@
 //! The columns of an import, and what the text of each means.
 
-use model::api::{NewGrant, Problem};
+use model::api::{ImportRow, Problem, Removable};
 use model::spending::{self, Period, Rate};
 
 use super::numbers::{self, Comma};
@@ -23,9 +23,10 @@ pub(super) enum Column {
     Expires,
     Review,
     KeySha256,
+    Paused,
 }
 
-const HEADINGS: [(&str, Column); 15] = [
+const HEADINGS: [(&str, Column); 16] = [
     ("name", Column::Name),
     ("parent", Column::Parent),
     ("owner", Column::Owner),
@@ -41,6 +42,7 @@ const HEADINGS: [(&str, Column); 15] = [
     ("expires", Column::Expires),
     ("review", Column::Review),
     ("key_sha256", Column::KeySha256),
+    ("paused", Column::Paused),
 ];
 
 impl Column {
@@ -65,9 +67,9 @@ impl Column {
         Ok(column)
     }
 
-    /// Sets this column of `grant` from a cell. An empty cell leaves it unset.
-    pub(super) fn fill(self, grant: &mut NewGrant, cell: &str, comma: Comma) -> Result<(), String> {
-        let cell = trim(cell);
+    /// Sets this column of a row from a cell. An empty cell leaves it unset.
+    pub(super) fn fill(self, row: &mut ImportRow, cell: &str, comma: Comma) -> Result<(), String> {
+        let (grant, cell) = (&mut row.grant, trim(cell));
         if cell.is_empty() {
             return Ok(());
         }
@@ -103,8 +105,26 @@ impl Column {
                 grant.review = times::time(cell).map_err(|it| about("review")(it.to_string()))?
             }
             Self::KeySha256 => grant.key_sha256 = Some(digest(cell)?),
+            Self::Paused => {
+                grant.paused = is_true(cell).map_err(|it| about("paused")(it.to_owned()))?
+            }
         }
+        self.note_removal(row);
         Ok(())
+    }
+
+    /// Call when the row says something in this column, which may be `none`.
+    pub(super) fn note_removal(self, ImportRow { grant, remove, .. }: &mut ImportRow) {
+        remove.extend(match self {
+            Self::Models if grant.models.is_empty() => Some(Removable::Models),
+            Self::Budget if grant.budget.is_none() => Some(Removable::Budget),
+            Self::Per if grant.per.is_none() => Some(Removable::Per),
+            Self::Rate if grant.rate.is_none() => Some(Removable::Rate),
+            Self::CheckIn if grant.check_in.is_none() => Some(Removable::CheckIn),
+            Self::Expires if grant.expires.is_none() => Some(Removable::Expires),
+            Self::Review if grant.review.is_none() => Some(Removable::Review),
+            _ => None,
+        });
     }
 }
 
@@ -123,7 +143,15 @@ pub(super) fn letters(text: &str) -> impl Iterator<Item = char> {
     text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
 }
 
-fn digest(cell: &str) -> Result<String, &'static str> {
+pub(super) fn is_true(cell: &str) -> Result<bool, &'static str> {
+    match cell.to_ascii_lowercase().as_str() {
+        "true" | "t" | "yes" | "y" | "1" => Ok(true),
+        "false" | "f" | "no" | "n" | "0" => Ok(false),
+        _ => Err("is neither true nor false"),
+    }
+}
+
+pub(super) fn digest(cell: &str) -> Result<String, &'static str> {
     if cell.len() == 64 && cell.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Ok(cell.to_ascii_lowercase());
     }

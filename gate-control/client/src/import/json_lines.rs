@@ -1,13 +1,13 @@
 //! JSON Lines: one object for each grant, with the columns as its keys. A row is a line.
 
-use model::api::{NewGrant, Problem};
+use model::api::Problem;
 use model::json;
 use model::limits::IMPORT_ROW_BYTES;
 use serde_json::{Map, Value};
 
-use super::columns::{Column, trim};
-use super::numbers::Comma;
-use super::{Rows, in_row, lists, quote};
+use super::columns::trim;
+use super::values::RowFromValues;
+use super::{Rows, in_row};
 
 type Object = Map<String, Value>;
 
@@ -19,7 +19,11 @@ pub(super) fn is_json(text: &str) -> bool {
 pub(super) fn parse(text: &str, rows: &mut Rows) -> Result<(), Problem> {
     for line in objects(text) {
         let (row, object) = line?;
-        rows.push(row, grant(object).map_err(|fault| in_row(row, fault))?)?;
+        let mut filled = RowFromValues::new(row);
+        for (key, value) in object {
+            filled.set(&key, value).map_err(|fault| in_row(row, fault))?;
+        }
+        rows.push(filled.row)?;
     }
     Ok(())
 }
@@ -43,41 +47,6 @@ fn object(line: &str) -> Result<Object, String> {
         serde_json::from_str(line).map_err(|error| not_an_object(error.column().max(1)))?;
     json::check(line.as_bytes()).map_err(|error| error.to_string().replace("line 1 ", ""))?;
     Ok(entries)
-}
-
-fn grant(entries: Object) -> Result<NewGrant, String> {
-    let (mut grant, mut seen) = (NewGrant::default(), Vec::new());
-    for (key, value) in entries {
-        let column = Column::next(&key, &seen)?;
-        seen.push(Some(column));
-        match (column, value) {
-            (_, Value::Null) => {}
-            (Column::Models, Value::Array(models)) => {
-                let models = models.iter().map(|model| scalar(&key, model));
-                grant.models = lists::without_wildcard(models.collect::<Result<_, _>>()?);
-            }
-            (Column::Labels, Value::Array(pairs)) => {
-                for pair in pairs {
-                    lists::add_pair(&mut grant.labels, &scalar(&key, &pair)?)?;
-                }
-            }
-            (Column::Labels, Value::Object(labels)) => {
-                for (label, value) in labels {
-                    lists::add_label(&mut grant.labels, &label, &scalar(&key, &value)?)?;
-                }
-            }
-            (_, value) => column.fill(&mut grant, &scalar(&key, &value)?, Comma::Thousands)?,
-        }
-    }
-    Ok(grant)
-}
-
-pub(super) fn scalar(key: &str, value: &Value) -> Result<String, String> {
-    match value {
-        Value::String(text) => Ok(trim(text).to_owned()),
-        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        _ => Err(format!("{} holds a list, an object or null where text belongs", quote(key))),
-    }
 }
 
 fn not_an_object(column: usize) -> String {

@@ -1,4 +1,4 @@
-//! Reads a file of grants, in CSV or JSON Lines, as people and spreadsheets save it.
+//! Reads a file of grants, in CSV, JSON Lines or TOML, as people and spreadsheets save it.
 //!
 //! A cell that could mean two things is refused, never guessed: a misread limit is worse than a
 //! message. The control plane checks what depends on its state, such as whether a parent exists.
@@ -6,16 +6,19 @@
 mod columns;
 mod json_lines;
 mod lists;
+pub mod litellm;
 mod numbers;
 mod table;
 mod times;
+mod toml;
 pub mod trace;
+mod values;
 
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::Path;
 
-use model::api::{Code, ImportRow, NewGrant, Problem};
+use model::api::{Code, ImportRow, Problem};
 use model::import_size::ImportSize;
 use model::limits::IMPORT_BYTES;
 use model::text_file::{decode, read_bytes};
@@ -32,6 +35,8 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<ImportRow>, Problem> {
     let mut rows = Rows::default();
     if json_lines::is_json(&text) {
         json_lines::parse(&text, &mut rows)?;
+    } else if toml::is_toml(&text) {
+        toml::parse(&text, &mut rows)?;
     } else if !text.trim().is_empty() {
         table::parse(&text, &mut rows)?;
     }
@@ -47,11 +52,12 @@ struct Rows {
 }
 
 impl Rows {
-    fn push(&mut self, row: u64, grant: NewGrant) -> Result<(), Problem> {
+    fn push(&mut self, whole: ImportRow) -> Result<(), Problem> {
+        let (row, grant) = (whole.row, &whole.grant);
         if grant.name.is_empty() {
             return Err(in_row(row, "the name is missing; fill it in, or delete the row"));
         }
-        let path = path(&grant);
+        let path = grant.path();
         if grant.owner.is_none() && !path.contains('/') {
             let cure = "give it one, or delete the row if it is not a grant";
             return Err(in_row(row, format!("{} has no owner or parent; {cure}", quote(&path))));
@@ -60,9 +66,8 @@ impl Rows {
             let cure = "rename or delete one of them";
             return Err(in_row(row, format!("{} is also in row {first}; {cure}", quote(&path))));
         }
-        let row = ImportRow { row, grant };
-        self.size.add(&row, serde_json::to_vec(&row).map_or(0, |json| json.len()))?;
-        self.rows.push(row);
+        self.size.add(&whole, serde_json::to_vec(&whole).map_or(0, |json| json.len()))?;
+        self.rows.push(whole);
         Ok(())
     }
 
@@ -71,15 +76,8 @@ impl Rows {
             return Err(invalid("the file has no grants; it needs a header and a row for each"));
         }
         // The sort is stable, so grants of one depth keep the file's order.
-        self.rows.sort_by_cached_key(|row| path(&row.grant).matches('/').count());
+        self.rows.sort_by_cached_key(|row| row.grant.path().matches('/').count());
         Ok(self.rows)
-    }
-}
-
-fn path(grant: &NewGrant) -> String {
-    match &grant.parent {
-        Some(parent) if !grant.name.contains('/') => format!("{parent}/{}", grant.name),
-        _ => grant.name.clone(),
     }
 }
 

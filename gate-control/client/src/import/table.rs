@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use csv::{ByteRecord, ReaderBuilder, StringRecord};
-use model::api::{NewGrant, Problem};
+use model::api::{ImportRow, Problem};
 use model::limits::IMPORT_ROW_BYTES;
 
 use super::columns::{Column, trim};
@@ -40,7 +40,7 @@ pub(super) fn parse(text: &str, rows: &mut Rows) -> Result<(), Problem> {
         // Files that were joined repeat their header.
         if record.row > header.row && !header.is_repeated_by(&record) {
             let grant = header.read(&record, comma).map_err(|fault| in_row(record.row, fault))?;
-            rows.push(record.row, grant)?;
+            rows.push(grant)?;
         }
     }
     Ok(())
@@ -135,15 +135,15 @@ impl Header {
             })
     }
 
-    fn read(&self, record: &Record, comma: Comma) -> Result<NewGrant, String> {
+    fn read(&self, record: &Record, comma: Comma) -> Result<ImportRow, String> {
         // The reader lets an open quote swallow the rows after it.
         if record.source.trim_end().contains('\n') && record.source.matches('"').count() % 2 == 1 {
             return Err("a quote (\") is never closed; close or delete it".to_owned());
         }
-        let mut grant = NewGrant::default();
+        let mut row = ImportRow { row: record.row, ..ImportRow::default() };
         for (index, (column, cell)) in self.cells(record).enumerate() {
             match column {
-                Some(column) => column.fill(&mut grant, unquote(cell)?, comma)?,
+                Some(column) => column.fill(&mut row, unquote(cell)?, comma)?,
                 None if trim(cell).is_empty() => {}
                 None => {
                     return Err(format!(
@@ -155,7 +155,7 @@ impl Header {
                 }
             }
         }
-        Ok(grant)
+        Ok(row)
     }
 
     fn cells<'a>(&self, record: &'a Record) -> impl Iterator<Item = (Option<Column>, &'a str)> {

@@ -167,7 +167,7 @@ fn read_object(object: &Map<String, Value>) -> Result<Row, String> {
     )?;
     let entries = Vec::from_iter(object);
     let [time, prompt, output] =
-        columns.places.map(|place| json_lines::scalar(entries[place].0, entries[place].1));
+        columns.places.map(|place| super::values::scalar(entries[place].0, entries[place].1));
     columns.read([&time?, &prompt?, &output?], Comma::Thousands)
 }
 

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use gate_protocol::wire::{self, down};
 use gate_protocol::{Instant, MAX_HOLDS};
 use ledger::{Command, Entry, Event, GrantId, Request};
-use model::api::Code;
+use model::api::{Action, Code};
 use model::problem::Result;
 use plane::{Plane, SessionId};
 
@@ -89,20 +89,25 @@ impl EarlyHolds {
             return None;
         }
         // The nonce is random, so no other replica or later run has the same operation.
-        let (operation, is_operator) = (nonce.prefix(), directory.may_operate(credential));
+        let (operation, operates) = (nonce.prefix(), directory.operates(credential));
+        let (is_operator, top) = (operates.is_some(), operates.flatten());
         let hold = |grant| Some(wire::Hold { operation, grant });
         // A rotation that keeps its permits holds them too: a hold ends no request, and nothing
         // narrower keeps the old key out until the commit.
         let (hold, is_pushed) = match command {
-            Command::Act { name, request, .. } => {
+            Command::Act { name, action, request } => {
                 let grant = directory.grant_named(name)?;
                 let is_its_own = || {
                     command.permission().is_open_to_agents() && directory.reaches(credential, grant)
                 };
-                (is_operator || is_its_own())
-                    .then_some((hold(Some(grant.0)), request.if_version.is_none()))?
+                let is_theirs =
+                    is_operator && top.is_none_or(|top| directory.is_within(grant, top));
+                // Most edits take nothing away.
+                let is_pushed = request.if_version.is_none() && *action != Action::Edit;
+                (is_theirs || is_its_own()).then_some((hold(Some(grant.0)), is_pushed))?
             }
-            _ if !is_operator => return None,
+            Command::Select { .. } if let Some(top) = top => (hold(Some(top.0)), false),
+            _ if !is_operator || top.is_some() => return None,
             Command::Fleet { request, .. } => {
                 (hold(None), request.if_version.is_none() && request.model.is_none())
             }
@@ -110,7 +115,7 @@ impl EarlyHolds {
             _ => (None, false),
         };
         let state = &mut *self.lock();
-        let is_crowded = !is_operator && state.pending.len() >= AGENTS_ROOM;
+        let is_crowded = (!is_operator || top.is_some()) && state.pending.len() >= AGENTS_ROOM;
         if is_crowded || state.pending.contains_key(&operation) {
             return None;
         }

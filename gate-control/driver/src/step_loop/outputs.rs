@@ -121,13 +121,11 @@ impl StepLoop {
         let now = host.now().clock;
         for (id, record) in completed {
             if let Some(arrived) = self.awaited.remove(&id).and_then(|it| it.stop_arrived) {
-                let fenced = record.gates.iter().filter(|it| it.outcome == Outcome::Fenced).count();
-                let confirmed = (record.gates.len() - fenced) as u64 + record.gates_unlisted;
-                host.note_stop(CompletedStop {
-                    confirmed,
-                    fenced: fenced as u64,
-                    took: now.since(arrived),
-                });
+                let count =
+                    |outcome| record.gates.iter().filter(|it| it.outcome == outcome).count() as u64;
+                let (confirmed, fenced) =
+                    (count(Outcome::Confirmed) + record.gates_unlisted, count(Outcome::Fenced));
+                host.note_stop(CompletedStop { confirmed, fenced, took: now.since(arrived) });
             }
             self.answer(id, record);
         }

@@ -63,7 +63,11 @@ impl Grants {
     fn next_row(&mut self, budget: Option<u64>) -> ImportRow {
         self.created += 1;
         let name = format!("{}/{}", self.root, self.created);
-        ImportRow { row: self.created, grant: NewGrant { name, budget, ..NewGrant::default() } }
+        ImportRow {
+            row: self.created,
+            grant: NewGrant { name, budget, ..NewGrant::default() },
+            remove: Vec::new(),
+        }
     }
 
     fn import(&self, rows: Vec<ImportRow>) -> io::Result<Vec<Target>> {

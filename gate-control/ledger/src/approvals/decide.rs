@@ -42,12 +42,10 @@ impl ApprovalAction {
 }
 
 impl Ledger {
-    /// An agent learns nothing of the requests outside its subtree.
+    /// The caller learns nothing of the requests outside its tree.
     pub fn find_approval(&self, principal: &Principal, id: &str) -> Result<&Approval> {
         let found = ApprovalId::try_from(id.to_owned()).ok().and_then(|id| self.approvals.get(id));
-        let is_visible =
-            |it: &&Approval| principal.agent().is_none_or(|own| self.tree.is_within(it.grant, own));
-        found.filter(is_visible).ok_or_else(|| {
+        found.filter(|it| self.reaches(principal, it.grant)).ok_or_else(|| {
             Code::NotFound.because(format!(
                 "no approval that is kept has the id {id:?}; `haltgate approval list` shows them"
             ))
@@ -81,6 +79,10 @@ impl Ledger {
             }
             ApprovalAction::Reassign { ref to, .. } => {
                 self.check_approver(to)?;
+                let top = self.tokens.get(to).and_then(|token| token.under);
+                if top.is_some_and(|top| !self.tree.is_within(approval.grant, top)) {
+                    refuse!(Invalid, "{to} is confined to other grants, so cannot decide this");
+                }
                 ApprovalStep::Reassigned { to: to.clone() }
             }
             ApprovalAction::Withdraw { .. } if state.is_claimed() => {
@@ -146,7 +148,7 @@ impl Approval {
             (Principal::Agent(own), _) if *own != self.grant => {
                 refuse!(Forbidden, "only the key that asked can act on this request")
             }
-            (Principal::Token { name, role: Role::Approver }, Some(assignee))
+            (Principal::Token { name, role: Role::Approver, .. }, Some(assignee))
                 if !self.is_assigned_to(name) =>
             {
                 refuse!(

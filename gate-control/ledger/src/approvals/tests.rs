@@ -25,7 +25,7 @@ impl World {
         let (ledger, first) = founded();
         let mut world = Self { ledger, log: vec![first], now: START };
         let approvers = ["lead", "on-call", "other"].map(|name| {
-            let new = NewToken { name: name.into(), role: Role::Approver };
+            let new = NewToken { name: name.into(), role: Role::Approver, under: None };
             request("admin", Command::CreateToken(new), name)
         });
         let sub = Command::Create(NewGrant { name: "sub".into(), ..NewGrant::default() });

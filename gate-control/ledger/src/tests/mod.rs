@@ -82,8 +82,8 @@ fn a_late_resume_by_selector_cannot_undo_a_newer_pause() {
 fn a_selector_stops_an_import_that_is_accepted_and_not_yet_published() {
     let (mut ledger, _) = founded();
     let grant = NewGrant { name: "a".into(), owner: Some("ops".into()), ..NewGrant::default() };
-    let rows = [(ImportRow { row: 1, grant }, Digest::of("key"))];
-    assert_eq!(ledger.stage(&Digest::of("admin"), &rows, START).unwrap().1, None);
+    let rows = [(ImportRow { row: 1, grant, remove: Vec::new() }, Digest::of("key"))];
+    assert_eq!(ledger.stage(&Digest::of("admin"), &rows, Origin::Import, START).unwrap().1, None);
     run(&mut ledger, &request("admin", Command::AcceptImport { grants: 1 }, "")).unwrap();
 
     run(&mut ledger, &select(Action::Revoke, None)).unwrap();

@@ -319,7 +319,12 @@ impl Both {
                     if lost {
                         Event::GateLost { gate }
                     } else {
-                        Event::GateEnrolled { gate, name: "g".into(), stream: 1 }
+                        Event::GateEnrolled {
+                            gate,
+                            name: "g".into(),
+                            stream: 1,
+                            token: String::new(),
+                        }
                     }
                     .into(),
                 ]);

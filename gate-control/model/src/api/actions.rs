@@ -23,7 +23,8 @@ pub enum Action {
     TopUp,
     /// Takes `tokens`, the new budget, or `unlimited`.
     SetBudget,
-    /// Takes any of `budget` or `unlimited`, `per`, `warn_at`, `rate`, `burst` and `check_in`.
+    /// Takes any of `models`, `labels`, `purpose`, `budget` or `unlimited`, `per`, `warn_at`, `rate`,
+    /// `burst` and `check_in`. Taking a model away is a stop.
     Edit,
     /// Takes `owner`.
     Transfer,
@@ -73,7 +74,7 @@ impl Action {
 }
 
 /// The optional body of an [`Action`], and of `POST /v1/fleet/{pause|resume}`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ActionRequest {
     pub reason: Option<String>,
@@ -92,6 +93,15 @@ pub struct ActionRequest {
     pub rate: Option<String>,
     pub burst: Option<u64>,
     pub check_in: Option<String>,
+    /// The grant's whole list. An empty one is all that its parent has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub models: Option<Vec<String>>,
+    /// These are set, and the others stay. An empty value removes one.
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Empty text removes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub purpose: Option<String>,
     /// For the fleet's switch: only the requests that run this model.
     pub model: Option<String>,
     pub owner: Option<String>,

@@ -17,6 +17,13 @@ pub struct Fleet {
     pub recent_stops: Vec<u64>,
 }
 
+/// The optional body of `POST /v1/gates/{gate}/forget`, where `{gate}` is a name or an id.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Forgetting {
+    pub reason: Option<String>,
+}
+
 /// `GET /v1/gates`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Gates {
@@ -37,4 +44,23 @@ pub struct Gate {
     pub lease_age_ms: Option<u64>,
     /// Tokens that it has borrowed, and neither spent nor returned.
     pub lent: u64,
+    /// The name of the token that it last connected with.
+    #[serde(default)]
+    pub token: Option<String>,
+    /// Whether it enforces nothing.
+    #[serde(default)]
+    pub observes: bool,
+    /// What an observer has let through since it started, the most requests first.
+    #[serde(default)]
+    pub would_refuse: Vec<Observation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Observation {
+    /// What a gate that enforces would have said.
+    pub reason: String,
+    /// Absent for an unknown key, and once a gate has seen too many to tell apart.
+    pub grant: Option<String>,
+    pub model: Option<String>,
+    pub requests: u64,
 }

@@ -17,7 +17,7 @@ pub struct NewGrant {
     /// Required for a root. A child has its parent's by default.
     pub owner: Option<String>,
     pub purpose: Option<String>,
-    /// Empty means the parent's models or, for a root, all.
+    /// Empty means whichever models the parent has, now or later, and for a root all.
     pub models: Vec<String>,
     pub labels: Labels,
     pub budget: Option<u64>,
@@ -35,6 +35,19 @@ pub struct NewGrant {
     pub review: Option<String>,
     /// Adopts an existing API key, by its SHA-256 in hexadecimal. Not for agents.
     pub key_sha256: Option<String>,
+    /// Creates it paused.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
+}
+
+impl NewGrant {
+    /// Its name, with any `parent` in front.
+    pub fn path(&self) -> String {
+        match &self.parent {
+            Some(parent) if !self.name.contains('/') => format!("{parent}/{}", self.name),
+            _ => self.name.clone(),
+        }
+    }
 }
 
 /// The answer to `POST /v1/grants`.
@@ -64,6 +77,7 @@ pub struct Grant {
     pub version: u64,
     pub owner: String,
     pub purpose: Option<String>,
+    /// What its own list and its ancestors' all allow. Empty is every model.
     pub models: Vec<String>,
     pub labels: Labels,
     pub budget: Option<u64>,
@@ -227,12 +241,15 @@ pub struct Import {
     pub rows: Vec<ImportRow>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImportRow {
     /// What errors call this row.
     pub row: u64,
     pub grant: NewGrant,
+    /// What `apply` takes from a grant that exists.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub remove: Vec<super::Removable>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

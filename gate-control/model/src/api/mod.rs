@@ -4,6 +4,7 @@
 //! are text: a duration from now (`2h`, `7d`), a date, or a timestamp.
 
 mod actions;
+mod apply;
 mod approvals;
 mod audit;
 mod explain;
@@ -20,6 +21,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::actions::*;
+pub use self::apply::*;
 pub use self::approvals::*;
 pub use self::audit::*;
 pub use self::explain::*;

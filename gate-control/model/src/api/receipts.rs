@@ -21,8 +21,11 @@ pub struct Receipt {
     /// The model that it paused or resumed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
-    /// Whether every gate has confirmed or is fenced.
+    /// Whether every gate has confirmed or is fenced. A stop that met an observer never is.
     pub complete: bool,
+    /// How many of the gates enforce nothing. The first 32 are among `gates`.
+    #[serde(default)]
+    pub observers: u64,
     /// The first 1,000 of the grants affected, those below the named ones included.
     pub grants: Vec<String>,
     pub grants_affected: u64,
@@ -87,6 +90,8 @@ pub enum Outcome {
     Fenced,
     /// Neither was seen.
     Pending,
+    /// The gate enforces nothing.
+    Observing,
 }
 
 impl Outcome {
@@ -95,6 +100,7 @@ impl Outcome {
             Self::Confirmed => "confirmed",
             Self::Fenced => "fenced",
             Self::Pending => "pending",
+            Self::Observing => "observing",
         }
     }
 }

@@ -20,6 +20,8 @@ pub enum Role {
     Viewer,
     /// Connects a gate, and nothing else
     Gate,
+    /// Connects a gate that refuses nothing, and counts what it would have refused
+    Observer,
 }
 
 impl Role {
@@ -30,6 +32,7 @@ impl Role {
             Self::Approver => "approver",
             Self::Viewer => "viewer",
             Self::Gate => "gate",
+            Self::Observer => "observer",
         }
     }
 }
@@ -41,6 +44,9 @@ impl Role {
 pub struct NewToken {
     pub name: String,
     pub role: Role,
+    /// Confines an operator, an approver or a viewer to this grant and all below it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub under: Option<String>,
 }
 
 /// `GET /v1/tokens`.
@@ -56,6 +62,9 @@ pub struct Token {
     #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
     pub revoked: bool,
+    /// The grant that it is confined to.
+    #[serde(default)]
+    pub under: Option<String>,
 }
 
 /// `GET /v1/whoami`.
@@ -65,6 +74,9 @@ pub struct Identity {
     pub name: String,
     /// A [`Role`], or `agent` for a grant's key.
     pub role: String,
+    /// The grant that a token is confined to.
+    #[serde(default)]
+    pub under: Option<String>,
 }
 
 impl Identity {

@@ -16,6 +16,9 @@ pub struct UsageQuery {
     pub until: Option<String>,
     /// `grant`, which is the default, `owner`, `model` or `label:KEY`.
     pub by: Option<String>,
+    /// Only this grant and all below it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub under: Option<String>,
 }
 
 /// Each token is in one row, so the rows add up.
@@ -39,4 +42,12 @@ pub struct UsageTotal {
     pub tokens: u64,
     pub prompt_tokens: u64,
     pub output_tokens: u64,
+}
+
+/// The query of `GET /v1/metrics`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct TeamsQuery {
+    /// The grant whose children are the teams. By default, they are those that have no parent.
+    pub under: Option<String>,
 }

@@ -36,8 +36,9 @@ pub(super) async fn list(
 }
 
 pub(super) async fn stats(caller: Caller) -> Answer<Json<ApprovalStats>> {
-    let stats = |view: &View<'_>, _| Ok(present::approval_stats(view.ledger, view.now));
-    Ok(Json(caller.read_view(Permission::ReadFleet, stats).await?))
+    let stats =
+        |view: &View<'_>, principal| Ok(present::approval_stats(view.ledger, &principal, view.now));
+    Ok(Json(caller.read_view(Permission::ReadActivity, stats).await?))
 }
 
 /// A stopped agent may still learn what became of its request.
@@ -135,7 +136,7 @@ fn page(
         refuse!(Invalid, "`limit` must be from 1 to {PAGE_APPROVALS}");
     }
     let named = grant.as_ref().map(|name| ledger.find(principal, name)).transpose()?;
-    let top = named.map(|grant| grant.id).or(principal.agent());
+    let top = named.map(|grant| grant.id).or(principal.top());
     let is_wanted = |it: &&Approval| {
         state.is_none_or(|state| state == it.state)
             && approver.as_ref().is_none_or(|token| it.is_assigned_to(token))

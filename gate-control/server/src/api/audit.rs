@@ -29,11 +29,17 @@ const FEW_ENTRIES: usize = 32;
 
 pub(super) async fn receipt(caller: Caller, Path(id): Path<u64>) -> Answer<Json<Receipt>> {
     // Looked at first, since a receipt is handed to the store as its wait ends.
-    let waiting = move |view: &View<'_>, _| Ok((view.head.0, view.fleet.unfinished(id)));
-    let (head, waiting) = caller.read_view(Permission::ReadFleet, waiting).await?;
+    let waiting = move |view: &View<'_>, principal: Principal| {
+        Ok((view.head.0, view.fleet.unfinished(id), principal.top()))
+    };
+    let (head, waiting, top) = caller.read_view(Permission::ReadActivity, waiting).await?;
     let (entry, stored) =
         caller.trail.read(move |store| Ok((store.entry(id)?, store.receipt(id)?))).await?;
-    let Some(entry) = entry.filter(|entry| id <= head && entry.header.write.is_some()) else {
+    let within =
+        entry.as_ref().and_then(|it| it.header.write.as_ref()?.within).filter(|_| top.is_some());
+    let names = caller.trail.names(&caller.driver, within.into_iter().collect()).await?;
+    let Some(entry) = entry.filter(|entry| id <= head && has_receipt_for(top, &names, entry))
+    else {
         let message = format!(
             "there is no receipt {id}; a receipt's id is its write's revision in `haltgate audit`"
         );
@@ -43,6 +49,13 @@ pub(super) async fn receipt(caller: Caller, Path(id): Path<u64>) -> Answer<Json<
     let Done { mut receipt, evicted, .. } = caller.driver.read(show).await?;
     caller.trail.name_evicted(&mut receipt, evicted).await;
     Ok(Json(receipt))
+}
+
+/// A write that went beyond a confined token's tree has figures and a reason that are not its own.
+fn has_receipt_for(top: Option<GrantId>, names: &Names, entry: &Entry) -> bool {
+    entry.header.write.as_ref().is_some_and(|write| {
+        top.is_none_or(|top| write.within.is_some_and(|within| names.is_within(within, top)))
+    })
 }
 
 /// Following is a long poll. Each page is authorized afresh, so a revoked token stops following.
@@ -110,19 +123,26 @@ async fn verify_page(caller: &Caller, verified: &mut Head, end: Head) -> Result<
 async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
     let (filter, after) = (Filter::new(caller, query).await?, query.after);
     let key = filter.grant.map(TrailKey::grant).or(filter.kind.map(TrailKey::kind));
-    let head = filter.head;
+    let (head, top) = (filter.head, filter.top);
     let read = move |store: &dyn Reader| {
         let Found { entries, through } = search(store, key, after)?;
         let known = entries.into_iter().filter(|sealed| sealed.revision <= head);
         let opened = known.map(|sealed| Ok((sealed.open()?, sealed)));
         let mut opened = opened.collect::<Result<Vec<_>, StoreError>>()?;
-        note_chunks(store, opened.iter_mut().map(|(entry, _)| entry))?;
+        if top.is_none() {
+            note_chunks(store, opened.iter_mut().map(|(entry, _)| entry))?;
+        }
         Ok((opened, through, store.start()?.0))
     };
     let (found, through, start) = caller.trail.read(read).await?;
     let named = found.iter().flat_map(|(entry, _)| Names::needed_by(entry));
     let names = caller.trail.names(&caller.driver, named.collect()).await?;
-    let show = |(entry, sealed): (Entry, Sealed)| {
+    let show = |(mut entry, sealed): (Entry, Sealed)| {
+        let has_receipt = has_receipt_for(top, &names, &entry);
+        if let Some(top) = top.filter(|_| !has_receipt) {
+            entry.changes.retain(|it| it.event.grant().is_some_and(|id| names.is_within(id, top)));
+            entry.note = None;
+        }
         let actor = present::actor_named(&entry.header.actor, |id| names.of(id));
         filter.passes(&names, &entry, &actor).then(|| {
             let mut events =
@@ -138,7 +158,7 @@ async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
                 actor,
                 reason: entry.note.and_then(|note| note.reason),
                 events,
-                has_receipt: entry.header.write.is_some(),
+                has_receipt,
                 // The hash tests no guess without it: a body that depends on a chosen key also holds a
                 // random nonce or a salted digest, which nothing else shows.
                 body: if filter.sees_digests { sealed.body } else { String::new() },
@@ -188,6 +208,8 @@ fn note_chunks<'a>(
 struct Filter<'a> {
     head: u64,
     sees_digests: bool,
+    /// That of a confined token.
+    top: Option<GrantId>,
     grant: Option<GrantId>,
     actor: Option<&'a str>,
     kind: Option<&'a str>,
@@ -202,7 +224,8 @@ impl<'a> Filter<'a> {
             let grant = named.map(|name| view.ledger.find(&principal, &name).map(|it| it.id));
             Ok((view.head.0, view.now, principal, grant))
         };
-        let (head, now, principal, grant) = caller.read_view(Permission::ReadFleet, look).await?;
+        let (head, now, principal, grant) =
+            caller.read_view(Permission::ReadActivity, look).await?;
         let grant = match grant.zip(query.grant.as_ref()) {
             Some((Err(absent), name)) => Some(caller.find_evicted(name, absent).await?.id),
             found => found.and_then(|(id, _)| id.ok()),
@@ -214,7 +237,8 @@ impl<'a> Filter<'a> {
         Ok(Self {
             head,
             sees_digests: matches!(principal, Principal::Token { role: Role::Admin, .. }),
-            grant,
+            top: principal.top(),
+            grant: grant.or(principal.top()),
             actor: query.actor.as_deref(),
             kind: query.kind.as_deref(),
             times: since.unwrap_or(Timestamp::MIN)..=until.unwrap_or(Timestamp::MAX),

@@ -136,7 +136,7 @@ impl Caller {
         if !matches!(absent.code, Code::NotFound | Code::Forbidden) {
             return Err(absent);
         }
-        let own = self.read(Permission::ReadGrants, |_, principal| Ok(principal.agent())).await?;
+        let own = self.read(Permission::ReadGrants, |_, principal| Ok(principal.top())).await?;
         let found = self.trail.evicted(vec![EvictedKey::named(name)]).await?.pop();
         let found = found.filter(|it| own.is_none_or(|own| it.path.contains(&own)));
         found.map(|it| it.grant).ok_or(absent)
@@ -256,6 +256,14 @@ impl Attempt {
     pub(super) fn secret(&self, prefix: &str, nonce: Digest, number: usize) -> String {
         let parts: [&[u8]; 4] = [b"secret", &self.seed, &nonce.0, &(number as u64).to_be_bytes()];
         secret::spell(prefix, self.caller.sign(&parts).0)
+    }
+
+    /// For a write that depends on more than its path and its body.
+    pub(super) fn with_options(mut self, options: &[u8]) -> Self {
+        if let Some(it) = self.idempotency.as_mut().filter(|_| !options.is_empty()) {
+            it.request = self.caller.sign(&[&it.request.0, options]);
+        }
+        self
     }
 
     /// Makes the write repeatable by this process, even if its caller sent no idempotency key.

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::body::Body;
 use driver::View;
-use ledger::{Digest, Entry, EvictedKey, Grant, Ledger, Permission};
+use ledger::{Digest, Entry, EvictedGrant, EvictedKey, Grant, Ledger, Permission, Principal};
 use model::api::{Code, Explanation, KeyQuestion, State};
 use plane::GateHealth;
 
@@ -13,19 +13,23 @@ use crate::present;
 
 pub(super) async fn explain(caller: Caller, body: Body) -> Answer<Json<Explanation>> {
     let (attempt, KeyQuestion { key_sha256, model }) =
-        caller.attempt(Permission::ReadFleet, body).await?;
+        caller.attempt(Permission::ReadActivity, body).await?;
     let mut digest = Digest::default();
     hex::decode_to_slice(key_sha256, &mut digest.0)
         .map_err(|_| Code::Invalid.because("`key_sha256` must be 64 hexadecimal digits"))?;
     let caller = attempt.caller;
-    let stops = move |ledger: &Ledger, _| {
+    let stops = move |ledger: &Ledger, principal: Principal| {
         let grant = ledger.tree().with_digest(&digest).map(|grant| grant.id);
         let stopped_at = grant.map(|id| ledger.state(id).1.map(|from| from.stopped_at));
-        Ok(stopped_at.map(|at| at.unwrap_or(ledger.meta().fleet_stopped_at)))
+        Ok((stopped_at.map(|at| at.unwrap_or(ledger.meta().fleet_stopped_at)), principal.top()))
     };
-    let stop = match caller.read(Permission::ReadFleet, stops).await? {
+    let (stopped_at, top) = caller.read(Permission::ReadActivity, stops).await?;
+    let is_visible = |it: &EvictedGrant| top.is_none_or(|top| it.path.contains(&top));
+    let stop = match stopped_at {
         Some(revision) => caller.trail.read(move |store| store.entry(revision)).await?,
-        None if let Some(it) = caller.trail.evicted(vec![EvictedKey::Key(digest)]).await?.pop() => {
+        None if let Some(it) =
+            caller.trail.evicted(vec![EvictedKey::Key(digest)]).await?.pop().filter(is_visible) =>
+        {
             return Ok(Json(Explanation {
                 reason: Some("unknown_key".to_owned()),
                 cause: dropped(it.grant.state()),
@@ -35,9 +39,20 @@ pub(super) async fn explain(caller: Caller, body: Body) -> Answer<Json<Explanati
         }
         None => None,
     };
-    let explain =
-        move |view: &View<'_>, _| Ok(explanation(view, &digest, model.as_deref(), stop.as_ref()));
-    Ok(Json(caller.read_view(Permission::ReadFleet, explain).await?))
+    let explain = move |view: &View<'_>, principal| {
+        // The reason for a wider stop may name other grants.
+        let within = stop.as_ref().and_then(|it| it.header.write.as_ref()?.within);
+        let is_theirs =
+            top.is_none() || within.is_some_and(|id| view.ledger.reaches(&principal, id));
+        Ok(explanation(
+            view,
+            &principal,
+            &digest,
+            model.as_deref(),
+            stop.as_ref().filter(|_| is_theirs),
+        ))
+    };
+    Ok(Json(caller.read_view(Permission::ReadActivity, explain).await?))
 }
 
 fn dropped(state: State) -> String {
@@ -46,14 +61,20 @@ fn dropped(state: State) -> String {
 
 fn explanation(
     view: &View<'_>,
+    principal: &Principal,
     digest: &Digest,
     model: Option<&str>,
     stop: Option<&Entry>,
 ) -> Explanation {
     let ledger = view.ledger;
     let grant = ledger.tree().with_digest(digest).filter(|grant| !grant.is_staged());
+    let grant = grant.filter(|grant| ledger.reaches(principal, grant.id));
     let finding = match grant {
         Some(grant) => refusal(view, grant, model, stop),
+        None if let Some(top) = principal.top() => Some((
+            "unknown_key",
+            format!("No grant at or below {} has this key.", ledger.name_of(top)),
+        )),
         None if ledger.tokens().any(|token| token.digest == *digest) => {
             Some(("unknown_key", "This is an access token. Engines take a grant's key.".to_owned()))
         }
@@ -70,7 +91,7 @@ fn explanation(
         cause: cause.unwrap_or_else(|| "Nothing restricts this key.".to_owned()),
         grant: grant.map(|grant| present::grant(view.ledger, grant, view.now)),
         gates_without_lease: gates
-            .filter(|it| it.health != GateHealth::Live)
+            .filter(|it| it.health != GateHealth::Live && !it.observes)
             .map(|it| it.name)
             .collect(),
     }
@@ -83,7 +104,7 @@ fn refusal(
     model: Option<&str>,
     stop: Option<&Entry>,
 ) -> Option<(&'static str, String)> {
-    let (ledger, models) = (view.ledger, &grant.details.models);
+    let (ledger, models) = (view.ledger, view.ledger.scope_of(grant.id));
     let (state, from) = present::state(ledger, grant.id, view.now);
     if matches!(state, State::Archived | State::Erased) {
         return Some(("unknown_key", dropped(state)));

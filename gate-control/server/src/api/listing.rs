@@ -51,7 +51,7 @@ fn page(view: &View<'_>, principal: &Principal, query: &GrantQuery) -> Result<Gr
     limits::TEXT_BYTES.check("the search", search.as_ref().map_or(0, String::len))?;
     let top = match query.under.as_ref().or(query.parent.as_ref()) {
         Some(name) => Some(ledger.find(principal, name)?),
-        None => principal.agent().and_then(|own| tree.get(own)),
+        None => principal.top().and_then(|own| tree.get(own)),
     };
     let is_wanted = |grant: &Grant| {
         let in_state = match query.state {
@@ -65,8 +65,10 @@ fn page(view: &View<'_>, principal: &Principal, query: &GrantQuery) -> Result<Gr
 
     let (prefix, after) =
         (top.map_or("", |top| &top.details.name), query.after.as_deref().unwrap_or(""));
+    // To a caller who reaches one tree, its top is the only root.
+    let beside_top = || prefix[..prefix.rfind('/').map_or(0, |slash| slash + 1)].to_owned();
     let level =
-        query.parent.as_ref().map(|_| format!("{prefix}/")).or(query.roots.then(String::new));
+        query.parent.as_ref().map(|_| format!("{prefix}/")).or(query.roots.then(beside_top));
     let candidates: Box<dyn Iterator<Item = &Grant>> = match &level {
         Some(level) => Box::new(tree.level(level, prefix.max(after))),
         None => Box::new(tree.by_name(prefix.max(after))),

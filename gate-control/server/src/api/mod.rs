@@ -19,6 +19,7 @@ mod rejections;
 mod routes;
 mod runs;
 mod scrape;
+mod teams;
 mod tokens;
 mod usage;
 

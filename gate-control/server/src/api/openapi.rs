@@ -11,7 +11,7 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use super::{Api, backup};
+use super::Api;
 
 const JSON: &str = "application/json";
 
@@ -27,8 +27,10 @@ pub(super) struct Route {
     permission: Option<Permission>,
     query: Option<Describe>,
     body: Option<Describe>,
-    /// Any one of these, or a backup if there is none.
+    /// Any one of these.
     answers: Vec<Describe>,
+    /// That of an answer which is not JSON.
+    media_type: &'static str,
     statuses: &'static [u16],
     /// What `{action}` can be.
     actions: Vec<&'static str>,
@@ -68,6 +70,10 @@ impl Route {
         self
     }
 
+    pub(super) fn gives_other(self, media_type: &'static str) -> Self {
+        Self { media_type, ..self }
+    }
+
     pub(super) fn statuses(self, statuses: &'static [u16]) -> Self {
         Self { statuses, ..self }
     }
@@ -91,6 +97,7 @@ impl Route {
             query: None,
             body: None,
             answers: Vec::new(),
+            media_type: JSON,
             statuses: &[200],
             actions: Vec::new(),
         }
@@ -98,7 +105,7 @@ impl Route {
 
     fn operation(&self, schemas: &mut SchemaGenerator) -> Value {
         let content = match &Vec::from_iter(self.answers.iter().map(|it| it(schemas)))[..] {
-            [] => json!({ backup::MEDIA_TYPE: {} }),
+            [] => json!({ self.media_type: {} }),
             [schema] => json!({ JSON: { "schema": schema } }),
             several => json!({ JSON: { "schema": { "anyOf": several } } }),
         };

@@ -1,12 +1,12 @@
 //! Every route under `/v1`. The permissions here are for readers; each handler checks its own.
 
-use ledger::Permission::*;
-use model::api::*;
+use ledger::Permission::{OperateFleet, ReadActivity, *};
+use model::api::{Applied, ApplyOptions, Forgetting, TeamsQuery, *};
 
 use super::openapi::Route;
 use super::{
     acting, approvals, audit, backup, explain, fleet, grants, import, listing, policy, runs,
-    tokens, usage,
+    scrape, teams, tokens, usage,
 };
 
 /// A write that waits for gates answers 202 if its caller's wait ends first.
@@ -50,15 +50,24 @@ fn of_grants() -> Vec<Route> {
             .does(Operate, "Create many grants, all or none")
             .gives::<Imported>()
             .statuses(CREATED),
+        Route::post::<Import, _>("/v1/apply", import::apply)
+            .does(Operate, "Bring many grants into line with their rows, all or none")
+            .query::<ApplyOptions>()
+            .gives::<Applied>()
+            .statuses(DONE),
         Route::post::<NewCheckIn, _>("/v1/check-in", grants::check_in)
             .does(Act, "Check in, so that the key's grant is not held as unattended")
             .gives::<CheckIn>(),
         Route::get("/v1/usage", usage::report)
-            .does(ReadFleet, "Report who spent what, over a span of time")
+            .does(ReadActivity, "Report who spent what, over a span of time")
             .query::<UsageQuery>()
             .gives::<UsageReport>(),
+        Route::get("/v1/metrics", teams::metrics)
+            .does(ReadActivity, "Give each team's usage, for Prometheus")
+            .query::<TeamsQuery>()
+            .gives_other(scrape::MEDIA_TYPE),
         Route::post::<KeyQuestion, _>("/v1/explain", explain::explain)
-            .does(ReadFleet, "Say why gates would refuse a key")
+            .does(ReadActivity, "Say why gates would refuse a key")
             .gives::<Explanation>(),
     ]
 }
@@ -68,19 +77,23 @@ fn of_the_fleet() -> Vec<Route> {
         Route::get("/v1/whoami", tokens::whoami)
             .does(Identify, "Name the caller")
             .gives::<Identity>(),
-        Route::get("/v1/fleet", fleet::show).does(ReadFleet, "Show the switch").gives::<Fleet>(),
+        Route::get("/v1/fleet", fleet::show).does(ReadActivity, "Show the switch").gives::<Fleet>(),
         Route::write::<ActionRequest, _>("/v1/fleet/{action}", fleet::switch)
             .actions(fleet::SWITCHES.map(Action::as_str))
-            .does(Operate, "Pause or resume the whole fleet, or one model")
+            .does(OperateFleet, "Pause or resume the whole fleet, or one model")
             .gives::<Receipt>()
             .gives::<Preview>()
             .statuses(DONE),
-        Route::get("/v1/gates", fleet::gates).does(ReadFleet, "List the gates").gives::<Gates>(),
+        Route::get("/v1/gates", fleet::gates).does(ReadActivity, "List the gates").gives::<Gates>(),
+        Route::write::<Forgetting, _>("/v1/gates/{gate}/forget", fleet::forget)
+            .does(OperateFleet, "Forget a gate that is lost")
+            .gives::<Receipt>()
+            .statuses(DONE),
         Route::get("/v1/receipts/{id}", audit::receipt)
-            .does(ReadFleet, "Show what a write achieved")
+            .does(ReadActivity, "Show what a write achieved")
             .gives::<Receipt>(),
         Route::get("/v1/audit", audit::list)
-            .does(ReadFleet, "Read or follow the audit trail")
+            .does(ReadActivity, "Read or follow the audit trail")
             .query::<AuditQuery>()
             .gives::<AuditPage>(),
         Route::get("/v1/audit/verify", audit::verify)
@@ -95,7 +108,9 @@ fn of_the_fleet() -> Vec<Route> {
             .does(Administer, "Revoke a token, and void its approvals that are unclaimed")
             .gives::<Receipt>()
             .statuses(DONE),
-        Route::get("/v1/backup", backup::download).does(Administer, "Download a copy of the store"),
+        Route::get("/v1/backup", backup::download)
+            .does(Administer, "Download a copy of the store")
+            .gives_other(backup::MEDIA_TYPE),
     ]
 }
 
@@ -109,7 +124,7 @@ fn of_approvals() -> Vec<Route> {
             .does(Act, "Ask to take an action")
             .gives::<Approval>(),
         Route::get("/v1/approvals/stats", approvals::stats)
-            .does(ReadFleet, "Count approvals, and time decisions")
+            .does(ReadActivity, "Count approvals, and time decisions")
             .gives::<ApprovalStats>(),
         Route::get("/v1/approvals/{id}", approvals::show)
             .does(ReadGrants, "Show an approval, or wait for its decision")

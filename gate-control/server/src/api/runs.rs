@@ -16,7 +16,6 @@ use model::api::{Code, RunState, Wait};
 use model::problem::Result;
 use model::{limits, secret};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-
 use serde_json::value::RawValue;
 
 use super::approvals::advance;

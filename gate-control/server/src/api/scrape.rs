@@ -12,6 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::metrics::Metrics;
 
+pub(super) const MEDIA_TYPE: &str = "text/plain; version=0.0.4";
 /// Scrapes this close together share a reading, so that strangers cannot keep the driver busy.
 const FRESH_FOR: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,5 +36,5 @@ pub(super) async fn scrape(
         *read_at = Some(Instant::now());
     }
     drop(read_at);
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render())
+    ([(header::CONTENT_TYPE, MEDIA_TYPE)], metrics.render())
 }

@@ -12,22 +12,27 @@ use super::http::{Answer, Path, Query, written};
 
 pub(super) async fn whoami(caller: Caller) -> Answer<Json<Identity>> {
     let identify = |ledger: &Ledger, principal| {
-        let (name, role) = match principal {
-            Principal::Token { name, role } => (name, role.as_str()),
-            Principal::Agent(grant) => (ledger.name_of(grant), Identity::AGENT),
+        let (name, role, under) = match principal {
+            Principal::Token { name, role, under } => (name, role.as_str(), under),
+            Principal::Agent(grant) => (ledger.name_of(grant), Identity::AGENT, None),
         };
-        Ok(Json(Identity { name, role: role.to_owned() }))
+        Ok(Json(Identity {
+            name,
+            role: role.to_owned(),
+            under: under.map(|id| ledger.name_of(id)),
+        }))
     };
     Ok(caller.read(Permission::Identify, identify).await?)
 }
 
 pub(super) async fn list(caller: Caller) -> Answer<Json<Tokens>> {
-    let show = |token: &ledger::Token| {
-        let ledger::Token { name, role, created_at, revoked, digest: _ } = token.clone();
-        Token { name, role, created_at, revoked }
-    };
     let list =
-        move |ledger: &Ledger, _| Ok(Json(Tokens { tokens: ledger.tokens().map(show).collect() }));
+        |ledger: &Ledger, _| {
+            let show = |ledger::Token { name, role, created_at, revoked, under, digest: _ }| {
+                Token { name, role, created_at, revoked, under: under.map(|id| ledger.name_of(id)) }
+            };
+            Ok(Json(Tokens { tokens: ledger.tokens().cloned().map(show).collect() }))
+        };
     Ok(caller.read(Permission::Administer, list).await?)
 }
 

@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use axum::Json;
 use axum::extract::State;
+use driver::View;
 use jiff::Timestamp;
-use ledger::{EvictedGrant, EvictedKey, Grant, GrantId, Ledger, Permission, Tokens};
+use ledger::{EvictedGrant, EvictedKey, Grant, GrantId, Ledger, Permission, Principal, Tokens};
 use life_cycle::Location;
 use model::api::{Code, UsageQuery, UsageReport, UsageTotal};
 use model::limits::{FIELD_BYTES, USAGE_GRANTS};
@@ -26,6 +27,14 @@ enum By {
     Label(String),
 }
 
+/// The part of the fleet that a report is about.
+#[derive(Clone, Copy)]
+struct Tree {
+    top: Option<GrantId>,
+    /// The highest grant whose labels the caller may see.
+    ceiling: Option<GrantId>,
+}
+
 /// The grants that spent, and those above them. One whose record has gone is known only by its id.
 struct Spenders {
     ledger: Ledger,
@@ -37,7 +46,13 @@ pub(super) async fn report(
     caller: Caller,
     Query(query): Query<UsageQuery>,
 ) -> Answer<Json<UsageReport>> {
-    let now = caller.read_view(Permission::ReadFleet, |view, _| Ok(view.now)).await?;
+    let under = query.under.clone();
+    let look = move |view: &View<'_>, principal: Principal| {
+        let named =
+            under.map(|name| view.ledger.find(&principal, &name).map(|it| it.id)).transpose()?;
+        Ok((view.now, Tree { top: named.or(principal.top()), ceiling: principal.top() }))
+    };
+    let (now, tree) = caller.read_view(Permission::ReadActivity, look).await?;
     let by = By::parse(query.by.as_deref())?;
     let since = time::before(now, "since", &query.since)?;
     let until = query.until.as_ref().map_or(Ok(now), |until| time::before(now, "until", until))?;
@@ -50,7 +65,7 @@ pub(super) async fn report(
     let store = store.lock_owned().await;
     caller.driver.post_usage().await?;
     let (reader, hours) = (caller.trail.reader(), UsageRead::hours_covering(since, until, now));
-    let report = tokio::task::spawn_blocking(move || by.report(&store.0, &*reader, hours));
+    let report = tokio::task::spawn_blocking(move || by.report(&store.0, &*reader, hours, tree));
     Ok(Json(report.await.map_err(|_| driver::unavailable())??))
 }
 
@@ -73,25 +88,32 @@ impl By {
         store: &Location,
         reader: &dyn Reader,
         hours: std::ops::Range<i64>,
+        tree: Tree,
     ) -> Result<UsageReport> {
-        let (mut by_key, mut by_grant) =
-            (HashMap::<String, Tokens>::new(), HashMap::<_, Tokens>::new());
+        // Each is kept apart only if the report needs it.
+        let (needs_grant, needs_model) =
+            (self != Self::Model || tree.top.is_some(), self == Self::Model);
+        let mut totals = HashMap::<(Option<GrantId>, String), Tokens>::new();
         let UsageRead { ledger, hours } =
             store.read_usage(hours, &mut |grant, model, tokens| {
-                if self != Self::Model {
-                    if by_grant.len() <= USAGE_GRANTS.count() {
-                        *by_grant.entry(grant).or_default() += tokens;
-                    }
-                } else if let Some(total) = by_key.get_mut(model) {
-                    *total += tokens;
-                } else {
-                    by_key.insert(model.to_owned(), tokens);
+                if totals.len() <= USAGE_GRANTS.count() {
+                    let model = if needs_model { model } else { "" };
+                    *totals.entry((needs_grant.then_some(grant), model.to_owned())).or_default() +=
+                        tokens;
                 }
             })?;
-        USAGE_GRANTS.check("the number of grants that spent in that span", by_grant.len())?;
-        let spenders = Spenders::find(ledger, reader, by_grant.keys().copied())?;
-        for (grant, tokens) in by_grant {
-            *by_key.entry(self.key_of(&spenders, grant)).or_default() += tokens;
+        USAGE_GRANTS.check("the number of grants that spent in that span", totals.len())?;
+        let spenders = Spenders::find(ledger, reader, totals.keys().filter_map(|it| it.0))?;
+        let mut by_key = HashMap::<String, Tokens>::new();
+        for ((grant, model), tokens) in totals {
+            let is_within =
+                |top| grant.is_some_and(|id| spenders.upwards(id).any(|it| it.id == top));
+            if tree.top.is_none_or(is_within) {
+                let key = grant
+                    .filter(|_| !needs_model)
+                    .map_or(model, |id| self.key_of(&spenders, id, tree));
+                *by_key.entry(key).or_default() += tokens;
+            }
         }
         let mut rows =
             Vec::from_iter(by_key.into_iter().map(|(key, Tokens { prompt, output })| {
@@ -112,14 +134,16 @@ impl By {
         Ok(UsageReport { since: time(hours.start), until: time(hours.end), by, rows })
     }
 
-    fn key_of(&self, spenders: &Spenders, id: GrantId) -> String {
+    fn key_of(&self, spenders: &Spenders, id: GrantId, tree: Tree) -> String {
         let grant = spenders.get(id);
         match self {
             Self::Grant | Self::Model => grant.map_or_else(|| format!("id:{id}"), Grant::name),
             Self::Owner => grant.map(|it| it.details.owner.clone()).unwrap_or_default(),
             Self::Label(key) => {
                 // An agent labels the children that it delegates, and must not bill another team.
-                let labelled = std::iter::successors(grant, |it| spenders.get(it.parent?))
+                let above =
+                    |it: &&Grant| spenders.get(it.parent.filter(|_| Some(it.id) != tree.ceiling)?);
+                let labelled = std::iter::successors(grant, above)
                     .filter_map(|it| Some((it.delegated, it.details.labels.get(key)?)));
                 let nearest = labelled.min_by_key(|(is_delegated, _)| *is_delegated);
                 nearest.map(|(_, value)| value.clone()).unwrap_or_default()
@@ -147,6 +171,10 @@ impl Spenders {
             self.evicted.extend(reader.evicted(keys)?.into_iter().map(|it| (it.grant.id, it)));
         }
         Ok(())
+    }
+
+    fn upwards(&self, id: GrantId) -> impl Iterator<Item = &Grant> {
+        std::iter::successors(self.get(id), |it| self.get(it.parent?))
     }
 
     fn get(&self, id: GrantId) -> Option<&Grant> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use ledger::{Approval, ApprovalText, Disposition, Entry, Event, Ledger};
+use ledger::{Approval, ApprovalText, Disposition, Entry, Event, Ledger, Principal};
 use model::api::{
     self as types, ActionList, ApprovalState, ApprovalStats, ListedAction, StoppedActions,
     VoidCause,
@@ -67,9 +67,13 @@ pub(crate) fn approval(ledger: &Ledger, it: &Approval) -> ShownApproval {
     }
 }
 
-pub(crate) fn approval_stats(ledger: &Ledger, now: Timestamp) -> ApprovalStats {
+pub(crate) fn approval_stats(
+    ledger: &Ledger,
+    principal: &Principal,
+    now: Timestamp,
+) -> ApprovalStats {
     let (mut stats, mut decisions) = (ApprovalStats::default(), Vec::new());
-    for it in ledger.approvals().iter() {
+    for it in ledger.approvals().iter().filter(|it| ledger.reaches(principal, it.grant)) {
         let is = |state| u64::from(it.state == state);
         stats.since.get_or_insert(it.requested_at);
         if it.is_pending() {

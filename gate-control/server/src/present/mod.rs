@@ -1,16 +1,17 @@
 //! Turns the ledger's values into the API's answers.
 
 mod approvals;
+mod gates;
 mod limits;
 mod receipts;
 
 use jiff::Timestamp;
 use ledger::{Actor, Balance, Grant, GrantId, Ledger};
 use model::api as types;
-use model::time::millis;
-use plane::{GateHealth, GateStatus};
 
 pub(crate) use self::approvals::{ShownApproval, StoredAction, approval, approval_stats};
+pub(crate) use self::gates::gate_state;
+pub use self::gates::gates;
 pub(crate) use self::limits::{state, state_detail, state_of};
 pub use self::receipts::{Done, done, stored_receipt};
 
@@ -35,6 +36,7 @@ pub(crate) fn evicted_grant(evicted: &Grant) -> types::Grant {
         parent: parent.or(evicted.parent.map(|id| format!("id:{id}"))),
         state: evicted.state(),
         state_from: None,
+        models: evicted.details.models.clone(),
         remaining: for_life.map(Balance::remaining),
         period_used: None,
         resets_at: None,
@@ -60,7 +62,7 @@ pub fn grant(ledger: &Ledger, grant: &Grant, now: Timestamp) -> types::Grant {
         version: grant.version,
         owner: grant.details.owner.clone(),
         purpose: grant.details.purpose.clone(),
-        models: grant.details.models.clone(),
+        models: ledger.scope_of(grant.id),
         labels: grant.details.labels.clone(),
         budget: grant.budget,
         per: grant.limits.period.map(|it| it.to_string()),
@@ -82,27 +84,5 @@ pub fn grant(ledger: &Ledger, grant: &Grant, now: Timestamp) -> types::Grant {
         delegated: grant.delegated,
         children: ledger.tree().live_children(grant.id),
         has_children: ledger.tree().children(grant.id).any(Grant::is_current),
-    }
-}
-
-pub fn gate(status: GateStatus) -> types::Gate {
-    types::Gate {
-        gate: status.name,
-        id: status.id.to_string(),
-        state: gate_state(status.health).to_owned(),
-        connected: status.is_connected,
-        revision: status.confirmed,
-        lease_age_ms: status.lease_age.map(millis),
-        lent: status.lent,
-    }
-}
-
-pub(crate) fn gate_state(health: GateHealth) -> &'static str {
-    match health {
-        GateHealth::Live => "live",
-        GateHealth::Syncing => "syncing",
-        GateHealth::Silent => "silent",
-        GateHealth::StruckOff => "struck_off",
-        GateHealth::Lost => "lost",
     }
 }

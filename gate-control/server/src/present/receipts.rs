@@ -1,12 +1,15 @@
 //! A write's receipt: its entry, and what gates made of it.
 
 use driver::{Committed, View};
-use ledger::{Actor, Digest, Entry, Event, GrantId, Ledger, TaskAction};
+use ledger::{Actor, Digest, Entry, Event, GrantId, Ledger, ScopeChange, TaskAction};
 use model::api::{CutRequest, Receipt};
 use plane::ReceiptRecord;
 
 use super::actor;
 use super::approvals::stopped_actions;
+
+const UNENFORCED: &str = "Gates that only observe enforce nothing, so their requests go on. Give them \
+                          a gate's token, or `haltgate gates forget` those that are gone.";
 
 /// What a caller learns of a write that is committed.
 #[derive(Debug)]
@@ -34,6 +37,7 @@ pub fn stored_receipt(view: &View<'_>, entry: &Entry, stored: Option<ReceiptReco
     let gates_unknown = known.is_none() && !entry.events().is_empty();
     let record = known.unwrap_or_else(|| ReceiptRecord {
         complete: view.fleet.is_binding(entry),
+        observers: ledger.observers().count() as u64,
         ..ReceiptRecord::draft(ledger, revision, &entry.events())
     });
     let done = done(Committed { ledger, entry, record, nonce: Digest::default() });
@@ -42,6 +46,7 @@ pub fn stored_receipt(view: &View<'_>, entry: &Entry, stored: Option<ReceiptReco
 
 fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
     let first = entry.changes.first().map(|change| &change.event);
+    let is_unenforced = record.observers > 0 && entry.stops_inference();
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
     let requests = record.requests.into_iter().map(|it| {
         let gate = record.gates.iter().find(|gate| gate.id == it.gate.to_string());
@@ -60,7 +65,8 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
         at: entry.header.at,
         actor: actor(ledger, &entry.header.actor),
         reason: entry.note.as_ref().and_then(|note| note.reason.clone()),
-        complete: record.complete,
+        complete: record.complete && !is_unenforced,
+        observers: record.observers,
         grants: ledger.names_of(&record.grants),
         grants_affected: record.grants_affected,
         version: record.version,
@@ -69,7 +75,8 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
         gates_unlisted: record.gates_unlisted,
         gates_unknown: false,
         actions: entry.is_stop().then(|| stopped_actions(ledger, entry)),
-        notice: first.and_then(notice).map(str::to_owned),
+        notice: if is_unenforced { Some(UNENFORCED) } else { first.and_then(notice) }
+            .map(str::to_owned),
         key: None,
     }
 }
@@ -82,6 +89,7 @@ fn notice(event: &Event) -> Option<&'static str> {
             _,
             Event::Completed { .. }
             | Event::Rotated { .. }
+            | Event::Edited { scope: ScopeChange::Narrower, .. }
             | Event::FleetPaused
             | Event::ModelPaused { .. },
         ) => Some(

@@ -2,7 +2,7 @@
 
 use driver::Handle;
 use jiff::{SignedDuration, Timestamp};
-use ledger::{ApprovalStep, Command, Entry, GrantId, Header, Ledger};
+use ledger::{ApprovalStep, Entry, GrantId, Header, Ledger};
 use model::api::State;
 use model::problem::Result;
 use serde::{Deserialize, Serialize};
@@ -140,7 +140,9 @@ fn stop(names: &Names, entry: &Entry) -> Value {
     grants.sort();
     // A request is a stop when it repeats a rejected action once too often.
     let action = entry.header.write.as_ref().map(|write| write.action.as_str());
-    let action = action.filter(|action| Command::is_stop_named(action)).unwrap_or("pause");
+    let action = action
+        .filter(|_| entry.changes.iter().all(|it| it.event.approval().is_none()))
+        .unwrap_or("pause");
     json!({
         "receipt": entry.header.revision,
         "action": action,

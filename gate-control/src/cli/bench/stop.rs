@@ -167,7 +167,7 @@ fn on_theirs(
 }
 
 fn create_token(client: &Client, name: &str) -> Result<String, Failure> {
-    match client.create_token(&NewToken { name: name.to_owned(), role: Role::Gate }) {
+    match client.create_token(&NewToken { name: name.to_owned(), role: Role::Gate, under: None }) {
         Ok(receipt) => Ok(receipt.key.unwrap_or_default()),
         Err(error) if error.code() == Some(Code::Forbidden) => Err(Failure::new(
             Status::Refused,

@@ -76,7 +76,7 @@ pub(crate) fn import_rows(rows: &[ImportRow]) -> String {
         "ROW", "NAME", "PARENT", "OWNER", "MODELS", "LABELS", "BUDGET", "RATE", "CHECK-IN",
         "EXPIRES", "REVIEW", "KEY", "PURPOSE",
     ];
-    let cells = rows.iter().map(|ImportRow { row, grant }| {
+    let cells = rows.iter().map(|ImportRow { row, grant, .. }| {
         [
             row.to_string(),
             grant.name.clone(),
@@ -89,7 +89,8 @@ pub(crate) fn import_rows(rows: &[ImportRow]) -> String {
             or_dash(grant.check_in.clone()),
             or_dash(grant.expires.clone()),
             or_dash(grant.review.clone()),
-            if grant.key_sha256.is_some() { "adopted" } else { "new" }.to_owned(),
+            if grant.key_sha256.is_some() { "adopted" } else { "new" }.to_owned()
+                + if grant.paused { ", paused" } else { "" },
             or_dash(grant.purpose.clone()),
         ]
     });

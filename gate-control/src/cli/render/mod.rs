@@ -6,12 +6,14 @@ mod bench_fleet;
 mod chaos;
 mod diagnosis;
 mod escape;
+mod files;
+mod gates;
 mod grants;
 mod layout;
 mod policy;
 mod usage;
 
-use model::api::{AuditEntry, Fleet, Gate, Outcome, Preview, Receipt, Token, Verification};
+use model::api::{AuditEntry, Outcome, Preview, Receipt, Token, Verification};
 use serde_json::Value;
 
 pub(super) use self::approvals::{approval, approval_stats, approvals};
@@ -21,6 +23,8 @@ pub(super) use self::chaos::chaos;
 pub(super) use self::diagnosis::{checks, explanation, findings};
 pub(super) use self::escape::json;
 pub use self::escape::text;
+pub(super) use self::files::{applied, with_remarks};
+pub(super) use self::gates::gates;
 pub(super) use self::grants::{check_in, created, grant, grants, import_rows, imported};
 pub(super) use self::layout::count;
 use self::layout::{fields, micros, number, or_dash, paragraphs, table, time};
@@ -41,10 +45,19 @@ pub fn receipt(receipt: &Receipt) -> String {
         ("By", Some(format!("{} at {}", receipt.actor, time(receipt.at)))),
         ("Reason", receipt.reason.clone()),
         ("Model", receipt.model.clone()),
-        ("Grants", (!about_tokens && receipt.model.is_none()).then(|| names(receipt))),
+        (
+            "Grants",
+            (!about_tokens && receipt.model.is_none() && !receipt.action.ends_with("-gate"))
+                .then(|| names(receipt)),
+        ),
         ("Spent", about_grants.then(|| count(receipt.tokens_spent, "token"))),
         ("Version", receipt.version.map(|version| version.to_string())),
         ("Gates", unlisted_gates(receipt)),
+        (
+            "Not enforced",
+            (receipt.observers > 0)
+                .then(|| format!("on {}", count(receipt.observers, "observing gate"))),
+        ),
     ]);
     let gates = receipt.gates.iter().map(|gate| {
         [
@@ -61,6 +74,7 @@ pub fn receipt(receipt: &Receipt) -> String {
         .take(REQUESTS_SHOWN)
         .cloned()
         .map(|it| [or_dash(it.request_id), it.grant, or_dash(it.model), it.gate]);
+    let is_pending = receipt.gates.iter().any(|gate| gate.outcome == Outcome::Pending);
     let fenced = receipt.gates.iter().any(|gate| gate.outcome == Outcome::Fenced);
     paragraphs([
         Some(summary),
@@ -79,7 +93,7 @@ pub fn receipt(receipt: &Receipt) -> String {
                 .to_owned()
         }),
         receipt.actions.as_ref().and_then(approvals::stopped_actions),
-        incomplete(receipt.complete, receipt.id),
+        incomplete(receipt.complete || (receipt.observers > 0 && !is_pending), receipt.id),
         receipt.notice.as_deref().map(text),
         receipt.key.as_deref().map(|key| secret(if about_tokens { "token" } else { "key" }, key)),
     ])
@@ -108,36 +122,19 @@ fn unlisted_gates(receipt: &Receipt) -> Option<String> {
     }
 }
 
-pub(super) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {
-    let paused_models = fleet.into_iter().flat_map(|it| &it.paused_models).map(|model| {
-        Some(text(&format!("Model {model} is PAUSED until `haltgate resume --model {model}`")))
-    });
-    let fleet = fleet.map(|Fleet { paused, version, lease_ms, revision, .. }| {
-        let switch = if *paused { "PAUSED until `haltgate resume --all`" } else { "running" };
-        format!("Fleet {switch} (version {version}); lease {lease_ms} ms; revision {revision}")
-    });
-    let rows = gates.iter().map(|gate| {
-        [
-            gate.gate.clone(),
-            gate.state.clone(),
-            if gate.connected { "yes" } else { "no" }.to_owned(),
-            or_dash(gate.revision.map(|revision| revision.to_string())),
-            or_dash(gate.lease_age_ms.map(|ms| format!("{} ms ago", number(ms)))),
-            number(gate.lent),
-            gate.id.clone(),
-        ]
-    });
-    let header = ["GATE", "STATE", "CONNECTED", "REVISION", "LAST LEASE", "LENT", "ID"];
-    let list = if gates.is_empty() { "No gates.".to_owned() } else { table(header, rows) };
-    paragraphs([fleet].into_iter().chain(paused_models).chain([Some(list)]))
-}
-
 pub(super) fn tokens(tokens: &[Token]) -> String {
     let rows = tokens.iter().map(|token| {
         let state = if token.revoked { "revoked" } else { "active" };
-        [&token.name, token.role.as_str(), state, &time(token.created_at)].map(str::to_owned)
+        [
+            &token.name,
+            token.role.as_str(),
+            token.under.as_deref().unwrap_or("-"),
+            state,
+            &time(token.created_at),
+        ]
+        .map(str::to_owned)
     });
-    table(["NAME", "ROLE", "STATE", "CREATED"], rows)
+    table(["NAME", "ROLE", "UNDER", "STATE", "CREATED"], rows)
 }
 
 /// One line for each event, so that `grep` keeps the revision and the actor.

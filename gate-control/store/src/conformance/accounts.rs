@@ -21,7 +21,15 @@ impl<E: Engine> Fixture<E> {
     }
 
     pub fn enrol(&mut self) {
-        self.record(START, Event::GateEnrolled { gate: GATE, name: "gate".into(), stream: 0 });
+        self.record(
+            START,
+            Event::GateEnrolled {
+                gate: GATE,
+                name: "gate".into(),
+                stream: 0,
+                token: String::new(),
+            },
+        );
     }
 
     /// Applies it to the ledger alone.

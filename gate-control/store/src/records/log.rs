@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Stored, id_runs, is_zero, records_of};
 
 records_of!(ledger: Header, Actor, Write, Idempotency, Event, Review, Account, Details, Note);
-records_of!(ledger: TaskPlan, TaskAction);
+records_of!(ledger: TaskPlan, TaskAction, ScopeChange);
 records_of!(api: Role);
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +40,8 @@ struct Write {
     nonce: Digest,
     #[serde(default, with = "Stored", skip_serializing_if = "Option::is_none")]
     idempotency: Option<ledger::Idempotency>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    within: Option<GrantId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,6 +70,8 @@ enum Event {
         #[serde(with = "Stored")]
         role: api::Role,
         digest: Digest,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        under: Option<GrantId>,
     },
     TokenRevoked {
         token: String,
@@ -91,6 +95,8 @@ enum Event {
         expires_at: Option<Timestamp>,
         #[serde(default, with = "Stored")]
         review: Option<ledger::Review>,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        paused: bool,
         staged: bool,
     },
     Paused {
@@ -153,6 +159,11 @@ enum Event {
     Attended {
         grant: GrantId,
     },
+    Edited {
+        grant: GrantId,
+        #[serde(with = "Stored")]
+        scope: ledger::ScopeChange,
+    },
     Transferred {
         grant: GrantId,
     },
@@ -192,6 +203,8 @@ enum Event {
         name: String,
         #[serde(default)]
         stream: u64,
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        token: String,
     },
     GateLapsed {
         gate: GateId,
@@ -248,6 +261,16 @@ struct TaskPlan {
     top: Vec<GrantId>,
     #[serde(with = "id_runs")]
     grants: Vec<GrantId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    metered: Vec<GrantId>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ledger::ScopeChange", rename_all = "snake_case")]
+enum ScopeChange {
+    Same,
+    Wider,
+    Narrower,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -258,7 +281,8 @@ enum TaskAction {
     Revoke,
     Release,
     Transfer,
-    Meter,
+    Resend,
+    Narrow,
     Archive,
     Erase,
 }
@@ -272,6 +296,7 @@ enum Role {
     Approver,
     Viewer,
     Gate,
+    Observer,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -22,6 +22,8 @@ struct ReceiptRecord {
     gates: Vec<api::GateOutcome>,
     #[serde(default, skip_serializing_if = "is_zero")]
     gates_unlisted: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    observers: u64,
     #[serde(default, with = "Stored", skip_serializing_if = "Vec::is_empty")]
     requests: Vec<plane::CutRequest>,
 }
@@ -54,4 +56,5 @@ enum Outcome {
     Confirmed,
     Fenced,
     Pending,
+    Observing,
 }

@@ -52,6 +52,8 @@ struct Meta {
     paused_models: BTreeMap<String, u64>,
     import_accepted: bool,
     recent_stops: VecDeque<u64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    recent_stop_tops: BTreeMap<u64, GrantId>,
     started_at: u64,
     decided_at: u64,
     rules_changed_at: u64,
@@ -142,6 +144,8 @@ struct Token {
     digest: Digest,
     created_at: Timestamp,
     revoked: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    under: Option<GrantId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -149,6 +153,8 @@ struct Token {
 struct Gate {
     id: GateId,
     name: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    token: String,
     #[serde(with = "Stored")]
     standing: ledger::Standing,
     since: Timestamp,

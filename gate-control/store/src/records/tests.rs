@@ -3,7 +3,7 @@
 
 use ledger::{
     Actor, ApprovalStep, ApprovalText, Details, Disposition, Ending, Event, EvictedGrant, GrantId,
-    Header, Note, Row, Stage, Standing, TaskAction,
+    Header, Note, Row, ScopeChange, Stage, Standing, TaskAction,
 };
 use model::api::{ApprovalState, Expectation, Outcome, Role, VoidCause};
 use model::spending::Period;
@@ -56,6 +56,7 @@ fn every_variant_of_every_record_is_pinned() {
         ("row ", variants::<Row>(&unknown)),
         (r#""actor":"#, variants::<Actor>(&unknown)),
         (r#""plan":{"action":"#, variants::<TaskAction>(&unknown)),
+        (r#""scope":"#, variants::<ScopeChange>(&unknown)),
         (r#""period":"#, variants::<Period>(&unknown)),
         (r#""role":"#, variants::<Role>(&unknown)),
         (r#""stage":"#, variants::<Stage>(&unknown)),

@@ -1,8 +1,8 @@
 //! The JSON API over plain HTTP, so that tests see what any script would.
 
 use gate_control::api::types::{
-    Approval, Code, CreatedGrant, ErrorBody, Gates, Grant, GrantPage, IDEMPOTENCY_KEY, PolicyText,
-    Problem, Receipt, Verification,
+    Approval, Code, CreatedGrant, ErrorBody, Fleet, Gate, Gates, Grant, GrantPage, IDEMPOTENCY_KEY,
+    PolicyText, Problem, Receipt, Verification,
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -156,6 +156,11 @@ impl Api {
         self.write("/v1/tokens", json!({ "name": name, "role": role })).key.unwrap()
     }
 
+    #[track_caller]
+    pub fn create_confined_token(&self, name: &str, role: &str, under: &str) -> String {
+        self.write("/v1/tokens", json!({ "name": name, "role": role, "under": under })).key.unwrap()
+    }
+
     /// Returns its version.
     #[track_caller]
     pub fn apply_policy(&self, text: &str) -> u64 {
@@ -179,9 +184,17 @@ impl Api {
     }
 
     /// What `/v1/gates` says of the gate with this name.
-    pub fn gate_state(&self, name: &str) -> Option<String> {
+    pub fn gate(&self, name: &str) -> Option<Gate> {
         let Gates { gates } = self.get("/v1/gates").ok();
-        gates.into_iter().find(|gate| gate.gate == name).map(|gate| gate.state)
+        gates.into_iter().find(|gate| gate.gate == name)
+    }
+
+    pub fn gate_state(&self, name: &str) -> Option<String> {
+        self.gate(name).map(|gate| gate.state)
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.get("/v1/fleet").ok::<Fleet>().revision
     }
 
     pub fn verify(&self) -> Verification {

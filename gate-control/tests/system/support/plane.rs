@@ -169,6 +169,15 @@ impl Plane {
         config
     }
 
+    /// One that reads that token from the file `NAME.token`.
+    pub fn config_with_token_file(&self, name: &str, token: &str) -> Config {
+        let file = self.path(&format!("{name}.token"));
+        fs::write(&file, token).unwrap();
+        let mut config = Config::with_token_file(self.front.url(), file).unwrap();
+        (config.name, config.timeout) = (name.to_owned(), TIMEOUT);
+        config
+    }
+
     /// A gate in this process.
     pub fn gate(&self, name: &str) -> Gate {
         Gate::connect(self.config(name)).unwrap()

@@ -50,6 +50,14 @@ class Call:
         if self._on_named is not None:
             self._on_named()
 
+    def may_reach_others(self) -> bool:
+        """Whether it may use what another grant has stored, as only an observer lets it."""
+        try:
+            self._permit.enforce_scope()
+        except Denied:
+            return False
+        return True
+
     async def pay_for_media(self, adapters: Iterable[str]) -> None:
         """Await it before any is fetched. Raises `Denied` if the scheduler would refuse it."""
         fee = self._fee(adapters)

@@ -39,6 +39,10 @@ class Exporter:
             self._polling.cancel()
         self._polling = asyncio.create_task(self._poll(read_engines))
 
+    def are_engines_ready(self) -> bool:
+        """By their gates' last readings. Whether the engines themselves answer is not asked."""
+        return all("\nhaltgate_gate_ready 1" in text for text in self._engines.values())
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or route_of(scope) != "GET /metrics":
             return await self.app(scope, receive, send)

@@ -8,21 +8,29 @@ from haltgate import asgi
 from haltgate._connect import connect_gate
 from haltgate._kit.calls import Call, in_call
 from haltgate._kit.metrics import Exporter, Readings
-from haltgate._native import Permit
+from haltgate._native import Gate, Permit
 from haltgate.asgi._exchange import SCOPE_KEY
+from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 
 
 class EngineMiddleware(asgi.Middleware):
     """Runs each admitted request as a `Call`. Its settings are in the environment.
 
-    An adapter gives its engine's routes, and hooks the engine in `_prepare`.
+    An adapter gives its engine's routes, and hooks the engine in `_prepare`. `health` is the path
+    on which the engine says whether it is ready itself.
     """
 
     _expects_charges = False
 
     def __init__(
-        self, app: App, *, open_routes: Sequence[str], grant_routes: Sequence[str], logger: str
+        self,
+        app: App,
+        *,
+        open_routes: Sequence[str],
+        grant_routes: Sequence[str],
+        health: str,
+        logger: str,
     ) -> None:
         self._exporter = Exporter(app, self._read_gate, logger)
         super().__init__(
@@ -32,6 +40,7 @@ class EngineMiddleware(asgi.Middleware):
             keyed_routes=(),
             admin_key=os.environ.get("HALTGATE_ADMIN_KEY"),
         )
+        self._health = health
         #: The base model's names.
         self._aliases: list[str] = []
         #: Labels this process's metrics.
@@ -44,6 +53,16 @@ class EngineMiddleware(asgi.Middleware):
 
     def _covers(self, permit: Permit, model: str) -> bool:
         return any(map(permit.covers, self._aliases if model in self._aliases else [model]))
+
+    async def _answer_readiness(
+        self, gate: Gate, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if not (gate.status().is_ready and self._exporter.are_engines_ready()):
+            raise Rejected(Rejection.refusing("stale"))
+        path = scope["path"].removesuffix("/readyz") + self._health
+        await self.app(
+            {**scope, "method": "GET", "path": path, "raw_path": path.encode()}, receive, send
+        )
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope[SCOPE_KEY]

@@ -17,32 +17,42 @@ class GrantStore(MutableMapping[str, Value], Generic[Value]):
         stored: Callable[[Value, Call], None] | None = None,
         read: Callable[[Call, Call], None] | None = None,
     ) -> None:
-        self._entries: dict[tuple[str, str], tuple[Value, Call]] = {}
+        #: By key, and then by grant.
+        self._entries: dict[str, dict[str, tuple[Value, Call]]] = {}
         self._stored = stored
         self._read = read
 
     def __getitem__(self, key: str) -> Value:
         reader = require_call()
-        value, owner = self._entries[reader.grant, key]
+        value, owner = self._entries[key][self._holder_of(key, reader)]
         if self._read is not None:
             self._read(owner, reader)
         return value
 
     def __setitem__(self, key: str, value: Value) -> None:
         owner = require_call()
-        self._entries[owner.grant, key] = (value, owner)
+        self._entries.setdefault(key, {})[owner.grant] = (value, owner)
         if self._stored is not None:
             self._stored(value, owner)
 
     def __delitem__(self, key: str) -> None:
-        del self._entries[require_call().grant, key]
+        del self._entries[key][self._holder_of(key, require_call())]
+        if not self._entries[key]:
+            del self._entries[key]
 
     def __iter__(self) -> Iterator[str]:
         own = require_call().grant
-        return iter([key for grant, key in self._entries if grant == own])
+        return iter([key for key, holders in self._entries.items() if own in holders])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+    def _holder_of(self, key: str, reader: Call) -> str:
+        holders = self._entries[key]
+        # An observer may have stored it before it knew the key.
+        if reader.grant not in holders and reader.may_reach_others():
+            return next(iter(holders))
+        return reader.grant
 
 
 def separate_responses(serving: Any) -> None:

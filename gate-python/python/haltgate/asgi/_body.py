@@ -1,5 +1,6 @@
 """Reads a request's body before the app does."""
 
+from collections import deque
 from typing import Any
 
 from haltgate._json import loads_unambiguous
@@ -29,6 +30,28 @@ def replaying(body: bytes, receive: Receive) -> Receive:
         return unread.pop() if unread else await receive()
 
     return replay
+
+
+class Recording:
+    """Keeps what is read, so that an observer can pass on a request that it could not make out."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._messages: deque[Message] = deque()
+        self._is_recording = True
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if self._is_recording:
+            self._messages.append(message)
+        return message
+
+    def stop(self) -> None:
+        self._is_recording = False
+        self._messages.clear()
+
+    async def replay(self) -> Message:
+        return self._messages.popleft() if self._messages else await self._receive()
 
 
 def fields_of(body: bytes) -> dict[str, Any]:

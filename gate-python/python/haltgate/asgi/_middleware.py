@@ -6,14 +6,21 @@ import hmac
 import logging
 from collections.abc import Iterable
 
-from haltgate._connect import connect_gate
+from haltgate._connect import connect_gate, log_changes
 from haltgate._errors import Denied, HaltgateError, SetupError
 from haltgate._native import Gate, Permit
 from haltgate.asgi import _cors, _models, _stored
-from haltgate.asgi._body import fields_of, read_body, replaying
+from haltgate.asgi._body import Recording, fields_of, read_body, replaying
 from haltgate.asgi._exchange import SCOPE_KEY, Exchange
 from haltgate.asgi._rejection import Rejected, Rejection
-from haltgate.asgi._routes import INFERENCE_ROUTES, KEYED_ROUTES, OPEN_ROUTES, Routes, route_of
+from haltgate.asgi._routes import (
+    INFERENCE_ROUTES,
+    KEYED_ROUTES,
+    OPEN_ROUTES,
+    READINESS,
+    Routes,
+    route_of,
+)
 from haltgate.asgi._types import App, Message, Receive, Scope, Send
 from haltgate.asgi._watcher import Watchers
 
@@ -83,15 +90,44 @@ class Middleware:
         """Whether the grant can run the model that the server lists under that name."""
         return permit.covers(model)
 
+    async def _answer_readiness(
+        self, gate: Gate, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """An app that lists the route as open has the last word."""
+        if not gate.status().is_ready:
+            raise Rejected(Rejection.refusing("stale"))
+        if READINESS in self._open:
+            return await self.app(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        return await send({"type": "http.response.body", "body": b"ok\n"})
+
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs an admitted request, once its model and any stored response are found to be its."""
         exchange: Exchange = scope[SCOPE_KEY]
+        if not exchange.permit.gate.is_observing:
+            scope, receive, send = await self._inspect(exchange, scope, receive, send)
+        else:
+            recording = Recording(receive)
+            try:
+                scope, receive, send = await self._inspect(exchange, scope, recording.receive, send)
+                recording.stop()
+            except Rejected:
+                exchange.permit.enforce_scope()
+                receive = recording.replay
+        if not exchange.permit.check():
+            await exchange.wait_to_begin()
+        await self.app(scope, receive, send)
+
+    async def _inspect(
+        self, exchange: Exchange, scope: Scope, receive: Receive, send: Send
+    ) -> tuple[Scope, Receive, Send]:
+        """Returns what to call the app with."""
         permit, route = exchange.permit, route_of(scope)
         stored = _stored.StoredResponses(permit) if "/v1/responses" in route else None
         if stored and (by_id := _stored.BY_ID.fullmatch(route)):
             scope, send = stored.open_path(scope, by_id[1]), stored.signing(send)
         if route not in self._inference:
-            return await self.app(scope, receive, send)
+            return scope, receive, send
 
         names: list[object] = []
         content_type = _models.content_type_of(scope)
@@ -125,9 +161,7 @@ class Middleware:
             names = [*(names or [""]), *_models.in_query(query)]
         for name in names or [""]:
             _models.claim(permit, name)
-        if not permit.check():
-            await exchange.wait_to_begin()
-        return await self.app(scope, receive, send)
+        return scope, receive, send
 
     async def _show_models(self, scope: Scope, receive: Receive, send: Send) -> None:
         covers = functools.partial(self._covers, scope[SCOPE_KEY].permit)
@@ -136,6 +170,8 @@ class Middleware:
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         gate = self._gate or await self._start_on_demand(scope)
         route = route_of(scope)
+        if route == READINESS:
+            return await self._answer_readiness(gate, scope, receive, send)
         if route in self._open:
             return await self.app(scope, receive, send)
         keys = keys_of(scope)
@@ -148,12 +184,18 @@ class Middleware:
         except Denied as denied:
             raise Rejected(Rejection.refusing(denied.reason)) from None
         if not for_grants:
-            permit.close()
-            raise Rejected(Rejection.refusing("out_of_scope", "No grant opens this route."))
+            try:
+                permit.enforce_scope()
+            except Denied as denied:
+                permit.close()
+                message = "No grant opens this route."
+                raise Rejected(Rejection.refusing(denied.reason, message)) from None
         is_listing = f"{route}/".startswith(f"{_models.LIST}/")
         runs_model = self._expects_charges and route in self._inference and not is_listing
         exchange = Exchange(permit, watcher, scope, receive, send, runs_model=runs_model)
-        return await exchange.run(self._show_models if is_listing else self._serve)
+        return await exchange.run(
+            self._show_models if is_listing and not gate.is_observing else self._serve
+        )
 
     def _is_admin(self, keys: list[bytes]) -> bool:
         return any(hmac.compare_digest(key, self._admin_key) for key in keys)
@@ -180,6 +222,8 @@ class Middleware:
     async def _start(self, scope: Scope) -> Gate:
         await self._prepare(scope)
         gate = self._given_gate or await asyncio.to_thread(connect_gate)
+        if gate is self._given_gate:
+            log_changes(gate)
         self._gate = gate
         return gate
 

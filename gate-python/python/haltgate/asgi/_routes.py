@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from haltgate._errors import SetupError
 from haltgate.asgi._types import Scope
 
+#: Fails while the gate has no lease, so that a load balancer moves on. It needs no key.
+READINESS = "GET /readyz"
+
 #: Need no key.
 OPEN_ROUTES = ("GET /health", "GET /healthz", "GET /metrics")
 

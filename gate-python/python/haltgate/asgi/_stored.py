@@ -1,7 +1,7 @@
 """Keeps each grant to its own stored responses, on a server whose store we cannot reach into.
 
-A client sees a response's id with a signature over it and the grant. So any worker whose gate has
-the same token can tell whose it is, and none has to remember.
+A client sees a response's id with a signature over it and the grant. So any worker can tell whose
+it is, and none has to remember.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from haltgate.asgi._types import Scope, Send
 CREATE = "POST /v1/responses"
 BY_ID = re.compile(r"\w+ /v1/responses/([^/]+)(?:/.*)?", re.DOTALL)
 
+_SIGNATURE = re.compile(r"-[0-9a-f]{24}$")
 _FIRST_EVENT = re.compile(rb"^data:(.*)", re.MULTILINE)
 
 
@@ -66,13 +67,18 @@ class StoredResponses:
 
     def _signed(self, id_: str) -> str:
         signed = json.dumps(["response", self._permit.grant_id, id_]).encode()
-        return f"{id_}-{self._permit.gate.sign(signed)}"
+        signature = self._permit.gate.sign(signed)
+        return id_ if signature is None else f"{id_}-{signature}"
 
     def _open(self, signed: object) -> str:
         if isinstance(signed, str) and signed.isascii():
             id_ = signed.rpartition("-")[0]
             if hmac.compare_digest(self._signed(id_), signed):
                 return id_
+            # It may have been signed before its key was known.
+            if self._permit.gate.is_observing:
+                self._permit.enforce_scope()
+                return _SIGNATURE.sub("", signed)
         message = "This grant has no response with that id."
         raise Rejected(Rejection.invalid(404, "not_found", message))
 

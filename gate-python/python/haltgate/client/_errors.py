@@ -44,6 +44,8 @@ class Incomplete(ClientError):
         self.idempotency_key = idempotency_key
 
     def __str__(self) -> str:
+        if isinstance(self.result, Receipt) and self.result.observers and self.result.notice:
+            return f"the change was committed (receipt {self.receipt_id}). {self.result.notice}"
         return (
             f"the change was committed, but some gates may not have it yet; see receipt "
             f"{self.receipt_id}, or repeat it with idempotency_key={self.idempotency_key!r}"

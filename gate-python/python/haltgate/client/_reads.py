@@ -117,10 +117,12 @@ class ReadMethods:
         return self._audit_page(query, follow, end=None)
 
     @api_method
-    def usage(self, since: When, until: When | None = None, *, by: str = "grant") -> Steps[Usage]:
+    def usage(
+        self, since: When, until: When | None = None, *, by: str = "grant", under: str | None = None
+    ) -> Steps[Usage]:
         """Who spent what, by "grant", "owner", "model" or "label:KEY". A duration counts back."""
         query = {"since": past_time("since", since), "until": past_time("until", until), "by": by}
-        return self._endpoint.read(Usage, "usage", query)
+        return self._endpoint.read(Usage, "usage", {**query, "under": under})
 
     @api_method
     def verify_audit(self) -> Steps[Verification]:

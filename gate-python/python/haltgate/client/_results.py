@@ -72,7 +72,7 @@ class GateOutcome:
 
     gate: str
     id: str
-    #: "confirmed", "fenced" or "pending".
+    #: "confirmed", "fenced", "pending" or "observing".
     outcome: str
     latency_us: int | None
     #: Requests that were open when the stop reached this gate.
@@ -132,8 +132,10 @@ class Receipt:
     reason: str | None
     #: The model that it paused or resumed.
     model: str | None = None
-    #: Whether every gate has confirmed or is fenced.
+    #: Whether every gate has confirmed or is fenced. A stop that met an observer never is.
     complete: bool
+    #: How many of the gates enforce nothing.
+    observers: int = 0
     #: The first 1,000 of the grants affected.
     grants: tuple[str, ...]
     grants_affected: int
@@ -215,6 +217,16 @@ class Usage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Observation:
+    """Requests that an observer has let through, and that a gate would have refused or held."""
+
+    reason: str
+    grant: str | None
+    model: str | None
+    requests: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class GateInfo:
     """A gate, as the control plane sees it."""
 
@@ -227,6 +239,11 @@ class GateInfo:
     lease_age_ms: int | None
     #: Tokens that it has borrowed, and neither spent nor returned.
     lent: int
+    #: The name of its token.
+    token: str | None = None
+    #: Whether it enforces nothing.
+    observes: bool = False
+    would_refuse: tuple[Observation, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,6 +253,8 @@ class Identity:
     name: str
     #: A token's role, or "agent" for a grant's key.
     role: str
+    #: The grant that a token is confined to.
+    under: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,8 +59,7 @@ class WriteMethods:
             "owner": owner,
             "parent": parent,
             "purpose": purpose,
-            # A bare name is sent as it is, to be refused, and not split into letters.
-            "models": models if models is None or isinstance(models, str) else sorted(models),
+            "models": _listed(models),
             "labels": dict(labels or {}),
             "budget": budget,
             **_limits(per, warn_at, rate, burst, check_in),
@@ -139,6 +138,9 @@ class WriteMethods:
         self,
         name: str,
         *,
+        models: Collection[str] | None = None,
+        labels: Mapping[str, str | None] | None = None,
+        purpose: str | None = None,
         budget: int | Literal["unlimited"] | None = None,
         per: Duration | None = None,
         warn_at: int | None = None,
@@ -147,9 +149,19 @@ class WriteMethods:
         check_in: Duration | None = None,
         **options: Unpack[Options],
     ) -> Steps[Receipt]:
-        """Changes the limits that are given. "none" removes a period, a rate or a check-in."""
+        """Changes what is given. "none" removes a period, a rate or a check-in, and None a label.
+
+        `models` is the whole list, and an empty one is all that the parent has. Taking a model
+        away stops the requests that run it.
+        """
         own: Fields = {"unlimited": True} if budget == "unlimited" else {"budget": budget}
-        body = {**own, **_limits(per, warn_at, rate, burst, check_in)}
+        body = {
+            "models": _listed(models),
+            "labels": {key: value or "" for key, value in (labels or {}).items()},
+            "purpose": purpose,
+            **own,
+            **_limits(per, warn_at, rate, burst, check_in),
+        }
         return self._write_to_grant(name, "edit", body, options)
 
     @api_method
@@ -261,6 +273,11 @@ class WriteMethods:
             idempotency_key=options.get("idempotency_key"),
             wait=options.get("wait"),
         )
+
+
+def _listed(models: Collection[str] | None) -> Collection[str] | None:
+    # A bare name is sent as it is, to be refused, and not split into letters.
+    return models if models is None or isinstance(models, str) else sorted(models)
 
 
 def _limits(

@@ -75,7 +75,13 @@ class Middleware(EngineMiddleware):
     """`scheduler` answers each message with the metrics of the leading rank's gate."""
 
     def __init__(self, app: App, model: str, scheduler: Connection, warm_up: WarmUp) -> None:
-        super().__init__(app, open_routes=OPEN_ROUTES, grant_routes=GRANT_ROUTES, logger="haltgate")
+        super().__init__(
+            app,
+            open_routes=OPEN_ROUTES,
+            grant_routes=GRANT_ROUTES,
+            health="/ready",
+            logger="haltgate",
+        )
         self._aliases, self._process = [model], "api-0"
         self._scheduler = scheduler
         self._warm_up = warm_up

@@ -6,6 +6,7 @@ from typing import Any
 
 from haltgate._errors import SetupError
 from haltgate._kit.salts import SHARE_VARIABLE, are_shared
+from haltgate._native import has_observer_token
 
 _BYPASSES = "its requests do not pass the middleware"
 _ONE_LEADER = "one rank must see every request and its output. Gate several servers behind a router"
@@ -42,7 +43,7 @@ def _settings(args: Any) -> Iterator[tuple[str, object, str]]:
     yield "EXA_API_KEY", os.environ.get("EXA_API_KEY"), _RUNS_TOOLS
     yield (
         "--api-key or --admin-api-key",
-        args.api_key or args.admin_api_key,
+        (args.api_key or args.admin_api_key) and not has_observer_token(),
         "clients present grants' keys. Use HALTGATE_ADMIN_KEY for other routes",
     )
     yield (

@@ -12,7 +12,14 @@ from haltgate.asgi._rejection import Rejected, Rejection
 from haltgate.asgi._routes import route_of
 from haltgate.asgi._types import App, Receive, Scope, Send
 
-OPEN_ROUTES = ("GET /health", "GET /metrics", "GET /ping", "POST /ping")
+OPEN_ROUTES = (
+    "GET /health",
+    "GET /health_generate",
+    "GET /load",
+    "GET /metrics",
+    "GET /ping",
+    "POST /ping",
+)
 
 GRANT_ROUTES = (
     "GET /v1/models",
@@ -53,7 +60,11 @@ class Middleware(EngineMiddleware):
 
     def __init__(self, app: App) -> None:
         super().__init__(
-            app, open_routes=OPEN_ROUTES, grant_routes=GRANT_ROUTES, logger="vllm.haltgate"
+            app,
+            open_routes=OPEN_ROUTES,
+            grant_routes=GRANT_ROUTES,
+            health="/health",
+            logger="vllm.haltgate",
         )
         self._watching: asyncio.Task[None] | None = None
         self._takes_handovers = False

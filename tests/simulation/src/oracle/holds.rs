@@ -76,7 +76,7 @@ impl Oracle {
         match commit {
             // An old copy lacks what the oracle remembers.
             Some(commit) => assert!(
-                knows >= commit.state || self.is_on_old_copy(),
+                knows >= commit.first_state || self.is_on_old_copy(),
                 "gate-{gate}'s hold for {attempt:?} ended before the stop reached it"
             ),
             None => _ = self.holds.written_off.insert(attempt.number),

@@ -26,7 +26,9 @@ pub(super) use self::approvals::{Call, Stage, Tool, ToolStep};
 use self::holds::Holds;
 use self::limits::Limits;
 use self::model::State;
-pub(super) use self::model::{GRANTS, GrantChange, Key, Order, SPARE, Version, owner};
+pub(super) use self::model::{
+    GRANTS, GrantChange, Key, MODEL, OTHER_MODEL, Order, SPARE, Version, owner,
+};
 pub(super) use self::receipts::GateKnowledge;
 use self::spending::Tally;
 use self::tasks::Task;
@@ -86,12 +88,16 @@ pub(super) struct Memory {
     /// By the revision that began each.
     tasks: BTreeMap<u64, Task>,
     approvals: Approvals,
+    /// The gates that the log knows as observers, each with the state in which that began.
+    observers: BTreeMap<GateId, usize>,
 }
 
 #[derive(Clone, Copy)]
 struct Commit {
     attempt: usize,
     revision: u64,
+    /// The states that its own entry made, and its last chunk.
+    first_state: usize,
     state: usize,
 }
 
@@ -247,7 +253,15 @@ impl Oracle {
                     state.edit(|it| it == index, |it| it.is_unattended = is_late);
                     is_new = true;
                 }
-                Event::GateEnrolled { gate, name, .. } => {
+                Event::GateClosed { gate } | Event::GateForgotten { gate } => {
+                    _ = self.memory.observers.remove(gate)
+                }
+                Event::GateEnrolled { gate, name, token, .. } => {
+                    let (latest, observers) = (self.latest(), &mut self.memory.observers);
+                    match token.as_str() {
+                        "observer" => _ = observers.entry(*gate).or_insert(latest),
+                        _ => _ = observers.remove(gate),
+                    }
                     self.gate_ids.insert(*gate, gate_number(name));
                 }
                 Event::GateLost { gate } => _ = self.lost_gates.insert(self.gate_ids[gate]),
@@ -264,6 +278,7 @@ impl Oracle {
     pub(super) fn rolled_back(&mut self, now: Micros, memory: Memory) {
         self.abandoned = Some(memory.state + 1..self.history.len());
         (self.memory.tasks, self.memory.approvals) = (memory.tasks, memory.approvals);
+        self.memory.observers = memory.observers;
         self.push(now, 0, self.history[memory.state].state, None);
         self.handed_over(now);
     }
@@ -275,6 +290,7 @@ impl Oracle {
             .edit(|_| true, |grant| grant.is_quarantined |= !grant.has_ended && !grant.is_archived);
         self.memory = memory;
         self.memory.approvals.restored();
+        self.memory.observers.clear();
         self.drop_releases();
         self.forget_unmetered(|_| true);
         self.push(now, 0, state, None);
@@ -340,7 +356,8 @@ impl Oracle {
             Reason::Unattended => {
                 since.any(|state| state.any_above(holder.grant, |it| it.check_in.is_some()))
             }
-            Reason::Internal | Reason::Forked | Reason::OutOfScope => false,
+            Reason::OutOfScope => since.any(|state| state.may_be_out_of_scope(holder.grant)),
+            Reason::Internal | Reason::Forked => false,
             _ => since.any(|state| !state.allows(holder.grant, holder.era, None)),
         };
         assert!(is_excused, "gate-{gate} refused {holder:?} as {reason}, which it never was");
@@ -404,7 +421,8 @@ impl Oracle {
         }
         self.push(now, revision, state, Some(order));
         self.history.last_mut().unwrap().target = target;
-        let commit = Commit { attempt: number, revision, state: self.latest() };
+        let commit =
+            Commit { attempt: number, revision, first_state: self.latest(), state: self.latest() };
         assert!(self.memory.commits.insert(id, commit).is_none(), "order {id} was obeyed twice");
     }
 

@@ -17,6 +17,10 @@ pub(crate) const GRANTS: [(&str, Option<usize>); 7] = [
 /// Random orders leave this one alone.
 pub(crate) const SPARE: usize = 6;
 
+/// The model that every request runs, and one that none does.
+pub(crate) const MODEL: &str = "model";
+pub(crate) const OTHER_MODEL: &str = "other";
+
 /// Named by the attempt that issued it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key(pub(crate) usize);
@@ -55,6 +59,8 @@ pub(crate) enum GrantChange {
     /// A budget, and its period in seconds.
     SetPeriod(u64, i64),
     SetCheckIn(Option<Micros>),
+    /// Its own list. An empty one is all that its parent has.
+    SetModels(&'static [&'static str]),
     /// The whole tree.
     Release,
     Archive,
@@ -86,6 +92,10 @@ pub(crate) struct Grant {
     pub(crate) is_evicted: bool,
     /// While a change of its budget is applied in chunks, gates may go by either.
     pub(super) budgets_under_way: u32,
+    /// Whether its own list leaves [`MODEL`] out.
+    pub(crate) lacks_model: bool,
+    /// The same as for budgets.
+    pub(super) scopes_under_way: u32,
     pub(crate) expiry: Deadline,
     pub(crate) review: Deadline,
     pub(crate) budget: Option<u64>,
@@ -127,6 +137,7 @@ impl Order {
             Self::On(grant, Pause | Revoke | Complete | Rotate { .. }) => held == Some(grant),
             Self::PauseOwnerOf(other) => held.is_some_and(|grant| owner(grant) == owner(other)),
             Self::Fleet { paused } => paused && held.is_none(),
+            Self::On(grant, GrantChange::SetModels([_, ..])) => held == Some(grant),
             Self::On(..) => false,
         }
     }
@@ -154,6 +165,11 @@ impl State {
         self.grants[grant].is_some_and(|own| own.era == era)
             && self.is_free(grant, overdue)
             && !self.any_above(grant, |it| it.awaits_approval)
+            && !self.any_above(grant, |it| it.lacks_model && it.scopes_under_way == 0)
+    }
+
+    pub(super) fn may_be_out_of_scope(&self, grant: usize) -> bool {
+        self.any_above(grant, |it| it.lacks_model || it.scopes_under_way > 0)
     }
 
     /// A hold for one approval bars no other.
@@ -221,6 +237,8 @@ impl State {
                     is_archived: false,
                     is_evicted: false,
                     budgets_under_way: 0,
+                    lacks_model: false,
+                    scopes_under_way: 0,
                     expiry: Deadline::new(expires),
                     review: Deadline::new(review),
                     budget,
@@ -281,6 +299,9 @@ impl Grant {
             GrantChange::SetCheckIn(interval) => {
                 self.check_in = interval;
                 self.is_unattended &= interval.is_some();
+            }
+            GrantChange::SetModels(models) => {
+                self.lacks_model = !models.is_empty() && !models.contains(&MODEL)
             }
             GrantChange::Create { .. } | GrantChange::Release | GrantChange::Archive => {
                 unreachable!("{change:?}")

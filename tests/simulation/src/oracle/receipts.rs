@@ -3,7 +3,7 @@
 use model::api::{GateOutcome, Outcome, Receipt};
 
 use super::model::{is_within, line};
-use super::{Attempt, GrantChange, Holder, Oracle, Order, gate_number};
+use super::{Attempt, GRANTS, GrantChange, Holder, Oracle, Order, gate_number};
 
 /// A running gate, at the instant of a receipt.
 pub(crate) struct GateKnowledge {
@@ -32,6 +32,12 @@ impl Oracle {
             let is_whole = !self.memory.tasks.contains_key(&commit.revision);
             assert!(is_whole, "a receipt is complete before its last chunk: {receipt:?}");
             self.promised = self.promised.max(commit.state);
+            let is_observed =
+                self.memory.observers.values().any(|since| *since < commit.first_state);
+            assert!(
+                !(is_observed && self.has_stopped_something(first, commit.first_state)),
+                "an observer is left: {receipt:?}"
+            );
         }
         if let Order::On(grant, _) = first.order
             && self.clones.is_empty()
@@ -61,6 +67,17 @@ impl Oracle {
         commit.state
     }
 
+    /// An edit counts only if it has surely taken the model away.
+    fn has_stopped_something(&self, attempt: Attempt, state: usize) -> bool {
+        match attempt.order {
+            Order::On(grant, GrantChange::SetModels(_)) => {
+                !self.history[state - 1].state.may_be_out_of_scope(grant)
+                    && self.history[state].state.any_above(grant, |it| it.lacks_model)
+            }
+            order => (0..GRANTS.len()).map(Some).chain([None]).any(|top| order.stops(top)),
+        }
+    }
+
     /// A count may be unknown, but never too low to cover the requests that this stop alone reached
     /// and that are still open, nor higher than the gate ever had.
     fn judge_cuts(
@@ -78,9 +95,9 @@ impl Oracle {
                 && !has_ticket
                 && admitted_in < stop
                 && self.restored_at <= admitted_in
-                && self.history[admitted_in..stop]
-                    .iter()
-                    .all(|it| it.state.allows(grant, era, None))
+                && self.history[admitted_in..stop].iter().all(|it| {
+                    it.state.allows(grant, era, None) && !it.state.may_be_out_of_scope(grant)
+                })
                 && self.history[stop..].iter().all(is_unchanged)
         };
         let least = gate_knows.open.iter().filter(is_cut).count() as u64;

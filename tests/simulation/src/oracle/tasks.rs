@@ -37,7 +37,9 @@ impl Oracle {
         self.memory.tasks.insert(revision, Task { attempt, undone });
         let metered = metered_by(attempt.order);
         state.edit(|grant| Some(grant) == metered, |it| it.budgets_under_way += 1);
-        metered.is_some()
+        let rescoped = rescoped_by(attempt.order);
+        state.edit(|grant| Some(grant) == rescoped, |it| it.scopes_under_way += 1);
+        metered.or(rescoped).is_some()
     }
 
     pub(super) fn apply_chunk(&mut self, now: Micros, entry: &Entry, task: u64, is_last: bool) {
@@ -61,6 +63,7 @@ impl Oracle {
             let is_moot = |index: &usize| state.grants[*index].is_some_and(|it| it.is_archived);
             assert!(under_way.undone.iter().all(is_moot), "order {id} was left half done");
             state.edit(|grant| Some(grant) == metered_by(order), |it| it.budgets_under_way -= 1);
+            state.edit(|grant| Some(grant) == rescoped_by(order), |it| it.scopes_under_way -= 1);
         } else {
             self.memory.tasks.insert(task, under_way);
         }
@@ -88,4 +91,8 @@ fn metered_by(order: Order) -> Option<usize> {
         }
         _ => None,
     }
+}
+
+fn rescoped_by(order: Order) -> Option<usize> {
+    if let Order::On(top, GrantChange::SetModels(_)) = order { Some(top) } else { None }
 }

@@ -8,7 +8,6 @@ use gate_core::{Reason, Verdict};
 use jiff::SignedDuration;
 use model::api::Outcome::{self, Confirmed, Fenced};
 use model::api::Receipt;
-use server::present;
 
 use super::Simulation;
 use super::deployment::Swap;
@@ -111,8 +110,8 @@ fn receipts_name_a_struck_off_gate_for_one_more_lease() {
     let mut sim = Simulation::serving(1, &[(TEAM, None)]);
     sim.apply_fault(Fault::Partition, 0);
     sim.wait_for("the gate to be struck off", |sim| {
-        sim.read(|view| Vec::from_iter(view.fleet.gates().into_iter().map(present::gate)))
-            .filter(|it| it[0].state == "struck_off")
+        sim.read(|view| view.fleet.gates())
+            .filter(|it| it[0].health == plane::GateHealth::StruckOff)
     });
     assert_eq!(outcomes(&sim.order(On(TEAM, Revoke))), [Fenced]);
     sim.run_for(LEASE + LEASE / 5);

@@ -4,6 +4,7 @@
 //! accepts them all. The plane publishes what was accepted and discards what was not, after a crash
 //! too.
 
+mod apply;
 mod body;
 
 use std::sync::Arc;
@@ -14,8 +15,8 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use driver::Handle;
-use ledger::{Command, Digest, Permission};
-use model::api::{Code, ImportRow, Imported, ImportedGrant, Problem, Wait};
+use ledger::{Command, Digest, Origin, Permission};
+use model::api::{Code, ImportRow, Imported, ImportedGrant, Problem, Receipt, Wait};
 use model::limits;
 use model::problem::Result;
 use model::secret::KEY_PREFIX;
@@ -23,6 +24,7 @@ use plane::IMPORT_STEP;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::timeout;
 
+pub(super) use self::apply::apply;
 use super::caller::{Attempt, Caller};
 use super::http::{self, Answer, Query, written};
 use crate::present::Done;
@@ -34,40 +36,52 @@ const RECHECK: Duration = Duration::from_secs(1);
 pub(super) struct ImportLock(Arc<Mutex<()>>);
 
 pub(super) async fn import(
-    State(ImportLock(lock)): State<ImportLock>,
+    State(lock): State<ImportLock>,
     caller: Caller,
     Query(wait): Query<Wait>,
     body: Body,
 ) -> Answer<Response> {
-    caller.may(Permission::Operate).await?;
-    // Taken before the body is, so that only one is in memory.
-    let only_one = lock.lock_owned().await;
-    let body = http::read_body(body, limits::IMPORT_BYTES).await?;
-    // Its own thread, since it must run to its end if the client leaves, and parsing is slow.
-    let runtime = tokio::runtime::Handle::current();
-    let job = in_background(move || {
-        let _only_one = only_one;
-        let rows = body::parse(&body)?;
-        let attempt = caller.attempt_with(&body)?.repeatable();
-        drop(body);
-        let done = runtime.block_on(run(&attempt, &rows, wait))?;
+    let import = async move |attempt: Attempt, rows: Vec<ImportRow>| {
+        let accept = Command::AcceptImport { grants: rows.len() };
+        let done = run(&attempt, rows.iter().enumerate(), Origin::Import, accept, wait).await?;
         let grants =
             rows.iter().enumerate().map(|(number, ImportRow { grant, .. })| ImportedGrant {
-                name: match &grant.parent {
-                    Some(parent) if !grant.name.contains('/') => format!("{parent}/{}", grant.name),
-                    _ => grant.name.clone(),
-                },
+                name: grant.path(),
                 key: grant
                     .key_sha256
                     .is_none()
                     .then(|| attempt.secret(KEY_PREFIX, done.nonce, number)),
             });
-        let imported = Imported {
-            complete: done.receipt.complete,
-            receipt: done.receipt.id,
-            grants: grants.collect(),
-        };
-        Ok::<_, Problem>(written(StatusCode::CREATED, imported.complete, imported))
+        let Receipt { complete, id, .. } = done.receipt;
+        Ok(written(
+            StatusCode::CREATED,
+            complete,
+            Imported { complete, receipt: id, grants: grants.collect() },
+        ))
+    };
+    with_rows(lock, caller, body, &[], import).await
+}
+
+/// Reads the rows, and has `work` answer. `options` are the rest of what makes it this request.
+async fn with_rows(
+    ImportLock(lock): ImportLock,
+    caller: Caller,
+    body: Body,
+    options: &[u8],
+    work: impl AsyncFnOnce(Attempt, Vec<ImportRow>) -> Result<Response> + Send + 'static,
+) -> Answer<Response> {
+    caller.may(Permission::Operate).await?;
+    // Taken before the body is, so that only one is in memory.
+    let only_one = lock.lock_owned().await;
+    let (body, options) = (http::read_body(body, limits::IMPORT_BYTES).await?, options.to_vec());
+    // Its own thread, since it must run to its end if the client leaves, and parsing is slow.
+    let runtime = tokio::runtime::Handle::current();
+    let job = in_background(move || {
+        let _only_one = only_one;
+        let rows = body::parse(&body)?;
+        let attempt = caller.attempt_with(&body)?.with_options(&options).repeatable();
+        drop(body);
+        runtime.block_on(work(attempt, rows))
     });
     let failed = |error| Code::Unavailable.because(format!("cannot start the import: {error}"));
     Ok(job.map_err(failed)?.await.map_err(interrupted)??)
@@ -88,12 +102,18 @@ fn in_background<T: Send + 'static>(
     Ok(outcome)
 }
 
-async fn run(attempt: &Attempt, rows: &[ImportRow], wait: Wait) -> Result<Done> {
+/// Each row comes with the number of its new key.
+async fn run<'a>(
+    attempt: &Attempt,
+    rows: impl Iterator<Item = (usize, &'a ImportRow)>,
+    origin: Origin,
+    accept: Command,
+    wait: Wait,
+) -> Result<Done> {
     let (driver, idempotency) = (&attempt.caller.driver, attempt.idempotency);
-    let accept = Command::AcceptImport { grants: rows.len() };
     until_nothing_is_staged(driver).await?;
     if driver.read(move |view| view.ledger.earlier_write(idempotency)).await?.is_none() {
-        let staged = stage(attempt, rows).await;
+        let staged = stage(attempt, rows, origin).await;
         let accepted = driver.end_rows(staged.map(|()| attempt.request(accept.clone()))).await;
         let finished = until_nothing_is_staged(driver).await;
         accepted?;
@@ -103,12 +123,19 @@ async fn run(attempt: &Attempt, rows: &[ImportRow], wait: Wait) -> Result<Done> 
     attempt.write(accept, wait).await.map_err(interrupted)
 }
 
-async fn stage(attempt: &Attempt, rows: &[ImportRow]) -> Result<()> {
-    let credential = attempt.caller.credential;
+async fn stage<'a>(
+    attempt: &Attempt,
+    rows: impl Iterator<Item = (usize, &'a ImportRow)>,
+    origin: Origin,
+) -> Result<()> {
+    let Caller { driver, credential, .. } = &attempt.caller;
     let digest = |number| Digest::of(attempt.secret(KEY_PREFIX, attempt.nonce, number));
-    for (first, rows) in (0..).step_by(IMPORT_STEP).zip(rows.chunks(IMPORT_STEP)) {
-        let rows = Vec::from_iter(rows.iter().cloned().zip((first..).map(digest)));
-        attempt.caller.driver.stage_rows(credential, first, rows).await?;
+    let mut rows = rows.map(|(number, row)| (row.clone(), digest(number))).peekable();
+    let mut earlier = 0;
+    while rows.peek().is_some() {
+        let step = Vec::from_iter(rows.by_ref().take(IMPORT_STEP));
+        driver.stage_rows(*credential, earlier, step, origin).await?;
+        earlier += IMPORT_STEP;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ import { keepStill } from "./core/anchor.js";
 import { h, patch } from "./core/dom.js";
 import { clockTime, count } from "./core/format.js";
 import { coalesce, follow } from "./core/live.js";
-import { mayOperate } from "./core/roles.js";
+import { mayOperateFleet } from "./core/roles.js";
 import { currentRoute, link } from "./core/route.js";
 import { button, notice } from "./parts/basics.js";
 import { closeDialogs } from "./parts/dialog.js";
@@ -138,7 +138,7 @@ function focusSearch(event) {
 
 function header({ section: current, context }, connection, session) {
   const { overview, identity } = context;
-  const { name, role } = identity;
+  const { name, role, under } = identity;
   const needAttention = {
     approvals: overview.approvals?.waiting,
     gates: overview.gates?.filter(isTroubled).length,
@@ -160,9 +160,9 @@ function header({ section: current, context }, connection, session) {
     h("span.brand", h("img", { src: "console/icon.svg", alt: "" }), h("span", "Haltgate")),
     h("nav", { "aria-label": "Views" }, Object.entries(SECTIONS).map(tab)),
     h("span.connection", { role: "status", "data-tone": tone }, status),
-    h("span.identity", h("strong", name), role !== name && h("span", role)),
+    h("span.identity", h("strong", name), role !== name && h("span", role), under && h("span", `under ${under}`)),
     button("Sign out", () => session.abort(), "plain"),
-    mayOperate(identity) && button("Pause all", () => askAboutFleet(context, "pause"), "danger"),
+    mayOperateFleet(identity) && button("Pause all", () => askAboutFleet(context, "pause"), "danger"),
   );
 }
 
@@ -176,7 +176,7 @@ function banners(context, { problem, heardAt }) {
       banner(
         "warn",
         h("p", h("strong", "The whole fleet is paused."), " Each gate holds all tokens once it hears of that."),
-        mayOperate(context.identity) &&
+        mayOperateFleet(context.identity) &&
           button("Resume all", () => askAboutFleet(context, "resume")),
       ),
   ];

@@ -5,6 +5,7 @@ import { h, patch } from "./core/dom.js";
 import { notice } from "./parts/basics.js";
 
 const WRONG_KIND = {
+  observer: "That is an observer's token, which only connects gates. Use a person's token.",
   gate: "That is a gate's token, which only connects gates. Use a person's token.",
   agent: "That is a grant's key, which belongs to an agent. Use a person's token.",
 };

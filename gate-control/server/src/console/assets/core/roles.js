@@ -1,10 +1,15 @@
 // Which controls to offer. The control plane enforces the same rules.
 
-/** @typedef {{name: string, role: string}} Identity */
+/** @typedef {{name: string, role: string, under: ?string}} Identity */
 
 /** @param {Identity} identity */
 export function mayOperate({ role }) {
   return role === "admin" || role === "operator";
+}
+
+/** @param {Identity} identity */
+export function mayOperateFleet(identity) {
+  return mayOperate(identity) && !identity.under;
 }
 
 /** @param {Identity} identity */

@@ -8,7 +8,7 @@ import { badge, facts, notice, table, timestamp } from "./basics.js";
 const LISTED_GATES = 50;
 const LISTED_GRANTS = 100;
 // The worst first.
-export const OUTCOME_TONES = { pending: "bad", fenced: "warn", confirmed: "good" };
+export const OUTCOME_TONES = { pending: "bad", observing: "bad", fenced: "warn", confirmed: "good" };
 const ACTION_GROUPS = {
   under_way: ["Under way", "A stop cannot interrupt a tool, so these may still finish."],
   cancelled: ["Cancelled", "These will never run."],
@@ -67,6 +67,9 @@ function verdict(receipt) {
     return `${count(matching.length + unlisted)} of ${plural(total, "gate")}`;
   };
   const say = (title, text) => notice(OUTCOME_TONES[outcome], h("strong", title), " ", text);
+  if (outcome === "pending" && receipt.observers > 0) {
+    return say("Committed, but not enforced everywhere.", `${plural(receipt.observers, "gate")} only observing.`);
+  }
   if (outcome === "pending") {
     const who = total ? those("pending") : "Some gates";
     return say("Committed, but not complete.", `${who} may not have it until a lease has passed.`);

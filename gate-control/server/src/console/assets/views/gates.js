@@ -2,7 +2,7 @@
 
 import { h } from "../core/dom.js";
 import { count, duration } from "../core/format.js";
-import { badge, button, empty, heading, loading, meter, table, tiles } from "../parts/basics.js";
+import { badge, button, empty, grantLink, heading, loading, meter, table, tiles } from "../parts/basics.js";
 
 const PAGE_GATES = 100;
 // In the order of listing.
@@ -54,18 +54,35 @@ export function gatesView({ overview, redraw }) {
       ]),
       h("div.card", table("Gates", COLUMNS, rows)),
       gates.length > listed && button("Show more", showMore, "more"),
+      observations(first),
     ];
   }
 
   return { render: () => [heading("Gates"), content(overview)] };
 }
 
-function row({ gate, id, state, connected, revision, lease_age_ms, lent }, leaseMs) {
-  const [tone, meaning] = STATES[state] ?? ["quiet", null];
+function observations(gates) {
+  const rows = gates.flatMap(({ id, gate, would_refuse }) =>
+    would_refuse.map(({ reason, grant, model, requests }) => ({
+      key: [id, reason, grant, model].join(" "),
+      cells: [grant ? grantLink(grant) : "unknown", badge("warn", reason), model ?? "–", gate, count(requests)],
+    })),
+  );
+  const columns = { Grant: "lead", Reason: "state", Model: "link", Gate: "link", Requests: "number" };
+  return (
+    rows.length > 0 && [
+      h("h2", "What observers would have refused"),
+      h("div.card", table("Observations", columns, rows.slice(0, PAGE_GATES))),
+    ]
+  );
+}
+
+function row({ gate, id, state, connected, revision, lease_age_ms, lent, token, observes }, leaseMs) {
+  const [tone, meaning] = observes ? ["warn", "it only observes, and enforces nothing"] : (STATES[state] ?? ["quiet", null]);
   return {
     key: id,
     cells: [
-      [h("span.name", gate), h("div.hint.clipped", id)],
+      [h("span.name", gate), h("div.hint.clipped", token ? `${id}, token ${token}` : id)],
       [badge(tone, state), meaning && h("div.hint", meaning)],
       lease_age_ms === null
         ? "–"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from haltgate._errors import SetupError
+from haltgate._native import has_observer_token
 from haltgate.vllm._internals.front_end import caches, media, requests, responses
 from haltgate.vllm._internals.shared import channel
 from haltgate.vllm._internals.shared.expected import require
@@ -16,7 +17,8 @@ async def gate_server(app: Any) -> list[str]:
     """Hooks an API server, if all of its engines are gated. Returns the base model's names."""
     require(app.state, "args", "engine_client")
     args, client = app.state.args, app.state.engine_client
-    if args.api_key or os.environ.get("VLLM_API_KEY"):
+    # An observer turns nobody away, so the server may keep its own check.
+    if (args.api_key or os.environ.get("VLLM_API_KEY")) and not has_observer_token():
         raise SetupError(
             "remove `--api-key` and VLLM_API_KEY: clients present grants' keys instead"
         )

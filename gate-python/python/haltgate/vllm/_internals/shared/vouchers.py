@@ -36,7 +36,8 @@ def genuine_in(gate: Gate, transfer: object) -> str | None:
     if not isinstance(voucher, str) or not voucher.isascii():
         return None
     terms, _, signature = voucher.rpartition(".")
-    is_signed = hmac.compare_digest(signature, gate.sign(f"voucher {terms}".encode()))
+    expected = gate.sign(f"voucher {terms}".encode())
+    is_signed = expected is not None and hmac.compare_digest(signature, expected)
     return voucher if is_signed and time.time() < _end_of(voucher) else None
 
 
