@@ -8,6 +8,8 @@ tests:
     input_series:
       - { series: haltgate_store_up, values: 1x30 }
       - { series: haltgate_lease_seconds, values: 0.5x30 }
+      - { series: etcd_mvcc_db_total_size_in_bytes, values: 70x30 }
+      - { series: etcd_server_quota_backend_bytes, values: 100x30 }
       - { series: haltgate_fleet_paused, values: 0x20 1x10 }
       - { series: 'haltgate_gates{state="live"}', values: 4x30 }
       - { series: 'haltgate_gates{state="lost"}', values: 2x30 }
@@ -50,6 +52,8 @@ tests:
     input_series:
       - { series: haltgate_store_up, values: 0x30 }
       - { series: haltgate_lease_seconds, values: 0.5x30 }
+      - { series: etcd_mvcc_db_total_size_in_bytes, values: 80x30 }
+      - { series: etcd_server_quota_backend_bytes, values: 100x30 }
       - { series: haltgate_fleet_paused, values: 1x30 }
       - { series: 'haltgate_gates{state="lost"}', values: 2x25 3x4 }
       - { series: 'haltgate_stop_gates_total{outcome="fenced"}', values: 0x25 1x4 }

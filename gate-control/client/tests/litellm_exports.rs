@@ -1,4 +1,5 @@
 //! LiteLLM's keys, from its table and from its API.
+#![allow(clippy::unwrap_used)]
 
 use gate_control_client::import::litellm::{Converted, convert};
 use jiff::Timestamp;

@@ -1,4 +1,5 @@
 //! A file of grants in TOML gives the rows that a table does.
+#![allow(clippy::unwrap_used)]
 
 use gate_control_client::import::parse;
 use model::api::{NewGrant, Removable};

@@ -158,6 +158,7 @@ impl Ledger {
                     metered_at: 0,
                     changed_at: revision,
                     stopped_at: 0,
+                    narrowed_at: 0,
                 });
                 self.count_live_under(parent, 1);
                 // A replay may have been given a later one already.
@@ -201,11 +202,14 @@ impl Ledger {
             Event::Attended { grant } => self.amend(revision, grant, |it| it.unattended = false),
             Event::Edited { grant, scope } => {
                 let details = change.details().cloned().unwrap_or_default();
-                self.amend(revision, grant, |it| it.details.merge(details));
-                let narrowed_at = (scope == ScopeChange::Narrower).then_some(revision);
-                self.resend(revision, grant, narrowed_at);
+                self.amend(revision, grant, |it| {
+                    it.details.merge(details);
+                    if scope == ScopeChange::Narrower {
+                        it.narrowed_at = revision;
+                    }
+                });
                 if scope != ScopeChange::Same && !cause.has_task {
-                    self.resend_below(revision, grant, narrowed_at);
+                    self.resend_below(revision, grant);
                 }
             }
             Event::Transferred { grant } => {
@@ -330,7 +334,7 @@ impl Ledger {
             grant.unattended &= limits.check_in.is_some();
         });
         if was_metered != self.tree.is_metered(id) && !cause.has_task {
-            self.resend_below(revision, id, None);
+            self.resend_below(revision, id);
         }
     }
 

@@ -40,6 +40,9 @@ impl Ledger {
             changes.push(change);
             Ok(())
         });
+        if changes.is_empty() {
+            outcome.clone()?;
+        }
         let entry = Entry { header, changes, note: None };
         self.conclude(&entry);
         Ok((entry, outcome.err()))

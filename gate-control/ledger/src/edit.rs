@@ -3,7 +3,7 @@
 //! Each grant keeps only its own list of models, so a model that a team gains reaches every grant
 //! below it that has no list.
 
-use gate_protocol::common_models;
+use gate_protocol::{NO_MODEL, common_models};
 use model::api::{ActionRequest, Labels};
 use model::problem::{Result, refuse};
 use model::text;
@@ -28,9 +28,11 @@ impl Ledger {
         }
     }
 
-    /// Whether that list would take a model from the grant.
+    /// Whether giving the grant that list is a stop.
     pub(super) fn narrows(&self, target: &Grant, models: &[String]) -> bool {
-        self.scope_change(target, models) == ScopeChange::Narrower
+        let mut models = models.to_vec();
+        models.sort();
+        self.scope_change(target, &models) == ScopeChange::Narrower
     }
 
     /// A list of its own for a child of `parent`, in order.
@@ -39,7 +41,8 @@ impl Ledger {
         parent: Option<GrantId>,
         asked: &[String],
     ) -> Result<Vec<String>> {
-        let (mut models, inherited) = (text::models(asked)?, self.scope_under(parent));
+        let (mut models, inherited) =
+            (text::models(asked)?, parent.map(|id| self.scope_of(id)).unwrap_or_default());
         let is_wider = |model: &&String| !inherited.is_empty() && !inherited.contains(model);
         if let Some(wider) = models.iter().find(is_wider) {
             refuse!(
@@ -65,23 +68,21 @@ impl Ledger {
             details.purpose = text::prose("the purpose", purpose.as_deref())?;
         }
         details.labels = labels_after(&details, labels)?;
-        let event =
-            Event::Edited { grant: target.id, scope: self.scope_change(target, &details.models) };
+        let scope = models
+            .as_ref()
+            .map_or(ScopeChange::Same, |_| self.scope_change(target, &details.models));
+        let event = Event::Edited { grant: target.id, scope };
         Ok(Some(Change { event, text: Some(Text::Grant(details)) }))
     }
 
-    fn scope_under(&self, parent: Option<GrantId>) -> Vec<String> {
-        parent.map(|id| self.scope_of(id)).unwrap_or_default()
-    }
-
+    /// A list that adds nothing counts as a stop, so that repeating one waits for the gates again.
     fn scope_change(&self, target: &Grant, models: &[String]) -> ScopeChange {
-        let before = self.scope_of(target.id);
-        let after = common_models(&self.scope_under(target.parent), models);
-        match common_models(&before, &after) {
-            _ if after == before => ScopeChange::Same,
-            kept if kept == before => ScopeChange::Wider,
-            _ => ScopeChange::Narrower,
-        }
+        let (before, inherited) =
+            (self.scope_of(target.id), target.parent.map(|id| self.scope_of(id)));
+        let after = common_models(&inherited.unwrap_or_default(), models);
+        let only_adds =
+            after != before && (before == [NO_MODEL] || common_models(&before, &after) == before);
+        if models.is_empty() || only_adds { ScopeChange::Wider } else { ScopeChange::Narrower }
     }
 }
 

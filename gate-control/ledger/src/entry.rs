@@ -127,7 +127,7 @@ pub struct Review {
 pub enum ScopeChange {
     Same,
     Wider,
-    /// It has lost one, whether or not it has gained another.
+    /// It has lost one, or has been given a list that adds none.
     Narrower,
 }
 

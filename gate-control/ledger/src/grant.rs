@@ -42,6 +42,8 @@ pub struct Grant {
     /// The revision of the last change that gates must hear of.
     pub changed_at: u64,
     pub stopped_at: u64,
+    /// The revision of the last edit of its own models that was a stop, or 0.
+    pub narrowed_at: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

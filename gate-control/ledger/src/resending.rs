@@ -51,20 +51,10 @@ impl Ledger {
         Some(TaskPlan { action, top, grants, metered })
     }
 
-    /// Has gates hear of the grant again. `narrowed_at` is the write that took a model from it.
-    pub(super) fn resend(&mut self, revision: u64, id: GrantId, narrowed_at: Option<u64>) {
-        self.touch(revision, id, |grant| {
-            // The receipt of a stop that still binds it keeps what gates cut.
-            if let Some(narrowed_at) = narrowed_at.filter(|_| grant.restrictions() == 0) {
-                grant.stopped_at = narrowed_at;
-            }
-        });
-    }
-
-    pub(super) fn resend_below(&mut self, revision: u64, top: GrantId, narrowed_at: Option<u64>) {
+    pub(super) fn resend_below(&mut self, revision: u64, top: GrantId) {
         let below = self.tree.subtree(top).skip(1).filter(|grant| grant.is_current());
         for id in Vec::from_iter(below.map(|grant| grant.id)) {
-            self.resend(revision, id, narrowed_at);
+            self.touch(revision, id, |_| {});
         }
     }
 

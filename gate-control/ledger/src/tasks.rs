@@ -179,7 +179,7 @@ impl Ledger {
         let (plan, before) = (Arc::clone(&task.plan), std::mem::replace(&mut task.done, done));
         if plan.action.only_resends() {
             for &grant in plan.grants.get(before..done).unwrap_or_default() {
-                self.resend(revision, grant, (plan.action == TaskAction::Narrow).then_some(id));
+                self.touch(revision, grant, |_| {});
                 self.tail.changes += 1;
             }
         }

@@ -219,6 +219,7 @@ fn record(ledger: &Ledger, grant: &Grant) -> wire::Grant {
         models: ledger.scope_of(grant.id),
         metered: ledger.tree().is_metered(grant.id),
         stopped_at: grant.stopped_at,
+        narrowed_at: ledger.tree().ancestors(grant.id).map(|it| it.narrowed_at).max().unwrap_or(0),
         deadline_ns: grant.next_due().map(nanos),
     }
 }

@@ -113,14 +113,23 @@ impl Plane {
     /// What a lease must carry while that is being appended. `None` if a stop is under way which no
     /// one hold covers, so that no lease may be granted.
     pub fn holds_for(&self, commit: &Commit) -> Option<Vec<wire::Hold>> {
-        if self.ledger.next_task().is_some_and(|task| task.plan.action.is_stop()) {
+        // A file's stops bind from their commit, since its entry may take longer than a lease to store.
+        let is_apply = |entry: &&Entry| {
+            entry.header.write.as_ref().is_some_and(|it| it.action == Command::APPLY)
+        };
+        let applies =
+            Vec::from_iter(commit.entries.iter().filter(is_apply).map(|it| it.header.revision));
+        let task = self.ledger.next_task().filter(|task| !applies.contains(&task.revision));
+        if task.is_some_and(|task| task.plan.action.is_stop()) {
             return None;
         }
-        let stops = commit.entries.iter().filter(|entry| {
-            stops_gates(entry)
-                || entry
-                    .continues()
-                    .is_some_and(|task| self.ledger.meta().recent_stops.contains(&task))
+        let stops = commit.entries.iter().filter(|entry| match entry.continues() {
+            _ if applies.contains(&entry.continues().unwrap_or(entry.header.revision)) => false,
+            Some(task) => {
+                self.ledger.meta().recent_stops.contains(&task)
+                    || entry.events().into_iter().any(Event::is_stop)
+            }
+            None => entry.stops_inference(),
         });
         stops.map(|entry| self.hold_for(entry)).collect()
     }
@@ -135,14 +144,6 @@ impl Plane {
             (_, [top]) => Some(wire::Hold { operation, grant: Some(top.0) }),
             _ => None,
         }
-    }
-}
-
-/// A file's stops bind from their commit, since its entry may take longer than a lease to store.
-fn stops_gates(entry: &Entry) -> bool {
-    match &entry.header.write {
-        Some(write) => entry.stops_inference() && write.action != Command::APPLY,
-        None => entry.continues().is_some() && entry.events().into_iter().any(Event::is_stop),
     }
 }
 

@@ -12,7 +12,6 @@ use model::problem::{Result, refuse};
 
 use super::leases::Leases;
 use super::peers::UnsentImpacts;
-use super::session::Session;
 use super::{Dismissal, Now, Observation, Plane, TICK};
 
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_SILENCE_LIMIT`.
@@ -120,16 +119,15 @@ impl Plane {
     }
 
     pub(super) fn review_roster(&mut self, now: Now) {
-        let has_its_token = |session: &Session| {
-            self.ledger.gate(session.gate).is_some_and(|it| it.token == session.token)
-        };
         // Only once it has synced, so that a long first sync holds up no receipt.
         let ready = self.sessions.values().filter(|session| {
-            session.heartbeat.is_some()
-                && session.confirmed.is_some()
-                && !(session.is_latest
-                    && self.ledger.is_enrolled(session.gate)
-                    && has_its_token(session))
+            let is_due = match self.ledger.gate(session.gate) {
+                Some(gate) if session.is_latest && gate.standing == Standing::Enrolled => {
+                    gate.token != session.token
+                }
+                _ => session.heartbeat.is_some(),
+            };
+            is_due && session.confirmed.is_some()
         });
         let ready = BTreeMap::from_iter(
             ready.map(|it| (it.gate, (it.name.clone(), it.number, it.token.clone()))),

@@ -233,6 +233,7 @@ impl Plane {
                 );
             }
         };
+        let resumed = resumed.filter(|_| !hello.starts_over);
         Ok(Session {
             gate,
             name: secret::redact(hello.name.clone()),

@@ -76,6 +76,8 @@ fn narrowing_cuts_just_the_requests_that_run_the_model_in_a_small_tree_and_a_lar
         // A list that has nothing left is not one that allows everything.
         assert_eq!(refusal(&gate, &only_large), Some(Reason::OutOfScope));
 
+        let repeat = admin.act_with("team", "edit", json!({ "models": ["small"] }));
+        assert!(repeat.notice.is_some(), "a repeat is no stop");
         admin.act_with("team", "edit", json!({ "models": [] }));
         assert!(gate.admit(&only_large, "large").is_ok());
         assert_eq!(cut[1].check(), OUT_OF_SCOPE);

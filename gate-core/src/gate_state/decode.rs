@@ -34,6 +34,7 @@ pub(super) struct GrantRecord {
     pub(super) restrictions: Restrictions,
     pub(super) models: Vec<String>,
     pub(super) metered: bool,
+    pub(super) narrowed_at: u64,
     pub(super) stopped_at: u64,
     pub(super) deadline_ns: Option<u64>,
     pub(super) checks_in: bool,
@@ -106,6 +107,7 @@ impl TryFrom<wire::Grant> for GrantRecord {
             models: grant.models,
             metered: grant.metered,
             stopped_at: grant.stopped_at,
+            narrowed_at: grant.narrowed_at,
             deadline_ns: grant.deadline_ns,
             checks_in: grant.checks_in && key.is_some(),
         })

@@ -94,7 +94,7 @@ pub(super) fn restrict(
         }
         any_overdue |= record.deadline_ns.is_some_and(|it| deadlines.tighten(shared, cell, it));
         if record.key.is_some() && narrow(shared, cell, &record.models) {
-            stops.narrowed.push((record.id, record.stopped_at));
+            stops.narrowed.push((record.id, record.narrowed_at));
         }
         let before = cell.state();
         let added = record.restrictions.without(before.restrictions()).reason();

@@ -11,6 +11,7 @@ use super::decode::Slice;
 use super::grants::{KnownGrant, PendingGrant, Stops};
 use super::impacts::Impacts;
 use super::observations::Observations;
+use crate::Reason;
 use crate::error::LinkError;
 use crate::permit_state::PermitState;
 use crate::shared::Shared;
@@ -33,12 +34,23 @@ pub(super) struct Permits {
     impacts: Impacts,
     are_impacts_due: bool,
     observations: Observations,
+    /// Admitted just as their grants lost a model. They hold until they are tested.
+    untested: Vec<(Arc<PermitState>, Arc<Cell>)>,
 }
 
 impl Permits {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let (unbound, accounts, agenda, impacts, observations) = Default::default();
-        Self { shared, unbound, accounts, agenda, impacts, are_impacts_due: false, observations }
+        let (unbound, accounts, agenda, impacts, observations, untested) = Default::default();
+        Self {
+            shared,
+            unbound,
+            accounts,
+            agenda,
+            impacts,
+            are_impacts_due: false,
+            observations,
+            untested,
+        }
     }
 
     /// Whether a budget is in use here.
@@ -49,7 +61,8 @@ impl Permits {
     /// Takes in new permits, and serves the accounts that are due.
     pub(super) fn maintain(&mut self, now: Instant) {
         self.collect_new_permits(now);
-        let mut answered = false;
+        let mut answered = !self.untested.is_empty();
+        self.untested.drain(..).for_each(|(permit, cell)| _ = permit.is_cut_by_narrowing(&cell));
         for id in self.agenda.take_due(&self.shared.attention, now) {
             if let Some(account) = self.accounts.get_mut(&id) {
                 answered |= account.serve(0, now);
@@ -258,9 +271,9 @@ impl Permits {
             }
             match permit.binding.get() {
                 Some(Ok(cell)) => {
-                    // It holds if it was admitted just as its grant lost a model.
-                    bound |= permit.scope_refusal(cell).is_some();
-                    permit.is_cut_by_narrowing(cell);
+                    if permit.scope_refusal(cell) == Some(Reason::Stopping) {
+                        self.untested.push((Arc::clone(&permit), Arc::clone(cell)));
+                    }
                     self.file_permit(&Arc::clone(cell), permit, now);
                 }
                 None if !permit.is_closed() => self.unbound.push(permit),

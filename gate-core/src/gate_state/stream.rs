@@ -56,6 +56,8 @@ impl GateState {
             holds: self.holds.operations(),
             obeys_lease_terms: true,
             observes: self.has_observer_token,
+            // An observer has kept no grant's budget.
+            starts_over: self.shared.atomics.observes() && !self.has_observer_token,
         })]);
     }
 
@@ -75,10 +77,7 @@ impl GateState {
     pub fn handle_new_credentials(&mut self, observes: bool) {
         self.stream = None;
         self.outbox.clear();
-        if self.has_observer_token && !observes {
-            // It has kept no grant's budget, so it syncs from nothing.
-            (self.has_observer_token, self.position) = (false, None);
-        }
+        self.has_observer_token &= observes;
     }
 
     /// What to do once a stream has ended.

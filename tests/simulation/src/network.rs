@@ -234,6 +234,13 @@ impl World {
                 self.trace.count(Seen::OldCopyRefused);
             }
             Some(Dismissal::Incompatible(_)) if self.is_rolled_back() => {}
+            // The Hello of a stream that its gate has left, from before it began to enforce.
+            Some(Dismissal::Incompatible(why))
+                if why.contains("observer")
+                    && self
+                        .gates
+                        .get(&self.streams[&id].gate)
+                        .is_none_or(|it| it.stream != Some(id)) => {}
             Some(Dismissal::Closed) | None => {}
             Some(other) => {
                 let Stream { gate, has_gap, .. } = self.streams[&id];

@@ -12,8 +12,9 @@ impl World {
     /// Its engine's turn. It spends no tokens, since no budget or rate would bound them.
     pub(super) fn observe(&mut self, number: usize) {
         let keys = self.oracle.keys();
-        let key =
-            keys.get(self.index(keys.len() + 1)).map_or("unknown".to_owned(), |it| it.secret());
+        let key = keys.get(self.index(keys.len() + 1)).copied();
+        key.inspect(|key| self.oracle.observed(number, *key));
+        let key = key.map_or("unknown".to_owned(), |it| it.secret());
         let (now, gate) = (self.now, self.gate(number));
         let admitted = gate.at(now).admit(&key, MODEL);
         gate.observed.push_back(admitted.expect("an observer refused a request"));

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use hex::FromHex;
 use model::api::ImportRow;
+use model::limits::APPLY_CHANGES;
+use model::problem::{Result, refuse};
 
 use crate::tree::Tree;
 use crate::{Digest, Grant, GrantId, Ledger, Principal};
@@ -33,7 +35,12 @@ impl Excerpt {
     }
 
     /// Copies what the next few of the rows need.
-    pub fn gather(&mut self, ledger: &Ledger, principal: &Principal, rows: &[ImportRow]) {
+    pub fn gather(
+        &mut self,
+        ledger: &Ledger,
+        principal: &Principal,
+        rows: &[ImportRow],
+    ) -> Result<()> {
         let (tree, mut work) = (&ledger.tree, 0);
         principal.top().and_then(|top| tree.get(top)).inspect(|top| self.copy(tree, top));
         while let Some(ImportRow { grant: wanted, .. }) =
@@ -50,6 +57,12 @@ impl Excerpt {
                 Some(own)
                     if wanted.owner.as_ref().is_some_and(|it| it.trim() != own.details.owner) =>
                 {
+                    if own.live_below > APPLY_CHANGES.max {
+                        refuse!(
+                            LimitExceeded,
+                            "{path} has too many grants below it to change its owner here; use `haltgate grant transfer`"
+                        );
+                    }
                     work += tree.subtree(own.id).map(|below| self.copy(tree, below)).count();
                     work += self.list_children(ledger, own);
                 }
@@ -58,6 +71,7 @@ impl Excerpt {
             }
             (work, self.rows_done) = (work + 1, self.rows_done + 1);
         }
+        Ok(())
     }
 
     /// Also returns the grants to prune.

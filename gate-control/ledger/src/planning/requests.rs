@@ -70,6 +70,7 @@ fn edit(grant: &Grant, row: &ImportRow, prunes: bool) -> Result<ActionRequest> {
     let purpose = text::prose("the purpose", new.purpose.as_deref())?;
     let pace = |rate: Rate| (rate.tokens, rate.seconds);
     let rate = |text: &str| Rate::parse(text).map(pace);
+    let rate = limit(&new.rate, removes(Removable::Rate), limits.rate.map(pace), rate)?;
     Ok(ActionRequest {
         models: Some(models).filter(|it| has_models && *it != details.models),
         labels: labels(grant, new, prunes)?,
@@ -78,8 +79,11 @@ fn edit(grant: &Grant, row: &ImportRow, prunes: bool) -> Result<ActionRequest> {
         unlimited: removes(Removable::Budget) && grant.budget.is_some(),
         per: limit(&new.per, removes(Removable::Per), limits.period, Period::parse)?,
         warn_at: new.warn_at.filter(|it| Some(*it) != limits.warn_at),
-        rate: limit(&new.rate, removes(Removable::Rate), limits.rate.map(pace), rate)?,
-        burst: new.burst.filter(|it| Some(*it) != limits.rate.map(|rate| rate.burst)),
+        // Another rate would bring its own burst.
+        burst: new
+            .burst
+            .filter(|it| rate.is_some() || Some(*it) != limits.rate.map(|rate| rate.burst)),
+        rate,
         check_in: limit(
             &new.check_in,
             removes(Removable::CheckIn),

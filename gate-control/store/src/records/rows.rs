@@ -107,6 +107,8 @@ struct Grant {
     metered_at: u64,
     changed_at: u64,
     stopped_at: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    narrowed_at: u64,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -40,7 +40,9 @@ class StoredResponses:
         found = [field for field in ("request_id", "conversation") if fields.get(field) is not None]
         if isinstance(items := fields.get("input"), list) and any(map(_is_reference, items)):
             found.append("item_reference")
-        if found:
+        if found and self._permit.gate.is_observing:
+            self._permit.enforce_scope()
+        elif found:
             message = f"`{found[0]}` is not accepted here, since it could name another's response."
             raise Rejected(Rejection.invalid(400, "unsupported_field", message))
         if (previous := fields.get("previous_response_id")) is not None:

@@ -305,6 +305,11 @@ impl Oracle {
         Holder { has_ticket: true, admitted_in: holder.admitted_in.min(fork), ..holder }
     }
 
+    /// An observer has admitted it.
+    pub(super) fn observed(&mut self, gate: usize, key: Key) {
+        *self.permits_issued.entry((gate, self.keys[&key].0)).or_default() += 1;
+    }
+
     pub(super) fn judge_admission(
         &mut self,
         now: Micros,

@@ -239,10 +239,9 @@ impl Converter {
     fn omit_the_rest(&mut self, name: &str, record: &Record) {
         for field in record.fields().filter(|it| !KEPT.contains(it) && !BOOKKEEPING.contains(it)) {
             let value = record.text(field).unwrap_or_default();
-            let is_default = record.flag(field) == Ok(false)
-                && !field.contains("budget")
-                && !field.contains("limit");
-            if is_default || field.ends_with("spend") || value == "default" {
+            let is_default =
+                ["false", "f", "default"].iter().any(|it| value.eq_ignore_ascii_case(it));
+            if is_default || field.ends_with("spend") {
                 continue;
             }
             let is_plain =

@@ -16,7 +16,7 @@ use model::api::{Applied, ApplyOptions, ImportRow, ImportedGrant, Wait};
 use model::problem::Result;
 use model::secret::KEY_PREFIX;
 
-use super::{ImportLock, run, until_nothing_is_staged, with_rows};
+use super::{ImportLock, is_staging, run, until_done, with_rows};
 use crate::api::caller::{Attempt, Caller};
 use crate::api::http::{Answer, Query, written};
 
@@ -41,7 +41,11 @@ async fn carry_out(
     options: ApplyOptions,
 ) -> Result<Applied> {
     let (driver, idempotency) = (&attempt.caller.driver, attempt.idempotency);
-    until_nothing_is_staged(driver).await?;
+    // An earlier run may not have finished, and this one would find nothing left to do.
+    until_done(driver, |ledger| {
+        is_staging(ledger) || ledger.next_task().is_some_and(|it| it.plan.action.only_resends())
+    })
+    .await?;
     let is_repeat = !options.dry_run
         && driver.read(move |view| view.ledger.earlier_write(idempotency)).await?.is_some();
     let Plan { new, edits, differences } =
@@ -75,8 +79,7 @@ async fn plan(caller: &Caller, rows: &Arc<Vec<ImportRow>>, options: ApplyOptions
     while excerpt.rows_done < rows.len() {
         let rows = Arc::clone(rows);
         let gather = move |ledger: &Ledger, principal| {
-            excerpt.gather(ledger, &principal, &rows);
-            Ok(excerpt)
+            excerpt.gather(ledger, &principal, &rows).map(|()| excerpt)
         };
         excerpt = caller.read(Permission::Operate, gather).await?;
     }

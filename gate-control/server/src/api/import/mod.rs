@@ -15,7 +15,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use driver::Handle;
-use ledger::{Command, Digest, Origin, Permission};
+use ledger::{Command, Digest, Ledger, Origin, Permission};
 use model::api::{Code, ImportRow, Imported, ImportedGrant, Problem, Receipt, Wait};
 use model::limits;
 use model::problem::Result;
@@ -111,11 +111,11 @@ async fn run<'a>(
     wait: Wait,
 ) -> Result<Done> {
     let (driver, idempotency) = (&attempt.caller.driver, attempt.idempotency);
-    until_nothing_is_staged(driver).await?;
+    until_done(driver, is_staging).await?;
     if driver.read(move |view| view.ledger.earlier_write(idempotency)).await?.is_none() {
         let staged = stage(attempt, rows, origin).await;
         let accepted = driver.end_rows(staged.map(|()| attempt.request(accept.clone()))).await;
-        let finished = until_nothing_is_staged(driver).await;
+        let finished = until_done(driver, is_staging).await;
         accepted?;
         finished.map_err(interrupted)?;
     }
@@ -140,9 +140,13 @@ async fn stage<'a>(
     Ok(())
 }
 
-async fn until_nothing_is_staged(driver: &Handle) -> Result<()> {
-    while let (1.., revision) =
-        driver.read(|view| Ok((view.ledger.tree().staged().len(), view.ledger.revision()))).await?
+fn is_staging(ledger: &Ledger) -> bool {
+    ledger.tree().staged().len() > 0
+}
+
+async fn until_done(driver: &Handle, is_busy: fn(&Ledger) -> bool) -> Result<()> {
+    while let (true, revision) =
+        driver.read(move |view| Ok((is_busy(view.ledger), view.ledger.revision()))).await?
     {
         // If the store fails the log stands still, and only another read says so.
         _ = timeout(RECHECK, driver.passed(revision)).await;

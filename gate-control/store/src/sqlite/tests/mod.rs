@@ -283,7 +283,8 @@ fn the_pinned_piece_of_a_snapshot_means_what_it_did() {
     fixture.sql(&format!("INSERT INTO pieces VALUES (0, 1, x'{piece}')"));
 
     for _ in 0..2 {
-        assert_eq!(fixture.store.load().unwrap().0.tokens().count(), 1);
+        let ledger = fixture.store.load().unwrap().0;
+        assert!(ledger.tokens().map(|it| &it.name).eq(["admin", "observer"]));
         assert_eq!(fixture.usage(), [row(START, GrantId(0xa1), 2)]);
         fixture.write([]);
         fixture.store.upkeep.lock().catch_up(&fixture.store.shared, START);
