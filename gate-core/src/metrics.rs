@@ -101,7 +101,7 @@ impl Metrics {
             ),
             (
                 "haltgate_gate_refusals_total",
-                "Admissions refused.",
+                "Requests refused, at admission or later for a budget.",
                 Value::ByReason(&self.refusals),
             ),
         ]

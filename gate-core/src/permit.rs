@@ -304,7 +304,7 @@ impl Permit {
     /// Call only on `Allow`.
     #[inline]
     pub(crate) fn charge(&self, tokens: u64, now: Instant) -> Verdict {
-        let Some(cell) = self.bound_cell() else { return self.cannot_charge(Reason::Internal) };
+        let Some(cell) = self.bound_cell() else { return self.charge_unbound(tokens) };
         if self.state.is_exhausted() {
             self.atomics.end(Reason::Exhausted)
         } else if self.state.refill.spend(&cell.balance, tokens, now.as_nanos()) {
@@ -319,6 +319,16 @@ impl Permit {
             self.shared.attention.raise(cell.id);
             self.cannot_charge(self.state.refill.reason())
         }
+    }
+
+    /// An observer does not wait for its ticket's revision, so the link adds these to the account later.
+    #[cold]
+    fn charge_unbound(&self, tokens: u64) -> Verdict {
+        let verdict = self.cannot_charge(Reason::Internal);
+        if verdict.is_allowed() {
+            self.state.count_unbound_charge(tokens);
+        }
+        verdict
     }
 
     /// An observer gets here with an unknown key, or in the instant before it begins to enforce.

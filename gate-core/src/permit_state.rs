@@ -42,6 +42,8 @@ pub(crate) struct PermitState {
     /// What has been charged.
     prompt: AtomicU64,
     output: AtomicU64,
+    /// The part of that which an observer let through while it was behind the ticket.
+    unbound: AtomicU64,
     /// Whether it has been charged, or its ticket taken for another process to charge.
     counted: AtomicBool,
     /// 0, or else one more than the second at which the budget that refused it resets, if it does.
@@ -67,6 +69,7 @@ impl PermitState {
             opening: AtomicU64::new(0),
             prompt: AtomicU64::new(0),
             output: AtomicU64::new(0),
+            unbound: AtomicU64::new(0),
             counted: AtomicBool::new(false),
             exhausted: AtomicU64::new(0),
             closed: AtomicBool::new(false),
@@ -173,6 +176,20 @@ impl PermitState {
         }
         self.output.fetch_add(tokens - prompt, Relaxed);
         self.mark_counted();
+    }
+
+    pub(crate) fn count_unbound_charge(&self, tokens: u64) {
+        // Relaxed, here and below: see `count_charge`.
+        self.unbound.fetch_add(tokens, Relaxed);
+        self.count_charge(tokens);
+    }
+
+    pub(crate) fn has_unbound_charge(&self) -> bool {
+        self.unbound.load(Relaxed) > 0
+    }
+
+    pub(crate) fn take_unbound_charge(&self) -> u64 {
+        if self.has_unbound_charge() { self.unbound.swap(0, Relaxed) } else { 0 }
     }
 
     pub(crate) fn set_prompt(&self, tokens: u64) {

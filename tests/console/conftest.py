@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import threading
 import urllib.request
 import uuid
@@ -72,6 +74,9 @@ class Console:
         self.dialog.get_by_role("button", name="Close").click()
         expect(self.dialog).to_have_count(0)
 
+    def stop_the_clock(self):
+        self.page.clock.pause_at(self.page.evaluate("Date.now()") / 1000 + 2)
+
     def _note_message(self, message):
         if message.type == "error":
             self._faults.append(f"{message.text} ({message.location['url']})")
@@ -117,9 +122,14 @@ def window():
 
 
 @pytest.fixture
-def plane(tmp_path):
-    # Long enough that a busy machine fences no gate.
-    with Plane(tmp_path / "data", lease_s=10) as plane:
+def lease_s():
+    """Long enough that a busy machine fences no gate."""
+    return 10
+
+
+@pytest.fixture
+def plane(tmp_path, lease_s):
+    with Plane(tmp_path / "data", lease_s=lease_s) as plane:
         yield plane
 
 
@@ -140,11 +150,25 @@ def phone(window, plane):
 
 
 @pytest.fixture
+def engine(plane):
+    """A process that holds a gate, and can be frozen."""
+    script = (
+        "import haltgate; g = haltgate.Gate.connect(timeout=30, name='gpu-1'); print(); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | plane.gate_env
+    with subprocess.Popen([sys.executable, "-uc", script], env=environment, **pipes) as process:
+        assert process.stdout.readline()
+        yield process
+        process.kill()
+
+
+@pytest.fixture
 def start_stream(gate):
     streams = []
 
     def start(grant):
-        stream = Stream(gate.admit(grant.key))
+        stream = Stream(gate.admit(grant.key, model="small"))
         streams.append(stream)
         stream.start()
         stream.until_it_flows()

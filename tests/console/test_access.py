@@ -79,8 +79,12 @@ def test_a_confined_token_is_shown_its_tree_and_an_observer_for_what_it_is(conso
             gate.admit(grant.key).close()
         console.go("gates")
         expect(console.main).to_contain_text("enforces nothing")
+        expect(console.page.get_by_role("alert")).to_contain_text("1 gate only observing")
         expect(console.row("search")).to_contain_text("Paused")
-        for place in ("gates", "grants", "stops", "audit", "approvals"):
+        for place in ("overview", "gates", "grants", "stops", "audit", "approvals"):
             console.go(place)
             expect(console.main.locator(".loading")).to_have_count(0)
             expect(console.main).not_to_contain_text(other.name)
+    console.go("grants/search")
+    expect(console.button("Edit limits search")).to_be_visible()
+    expect(console.button("Resume search")).to_have_count(0)

@@ -124,7 +124,7 @@ def test_a_dialog_ignores_the_rest_of_a_double_press(request, plane, device, con
     expect(console.dialog).to_have_count(0)
 
     # With the page's clock stopped, a busy machine cannot spread the presses out.
-    stop_the_clock(console)
+    console.stop_the_clock()
     press(*centre(opener))
     for _ in range(3):
         console.page.clock.run_for(300)
@@ -141,7 +141,7 @@ def test_a_dialog_ignores_enter_that_is_pressed_twice_or_held(console, plane, is
     console.sign_in()
     console.button("Revoke team").focus()
 
-    stop_the_clock(console)
+    console.stop_the_clock()
     for _ in range(3):
         (keyboard.down if is_held else keyboard.press)("Enter")
         console.page.clock.run_for(1000 if is_held else 300)
@@ -149,7 +149,3 @@ def test_a_dialog_ignores_enter_that_is_pressed_twice_or_held(console, plane, is
     console.page.clock.resume()
 
     assert_still_asks(console, grant)
-
-
-def stop_the_clock(console):
-    console.page.clock.pause_at(console.page.evaluate("Date.now()") / 1000 + 2)

@@ -1,25 +1,10 @@
 """Stopping real streams from the console: the preview, the stop and its receipt."""
 
-import os
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 from playwright.sync_api import expect
-
-
-@pytest.fixture
-def engine(plane):
-    """A process that holds a gate, and can be frozen."""
-    script = "import haltgate; gate = haltgate.Gate.connect(timeout=30); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    environment = os.environ | plane.gate_env
-    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
-        assert process.stdout.readline()
-        yield process
-        process.kill()
 
 
 def test_revoking_ends_a_running_stream_and_shows_the_receipt(console, plane, start_stream):
@@ -148,3 +133,62 @@ def test_a_stop_whose_answer_is_lost_is_unknown_and_safe_to_repeat(console, plan
     console.button("Try again").click()
     expect(console.dialog.get_by_role("link", name=str(first), exact=True)).to_be_visible()
     assert plane.call("fleet")["recent_stops"] == [first]
+
+
+def test_a_resume_that_frees_nothing_says_what_still_holds(console, plane):
+    team, agent = plane.grant(name="team"), plane.grant(name="team/agent", expires="1s")
+    team.act("pause")
+    agent.act("pause")
+    console.sign_in("grants/team/agent")
+    expect(console.main).to_contain_text("team/agent is expired")
+
+    console.button("Resume team/agent").click()
+    console.confirm("Resume")
+    expect(console.dialog.locator("[data-tone=good]")).to_have_count(0)
+    console.dismiss(re.compile("Still held.*team/agent is expired"))
+    console.button("Extend team/agent").click()
+    console.dialog.get_by_label("New expiry").fill("1d")
+    console.confirm("Extend")
+    console.dismiss(re.compile("Still held.*team is paused.*haltgate resume team"))
+
+
+def test_a_top_up_in_between_does_not_refuse_a_resume(console, plane):
+    grant = plane.grant(budget=10)
+    grant.act("pause")
+    console.sign_in()
+    console.button(f"Resume {grant.name}").click()
+    grant.act("top-up", tokens=5)
+    console.confirm("Resume")
+    console.dismiss("Complete")
+    assert grant.show()["state"] == "active"
+
+
+@pytest.mark.parametrize("lease_s", [4])
+def test_a_pending_receipt_completes_though_the_control_plane_was_killed(console, plane, engine):
+    console.expects_failed_requests = True
+    grant = plane.grant()
+    console.sign_in()
+    console.button(f"Revoke {grant.name}").click()
+    console.dialog.get_by_label("Reason").fill("now")
+    engine.send_signal(signal.SIGSTOP)
+    console.confirm("Revoke")
+    expect(console.dialog.get_by_role("status")).to_contain_text("not complete")
+
+    plane.kill()
+    plane.start()
+    console.dismiss("Every lease from before this write has run out")
+    console.go("stops")
+    expect(console.row(f"Revoke {grant.name}")).to_contain_text("Complete")
+
+
+def test_a_long_reason_is_kept_whole_or_refused_in_words(console, plane):
+    grant = plane.grant()
+    console.sign_in()
+    console.button(f"Pause {grant.name}").click()
+    console.confirm("Pause", reason="é" * 600)
+    expect(console.dialog.get_by_role("alert")).to_contain_text("176 bytes too long")
+    assert grant.show()["state"] == "active"
+
+    console.confirm("Pause", reason="é" * 500)
+    console.dismiss("Complete")
+    assert grant.show()["state_cause"]["reason"] == "é" * 500

@@ -55,5 +55,5 @@ def test_unseen_characters_are_spelt_out(console, plane, ask):
     console.sign_in("approvals")
 
     expect(console.main.get_by_role("article").get_by_role("code")).to_have_text(
-        ["cat U+202Etxt.exeU+200BU+001B[2K↵rmU+00A0-rfU+E0041", '[ "aU+2066b"]']
+        ["cat U+202Etxt.exeU+200BU+001B[2K↵rmU+00A0-rfU+E0041", "aU+2066b"]
     )

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 # The most grants that the API looks at for one page.
@@ -107,6 +108,7 @@ def test_every_view_fits_a_phone(console, plane, gate, ask):
     console.sign_in()
 
     for place, last_to_load in {
+        "overview": ".spenders",
         "grants": "table",
         f"grants/{long}": ".audit-trail",
         "approvals": "article",
@@ -119,3 +121,32 @@ def test_every_view_fits_a_phone(console, plane, gate, ask):
         expect(console.main.locator(last_to_load)).to_be_visible()
         assert console.page.evaluate("document.documentElement.scrollWidth") <= 360, place
         expect(console.button("Pause all")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize(
+    ("place", "says"),
+    [
+        ("approvals/stats", "There is no such page"),
+        ("stops/nine", "There is no such page"),
+        ("constructor", "There is no such page"),
+        ("grants/../tokens", "There is no such page"),
+        ("grants?state=bogus", "No state is called “bogus”, so all are listed"),
+    ],
+)
+def test_a_wrong_address_is_named_and_the_console_stays_live(console, plane, place, says):
+    console.sign_in(place)
+    expect(console.main).to_contain_text(says)
+    plane.call("fleet/pause", {})
+    expect(console.button("Resume all")).to_be_visible()
+
+
+def test_back_returns_to_the_branches_that_were_open(console, plane):
+    for name in ["org", "org/team", "org/team/agent"]:
+        plane.grant(name=name)
+    console.sign_in()
+    console.button("Grants below org").click()
+    console.button("Grants below org/team").click()
+    console.main.get_by_role("link", name="agent").click()
+    expect(console.main.get_by_role("heading", name="History")).to_be_visible()
+    console.page.go_back()
+    expect(console.row("agent")).to_contain_text("Active")

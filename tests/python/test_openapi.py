@@ -57,11 +57,13 @@ def test_document_is_valid_and_describes_every_exchange(plane, gate):
     call("post", "grants", new, status=409)
     row = {"row": 1, "grant": {"name": "team/a"}}
     call("post", "imports", {"rows": [row]}, status=201)
+    call("post", "apply", {"rows": [row]}, query={"dry_run": True})
+    call("post", "gates/{gate}/forget", {}, gate="nobody", status=404)
     call("get", "grants", query={"state": "active", "limit": 1})
     call("get", "grants/{name}", name="team/a")
     call("post", "explain", {"key_sha256": hashlib.sha256(key.encode()).hexdigest()})
     call("post", "check-in", {}, token=key)
-    call("get", "usage", query={"since": "1d", "by": "owner"})
+    call("get", "usage", query={"since": "1d", "by": "team", "every": "hour"})
     call("post", "tokens", {"name": "lead", "role": "approver"}, status=201)
 
     case = {"name": "c", "expect": "ask", "action": {"tool": "deploy"}}
@@ -88,7 +90,7 @@ def test_document_is_valid_and_describes_every_exchange(plane, gate):
     call("post", "tokens/{name}/revoke", {}, name="lead")
     for path in ["whoami", "fleet", "gates", "audit", "audit/verify", "tokens", "backup"]:
         call("get", path)
-    for path in ["approvals", "approvals/stats", "policy", "policy/cases"]:
+    for path in ["approvals", "approvals/stats", "policy", "policy/cases", "overview", "metrics"]:
         call("get", path)
 
     assert call.unvisited == set()

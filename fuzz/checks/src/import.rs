@@ -28,7 +28,7 @@ pub fn run(file: &[u8]) {
 
 fn check_rows(rows: &[ImportRow]) {
     assert!(!rows.is_empty(), "an import of nothing");
-    let paths = Vec::from_iter(rows.iter().map(|row| path(&row.grant)));
+    let paths = Vec::from_iter(rows.iter().map(|row| row.grant.path()));
     assert_eq!(BTreeSet::from_iter(&paths).len(), rows.len(), "a grant twice");
     assert!(paths.is_sorted_by_key(|path| path.matches('/').count()), "a child before its parent");
 
@@ -58,18 +58,11 @@ fn check_all_or_nothing(rows: Vec<ImportRow>) {
     }
     assert_eq!(grants.len(), import.rows.len());
     for ImportRow { grant: asked, .. } in &import.rows {
-        let made = grants.iter().find(|it| it.name == path(asked)).expect("a grant for each row");
+        let made = grants.iter().find(|it| it.name == asked.path()).expect("a grant for each row");
         let limits = (made.budget, made.expires_at.is_some(), made.review_at.is_some());
         assert_eq!(limits, (asked.budget, asked.expires.is_some(), asked.review.is_some()));
         assert_eq!(made.labels.len(), asked.labels.len(), "a label was lost");
         assert!(asked.models.is_empty() || !made.models.is_empty(), "a scope was lost");
     }
     assert_durable(&mut rig);
-}
-
-fn path(grant: &NewGrant) -> String {
-    match &grant.parent {
-        Some(parent) if !grant.name.contains('/') => format!("{parent}/{}", grant.name),
-        _ => grant.name.clone(),
-    }
 }

@@ -5,6 +5,7 @@ pub mod c_calls;
 pub mod gate_state;
 pub mod gates;
 pub mod import;
+pub mod parsers;
 mod rig;
 
 use arbitrary::{Arbitrary, Unstructured};

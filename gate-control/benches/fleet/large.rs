@@ -172,7 +172,7 @@ pub fn restart(settings: &Settings, table: &mut Table) -> io::Result<()> {
     Ok(())
 }
 
-fn await_leases(fleet: &Fleet, gates: usize) -> io::Result<()> {
+pub fn await_leases(fleet: &Fleet, gates: usize) -> io::Result<()> {
     let start = Instant::now();
     while (fleet.gates.health()?.live as usize) < gates {
         if Instant::now().since(start) > TIMEOUT {

@@ -2,6 +2,7 @@
 //!
 //! Status 3 means that a target was missed, and 1 that a benchmark could not be finished.
 
+mod console;
 mod disk;
 mod faults;
 mod large;
@@ -67,6 +68,7 @@ enum Benchmark {
     SubAgents,
     StoreGrowth,
     Usage,
+    Console,
 }
 
 fn main() -> ExitCode {
@@ -106,6 +108,7 @@ impl Benchmark {
             Self::ManyGates => steady::many_gates(settings, table),
             Self::SubAgents => steady::sub_agents(settings, table),
             Self::StoreGrowth => steady::store_growth(settings, table),
+            Self::Console => console::views(settings, table),
             Self::Usage => usage::month(settings, table),
         }
     }

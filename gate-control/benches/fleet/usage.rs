@@ -21,7 +21,7 @@ pub fn month(settings: &Settings, table: &mut Table) -> io::Result<()> {
     let baseline = fleet.begin()?;
     for by in ["grant", "owner", "model", "label:team"] {
         let query =
-            UsageQuery { since: "31d".into(), until: None, by: Some(by.into()), under: None };
+            UsageQuery { since: "31d".into(), by: Some(by.into()), ..UsageQuery::default() };
         let began = Instant::now();
         let report = fleet.client.usage(&query).map_err(io::Error::other)?;
         table.under(&format!("a month of {idle_grants} grants, by {by}"), began.elapsed(), TARGET);

@@ -49,14 +49,14 @@ impl Client {
         self.get(&with_query("approvals", query)?, TIMEOUT)
     }
 
-    /// Every page, from `query.before` back.
+    /// Every page, from `query.before` back or from `query.after` on.
     pub fn all_approvals(&self, query: &ApprovalQuery) -> Result<Vec<Approval>, Error> {
         let (mut query, mut approvals) = (query.clone(), Vec::new());
         loop {
             let page = self.approvals(&query)?;
             approvals.extend(page.approvals);
-            query.before = page.next;
-            if query.before.is_none() {
+            *(if query.after.is_some() { &mut query.after } else { &mut query.before }) = page.next;
+            if page.next.is_none() {
                 return Ok(approvals);
             }
         }

@@ -18,8 +18,8 @@ use gate_core::Config;
 use model::api::{
     Action, ActionRequest, Applied, ApplyOptions, AuditPage, AuditQuery, CheckIn, CreatedGrant,
     Explanation, Fleet, Forgetting, Gates, Grant, GrantPage, GrantQuery, Identity, Import,
-    Imported, KeyQuestion, NewGrant, NewToken, Preview, Receipt, Selection, Tokens, UsageQuery,
-    UsageReport, Verification, Wait,
+    Imported, KeyQuestion, NewGrant, NewToken, Overview, Preview, Receipt, Selection, Tokens,
+    UsageQuery, UsageReport, Verification, Wait,
 };
 use model::time::millis;
 use model::{limits, secret};
@@ -128,6 +128,10 @@ impl Client {
 
     pub fn usage(&self, query: &UsageQuery) -> Result<UsageReport, Error> {
         self.get(&with_query("usage", query)?, LONG_TIMEOUT)
+    }
+
+    pub fn overview(&self) -> Result<Overview, Error> {
+        self.get("overview", TIMEOUT)
     }
 
     pub fn fleet(&self) -> Result<Fleet, Error> {

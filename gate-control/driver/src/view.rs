@@ -2,7 +2,7 @@
 
 use gate_protocol::Instant;
 use jiff::Timestamp;
-use ledger::{Entry, Ledger};
+use ledger::{Entry, GrantId, Ledger};
 use plane::{GateStatus, Now, Plane, ReceiptRecord};
 use store::Head;
 
@@ -32,6 +32,11 @@ impl<'a> View<'a> {
 impl Fleet<'_> {
     pub fn gates(self) -> Vec<GateStatus> {
         self.plane.gates(self.now)
+    }
+
+    /// In tokens a second, for each grant whose own key has spent lately.
+    pub fn spending(&self) -> impl Iterator<Item = (GrantId, f64)> {
+        self.plane.spending().rates()
     }
 
     /// The receipt so far, of a write that waits for gates on this replica.

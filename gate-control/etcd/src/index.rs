@@ -2,6 +2,8 @@
 //!
 //! The log has none before a migration or a restore, and none after the last snapshot.
 
+use std::collections::BTreeSet;
+
 use ledger::TrailKey;
 use prost::Message;
 
@@ -34,10 +36,10 @@ pub(super) fn encode(after: u64, mut pairs: Vec<(TrailKey, u64)>) -> Vec<u8> {
 }
 
 impl Index {
-    /// In order.
-    pub(super) fn revisions(&self, key: TrailKey) -> impl Iterator<Item = u64> {
-        let found = self.postings.binary_search_by_key(&key.0, |posting| posting.key).ok();
-        let offsets = found.into_iter().flat_map(|place| &self.postings[place].offsets);
-        offsets.map(|offset| self.after.saturating_add(*offset))
+    /// Those that have any of the keys.
+    pub(super) fn revisions(&self, keys: &[TrailKey]) -> BTreeSet<u64> {
+        let find = |key: &TrailKey| self.postings.binary_search_by_key(&key.0, |it| it.key).ok();
+        let offsets = keys.iter().filter_map(find).flat_map(|place| &self.postings[place].offsets);
+        offsets.map(|offset| self.after.saturating_add(*offset)).collect()
     }
 }

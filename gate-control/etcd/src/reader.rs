@@ -18,6 +18,8 @@ use super::{evicted, format};
 
 /// A search that finds nothing stops once it has read this much of the index.
 const INDEX_BYTES: usize = 1 << 20;
+/// How many revisions' index one search backwards reads.
+const INDEX_SPAN: u64 = 16_384;
 /// How many scattered entries one request reads.
 const ENTRIES_PER_REQUEST: usize = 32;
 
@@ -95,7 +97,7 @@ impl EtcdReader {
         Ok(next.filter(|sealed| sealed.revision == revision))
     }
 
-    /// Fills the page with the entries at those revisions, which are all that match up to `through`.
+    /// Fills the page with the entries at those revisions, which are all that match as far as `through`.
     fn gather(
         &self,
         mut page: Page,
@@ -110,7 +112,7 @@ impl EtcdReader {
             for &revision in revisions {
                 let missing = || StoreError::Damaged(format!("revision {revision} is missing"));
                 let near = answer.key();
-                if append.last().is_none_or(|last| last.revision < revision) {
+                if !append.iter().any(|sealed| sealed.revision == revision) {
                     let mut far = self.kv.values(Series::Log, revision - 1, etcd_revision);
                     append = format::decode_entries(&match near {
                         Some(found) => self.kv.fetch(&found, etcd_revision)?,
@@ -136,7 +138,7 @@ impl Reader for EtcdReader {
         self.page(after, PAGE_ENTRIES)
     }
 
-    fn find(&self, key: TrailKey, after: u64) -> Result<Found> {
+    fn find(&self, keys: &[TrailKey], after: u64) -> Result<Found> {
         let page = Page::new(&self.recent.lock(), PAGE_ENTRIES);
         if after >= page.head {
             return Ok(Found { entries: Vec::new(), through: after });
@@ -155,7 +157,8 @@ impl Reader for EtcdReader {
             if index.after > through {
                 break;
             }
-            let wanted = index.revisions(key).filter(|it| (through + 1..=last).contains(it));
+            let wanted =
+                index.revisions(keys).into_iter().filter(|it| (through + 1..=last).contains(it));
             let wanted = Vec::from_iter(wanted);
             if !wanted.is_empty() {
                 return self.gather(page, &wanted, last, answer.etcd_revision);
@@ -167,6 +170,38 @@ impl Reader for EtcdReader {
         }
         let entries = if through == after { self.read(after)? } else { Vec::new() };
         Ok(Found { through: entries.last().map_or(through, |last| last.revision), entries })
+    }
+
+    fn find_before(&self, keys: &[TrailKey], before: u64) -> Result<Found> {
+        let page = Page::new(&self.recent.lock(), PAGE_ENTRIES);
+        let mut answer = self.kv.get([get(self.kv.keys.start())])?;
+        let (start, last) =
+            (self.note_start(answer.key())?.0, before.saturating_sub(1).min(page.head));
+        if last <= start {
+            return Ok(Found { entries: Vec::new(), through: before });
+        }
+        let (floor, mut pieces) = (last.saturating_sub(INDEX_SPAN).max(start), Vec::new());
+        if !keys.is_empty() {
+            self.kv.walk(Series::Index, floor, answer.etcd_revision, |through, bytes| {
+                pieces.push((through, Index::decode(&bytes[..])?));
+                Ok(through < last)
+            })?;
+        }
+        // The index has answered for the revisions after this one.
+        let (mut unknown, mut wanted) = (last, Vec::new());
+        for (through, index) in pieces.iter().rev() {
+            if *through < unknown {
+                break;
+            }
+            let found = index.revisions(keys).into_iter().rev();
+            wanted.extend(found.filter(|it| (floor + 1..=unknown).contains(it)));
+            unknown = index.after.clamp(floor, unknown);
+        }
+        if unknown == last {
+            unknown = last.saturating_sub(PAGE_ENTRIES).max(start);
+            wanted.extend((unknown + 1..=last).rev());
+        }
+        self.gather(page, &wanted, unknown + 1, answer.etcd_revision)
     }
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>> {

@@ -135,7 +135,7 @@ pub fn read_usage(
     for row in rows.into_iter().filter(|row| hours.contains(&row.start_hour)) {
         let model = usize::try_from(row.model).ok().and_then(|place| models.get(place));
         let tokens = Tokens { prompt: row.prompt, output: row.output };
-        visit(GrantId(row.grant), model.ok_or_else(unreadable)?, tokens);
+        visit(row.start_hour, GrantId(row.grant), model.ok_or_else(unreadable)?, tokens);
     }
     Ok(UsageRead::finish(point.replay(|_, _| {})?.ledger, hours, visit))
 }

@@ -103,6 +103,10 @@ impl Ledger {
         self.gates().filter(|gate| gate.standing != Standing::Lost)
     }
 
+    pub fn lost_gates(&self) -> impl Iterator<Item = &Gate> {
+        self.gates().filter(|gate| gate.standing == Standing::Lost)
+    }
+
     /// Whether it enforces nothing.
     pub fn observes(&self, gate: &Gate) -> bool {
         self.is_observer_token(&gate.token)
@@ -148,7 +152,16 @@ impl Ledger {
             let new = || Reading { gate, grant, account: after, models: Vec::new() };
             self.accounts.entry((grant, gate)).or_insert_with(new).account = after;
             self.note_slice(gate, grant, after);
+            let [from, to] = [before, after].map(|it| it.usage(standing).spent);
+            self.spending.entry((grant, gate)).or_insert((from, to)).1 = to;
         }
+    }
+
+    /// The tokens that were spent with each grant's own key since the last call. A grant may repeat.
+    pub fn take_spending(&mut self) -> Vec<(GrantId, u64)> {
+        let moved =
+            std::mem::take(&mut self.spending).into_iter().filter(|(_, (from, to))| to > from);
+        moved.map(|((grant, _), (from, to))| (grant, to - from)).collect()
     }
 
     /// Call once the ledger is at the revision that the batch follows.

@@ -279,9 +279,10 @@ impl Ledger {
     fn stop(&mut self, revision: u64, cause: Cause, id: GrantId, edit: impl FnOnce(&mut Grant)) {
         self.amend(revision, id, |grant| {
             let before = (grant.restrictions(), grant.generation);
+            let had_ended = grant.ending.is_some();
             edit(grant);
             // What gates cut belongs on the receipt of the stop that did it, not on a repeat's.
-            if before != (grant.restrictions(), grant.generation) {
+            if !had_ended && before != (grant.restrictions(), grant.generation) {
                 grant.stopped_at = cause.revision;
             }
         });

@@ -45,7 +45,7 @@ pub(super) fn check_version(request: &ActionRequest, what: &str, version: u64) -
     match request.if_version {
         Some(expected) if expected != version => refuse!(
             VersionMismatch,
-            "{what} is at version {version}, not {expected}; see what changed, then decide again"
+            "{what} is at version {version}, not {expected}; `haltgate audit` shows what has changed since"
         ),
         _ => Ok(()),
     }

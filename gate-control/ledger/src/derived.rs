@@ -40,6 +40,11 @@ impl TrailKey {
         Self(id.0)
     }
 
+    /// Finds the events that the grants below that one inherit or, without one, that all grants do.
+    pub fn inherited(from: Option<GrantId>) -> Self {
+        Self(!from.map_or(0, |id| id.0))
+    }
+
     pub fn kind(kind: &str) -> Self {
         Self(Digest::of(kind).prefix())
     }
@@ -49,13 +54,17 @@ impl Ledger {
     /// Call once the entry's events have been applied.
     pub(super) fn index(&mut self, entry: &Entry) {
         let events = || entry.changes.iter().map(|change| &change.event);
-        let kinds = BTreeSet::from_iter(events().map(Event::kind));
+        let kinds = BTreeSet::from_iter(events().flat_map(Event::kinds));
         let mut keys = BTreeSet::from_iter(kinds.into_iter().map(TrailKey::kind));
         for grant in events().filter_map(Event::grant) {
             let above = self.tree.ancestors(grant).skip(1).map(|it| it.id);
             // Above a grant that is listed already, so are the rest.
             _ = [grant].into_iter().chain(above).all(|id| keys.insert(TrailKey::grant(id)));
         }
+        let has_heirs =
+            |from: &Option<GrantId>| from.is_none_or(|id| self.tree.children(id).next().is_some());
+        let inherited = events().filter(|it| it.is_inherited()).map(Event::grant);
+        keys.extend(inherited.filter(has_heirs).map(TrailKey::inherited));
         keys.extend(entry.plan().iter().flat_map(|plan| &plan.top).copied().map(TrailKey::grant));
         self.derived.index.extend(keys.into_iter().map(|key| (key, entry.header.revision)));
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use model::api::{Case, Labels, Role};
 use model::ruling::Language;
+use strum::VariantNames;
 
 use super::{
     Account, ApprovalId, ApprovalStep, ApprovalText, Digest, GateId, GrantId, Limits, TaskAction,
@@ -131,7 +132,7 @@ pub enum ScopeChange {
     Narrower,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum Event {
     Founded {
@@ -371,6 +372,42 @@ impl Event {
     /// As the audit trail spells it.
     pub fn kind(&self) -> &'static str {
         self.into()
+    }
+
+    /// What the trail finds it by: its kind and, for an approval, its step.
+    pub fn kinds(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let step = if let Self::Approval { step, .. } = self { Some(step.into()) } else { None };
+        [self.kind()].into_iter().chain(step)
+    }
+
+    /// Every value that [`Self::kinds`] can give.
+    pub fn all_kinds() -> impl Iterator<Item = &'static str> {
+        Self::VARIANTS.iter().chain(ApprovalStep::VARIANTS).copied()
+    }
+
+    /// Whether it holds or frees the grants below its own or, if it has none, every grant.
+    pub fn is_inherited(&self) -> bool {
+        matches!(
+            self,
+            Self::FleetPaused
+                | Self::FleetResumed
+                | Self::Restored { .. }
+                | Self::Paused { .. }
+                | Self::Resumed { .. }
+                | Self::Revoked { .. }
+                | Self::Completed { .. }
+                | Self::Expired { .. }
+                | Self::Extended { .. }
+                | Self::ReviewDue { .. }
+                | Self::Renewed { .. }
+                | Self::BudgetSet { .. }
+                | Self::LimitsSet { .. }
+                | Self::BudgetExhausted { .. }
+                | Self::Unattended { .. }
+                | Self::Attended { .. }
+                | Self::Released { .. }
+                | Self::Edited { scope: ScopeChange::Wider | ScopeChange::Narrower, .. }
+        )
     }
 
     /// The grants whose erasure also erases the note of an entry with this event. An erasure's own

@@ -75,6 +75,9 @@ pub struct Ledger {
     /// The accounts that have tokens out.
     slices: BTreeSet<(GateId, GrantId)>,
     meters: BTreeMap<GrantId, Meter>,
+    /// What each account had spent when it first moved since this was taken, and has spent now. So a
+    /// step that is tried again counts once.
+    spending: BTreeMap<(GrantId, GateId), (u64, u64)>,
     approvals: ApprovalIndex,
     claimed: ClaimedCalls,
     rules: Rules,

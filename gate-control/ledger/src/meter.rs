@@ -24,6 +24,9 @@ pub struct Meter {
     pub refused: u64,
     /// Until then it is shown as throttled. No verdict rests on it.
     pub throttled_until: Timestamp,
+    /// When it last became throttled, and exhausted. They are only shown.
+    pub throttled_at: Timestamp,
+    pub exhausted_at: Timestamp,
     /// The totals for which the log has this period's warning, and its exhaustion.
     pub warned_of: Option<u64>,
     pub exhausted_of: Option<u64>,
@@ -55,8 +58,18 @@ impl Meter {
         now < self.throttled_until && self.throttled_until.duration_since(now) <= SHOWN_AS_THROTTLED
     }
 
+    pub fn note_refusal(&mut self, tokens: u64, now: Timestamp) {
+        if self.refused == 0 && self.exhausted_of.is_none() {
+            self.exhausted_at = now;
+        }
+        self.refused = tokens;
+    }
+
     /// It changes only once in half of the time for which it is shown, since each change is stored.
     pub fn note_throttled(&mut self, now: Timestamp) {
+        if !self.is_throttled(now) {
+            self.throttled_at = now;
+        }
         if !self.is_throttled(now) || !self.is_throttled(now + SHOWN_AS_THROTTLED / 2) {
             self.throttled_until = now + SHOWN_AS_THROTTLED;
         }
@@ -66,6 +79,10 @@ impl Meter {
 impl Balance {
     pub fn remaining(self) -> u64 {
         self.total.saturating_sub(self.used)
+    }
+
+    pub fn has_used(self, percent: u8) -> bool {
+        self.used > 0 && u128::from(self.used) * 100 >= u128::from(self.total) * u128::from(percent)
     }
 }
 

@@ -34,6 +34,11 @@ impl Tree {
         self.grants.values().map(Box::as_ref)
     }
 
+    /// In the order of ids, from `first` on.
+    pub fn by_id(&self, first: GrantId) -> impl Iterator<Item = &Grant> {
+        self.grants.range(first..).map(|(_, grant)| grant.as_ref())
+    }
+
     pub fn len(&self) -> usize {
         self.grants.len()
     }

@@ -24,6 +24,7 @@ mod renewal;
 mod roster;
 mod session;
 mod sharing;
+mod spending;
 mod status;
 mod tombstones;
 mod usage;
@@ -59,6 +60,7 @@ use self::roster::TrackedGate;
 use self::session::Session;
 pub use self::session::{Dismissal, ResumeCheck, SessionId};
 use self::sharing::BeforeAttempt;
+pub use self::spending::RecentSpending;
 pub use self::status::{GateHealth, GateStatus};
 use self::tombstones::Tombstones;
 use self::usage::UnpostedUsage;
@@ -145,6 +147,7 @@ pub struct Plane {
     buckets: Buckets,
     check_ins: CheckIns,
     usage: UnpostedUsage,
+    spending: RecentSpending,
     waits: BTreeMap<WaitId, Wait>,
     next_wait: u64,
     settled: Settled,
@@ -168,7 +171,7 @@ impl Written {
 impl Plane {
     /// Takes over from whatever ran before. Its first step logs this start.
     pub fn new(
-        ledger: Ledger,
+        mut ledger: Ledger,
         hash: Digest,
         lease: Duration,
         feed_limits: FeedLimits,
@@ -182,6 +185,7 @@ impl Plane {
             tombstones: Tombstones::new(ledger.meta().evicted_at),
             check_ins: CheckIns::new(&ledger, now),
             buckets: Buckets::new(&ledger, now.clock),
+            spending: RecentSpending::new(&mut ledger, now.clock),
             ledger,
             hash,
             journal: Commit::default(),
@@ -222,6 +226,10 @@ impl Plane {
 
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    pub fn spending(&self) -> &RecentSpending {
+        &self.spending
     }
 
     pub fn lease(&self) -> Duration {
@@ -330,6 +338,7 @@ impl Plane {
     /// heartbeat so far had arrived, and every lease so far was [noted](Self::note_lease).
     pub fn poll_outputs(&mut self, now: Now) -> VecDeque<Output> {
         self.check_ins.follow(&self.ledger, now);
+        self.spending.follow(&mut self.ledger, now.clock);
         self.await_ended_tasks(now.clock);
         self.feed(now);
         self.finish_waits(now.clock);

@@ -126,7 +126,7 @@ impl Plane {
         for (grant, _) in
             short.iter().filter(|(grant, (budget, _))| *grant == asker || need <= *budget)
         {
-            self.edit_meter(*grant, now.wall, |meter| meter.refused = need);
+            self.edit_meter(*grant, now.wall, |meter| meter.note_refusal(need, now.wall));
         }
         let resets = short.iter().map(|(_, (budget, it))| it.resets_at.filter(|_| need <= *budget));
         let resets_at = resets.collect::<Option<BTreeSet<_>>>().and_then(|mut all| all.pop_last());

@@ -177,7 +177,9 @@ impl Plane {
                     self.edit_meter(grant, now.wall, |it| it.warned_of = Some(budget))
                 }
                 Event::BudgetExhausted { grant, budget, .. } => {
-                    self.edit_meter(grant, now.wall, |it| it.exhausted_of = Some(budget))
+                    self.edit_meter(grant, now.wall, |it| {
+                        (it.exhausted_of, it.exhausted_at) = (Some(budget), now.wall)
+                    })
                 }
                 _ => {}
             }
@@ -195,9 +197,7 @@ impl Plane {
         };
         let (meter, budget, used, resets_at) =
             (self.ledger.meter_at(it, now), balance.total, balance.used, balance.resets_at);
-        let is_low = used > 0
-            && u128::from(used) * 100
-                >= u128::from(budget) * u128::from(it.limits.warning_percent());
+        let is_low = balance.has_used(it.limits.warning_percent());
         // A spend that is larger than the whole budget says nothing of what is left.
         let is_exhausted = match self.ledger.reached(it, now) {
             Some(Reached::Budget { refused, .. }) => {

@@ -11,6 +11,7 @@ const NAMED_GRANTS: usize = 1000;
 /// Up to this many gates, a receipt lists them all.
 const LISTED_GATES: usize = 32;
 
+const NAMED_LOST_GATES: usize = 8;
 /// How many of the requests that were cut.
 const NAMED_REQUESTS: usize = 100;
 
@@ -29,6 +30,9 @@ pub struct ReceiptRecord {
     pub gates_unlisted: u64,
     /// How many gates enforce nothing, whether they are listed or not.
     pub observers: u64,
+    /// How many others were lost already, and the names of the first.
+    pub gates_lost: u64,
+    pub lost_gates: Vec<String>,
     pub requests: Vec<CutRequest>,
 }
 
@@ -77,6 +81,12 @@ impl ReceiptRecord {
             _ => imported + alone().count() as u64 + trees.iter().map(count).sum::<u64>(),
         };
         record
+    }
+
+    pub(super) fn note_lost_gates(&mut self, ledger: &Ledger) {
+        let lost = || ledger.lost_gates().filter(|gate| !ledger.observes(gate));
+        self.gates_lost = lost().count() as u64;
+        self.lost_gates = lost().take(NAMED_LOST_GATES).map(|gate| gate.name.clone()).collect();
     }
 
     pub fn note_impacts(&mut self, impacts: impl IntoIterator<Item = (GateId, wire::Impact)>) {

@@ -17,7 +17,9 @@ use super::{Dismissal, Now, Observation, Plane, TICK};
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_SILENCE_LIMIT`.
 const SILENT_LEASES: u32 = 3;
 const MIN_SILENCE_LIMIT: Duration = Duration::from_millis(1500);
-/// How long a lost gate can still come back and settle what it borrowed.
+/// A lost gate is kept until it returns or is forgotten by an operator. Only while more than this many
+/// are lost do those that have been gone for `FORGET_AFTER` leave by themselves.
+const KEPT_LOST: usize = 1000;
 const FORGET_AFTER: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 /// What this run knows of a gate in the ledger.
@@ -133,7 +135,13 @@ impl Plane {
             ready.map(|it| (it.gate, (it.name.clone(), it.number, it.token.clone()))),
         );
         let others = self.ledger.gates().filter(|gate| !ready.contains_key(&gate.id));
-        let departures = Vec::from_iter(others.filter_map(|gate| self.departure(gate, now)));
+        let mut surplus = self.ledger.lost_gates().count().saturating_sub(KEPT_LOST);
+        let is_due = |event: &Event| {
+            !matches!(event, Event::GateForgotten { .. })
+                || surplus.checked_sub(1).map(|less| surplus = less).is_some()
+        };
+        let departures =
+            Vec::from_iter(others.filter_map(|gate| self.departure(gate, now)).filter(is_due));
         let is_lost =
             |gate: &GateId| self.ledger.gate(*gate).is_some_and(|it| it.standing == Standing::Lost);
         // Their slices are about to count in another way, so a replay must know what was spent of them.

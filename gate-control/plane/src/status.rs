@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
+use jiff::Timestamp;
 use ledger::{Gate, GateId, Standing};
 
 use super::{Observation, Plane};
@@ -13,6 +14,8 @@ pub struct GateStatus {
     pub id: GateId,
     pub name: String,
     pub health: GateHealth,
+    /// When the log last changed its standing.
+    pub since: Option<Timestamp>,
     /// To this replica or another.
     pub is_connected: bool,
     /// The last revision that it confirmed to this run.
@@ -59,11 +62,11 @@ impl Plane {
                 name: name.to_owned(),
                 id,
                 health,
+                since: known.map(|gate| gate.since),
                 is_connected: session(id).is_some()
                     || tracked.is_some_and(|it| it.is_connected_elsewhere(self.lease, now)),
                 confirmed: tracked.and_then(|tracked| tracked.confirmed),
                 lease_age: last_lease,
-
                 token: token.to_owned(),
                 observes: self.ledger.is_observer_token(token),
                 observations: tracked.map(|it| Arc::clone(&it.observations)).unwrap_or_default(),

@@ -205,6 +205,7 @@ impl Plane {
 
     fn expect_gates(&self, wait: &mut Wait, through: u64, now: Instant) {
         (wait.is_under_way, wait.through, wait.fence) = (false, through, self.fence(now));
+        wait.record.note_lost_gates(&self.ledger);
         wait.observers = self.ledger.observers().map(|gate| gate.id).collect();
         let is_listed =
             |gate: &&Gate| gate.standing != Standing::Lost || self.ledger.observes(gate);

@@ -117,6 +117,10 @@ impl Names {
         self.0.get(&id).map_or_else(|| format!("id:{id}"), |it| it.name.clone())
     }
 
+    pub(crate) fn ancestors_of(&self, id: GrantId) -> impl Iterator<Item = GrantId> {
+        self.0.get(&id).into_iter().flat_map(|it| &it.path).copied().filter(move |it| *it != id)
+    }
+
     pub(crate) fn is_within(&self, id: GrantId, top: GrantId) -> bool {
         id == top || self.0.get(&id).is_some_and(|it| it.path.contains(&top))
     }

@@ -46,6 +46,12 @@ pub(super) struct List {
     approver: Option<String>,
     #[arg(long, value_name = "NAME")]
     tool: Option<String>,
+    /// Those that wait for you
+    #[arg(long, conflicts_with_all = ["state", "all"])]
+    mine: bool,
+    /// Those that a person has decided, in any state
+    #[arg(long, conflicts_with_all = ["state", "all", "mine"])]
+    decided: bool,
 }
 
 #[derive(Args)]
@@ -60,9 +66,17 @@ pub(super) struct Decision {
 
 pub(super) fn run(global: &Global, command: ApprovalCommand) -> Result<Report, Failure> {
     let approval = match command {
-        ApprovalCommand::List(List { state, all, grant, approver, tool }) => {
-            let state = (!all).then_some(state);
-            let query = ApprovalQuery { state, grant, approver, tool, ..ApprovalQuery::default() };
+        ApprovalCommand::List(List { state, all, grant, approver, tool, mine, decided }) => {
+            let state = (!all && !decided).then_some(state);
+            let query = ApprovalQuery {
+                state,
+                grant,
+                approver,
+                tool,
+                mine,
+                decided,
+                ..ApprovalQuery::default()
+            };
             let page =
                 ApprovalPage { approvals: global.client()?.all_approvals(&query)?, next: None };
             return global.report(&page, |page| render::approvals(&page.approvals, state));

@@ -56,6 +56,8 @@ pub(super) struct Global {
 pub(super) enum Command {
     /// Run the control plane
     Serve(Serve),
+    /// Show what needs attention: the fastest spenders, grants at a limit, gates in trouble
+    Status,
     /// Create, inspect and change grants
     #[command(subcommand)]
     Grant(GrantCommand),

@@ -21,13 +21,13 @@ const FOLLOW_WAIT_MS: u64 = 20_000;
 pub(super) struct Audit {
     #[command(subcommand)]
     pub command: Option<AuditCommand>,
-    /// Only entries about this grant
+    /// Only events about this grant or one below it, and those above that held or freed it
     #[arg(long, value_name = "NAME")]
     pub grant: Option<String>,
     /// token:NAME, grant:NAME, system, or a bare name
     #[arg(long, value_name = "WHO")]
     pub actor: Option<String>,
-    /// A kind of event, such as revoked
+    /// A kind of event or its start, such as revoked, approve or gate
     #[arg(long)]
     pub kind: Option<String>,
     /// A duration ago (2h), a date or a timestamp
@@ -38,6 +38,9 @@ pub(super) struct Audit {
     /// Only later revisions
     #[arg(long, value_name = "REVISION", default_value_t = 0)]
     pub after: u64,
+    /// Only the latest so many entries
+    #[arg(long, value_name = "N", conflicts_with = "follow")]
+    pub last: Option<usize>,
     /// Include entries that only record loans and usage
     #[arg(long)]
     pub usage: bool,
@@ -57,7 +60,7 @@ pub(super) enum AuditCommand {
 
 pub(super) fn run(global: &Global, audit: Audit) -> Result<Report, Failure> {
     let client = global.client()?;
-    let Audit { command, grant, actor, kind, since, until, after, usage, follow } = audit;
+    let Audit { command, grant, actor, kind, since, until, after, last, usage, follow } = audit;
     match command {
         Some(AuditCommand::Export { file }) => {
             if client.whoami()?.role != Role::Admin.as_str() {
@@ -74,8 +77,23 @@ pub(super) fn run(global: &Global, audit: Audit) -> Result<Report, Failure> {
         None => {
             let (since, until) = (pin("--since", since)?, pin("--until", until)?);
             let wait_ms = if follow { FOLLOW_WAIT_MS } else { 0 };
-            let query = AuditQuery { after, grant, actor, kind, since, until, usage, wait_ms };
-            show(&client, query, global.json)
+            let query = AuditQuery {
+                after,
+                before: None,
+                grant,
+                actor,
+                kind,
+                since,
+                until,
+                usage,
+                wait_ms,
+            };
+            match last {
+                Some(count) => {
+                    print(&latest(&client, query, count)?, global.json).map(|_| Report::SILENT)
+                }
+                None => show(&client, query, global.json),
+            }
         }
     }
 }
@@ -91,13 +109,32 @@ fn pin(option: &str, time: Option<String>) -> Result<Option<String>, Failure> {
 }
 
 fn show(client: &Client, query: AuditQuery, as_json: bool) -> Result<Report, Failure> {
-    pages(client, query, |entries| {
-        if as_json {
-            return outcome::print(&json_lines(entries)?);
-        }
-        outcome::print(&entries.iter().map(render::audit_entry).collect::<Vec<_>>().join("\n"))
-    })?;
+    pages(client, query, |entries| print(entries, as_json))?;
     Ok(Report::SILENT)
+}
+
+/// Returns whether anyone is still reading.
+fn print(entries: &[AuditEntry], as_json: bool) -> Result<bool, Failure> {
+    match (entries, as_json) {
+        ([], _) => Ok(true),
+        (_, true) => outcome::print(&json_lines(entries)?),
+        (_, false) => {
+            outcome::print(&Vec::from_iter(entries.iter().map(render::audit_entry)).join("\n"))
+        }
+    }
+}
+
+/// The oldest first.
+fn latest(client: &Client, query: AuditQuery, count: usize) -> Result<Vec<AuditEntry>, Failure> {
+    let (mut entries, mut before) = (Vec::new(), u64::MAX);
+    while entries.len() < count && before > 0 {
+        let page = client.audit(&AuditQuery { before: Some(before), ..query.clone() })?;
+        entries.extend(page.entries);
+        before = page.next;
+    }
+    entries.truncate(count);
+    entries.reverse();
+    Ok(entries)
 }
 
 fn export(global: &Global, client: &Client, path: &Path) -> Result<Report, Failure> {

@@ -67,6 +67,7 @@ fn run(global: &Global, command: Command) -> Result<Report, Failure> {
         Command::Doctor => doctor::run(global),
         Command::Verify(options) => verify::run(global, options),
         Command::Completions { shell } => Ok(completions(shell)),
+        Command::Status => status(global),
         Command::Usage(options) => usage::run(global, options),
         Command::Gates { command: None } => gates(global),
         Command::Gates { command: Some(GatesCommand::Forget { gate, reason, write }) } => {
@@ -92,6 +93,16 @@ fn completions(shell: clap_complete::Shell) -> Report {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "haltgate", &mut script);
     Report { text: String::from_utf8_lossy(&script).into_owned(), status: Status::Complete }
+}
+
+fn status(global: &Global) -> Result<Report, Failure> {
+    let client = global.client()?;
+    let overview = client.overview()?;
+    if global.json {
+        return Ok(Report { text: render::json(&overview)?, status: Status::Complete });
+    }
+    let text = render::status(&overview, &client.fleet()?, &client.approval_stats()?);
+    Ok(Report { text, status: Status::Complete })
 }
 
 fn gates(global: &Global) -> Result<Report, Failure> {

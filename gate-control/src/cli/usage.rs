@@ -15,12 +15,15 @@ pub(super) struct Usage {
     /// The same [default: now]
     #[arg(long, value_name = "WHEN")]
     until: Option<String>,
-    /// grant, owner, model or label:KEY [default: grant]
+    /// grant, owner, model, team or label:KEY [default: grant]
     #[arg(long, value_name = "WHAT")]
     by: Option<String>,
     /// Only this grant and all below it
     #[arg(long, value_name = "GRANT")]
     under: Option<String>,
+    /// A row for each hour or day
+    #[arg(long, value_name = "hour|day")]
+    every: Option<String>,
     /// Print CSV, for a spreadsheet
     #[arg(long)]
     csv: bool,
@@ -28,12 +31,19 @@ pub(super) struct Usage {
 
 pub(super) fn run(
     global: &Global,
-    Usage { since, until, by, under, csv }: Usage,
+    Usage { since, until, by, under, every, csv }: Usage,
 ) -> Result<Report, Failure> {
     if csv && global.json {
         return Err(Failure::new(Status::Usage, "give either --csv or --json, not both"));
     }
-    let report = global.client()?.usage(&UsageQuery { since, until, by, under })?;
+    let report = global.client()?.usage(&UsageQuery {
+        since,
+        until,
+        by,
+        under,
+        every,
+        ..UsageQuery::default()
+    })?;
     if !csv {
         return global.report(&report, render::usage);
     }

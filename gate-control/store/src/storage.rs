@@ -55,9 +55,9 @@ pub enum SnapshotNeed {
 /// A part of the log, for a search.
 #[derive(Debug, Default)]
 pub struct Found {
-    /// In order. They include every entry up to `through` that has the key, and may include others.
+    /// In order. They include every entry as far as `through` that has a key, and may include others.
     pub entries: Vec<Sealed>,
-    /// Where the next search goes on from. At the log's end, it is no further than the last one began.
+    /// Where the next search goes on from. At either end of the log, it is no further than the last one began.
     pub through: u64,
 }
 
@@ -123,8 +123,11 @@ pub trait Reader: Debug {
     /// The next page of the log after that revision. Empty at the end.
     fn read(&self, after: u64) -> Result<Vec<Sealed>>;
 
-    /// The same, skipping what the index rules out.
-    fn find(&self, key: TrailKey, after: u64) -> Result<Found>;
+    /// The same, skipping what the index says has none of these keys.
+    fn find(&self, keys: &[TrailKey], after: u64) -> Result<Found>;
+
+    /// The same backwards, so the newest first. With no keys, it skips nothing.
+    fn find_before(&self, keys: &[TrailKey], before: u64) -> Result<Found>;
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>>;
 

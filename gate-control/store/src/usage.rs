@@ -21,8 +21,9 @@ pub struct UsageRow {
     pub tokens: Tokens,
 }
 
-/// Is shown each count of a span, by grant and model, in no order. A pair may come many times.
-pub type UsageVisitor<'a> = &'a mut dyn FnMut(GrantId, &str, Tokens);
+/// Is shown each count of a span, with the hour at which its period starts, in no order. The same
+/// hour, grant and model may come many times.
+pub type UsageVisitor<'a> = &'a mut dyn FnMut(i64, GrantId, &str, Tokens);
 
 /// What is left once a span's counts have been visited.
 #[derive(Debug)]
@@ -47,7 +48,7 @@ impl UsageRead {
     pub fn finish(mut ledger: Ledger, hours: Range<i64>, visit: UsageVisitor<'_>) -> Self {
         let replayed = ledger.take_derived().usage.into_iter();
         for (key, tokens) in replayed.filter(|(key, _)| hours.contains(&key.hour)) {
-            visit(key.grant, &key.model, tokens);
+            visit(key.hour, key.grant, &key.model, tokens);
         }
         Self { ledger, hours }
     }

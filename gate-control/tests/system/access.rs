@@ -58,7 +58,8 @@ const READERS_AND_AGENT: &[Caller] =
     &[Admin, Operator, Approver, Viewer, TeamOperator, TeamApprover, TeamViewer, Agent];
 const AUTHENTICATED: &[Caller] = CALLERS.split_at(2).1;
 /// These name no grant, so they show a neighbour its own tree.
-const OF_ANY_TREE: [&str; 9] = [
+const OF_ANY_TREE: [&str; 10] = [
+    "overview",
     "grants",
     "fleet",
     "gates",
@@ -95,6 +96,7 @@ fn routes() -> Vec<Route> {
         get("grants", READERS_AND_AGENT),
         get("grants/team%2F@", READERS_AND_AGENT),
         get("fleet", READERS),
+        get("overview", READERS),
         get("gates", READERS),
         get("receipts/RECEIPT", READERS),
         get("audit", READERS),

@@ -63,7 +63,8 @@ fn no_answer_names_anything_outside_the_tree() {
     ];
     paths.extend(queries.map(|query| format!("grants{query}")));
     paths.extend(
-        ["grant", "owner", "model", "label:env"].map(|by| format!("usage?since=1h&by={by}")),
+        ["grant", "owner", "model", "team", "label:env"]
+            .map(|by| format!("usage?since=1h&by={by}")),
     );
     paths.extend(
         [
@@ -78,6 +79,10 @@ fn no_answer_names_anything_outside_the_tree() {
     paths.extend(
         [
             "fleet",
+            "overview",
+            "audit?before=999",
+            "audit?grant=org/team/agent",
+            "grants/org/team/agent",
             "gates",
             "metrics",
             "metrics?under=org",

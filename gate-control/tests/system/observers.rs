@@ -58,6 +58,30 @@ fn an_observer_refuses_nothing_and_no_stop_that_it_meets_is_complete() {
 }
 
 #[test]
+fn what_an_observer_lets_through_while_it_is_behind_a_ticket_is_counted() {
+    let plane = Plane::start(LONG_LEASE);
+    let (admin, link) = (plane.admin(), plane.link());
+    let mut config = plane.config_over(&link, "engine");
+    config.token = admin.create_token("engine", "observer");
+    let (engine, front) = (Gate::connect(config).unwrap(), observer(&plane, "front"));
+    wait_until("both", || {
+        ["engine", "front"].iter().all(|it| admin.gate_state(it).as_deref() == Some("live"))
+    });
+    link.retarget(None);
+    link.sever();
+    let created: Value =
+        admin.post("/v1/grants?wait_ms=0", json!({ "name": "new", "owner": "ada" })).ok();
+    let key = created["key"].as_str().unwrap();
+    wait_until("the new key", || admit(&front, key).covers(MODEL));
+
+    let request = engine.attach(admit(&front, key).ticket(), MODEL);
+    assert_eq!((request.covers(MODEL), request.spend(7)), (false, Verdict::Allow));
+    drop(request);
+    link.retarget(Some(plane.url().trim_start_matches("http://").parse().unwrap()));
+    wait_until("the usage", || admin.show("new").spent == 7);
+}
+
+#[test]
 fn the_command_says_that_nothing_is_enforced() {
     let plane = Plane::start(LONG_LEASE);
     let gate = observer(&plane, "observer");

@@ -14,6 +14,7 @@ use super::decode::Slice;
 use super::forecast::Forecast;
 use super::usage::Usage;
 use crate::error::LinkError;
+use crate::metrics::Counters;
 use crate::permit_state::PermitState;
 use crate::token_path::Cell;
 use crate::verdict::Reason;
@@ -174,6 +175,7 @@ impl Account {
         self.usage.count_from_zero((self.lent - self.returned).saturating_add(self.unmetered));
         (self.lent, self.returned, self.unmetered) = (0, 0, 0);
         (self.last_loan, self.reported) = (None, None);
+        self.gather_usage();
     }
 
     pub(super) fn report_again(&mut self) {
@@ -186,12 +188,17 @@ impl Account {
 
     pub(super) fn gather_usage_if_due(&mut self) {
         if self.is_usage_due {
-            self.usage.gather();
+            self.gather_usage();
         }
     }
 
     /// Returns whether any waiter got its answer.
-    pub(super) fn apply(&mut self, slice: &Slice, now: Instant) -> Result<bool, LinkError> {
+    pub(super) fn apply(
+        &mut self,
+        slice: &Slice,
+        counters: &Counters,
+        now: Instant,
+    ) -> Result<bool, LinkError> {
         let loan = slice.lent.checked_sub(self.lent);
         let loan = loan.filter(|loan| loan.saturating_add(self.unspent()) <= MAX_TOKENS);
         let mut loan = loan.ok_or(LinkError::Protocol("an impossible loan"))?;
@@ -216,6 +223,9 @@ impl Account {
         if let Some(available) = slice.available {
             for OpenPermit { permit, .. } in &self.open_permits {
                 if permit.refill.is_unmet() && permit.refill.wanted() > available {
+                    if !permit.is_exhausted() {
+                        counters.count_refusal(Reason::Exhausted);
+                    }
                     permit.exhaust(slice.resets_at);
                     answered = true;
                 }
@@ -292,9 +302,13 @@ impl Account {
         self.recalled &= totals.lent > totals.returned + totals.spent;
         due.then(|| {
             self.reported = Some(totals.clone());
-            self.usage.gather();
+            self.gather_usage();
             wire::Account { models: self.usage.report(), ..totals }
         })
+    }
+
+    fn gather_usage(&mut self) {
+        self.unmetered = self.unmetered.saturating_add(self.usage.gather());
     }
 
     /// Decides what to ask for. `need` is the first waiter's, and `queued` that of them all.

@@ -22,6 +22,8 @@ const ACCOUNTS_PER_REPORT: usize = 4096;
 const BYTES_PER_REPORT: usize = 511 << 10;
 /// That many fit, each with all its requests at their longest.
 const IMPACTS_PER_REPORT: usize = 32;
+/// An observer that is behind keeps up to this many ended requests, to report their usage.
+const KEPT_UNBOUND: usize = 4096;
 
 #[derive(Debug)]
 pub(super) struct Permits {
@@ -125,7 +127,7 @@ impl Permits {
             if let Some(account) = self.accounts.get_mut(&slice.grant) {
                 self.agenda.activate(&account.cell);
                 self.agenda.mark_urgent(slice.grant);
-                answered |= account.apply(slice, now)?;
+                answered |= account.apply(slice, &self.shared.counters, now)?;
             }
         }
         if answered {
@@ -277,6 +279,9 @@ impl Permits {
                     self.file_permit(&Arc::clone(cell), permit, now);
                 }
                 None if !permit.is_closed() => self.unbound.push(permit),
+                None if permit.has_unbound_charge() && self.unbound.len() < KEPT_UNBOUND => {
+                    self.unbound.push(permit)
+                }
                 _ => {}
             }
         }

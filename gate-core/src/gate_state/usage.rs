@@ -27,12 +27,15 @@ impl Usage {
         self.permits.push(CountedPermit { permit, gathered: [0; 2] });
     }
 
-    /// Adds what the permits have been charged since the last call.
-    pub(super) fn gather(&mut self) {
+    /// Adds what the permits have been charged since the last call. Returns what no balance has counted.
+    #[must_use]
+    pub(super) fn gather(&mut self) -> u64 {
+        let mut unbound = 0_u64;
         self.permits.retain_mut(|CountedPermit { permit, gathered }| {
             // Read first, so that the count of a dropped permit is its last.
             let is_dropped = permit.is_dropped();
             let charged = permit.charged();
+            unbound = unbound.saturating_add(permit.take_unbound_charge());
             let [prompt, output] = [0, 1].map(|kind| {
                 let fresh = charged[kind].wrapping_sub(gathered[kind]);
                 let skipped = fresh.min(self.to_skip);
@@ -51,6 +54,7 @@ impl Usage {
         if self.permits.is_empty() {
             self.permits = Vec::new();
         }
+        unbound
     }
 
     /// Forgets exactly the `spent` tokens that the account is forgetting. Reading the permits could
@@ -59,7 +63,6 @@ impl Usage {
         let rows = self.models.drain(..).map(|row| row.prompt.saturating_add(row.output));
         let gathered = rows.fold(0, u64::saturating_add);
         self.to_skip = self.to_skip.saturating_add(spent).saturating_sub(gathered);
-        self.gather();
     }
 
     pub(super) fn has_news(&self) -> bool {

@@ -361,8 +361,13 @@ impl Reader for Machine<'_> {
         self.look_up(after + 1, |(_, sealed)| sealed.clone()).map(Vec::from_iter)
     }
 
-    fn find(&self, _key: TrailKey, after: u64) -> Result<Found, StoreError> {
+    fn find(&self, _keys: &[TrailKey], after: u64) -> Result<Found, StoreError> {
         self.read(after).map(|entries| Found { through: after + entries.len() as u64, entries })
+    }
+
+    fn find_before(&self, _keys: &[TrailKey], before: u64) -> Result<Found, StoreError> {
+        let entries = self.read(before.saturating_sub(2))?;
+        Ok(Found { through: before.saturating_sub(1), entries })
     }
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>, StoreError> {

@@ -77,9 +77,14 @@ impl OwnPlane {
         process.thaw()
     }
 
+    /// Until it is restarted.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
     /// Kills it, and starts it again on the same port.
     pub fn restart(&mut self) -> io::Result<()> {
-        self.process = None;
+        self.kill();
         let listen = self.address.to_string();
         let served = serving::serve(&self.program, self.folder.path(), &listen, &self.options)?;
         self.process = Some(served.0);

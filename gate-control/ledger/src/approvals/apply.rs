@@ -58,6 +58,7 @@ impl Ledger {
                 }
                 ApprovalStep::Escalated => it.escalated = true,
                 ApprovalStep::Reassigned { ref to } => {
+                    it.reassigned_at = revision;
                     if let Disposition::Ask(ask) = &mut it.terms.answer {
                         ask.approver = Some(to.clone());
                     }
@@ -148,6 +149,7 @@ impl Ledger {
             state_at: header.revision,
             void_because: None,
             escalated: false,
+            reassigned_at: 0,
             decision: None,
             withdrawn_by: None,
             claim: None,

@@ -60,6 +60,18 @@ impl ApprovalIndex {
         self.approvals.range(..revision).rev().map(|(_, approval)| approval)
     }
 
+    /// The oldest first.
+    pub fn after(&self, revision: u64) -> impl Iterator<Item = &Approval> {
+        self.approvals.range(revision.saturating_add(1)..).map(|(_, approval)| approval)
+    }
+
+    /// The grant's latest request that holds its tokens.
+    pub fn holding(&self, grant: GrantId) -> Option<&Approval> {
+        let own = self.by_grant.range((grant, 0)..=(grant, u64::MAX)).rev();
+        own.filter_map(|(_, revision)| self.approvals.get(revision))
+            .find(|it| it.holds_tokens_now())
+    }
+
     /// Those that have not run, and still may.
     pub fn open(&self) -> impl Iterator<Item = &Approval> {
         self.in_class(RetentionClass::Open, GrantId::MIN, GrantId::MAX)

@@ -19,7 +19,7 @@ pub use self::ask::ApprovalRequest;
 pub use self::claimed::{ClaimedCalls, ClaimsPage};
 pub use self::decide::ApprovalAction;
 pub use self::index::ApprovalIndex;
-use super::{Actor, ApprovalId, Digest, GrantId};
+use super::{Actor, ApprovalId, Digest, GrantId, Permission, Principal};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Approval {
@@ -37,6 +37,8 @@ pub struct Approval {
     pub state_at: u64,
     pub void_because: Option<VoidCause>,
     pub escalated: bool,
+    /// The revision of its latest reassignment, or 0.
+    pub reassigned_at: u64,
     /// A person's token, and when they decided.
     pub decision: Option<(String, Timestamp)>,
     pub withdrawn_by: Option<Actor>,
@@ -87,7 +89,8 @@ pub struct Claimed {
 }
 
 /// What the log says of one request. Stops and new policies void requests without a step of their own.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum ApprovalStep {
     Requested(Box<Terms>),
     RunSaved {
@@ -99,6 +102,8 @@ pub enum ApprovalStep {
     },
     Approved,
     Rejected,
+    // `expired` is a grant's.
+    #[strum(serialize = "approval_expired")]
     Expired,
     /// The action or its environment has changed.
     Voided,
@@ -183,6 +188,15 @@ impl Approval {
             ask.approver.as_deref() == Some(token)
                 || (self.escalated && ask.backup.as_deref() == Some(token))
         })
+    }
+
+    /// Whether it is pending, and that person is asked to decide it.
+    pub fn waits_for(&self, principal: &Principal) -> bool {
+        let Principal::Token { name, role, .. } = principal else { return false };
+        let is_for_anyone = self.ask().is_some_and(|ask| ask.approver.is_none());
+        self.is_pending()
+            && Permission::Decide.roles().contains(role)
+            && (is_for_anyone || self.is_assigned_to(name))
     }
 
     /// The revisions of the texts that it still needs, in the order in which they merge.

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::DateTime;
+use super::{Cause, DateTime, Hold};
 
 /// Where an action would run. By convention: `workspace`, `host`, `revision`, `model`,
 /// `prompt_version` and `tool_schema_version`.
@@ -128,6 +128,12 @@ pub struct Approval<A = ToolCall> {
     /// The token that may also decide, once it has escalated.
     pub backup: Option<String>,
     pub escalated: bool,
+    /// Who last handed it to its approver, with their note.
+    #[serde(default)]
+    pub reassignment: Option<Cause>,
+    /// While it is open: what holds its grant, so that it could not be claimed now.
+    #[serde(default)]
+    pub grant_hold: Option<Hold>,
     /// Whether its grant's tokens are held while it is pending.
     pub holds_tokens: bool,
     /// Whether a paused run is stored with it.
@@ -263,11 +269,20 @@ pub struct ApprovalQuery {
     pub call_id: Option<String>,
     /// The previous page's `next`.
     pub before: Option<u64>,
+    /// The same, to read the oldest first. Begin with 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<u64>,
+    /// Those that wait for the caller: assigned to them, or to nobody if they may decide.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mine: bool,
+    /// Those that a person has decided.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub decided: bool,
     /// At most 200, which is the default.
     pub limit: Option<usize>,
 }
 
-/// The newest first.
+/// The newest first, unless the query has `after`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ApprovalPage<A = ToolCall> {
     pub approvals: Vec<Approval<A>>,
@@ -281,6 +296,9 @@ pub struct ApprovalStats {
     #[schemars(with = "Option<DateTime>")]
     pub since: Option<Timestamp>,
     pub waiting: u64,
+    /// Of those, how many wait for the caller.
+    #[serde(default)]
+    pub mine: u64,
     pub longest_wait_ms: Option<u64>,
     /// By the policy alone.
     pub automatic: u64,

@@ -12,10 +12,15 @@ use super::DateTime;
 pub struct AuditQuery {
     /// Only later revisions: the previous page's `next`.
     pub after: u64,
+    /// Read backwards: only earlier revisions, the newest first. Give the previous page's `next` or, to
+    /// begin, any number past the head.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before: Option<u64>,
+    /// Events about it and the grants below it, and those above it that held or freed it.
     pub grant: Option<String>,
     /// `token:NAME`, `grant:NAME`, `system`, or a bare name.
     pub actor: Option<String>,
-    /// An event's `kind`, such as `revoked`.
+    /// An event's `kind` or an approval's `step`, or the start of one: `revoked`, `approve`, `gate`.
     pub kind: Option<String>,
     /// A date or timestamp, or a duration ago.
     pub since: Option<String>,
@@ -26,7 +31,8 @@ pub struct AuditQuery {
     pub wait_ms: u64,
 }
 
-/// The log has been read to its end when `next` equals `head`. A page before that can be empty.
+/// The log has been read to its end when `next` equals `head` or, backwards, 0. A page before that
+/// can be empty.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct AuditPage {
     pub entries: Vec<AuditEntry>,
@@ -45,7 +51,8 @@ pub struct AuditEntry {
     pub actor: String,
     pub reason: Option<String>,
     /// Objects with a `kind`. One about a grant has `grant` (its id) and `name`, and any text that
-    /// it set, such as `owner`. Only an admin is shown a `digest` or a `process`.
+    /// it set, such as `owner`. A step of an approval that is still kept has its `tool`, and the start
+    /// of its `arguments` as text. Only an admin is shown a `digest` or a `process`.
     pub events: Vec<serde_json::Value>,
     /// Whether it is a write, whose receipt has its revision as its id.
     #[serde(default)]

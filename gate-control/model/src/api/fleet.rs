@@ -1,7 +1,10 @@
 //! The fleet's switch, and its gates.
 
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::{Cause, DateTime};
 
 /// `GET /v1/fleet`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -15,6 +18,29 @@ pub struct Fleet {
     pub revision: u64,
     /// The receipts of the last 100 stops, oldest first.
     pub recent_stops: Vec<u64>,
+    /// Each switch that is on.
+    #[serde(default)]
+    pub pauses: Vec<Pause>,
+    #[serde(default)]
+    pub gates: GateCounts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Pause {
+    /// Absent for the whole fleet.
+    pub model: Option<String>,
+    /// Of the write that paused it.
+    pub revision: u64,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct GateCounts {
+    pub live: u64,
+    /// All the others. One that is lost counts until it returns or is forgotten.
+    pub in_trouble: u64,
+    /// Of either kind, those that enforce nothing.
+    pub observing: u64,
 }
 
 /// The optional body of `POST /v1/gates/{gate}/forget`, where `{gate}` is a name or an id.
@@ -37,6 +63,12 @@ pub struct Gate {
     /// `live`; `syncing`; `silent`, with its lease run out; `struck_off`; or `lost`, when writes no
     /// longer wait for it.
     pub state: String,
+    /// Unless it is live and enforces: what that means, and what ends it.
+    #[serde(default)]
+    pub state_detail: Option<String>,
+    #[serde(default)]
+    #[schemars(with = "Option<DateTime>")]
+    pub state_since: Option<Timestamp>,
     pub connected: bool,
     /// The last revision that it confirmed to this run of the control plane.
     pub revision: Option<u64>,

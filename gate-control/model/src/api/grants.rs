@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DateTime, Labels};
+use super::{Cause, DateTime, Labels};
 
 /// The body of `POST /v1/grants`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -72,8 +72,13 @@ pub struct Grant {
     pub state: State,
     /// The ancestor that imposes `state`, or `*` for the fleet's switch.
     pub state_from: Option<String>,
-    /// For a state that a limit imposes: which limit it is, and what ends it.
+    /// For any state but `active`: why it is in it, and what ends it.
     pub state_detail: Option<String>,
+    #[serde(default)]
+    pub state_cause: Option<Cause>,
+    /// If it is paused itself, whatever its state: the receipt of its latest pause.
+    #[serde(default)]
+    pub pause_receipt: Option<u64>,
     pub version: u64,
     pub owner: String,
     pub purpose: Option<String>,

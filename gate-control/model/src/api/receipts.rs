@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DateTime, StoppedActions};
+use super::{DateTime, State, StoppedActions};
 
 /// What a write achieved. `GET /v1/receipts/{id}` returns it again, brought up to date.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +42,15 @@ pub struct Receipt {
     /// complete once every lease from before it has run out.
     #[serde(default)]
     pub gates_unknown: bool,
+    /// How many gates were lost already, so that it did not wait for them. They deny everything.
+    #[serde(default)]
+    pub gates_lost: u64,
+    /// The names of the first eight.
+    #[serde(default)]
+    pub lost_gates: Vec<String>,
+    /// For a write that loosens, such as `resume`: the first ten things that hold its grants now.
+    #[serde(default)]
+    pub still_held: Vec<Hold>,
     /// Requests that it cut: up to 32 of each gate's, and 100 in all.
     #[serde(default)]
     pub requests: Vec<CutRequest>,
@@ -53,6 +62,15 @@ pub struct Receipt {
     /// The new key or token, from `create`, `rotate` and `create-token`. Never shown again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Hold {
+    /// The grant that imposes it, or `*` for a switch of the fleet.
+    pub source: String,
+    pub state: State,
+    /// Why, and what ends it.
+    pub detail: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

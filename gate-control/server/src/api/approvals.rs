@@ -29,10 +29,16 @@ pub(super) async fn list(
     // A stopped agent may still find a call of its own, to report how that ended.
     let names_a_call = query.call_id.is_some();
     let list = move |ledger: &Ledger, principal| page(ledger, &principal, &query);
-    Ok(Json(match names_a_call {
+    let mut page = match names_a_call {
         true => caller.read_even_if_stopped(Permission::ReadGrants, list).await?,
         false => caller.read(Permission::ReadGrants, list).await?,
-    }))
+    };
+    caller
+        .look_up(Vec::from_iter(
+            page.approvals.iter_mut().filter_map(|it| it.reassignment.as_mut()),
+        ))
+        .await;
+    Ok(Json(page))
 }
 
 pub(super) async fn stats(caller: Caller) -> Answer<Json<ApprovalStats>> {
@@ -54,11 +60,13 @@ pub(super) async fn show(
             let approval = ledger.find_approval(&principal, &id)?;
             Ok((present::approval(ledger, approval), ledger.revision()))
         };
-        let (approval, head) = caller.read_even_if_stopped(Permission::ReadGrants, show).await?;
+        let (mut approval, head) =
+            caller.read_even_if_stopped(Permission::ReadGrants, show).await?;
         if approval.state != ApprovalState::Pending
             || Instant::now() >= give_up_at
             || timeout_at(give_up_at, caller.driver.decided_after(head)).await.is_err()
         {
+            caller.look_up(approval.reassignment.as_mut()).await;
             return Ok(Json(approval));
         }
     }
@@ -130,7 +138,18 @@ fn page(
     principal: &Principal,
     query: &ApprovalQuery,
 ) -> Result<ApprovalPage<StoredAction>> {
-    let ApprovalQuery { state, grant, approver, tool, call_id, before, limit } = query;
+    let ApprovalQuery {
+        state,
+        grant,
+        approver,
+        tool,
+        call_id,
+        before,
+        after,
+        mine,
+        decided,
+        limit,
+    } = query;
     let limit = limit.unwrap_or(PAGE_APPROVALS);
     if !(1..=PAGE_APPROVALS).contains(&limit) {
         refuse!(Invalid, "`limit` must be from 1 to {PAGE_APPROVALS}");
@@ -140,11 +159,18 @@ fn page(
     let is_wanted = |it: &&Approval| {
         state.is_none_or(|state| state == it.state)
             && approver.as_ref().is_none_or(|token| it.is_assigned_to(token))
+            && (!mine || it.waits_for(principal))
+            && (!decided || it.decision.is_some())
             && tool.as_ref().is_none_or(|tool| it.tool() == tool)
             && call_id.as_ref().is_none_or(|id| it.request().is_some_and(|it| it.call_id == *id))
             && top.is_none_or(|top| ledger.tree().is_within(it.grant, top))
     };
-    let mut wanted = ledger.approvals().before(before.unwrap_or(u64::MAX)).filter(is_wanted);
+    let all: Box<dyn Iterator<Item = &Approval>> = match (before, after) {
+        (Some(_), Some(_)) => refuse!(Invalid, "give either `before` or `after`, not both"),
+        (None, Some(after)) => Box::new(ledger.approvals().after(*after)),
+        (_, None) => Box::new(ledger.approvals().before(before.unwrap_or(u64::MAX))),
+    };
+    let mut wanted = all.filter(is_wanted);
     let (mut approvals, mut bytes) = (Vec::new(), 0);
     while approvals.len() < limit
         && bytes < PAGE_BYTES

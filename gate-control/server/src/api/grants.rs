@@ -61,10 +61,12 @@ pub(super) async fn show(caller: Caller, Path(name): Path<String>) -> Answer<Jso
     let show = move |&View { ledger, now, .. }: &View<'_>, principal| {
         Ok(present::grant(ledger, ledger.find(&principal, &named)?, now))
     };
-    Ok(Json(match caller.read_view(Permission::ReadGrants, show).await {
+    let mut grant = match caller.read_view(Permission::ReadGrants, show).await {
         Ok(grant) => grant,
         Err(absent) => present::evicted_grant(&caller.find_evicted(&name, absent).await?),
-    }))
+    };
+    caller.look_up(grant.state_cause.as_mut()).await;
+    Ok(Json(grant))
 }
 
 pub(super) async fn check_in(caller: Caller, body: Body) -> Answer<Json<types::CheckIn>> {

@@ -19,13 +19,12 @@ pub(super) async fn list(
     caller: Caller,
     Query(query): Query<GrantQuery>,
 ) -> Answer<Json<GrantPage>> {
-    Ok(Json(
-        caller
-            .read_view(Permission::ReadGrants, move |view, principal| {
-                page(view, &principal, &query)
-            })
-            .await?,
-    ))
+    let list = move |view: &View<'_>, principal| page(view, &principal, &query);
+    let mut page = caller.read_view(Permission::ReadGrants, list).await?;
+    caller
+        .look_up(Vec::from_iter(page.grants.iter_mut().filter_map(|it| it.state_cause.as_mut())))
+        .await;
+    Ok(Json(page))
 }
 
 fn page(view: &View<'_>, principal: &Principal, query: &GrantQuery) -> Result<GrantPage> {

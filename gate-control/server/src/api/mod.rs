@@ -14,7 +14,9 @@ mod http;
 mod import;
 mod listing;
 mod openapi;
+mod overview;
 mod policy;
+mod receipts;
 mod rejections;
 mod routes;
 mod runs;
@@ -38,8 +40,10 @@ pub(crate) use self::caller::bearer;
 use self::health::LastCheck;
 use self::http::Refusal;
 use self::import::ImportLock;
+use self::overview::LastSurvey;
 use self::policy::Policies;
 use self::scrape::LastScrape;
+use self::usage::RecentReports;
 use crate::metrics::Metrics;
 use crate::trail::Trail;
 use crate::workers::Workers;
@@ -68,6 +72,8 @@ shared! {
     import_lock: ImportLock,
     last_check: LastCheck,
     last_scrape: LastScrape,
+    last_survey: LastSurvey,
+    recent_reports: RecentReports,
     policies: Policies,
     workers: Workers,
 }
@@ -95,6 +101,8 @@ pub fn router(
             import_lock: ImportLock::default(),
             last_check: LastCheck::default(),
             last_scrape: LastScrape::default(),
+            last_survey: LastSurvey::default(),
+            recent_reports: RecentReports::default(),
             policies: Policies::default(),
             workers: Workers::default(),
         })

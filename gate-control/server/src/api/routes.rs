@@ -5,8 +5,8 @@ use model::api::{Applied, ApplyOptions, Forgetting, TeamsQuery, *};
 
 use super::openapi::Route;
 use super::{
-    acting, approvals, audit, backup, explain, fleet, grants, import, listing, policy, runs,
-    scrape, teams, tokens, usage,
+    acting, approvals, audit, backup, explain, fleet, grants, import, listing, overview, policy,
+    receipts, runs, scrape, teams, tokens, usage,
 };
 
 /// A write that waits for gates answers 202 if its caller's wait ends first.
@@ -77,6 +77,9 @@ fn of_the_fleet() -> Vec<Route> {
         Route::get("/v1/whoami", tokens::whoami)
             .does(Identify, "Name the caller")
             .gives::<Identity>(),
+        Route::get("/v1/overview", overview::show)
+            .does(ReadActivity, "Show what needs attention")
+            .gives::<Overview>(),
         Route::get("/v1/fleet", fleet::show).does(ReadActivity, "Show the switch").gives::<Fleet>(),
         Route::write::<ActionRequest, _>("/v1/fleet/{action}", fleet::switch)
             .actions(fleet::SWITCHES.map(Action::as_str))
@@ -89,7 +92,7 @@ fn of_the_fleet() -> Vec<Route> {
             .does(OperateFleet, "Forget a gate that is lost")
             .gives::<Receipt>()
             .statuses(DONE),
-        Route::get("/v1/receipts/{id}", audit::receipt)
+        Route::get("/v1/receipts/{id}", receipts::show)
             .does(ReadActivity, "Show what a write achieved")
             .gives::<Receipt>(),
         Route::get("/v1/audit", audit::list)

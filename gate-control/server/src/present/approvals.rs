@@ -6,13 +6,13 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use ledger::{Approval, ApprovalText, Disposition, Entry, Event, Ledger, Principal};
 use model::api::{
-    self as types, ActionList, ApprovalState, ApprovalStats, ListedAction, StoppedActions,
-    VoidCause,
+    self as types, ActionList, ApprovalState, ApprovalStats, Cause, ListedAction, State,
+    StoppedActions, VoidCause,
 };
 use serde::{Serialize, Serializer, ser};
 use serde_json::value::RawValue;
 
-use super::actor;
+use super::{actor, states};
 
 /// How many actions of each kind a receipt names.
 const NAMED_ACTIONS: usize = 100;
@@ -47,6 +47,10 @@ pub(crate) fn approval(ledger: &Ledger, it: &Approval) -> ShownApproval {
         approver: it.ask().and_then(|ask| ask.approver.clone()),
         backup: it.ask().and_then(|ask| ask.backup.clone()),
         escalated: it.escalated,
+        reassignment: (it.reassigned_at > 0).then(|| Cause::of_write(it.reassigned_at)),
+        grant_hold: Some(ledger.state(it.grant))
+            .filter(|(state, _)| it.state.is_open() && *state != State::AwaitingApproval)
+            .and_then(|state| states::hold(ledger, state, it.requested_at)),
         holds_tokens: it.ask().is_some_and(|ask| ask.hold_tokens),
         has_run_state: it.run.is_some(),
         revision: it.revision,
@@ -78,6 +82,7 @@ pub(crate) fn approval_stats(
         stats.since.get_or_insert(it.requested_at);
         if it.is_pending() {
             stats.waiting += 1;
+            stats.mine += u64::from(it.waits_for(principal));
             stats.longest_wait_ms.get_or_insert(millis(it.requested_at, now));
         }
         if let Some((_, at)) = it.decision {

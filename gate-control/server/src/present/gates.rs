@@ -1,7 +1,8 @@
 //! The gates, and what the observers among them would have refused.
 
+use jiff::Timestamp;
 use ledger::{Ledger, Principal};
-use model::api::{Gate, Observation};
+use model::api::{Gate, GateCounts, Observation};
 use model::time::millis;
 use plane::{GateHealth, GateStatus};
 
@@ -9,7 +10,12 @@ use plane::{GateHealth, GateStatus};
 const OBSERVATIONS: usize = 4096;
 const LEAST_PER_GATE: usize = 4;
 
-pub fn gates(ledger: &Ledger, principal: &Principal, gates: Vec<GateStatus>) -> Vec<Gate> {
+pub fn gates(
+    ledger: &Ledger,
+    principal: &Principal,
+    gates: Vec<GateStatus>,
+    now: Timestamp,
+) -> Vec<Gate> {
     let observers = gates.iter().filter(|it| it.observes).count();
     let share = (OBSERVATIONS / observers.max(1)).max(LEAST_PER_GATE);
     let is_confined = principal.top().is_some();
@@ -19,6 +25,12 @@ pub fn gates(ledger: &Ledger, principal: &Principal, gates: Vec<GateStatus>) -> 
         Gate {
             id: status.id.to_string(),
             state: gate_state(status.health).to_owned(),
+            state_detail: detail(&status).map(str::to_owned),
+            state_since: match status.health {
+                GateHealth::Silent => status.lease_age.and_then(|age| now.checked_sub(age).ok()),
+                GateHealth::Syncing => None,
+                _ => status.since,
+            },
             connected: status.is_connected,
             revision: status.confirmed,
             lease_age_ms: status.lease_age.map(millis),
@@ -30,6 +42,31 @@ pub fn gates(ledger: &Ledger, principal: &Principal, gates: Vec<GateStatus>) -> 
         }
     };
     gates.into_iter().map(show).collect()
+}
+
+pub(crate) fn gate_counts(gates: &[GateStatus]) -> GateCounts {
+    let count = |test: fn(&&GateStatus) -> bool| gates.iter().filter(test).count() as u64;
+    let live = count(|it| it.health == GateHealth::Live);
+    GateCounts { live, in_trouble: gates.len() as u64 - live, observing: count(|it| it.observes) }
+}
+
+fn detail(gate: &GateStatus) -> Option<&'static str> {
+    Some(match (gate.health, gate.observes) {
+        (GateHealth::Live, false) => return None,
+        (GateHealth::Live | GateHealth::Syncing, true) => {
+            "It only observes, and enforces nothing until it has a gate's token."
+        }
+        (_, true) => {
+            "It enforces nothing, and has stopped reporting. If its engine is gone, forget it."
+        }
+        (GateHealth::Syncing, _) => "It denies everything until it has caught up.",
+        (GateHealth::Silent | GateHealth::StruckOff, _) => {
+            "Its lease has run out, so it denies everything until it connects again."
+        }
+        (GateHealth::Lost, _) => {
+            "It left without closing, and denies everything if it still runs. If its engine is gone, forget it."
+        }
+    })
 }
 
 pub(crate) fn gate_state(health: GateHealth) -> &'static str {

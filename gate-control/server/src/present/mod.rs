@@ -2,18 +2,18 @@
 
 mod approvals;
 mod gates;
-mod limits;
 mod receipts;
+mod states;
 
 use jiff::Timestamp;
 use ledger::{Actor, Balance, Grant, GrantId, Ledger};
 use model::api as types;
 
 pub(crate) use self::approvals::{ShownApproval, StoredAction, approval, approval_stats};
-pub(crate) use self::gates::gate_state;
 pub use self::gates::gates;
-pub(crate) use self::limits::{state, state_detail, state_of};
+pub(crate) use self::gates::{gate_counts, gate_state};
 pub use self::receipts::{Done, done, stored_receipt};
+pub(crate) use self::states::{Words, state, state_of, switch_words, words};
 
 pub(crate) fn actor(ledger: &Ledger, actor: &Actor) -> String {
     actor_named(actor, |id| ledger.name_of(id))
@@ -36,6 +36,9 @@ pub(crate) fn evicted_grant(evicted: &Grant) -> types::Grant {
         parent: parent.or(evicted.parent.map(|id| format!("id:{id}"))),
         state: evicted.state(),
         state_from: None,
+        state_detail: words(&ledger, evicted.state(), Some(evicted), now)
+            .map(|it| it.with_cause(None)),
+        state_cause: states::cause(&ledger, evicted.state(), Some(evicted)),
         models: evicted.details.models.clone(),
         remaining: for_life.map(Balance::remaining),
         period_used: None,
@@ -54,11 +57,10 @@ pub fn grant(ledger: &Ledger, grant: &Grant, now: Timestamp) -> types::Grant {
         id: grant.id.to_string(),
         parent: grant.parent.map(|parent| ledger.name_of(parent)),
         state,
-        state_from: match from {
-            Some(from) => (from.id != grant.id).then(|| from.name()),
-            None => Some("*".to_owned()),
-        },
-        state_detail: from.and_then(|from| state_detail(ledger, state, from, now)),
+        state_from: from.is_none_or(|from| from.id != grant.id).then(|| states::name_of(from)),
+        state_detail: words(ledger, state, from, now).map(|it| it.with_cause(None)),
+        state_cause: states::cause(ledger, state, from),
+        pause_receipt: states::pause_receipt(grant),
         version: grant.version,
         owner: grant.details.owner.clone(),
         purpose: grant.details.purpose.clone(),
@@ -71,7 +73,7 @@ pub fn grant(ledger: &Ledger, grant: &Grant, now: Timestamp) -> types::Grant {
         warn_at: grant.budget.map(|_| grant.limits.warning_percent()),
         rate: grant.limits.rate.map(|it| it.to_string()),
         burst: grant.limits.rate.map(|it| it.burst),
-        check_in: limits::check_in(grant),
+        check_in: states::check_in(grant),
         checked_in_at: grant.limits.check_in.map(|_| ledger.meter(grant.id).checked_in_at),
         spent: grant.usage.spent,
         lent: grant.usage.lent,

@@ -1,15 +1,29 @@
 //! A write's receipt: its entry, and what gates made of it.
 
+use std::collections::BTreeSet;
+
 use driver::{Committed, View};
+use jiff::Timestamp;
 use ledger::{Actor, Digest, Entry, Event, GrantId, Ledger, ScopeChange, TaskAction};
-use model::api::{CutRequest, Receipt};
+use model::api::{Action, CutRequest, Hold, Receipt, State};
 use plane::ReceiptRecord;
 
-use super::actor;
 use super::approvals::stopped_actions;
+use super::{actor, states};
 
 const UNENFORCED: &str = "Gates that only observe enforce nothing, so their requests go on. Give them \
                           a gate's token, or `haltgate gates forget` those that are gone.";
+
+const LOOSENING: [Action; 7] = [
+    Action::Resume,
+    Action::Extend,
+    Action::Renew,
+    Action::TopUp,
+    Action::SetBudget,
+    Action::Edit,
+    Action::Release,
+];
+const NAMED_HOLDS: usize = 10;
 
 /// What a caller learns of a write that is committed.
 #[derive(Debug)]
@@ -21,12 +35,17 @@ pub struct Done {
     pub(crate) evicted: Vec<GrantId>,
 }
 
-pub fn done(Committed { ledger, entry, record, nonce }: Committed<'_>) -> Done {
+pub fn done(committed: Committed<'_>) -> Done {
+    let now = committed.entry.header.at;
+    done_at(committed, now)
+}
+
+fn done_at(Committed { ledger, entry, record, nonce }: Committed<'_>, now: Timestamp) -> Done {
     let actor = if let Actor::Grant(id) = entry.header.actor { Some(id) } else { None };
     let named =
         record.grants.iter().copied().chain(actor).chain(record.requests.iter().map(|it| it.grant));
     let evicted = named.filter(|id| ledger.tree().get(*id).is_none()).collect();
-    Done { receipt: receipt(ledger, entry, record), nonce, evicted }
+    Done { receipt: receipt(ledger, entry, record, now), nonce, evicted }
 }
 
 /// A write's receipt as it now stands. If its control plane stopped while it was waiting, no gate's
@@ -40,11 +59,11 @@ pub fn stored_receipt(view: &View<'_>, entry: &Entry, stored: Option<ReceiptReco
         observers: ledger.observers().count() as u64,
         ..ReceiptRecord::draft(ledger, revision, &entry.events())
     });
-    let done = done(Committed { ledger, entry, record, nonce: Digest::default() });
+    let done = done_at(Committed { ledger, entry, record, nonce: Digest::default() }, view.now);
     Done { receipt: Receipt { gates_unknown, ..done.receipt }, ..done }
 }
 
-fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
+fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord, now: Timestamp) -> Receipt {
     let first = entry.changes.first().map(|change| &change.event);
     let is_unenforced = record.observers > 0 && entry.stops_inference();
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
@@ -74,11 +93,34 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord) -> Receipt {
         gates: record.gates,
         gates_unlisted: record.gates_unlisted,
         gates_unknown: false,
+        gates_lost: record.gates_lost,
+        lost_gates: record.lost_gates,
+        still_held: still_held(ledger, entry, &record.grants, now),
         actions: entry.is_stop().then(|| stopped_actions(ledger, entry)),
         notice: if is_unenforced { Some(UNENFORCED) } else { first.and_then(notice) }
             .map(str::to_owned),
         key: None,
     }
+}
+
+/// Without this, a resume that has freed nothing would look like a success.
+fn still_held(ledger: &Ledger, entry: &Entry, grants: &[GrantId], now: Timestamp) -> Vec<Hold> {
+    let action = entry.header.write.as_ref().map_or("", |write| &write.action);
+    let switches = match action {
+        "resume-all" => {
+            Vec::from_iter(ledger.meta().paused_models.keys().map(|it| Some(it.as_str())))
+        }
+        "resume-model" => Vec::from_iter(ledger.meta().fleet_paused.then_some(None)),
+        _ if LOOSENING.iter().any(|it| it.as_str() == action) => Vec::new(),
+        _ => return Vec::new(),
+    };
+    let mut seen = BTreeSet::new();
+    let states = grants.iter().map(|id| states::state(ledger, *id, now)).filter(|(state, from)| {
+        let runs = matches!(state, State::Active | State::Throttled);
+        !runs && !state.is_ended() && seen.insert(from.map(|it| it.id))
+    });
+    let holds = states.filter_map(|state| states::hold(ledger, state, now));
+    switches.into_iter().map(states::switch_hold).chain(holds).take(NAMED_HOLDS).collect()
 }
 
 /// What a write does not do, though its name may suggest it.

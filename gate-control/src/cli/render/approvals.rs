@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use model::api::{Approval, ApprovalState, ApprovalStats, StoppedActions};
+use model::api::{Approval, ApprovalState, ApprovalStats, Cause, StoppedActions};
 use serde_json::Value;
 
 use super::layout::{fields, number, or_dash, paragraphs, table, time};
@@ -49,6 +49,8 @@ pub(crate) fn approval(it: &Approval) -> String {
         ("Asked", Some(time(it.requested_at))),
         ("Policy", Some(format!("version {}: {}", it.policy_version, it.why))),
         ("Approver", is_pending.then(|| it.approver.clone().unwrap_or("any".to_owned()))),
+        ("Reassigned", it.reassignment.as_ref().and_then(Cause::describe)),
+        ("Grant is held", it.grant_hold.as_ref().map(|hold| hold.detail.clone())),
         ("Backup", backup.filter(|_| is_pending)),
         ("Deadline", it.deadline.filter(|_| is_pending).map(time)),
         ("Tokens", (is_pending && it.holds_tokens).then(|| "held until a decision".to_owned())),
@@ -86,6 +88,7 @@ pub(crate) fn approval_stats(stats: &ApprovalStats) -> String {
     fields([
         ("Since", stats.since.map(time)),
         ("Waiting", count(stats.waiting)),
+        ("Waiting for you", count(stats.mine)),
         ("Longest wait", stats.longest_wait_ms.map(span)),
         ("Automatic", count(stats.automatic)),
         ("Approved", count(stats.approved)),
@@ -118,7 +121,59 @@ pub(super) fn stopped_actions(actions: &StoppedActions) -> Option<String> {
 }
 
 fn block(title: &str, value: &Value) -> String {
-    let lines =
-        format!("{value:#}").lines().map(|line| format!("\n  {}", text(line))).collect::<String>();
-    format!("{title}{lines}")
+    let mut lines = vec![title.to_owned()];
+    outline(&mut lines, "  ", "", value);
+    Vec::from_iter(lines.iter().map(|line| text(line))).join("\n")
+}
+
+/// One line for each value, and for each line of a text. Those start with a bar, and names are
+/// quoted, so that nothing which an agent wrote can pass for another argument.
+fn outline(lines: &mut Vec<String>, indent: &str, label: &str, value: &Value) {
+    let mut open = |prefix: &str| {
+        lines.extend((!label.is_empty()).then(|| format!("{indent}{}", label.trim_end())));
+        if label.is_empty() { format!("{indent}{prefix}") } else { format!("{indent}  {prefix}") }
+    };
+    match value {
+        Value::Object(members) if !members.is_empty() => {
+            let inner = open("");
+            for (name, value) in members {
+                outline(lines, &inner, &format!("{}: ", Value::from(name.as_str())), value);
+            }
+        }
+        Value::Array(items) if !items.is_empty() => {
+            let inner = open("");
+            items.iter().for_each(|item| outline(lines, &inner, "- ", item));
+        }
+        Value::String(text) if text.contains('\n') => {
+            let bar = open("| ");
+            lines.extend(text.split('\n').map(|line| format!("{bar}{line}")));
+        }
+        _ => lines.push(format!("{indent}{label}{value}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn nested_text_is_shown_as_lines_that_cannot_pass_for_arguments() {
+        let arguments =
+            json!({ "argv": ["sh", "a\n\"n\": 1\u{1b}"], "edits": [{ "diff": "-a\n+b" }], "n": 9 });
+        let expected = r#"Arguments
+  "argv":
+    - "sh"
+    -
+      | a
+      | "n": 1\u{1b}
+  "edits":
+    -
+      "diff":
+        | -a
+        | +b
+  "n": 9"#;
+        assert_eq!(block("Arguments", &arguments), expected);
+    }
 }

@@ -3,19 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use model::api::{Fleet, Gate, Observation};
+use model::api::{Fleet, Gate, GateCounts, Observation, Pause};
 
-use super::layout::{count, number, or_dash, paragraphs, table};
+use super::layout::{count, number, or_dash, paragraphs, table, time};
 use super::text;
 
 pub(crate) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {
-    let paused_models = fleet.into_iter().flat_map(|it| &it.paused_models).map(|model| {
-        Some(text(&format!("Model {model} is PAUSED until `haltgate resume --model {model}`")))
-    });
-    let fleet = fleet.map(|Fleet { paused, version, lease_ms, revision, .. }| {
-        let switch = if *paused { "PAUSED until `haltgate resume --all`" } else { "running" };
-        format!("Fleet {switch} (version {version}); lease {lease_ms} ms; revision {revision}")
-    });
     let rows = gates.iter().map(|gate| {
         [
             gate.gate.clone(),
@@ -30,7 +23,50 @@ pub(crate) fn gates(gates: &[Gate], fleet: Option<&Fleet>) -> String {
     });
     let header = ["GATE", "STATE", "CONNECTED", "REVISION", "LAST LEASE", "LENT", "TOKEN", "ID"];
     let list = if gates.is_empty() { "No gates.".to_owned() } else { table(header, rows) };
-    paragraphs([fleet].into_iter().chain(paused_models).chain([Some(list), observations(gates)]))
+    paragraphs([fleet.map(switches), Some(list), troubles(gates), observations(gates)])
+}
+
+/// The fleet in one line, and then each pause and each warning.
+pub(super) fn switches(fleet: &Fleet) -> String {
+    let Fleet {
+        paused,
+        version,
+        lease_ms,
+        revision,
+        gates: GateCounts { live, in_trouble, observing },
+        ..
+    } = *fleet;
+    let switch = if paused { "PAUSED" } else { "running" };
+    let mut lines = vec![
+        format!("Fleet {switch} (version {version}); lease {lease_ms} ms; revision {revision}"),
+        format!("Gates: {live} live, {in_trouble} in trouble, {observing} only observing"),
+    ];
+    if live == 0 && in_trouble > 0 {
+        lines.push("NO GATE IS LIVE, so no engine that enforces is serving.".to_owned());
+    }
+    lines.extend(fleet.pauses.iter().map(|Pause { model, cause, .. }| {
+        let cause = cause.describe().map(|it| format!(" ({it})")).unwrap_or_default();
+        match model {
+            Some(model) => {
+                format!("Model {model} is PAUSED until `haltgate resume --model {model}`{cause}")
+            }
+            None => format!("The fleet is PAUSED until `haltgate resume --all`{cause}"),
+        }
+    }));
+    Vec::from_iter(lines.iter().map(|line| text(line))).join("\n")
+}
+
+pub(super) fn troubles(gates: &[Gate]) -> Option<String> {
+    let troubled = gates.iter().filter(|gate| gate.state != "live");
+    let rows = Vec::from_iter(troubled.map(|it| {
+        [
+            it.gate.clone(),
+            it.state.clone(),
+            or_dash(it.state_since.map(time)),
+            or_dash(it.state_detail.clone()),
+        ]
+    }));
+    (!rows.is_empty()).then(|| table(["GATE IN TROUBLE", "STATE", "SINCE", "DETAIL"], rows))
 }
 
 /// Added up over the observers, if there are any.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use model::api::{CheckIn, CreatedGrant, Grant, ImportRow, Imported, Labels};
+use model::api::{Cause, CheckIn, CreatedGrant, Grant, ImportRow, Imported, Labels};
 
 use super::layout::{count, fields, number, or_dash, paragraphs, table, time};
 use super::{incomplete, secret, text};
@@ -18,6 +18,7 @@ pub(crate) fn grant(grant: &Grant) -> String {
         ("Name", Some(grant.name.clone())),
         ("State", Some(state(grant))),
         ("Why", grant.state_detail.clone()),
+        ("Cause", grant.state_cause.as_ref().and_then(Cause::describe)),
         ("Owner", Some(grant.owner.clone())),
         ("Purpose", grant.purpose.clone()),
         ("Models", Some(models)),

@@ -11,6 +11,7 @@ mod gates;
 mod grants;
 mod layout;
 mod policy;
+mod status;
 mod usage;
 
 use model::api::{AuditEntry, Outcome, Preview, Receipt, Token, Verification};
@@ -29,6 +30,7 @@ pub(super) use self::grants::{check_in, created, grant, grants, import_rows, imp
 pub(super) use self::layout::count;
 use self::layout::{fields, micros, number, or_dash, paragraphs, table, time};
 pub(super) use self::policy::{cases, policy, suggestions, test_run};
+pub(super) use self::status::status;
 pub(super) use self::usage::{usage, usage_csv};
 
 /// How many grants and requests a receipt names to a person.
@@ -53,6 +55,7 @@ pub fn receipt(receipt: &Receipt) -> String {
         ("Spent", about_grants.then(|| count(receipt.tokens_spent, "token"))),
         ("Version", receipt.version.map(|version| version.to_string())),
         ("Gates", unlisted_gates(receipt)),
+        ("Lost gates", lost_gates(receipt)),
         (
             "Not enforced",
             (receipt.observers > 0)
@@ -74,10 +77,12 @@ pub fn receipt(receipt: &Receipt) -> String {
         .take(REQUESTS_SHOWN)
         .cloned()
         .map(|it| [or_dash(it.request_id), it.grant, or_dash(it.model), it.gate]);
+    let holds = receipt.still_held.iter().map(|it| [it.source.clone(), it.detail.clone()]);
     let is_pending = receipt.gates.iter().any(|gate| gate.outcome == Outcome::Pending);
     let fenced = receipt.gates.iter().any(|gate| gate.outcome == Outcome::Fenced);
     paragraphs([
         Some(summary),
+        (holds.len() > 0).then(|| table(["STILL HELD BY", "DETAIL"], holds)),
         (gates.len() > 0).then(|| table(["GATE", "OUTCOME", "AFTER", "CUT", "STILL OPEN"], gates)),
         (requests.len() > 0).then(|| table(["REQUEST CUT", "GRANT", "MODEL", "GATE"], requests)),
         (receipt.requests.len() > REQUESTS_SHOWN).then(|| {
@@ -117,9 +122,18 @@ fn unlisted_gates(receipt: &Receipt) -> Option<String> {
         _ if receipt.gates_unknown => {
             Some("not recorded, since the control plane stopped".to_owned())
         }
-        0 => receipt.gates.is_empty().then(|| "none enrolled".to_owned()),
+        0 if !receipt.gates.is_empty() => None,
+        0 if receipt.gates_lost > 0 => Some("NONE LIVE".to_owned()),
+        0 => Some("none enrolled".to_owned()),
         more => Some(format!("{} confirmed and cut nothing, besides these", number(more))),
     }
+}
+
+fn lost_gates(Receipt { gates_lost, lost_gates, .. }: &Receipt) -> Option<String> {
+    let unnamed = gates_lost.saturating_sub(lost_gates.len() as u64);
+    let more = if unnamed > 0 { format!(" and {} more", number(unnamed)) } else { String::new() };
+    (*gates_lost > 0)
+        .then(|| format!("{}{more}; a lost gate denies everything", lost_gates.join(", ")))
 }
 
 pub(super) fn tokens(tokens: &[Token]) -> String {

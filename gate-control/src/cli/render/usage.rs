@@ -16,10 +16,10 @@ pub(crate) fn usage(report: &UsageReport) -> String {
     };
     let sum =
         |kind: usize| report.rows.iter().map(|it| counts(it)[kind]).fold(0, u64::saturating_add);
-    let rows = report
-        .rows
-        .iter()
-        .map(|it| line(if it.key.is_empty() { "(none)" } else { &it.key }, counts(it)));
+    let rows = report.rows.iter().map(|it| {
+        let start = it.start.map(|start| time(start) + "  ").unwrap_or_default();
+        line(&(start + if it.key.is_empty() { "(none)" } else { &it.key }), counts(it))
+    });
     let rows = rows.chain([line("(all)", [0, 1, 2].map(sum))]);
     paragraphs([
         Some(span),
@@ -32,9 +32,17 @@ pub(crate) fn usage_csv(report: &UsageReport) -> csv::Result<String> {
     let mut bytes = Vec::new();
     let mut writer =
         csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(&mut bytes);
-    writer.write_record(["key", "tokens", "prompt_tokens", "output_tokens"])?;
-    for UsageTotal { key, tokens, prompt_tokens, output_tokens } in &report.rows {
-        writer.serialize((cell(key), tokens, prompt_tokens, output_tokens))?;
+    let has_periods = report.rows.iter().any(|row| row.start.is_some());
+    let header = ["key", "tokens", "prompt_tokens", "output_tokens"];
+    writer.write_record(header.into_iter().chain(has_periods.then_some("start")))?;
+    for UsageTotal { key, start, tokens, prompt_tokens, output_tokens } in &report.rows {
+        writer.serialize((
+            cell(key),
+            tokens,
+            prompt_tokens,
+            output_tokens,
+            Vec::from_iter(start.map(time)),
+        ))?;
     }
     writer.flush()?;
     drop(writer);
@@ -60,6 +68,7 @@ mod tests {
     fn no_cell_is_a_formula_or_steers_a_terminal() {
         let row = |key: &str| UsageTotal {
             key: key.into(),
+            start: None,
             tokens: 3,
             prompt_tokens: 1,
             output_tokens: 2,

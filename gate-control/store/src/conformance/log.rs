@@ -195,11 +195,13 @@ pub fn a_search_finds_every_entry_with_the_key_on_both_sides_of_the_snapshot<E: 
         (TrailKey::grant(a), under_a),
         (TrailKey::grant(GrantId(1)), Vec::new()),
     ] {
-        let found = fixture.search(key);
-        assert!(found.is_sorted_by(|one, next| one < next), "{key:?}");
-        assert!(wanted.iter().all(|revision| found.contains(revision)), "{key:?}");
-        assert!((found.len() as u64) < fixture.revision() * 3 / 4, "{key:?} used no index");
+        for found in [fixture.search(key), fixture.search_backwards(&[TrailKey(1), key])] {
+            assert!(found.is_sorted_by(|one, next| one < next), "{key:?}");
+            assert!(wanted.iter().all(|revision| found.contains(revision)), "{key:?}");
+            assert!((found.len() as u64) < fixture.revision() * 3 / 4, "{key:?} used no index");
+        }
     }
+    assert_eq!(fixture.search_backwards(&[]), Vec::from_iter(1..=fixture.revision()));
 }
 
 pub fn a_tasks_note_is_erased_with_any_of_its_grants<E: Engine>() {

@@ -181,13 +181,26 @@ impl<E: Engine> Fixture<E> {
     /// The revisions of all that a search gives.
     pub fn search(&self, key: TrailKey) -> Vec<u64> {
         let (mut all, mut after) = (Vec::new(), 0);
-        while let found = self.store.reader().find(key, after).unwrap()
+        while let found = self.store.reader().find(&[key], after).unwrap()
             && found.through > after
         {
             all.extend(found.entries.iter().map(|sealed| sealed.revision));
             after = found.through;
         }
         assert_eq!(after, self.revision());
+        all
+    }
+
+    /// The same from the other end, in the same order.
+    pub fn search_backwards(&self, keys: &[TrailKey]) -> Vec<u64> {
+        let (mut all, mut before) = (Vec::new(), u64::MAX);
+        while let found = self.store.reader().find_before(keys, before).unwrap()
+            && found.through < before
+        {
+            all.extend(found.entries.iter().map(|sealed| sealed.revision));
+            before = found.through;
+        }
+        all.reverse();
         all
     }
 

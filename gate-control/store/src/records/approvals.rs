@@ -9,7 +9,7 @@ use model::{api, ruling};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Stored, records_of};
+use super::{Stored, is_zero, records_of};
 
 records_of!(ledger: Approval, Terms, Disposition, Claimed, ApprovalStep, ApprovalText, RequestText);
 records_of!(ledger: ClaimsPage, PolicyVersion);
@@ -33,6 +33,8 @@ struct Approval {
     #[serde(default, with = "Stored")]
     void_because: Option<api::VoidCause>,
     escalated: bool,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    reassigned_at: u64,
     decision: Option<(String, Timestamp)>,
     #[serde(default, with = "Stored", skip_serializing_if = "Option::is_none")]
     withdrawn_by: Option<ledger::Actor>,

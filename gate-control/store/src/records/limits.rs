@@ -72,6 +72,10 @@ struct Meter {
     refused: u64,
     #[serde(default, skip_serializing_if = "is_zero")]
     throttled_until: Timestamp,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    throttled_at: Timestamp,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    exhausted_at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     warned_of: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -24,6 +24,10 @@ struct ReceiptRecord {
     gates_unlisted: u64,
     #[serde(default, skip_serializing_if = "is_zero")]
     observers: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    gates_lost: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    lost_gates: Vec<String>,
     #[serde(default, with = "Stored", skip_serializing_if = "Vec::is_empty")]
     requests: Vec<plane::CutRequest>,
 }

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use ledger::{Digest, Entry, EvictedGrant, EvictedKey, GrantId, TrailKey};
 use plane::ReceiptRecord;
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension, Statement};
 
 use super::{Sqlite, clamp, evicted, marks, snapshot, texts};
 use crate::unsaved::UnsavedReceipts;
@@ -46,8 +46,12 @@ impl<C: Connected> Reader for C {
         self.view(|db| read(db, after))
     }
 
-    fn find(&self, key: TrailKey, after: u64) -> Result<Found> {
-        self.view(|db| find(db, key, after))
+    fn find(&self, keys: &[TrailKey], after: u64) -> Result<Found> {
+        self.view(|db| find(db, keys, after))
+    }
+
+    fn find_before(&self, keys: &[TrailKey], before: u64) -> Result<Found> {
+        self.view(|db| find_before(db, keys, before))
     }
 
     fn entry(&self, revision: u64) -> Result<Option<Entry>> {
@@ -110,15 +114,14 @@ pub(super) fn read(db: &Connection, after: u64) -> Result<Vec<Sealed>> {
     Ok(page(after, |last| first_after(db, last))?.0)
 }
 
-fn find(db: &Connection, key: TrailKey, after: u64) -> Result<Found> {
+fn find(db: &Connection, keys: &[TrailKey], after: u64) -> Result<Found> {
     let (kept, folded) = (after.max(start(db)?.0), snapshot::folded(db)?.revision);
     let (entries, end) = if (marks::INDEXED_AFTER.get(db)?..folded).contains(&kept) {
         let mut next = db.prepare_cached(
             "SELECT min(revision) FROM trail WHERE key = ?1 AND revision > ?2 AND revision <= ?3",
         )?;
         let (entries, is_full) = page(kept, |last| {
-            let bounds = (key.0.cast_signed(), last, folded);
-            let found: Option<u64> = next.query_row(bounds, |row| row.get(0))?;
+            let found = nearest(&mut next, keys, last, folded)?.min();
             found.map_or(Ok(None), |revision| first_after(db, revision - 1))
         })?;
         (entries, (!is_full).then_some(folded))
@@ -127,6 +130,42 @@ fn find(db: &Connection, key: TrailKey, after: u64) -> Result<Found> {
     };
     let through = end.or(entries.last().map(|last| last.revision)).unwrap_or(after);
     Ok(Found { entries, through })
+}
+
+fn find_before(db: &Connection, keys: &[TrailKey], before: u64) -> Result<Found> {
+    let (start, before) = (start(db)?.0, before.min(position(db)?.head.0 + 1));
+    let (indexed_after, folded) = (marks::INDEXED_AFTER.get(db)?, snapshot::folded(db)?.revision);
+    let is_indexed = !keys.is_empty() && (indexed_after + 2..=folded + 1).contains(&before);
+    // A page stays on one side of the index's ends.
+    let floor = match is_indexed {
+        true => start.max(indexed_after),
+        false if !keys.is_empty() && before > folded + 1 => start.max(folded),
+        false => start,
+    };
+    let mut previous = db.prepare_cached(
+        "SELECT max(revision) FROM trail WHERE key = ?1 AND revision > ?2 AND revision <= ?3",
+    )?;
+    let (entries, is_full) = page(before, |last| {
+        let found = match is_indexed {
+            true => nearest(&mut previous, keys, floor, last - 1)?.max(),
+            false => last.checked_sub(1).filter(|it| *it > floor),
+        };
+        found.map_or(Ok(None), |revision| first_after(db, revision - 1))
+    })?;
+    let oldest = entries.last().filter(|_| is_full).map(|it| it.revision);
+    Ok(Found { entries, through: oldest.unwrap_or(before.min(floor + 1)) })
+}
+
+/// What that query of the index finds for each key, among the revisions `after + 1..=last`.
+fn nearest(
+    query: &mut Statement<'_>,
+    keys: &[TrailKey],
+    after: u64,
+    last: u64,
+) -> Result<impl Iterator<Item = u64> + use<>> {
+    let find =
+        |key: &TrailKey| query.query_row((key.0.cast_signed(), after, last), |row| row.get(0));
+    Ok(keys.iter().map(find).collect::<rusqlite::Result<Vec<Option<u64>>>>()?.into_iter().flatten())
 }
 
 /// `next` gives the entry that follows a revision. Also returns whether the page is full.

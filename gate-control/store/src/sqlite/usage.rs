@@ -48,17 +48,17 @@ impl Sqlite {
         let models = models.query_map([], |row| row.try_into())?;
         let models = models.collect::<rusqlite::Result<BTreeMap<i64, String>>>()?;
         let mut query = db.prepare(
-            "SELECT grant_id, model_id, prompt, output FROM usage
+            "SELECT start_hour, grant_id, model_id, prompt, output FROM usage
              WHERE hours IN (1, 24) AND start_hour >= ?1 AND start_hour < ?2",
         )?;
         for row in query.query_map((hours.start, hours.end), |row| row.try_into())? {
-            let (grant, model, prompt, output): (i64, i64, _, _) = row?;
+            let (hour, grant, model, prompt, output): (_, i64, i64, _, _) = row?;
             let model = models.get(&model).map_or("", String::as_str);
-            visit(GrantId(grant.cast_unsigned()), model, Tokens { prompt, output });
+            visit(hour, GrantId(grant.cast_unsigned()), model, Tokens { prompt, output });
         }
         snapshot::visit_staged(&db, |piece| {
             let wanted = piece.usage().filter(|row| hours.contains(&row.start_hour));
-            wanted.for_each(|row| visit(row.grant, &row.model, row.tokens));
+            wanted.for_each(|row| visit(row.start_hour, row.grant, &row.model, row.tokens));
         })?;
         Ok(UsageRead::finish(load::load(&db)?.ledger, hours, visit))
     }

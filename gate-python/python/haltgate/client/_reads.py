@@ -120,7 +120,10 @@ class ReadMethods:
     def usage(
         self, since: When, until: When | None = None, *, by: str = "grant", under: str | None = None
     ) -> Steps[Usage]:
-        """Who spent what, by "grant", "owner", "model" or "label:KEY". A duration counts back."""
+        """Who spent what, by "grant", "owner", "model", "team" or "label:KEY".
+
+        A duration counts back from now.
+        """
         query = {"since": past_time("since", since), "until": past_time("until", until), "by": by}
         return self._endpoint.read(Usage, "usage", {**query, "under": under})
 

@@ -7,6 +7,28 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cause:
+    """Who brought a state about, when and why. One that time or a limit did has only `since`."""
+
+    since: datetime | None = None
+    receipt: int | None = None
+    by: str | None = None
+    action: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hold:
+    """Something that keeps a grant from running."""
+
+    #: The grant that imposes it, or "*" for a switch of the fleet.
+    source: str
+    state: str
+    #: Why, and what ends it.
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Grant:
     """The authority to generate. Its counts cover the grants below it too."""
 
@@ -18,8 +40,9 @@ class Grant:
     state: str
     #: The ancestor that imposes `state`, or "*" for the fleet's switch.
     state_from: str | None
-    #: For a state that a limit imposes: which limit it is, and what ends it.
+    #: For any state but "active": why it is in it, and what ends it.
     state_detail: str | None = None
+    state_cause: Cause | None = None
     version: int
     owner: str
     purpose: str | None
@@ -148,6 +171,11 @@ class Receipt:
     gates_unlisted: int = 0
     #: Whether the control plane stopped before it had stored what each gate did.
     gates_unknown: bool = False
+    #: How many gates were lost already, and the names of the first eight.
+    gates_lost: int = 0
+    lost_gates: tuple[str, ...] = ()
+    #: For a write that loosens, such as a resume: what holds its grants now.
+    still_held: tuple[Hold, ...] = ()
     #: Up to 32 of each gate's, and 100 in all.
     requests: tuple[CutRequest, ...] = ()
     notice: str | None
@@ -234,6 +262,8 @@ class GateInfo:
     id: str
     #: "live", "syncing", "silent", "struck_off" or "lost".
     state: str
+    state_detail: str | None = None
+    state_since: datetime | None = None
     connected: bool
     revision: int | None
     lease_age_ms: int | None
@@ -333,6 +363,9 @@ class Approval:
     decided_at: datetime | None
     #: Who withdrew it: "token:NAME" or "grant:NAME".
     withdrawn_by: str | None = None
+    reassignment: Cause | None = None
+    #: What holds its grant, so that it could not be claimed now.
+    grant_hold: Hold | None = None
     #: What was said of the decision or, once it is withdrawn, of that.
     reason: str | None
     claim_by: datetime | None

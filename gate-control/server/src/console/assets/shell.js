@@ -2,26 +2,29 @@
 
 import { keepStill } from "./core/anchor.js";
 import { h, patch } from "./core/dom.js";
-import { clockTime, count } from "./core/format.js";
+import { count } from "./core/format.js";
 import { coalesce, follow } from "./core/live.js";
 import { mayOperateFleet } from "./core/roles.js";
 import { currentRoute, link } from "./core/route.js";
-import { button, notice } from "./parts/basics.js";
+import { banners } from "./parts/banners.js";
+import { button, empty, notice } from "./parts/basics.js";
 import { closeDialogs } from "./parts/dialog.js";
 import { askAboutFleet } from "./parts/stop-dialog.js";
 import { approvalView, approvalsView } from "./views/approvals.js";
 import { auditView } from "./views/audit.js";
-import { gatesView, isTroubled } from "./views/gates.js";
+import { gatesView } from "./views/gates.js";
 import { grantView } from "./views/grant.js";
 import { grantsView } from "./views/grants.js";
+import { overviewView } from "./views/overview.js";
 import { receiptView, stopsView } from "./views/stops.js";
+import { usageView } from "./views/usage.js";
 
 /**
  * @typedef {object} Context What a view is given.
  * @property {import("./core/api.js").Api} api
  * @property {import("./core/roles.js").Identity} identity
  * @property {import("./core/route.js").Route} route
- * @property {{fleet: any, gates: any[], approvals: any}} overview The newest readings, or nulls.
+ * @property {{fleet: any, approvals: any}} summary The newest readings, or nulls.
  * @property {AbortSignal} signal Aborted when the view is left.
  * @property {() => void} redraw
  * @property {() => void} refresh Reads again now, then redraws.
@@ -29,46 +32,39 @@ import { receiptView, stopsView } from "./views/stops.js";
  * @typedef {{refresh?: () => Promise<unknown>, render: () => any}} View
  */
 
+// An item goes into an API path, so it must fit its section's pattern.
+const GRANT_NAME = /^\w[\w.@+:-]*(\/\w[\w.@+-]*)*$/;
 const SECTIONS = {
-  grants: { title: "Grants", list: grantsView, item: grantView },
-  approvals: { title: "Approvals", list: approvalsView, item: approvalView },
+  overview: { title: "Overview", list: overviewView },
+  grants: { title: "Grants", list: grantsView, item: [GRANT_NAME, grantView] },
+  approvals: { title: "Approvals", list: approvalsView, item: [/^[\da-f]{16}$/, approvalView] },
   gates: { title: "Gates", list: gatesView },
-  stops: { title: "Stops", list: stopsView, item: receiptView },
+  stops: { title: "Stops", list: stopsView, item: [/^\d{1,15}$/, receiptView] },
   audit: { title: "Audit", list: auditView },
+  usage: { title: "Usage", list: usageView, hasNoTab: true },
 };
-// The list of gates can be long, and other views only count it.
-const GATE_COUNT_PERIOD_MS = 5000;
 
 /** Runs the console until its user leaves. Resolves to the reason, if they did not choose to. */
 export function openShell(root, api, identity) {
   const session = new AbortController();
-  const overview = { fleet: null, gates: null, approvals: null };
+  const summary = { fleet: null, approvals: null };
   let connection = { problem: null, heardAt: null };
-  let gatesReadAt = -Infinity;
   let page;
   let farewell = null;
 
-  const readOverview = async () => {
-    const areGatesDue =
-      page.section === "gates" || performance.now() - gatesReadAt > GATE_COUNT_PERIOD_MS;
-    const readGates = async () => {
-      overview.gates = (await api.read("gates")).gates;
-      gatesReadAt = performance.now();
-    };
-    [overview.fleet, overview.approvals] = await Promise.all([
+  const readSummary = async () => {
+    [summary.fleet, summary.approvals] = await Promise.all([
       api.read("fleet"),
       api.read("approvals/stats"),
-      areGatesDue && readGates(),
     ]);
     page.refresh();
-    return overview.fleet.revision;
+    return summary.fleet.revision;
   };
 
   function open() {
     page?.leave.abort();
     const route = currentRoute();
-    const section = Object.hasOwn(SECTIONS, route.section) ? route.section : "grants";
-    const { list, item = list } = SECTIONS[section];
+    const section = Object.hasOwn(SECTIONS, route.section) ? route.section : "overview";
     const opened = { section, leave: new AbortController(), key: Math.random(), problem: null };
     const signal = AbortSignal.any([session.signal, opened.leave.signal]);
     opened.refresh = coalesce(async () => {
@@ -80,8 +76,8 @@ export function openShell(root, api, identity) {
       }
       redraw();
     });
-    opened.context = { api, identity, route, overview, signal, redraw, refresh: opened.refresh };
-    opened.view = (route.item ? item : list)(opened.context);
+    opened.context = { api, identity, route, summary, signal, redraw, refresh: opened.refresh };
+    opened.view = viewOf(route)(opened.context);
     page = opened;
     redraw();
     page.refresh();
@@ -89,14 +85,14 @@ export function openShell(root, api, identity) {
 
   function redraw() {
     if (session.signal.aborted) return;
-    const waiting = overview.approvals?.waiting ? `(${overview.approvals.waiting}) ` : "";
+    const waiting = summary.approvals?.waiting ? `(${summary.approvals.waiting}) ` : "";
     document.title = `${waiting}${SECTIONS[page.section].title} · Haltgate`;
     const attributes = { key: page.key, tabindex: -1, "data-stale": Boolean(connection.problem) };
     const problem = !connection.problem && page.problem && notice("bad", page.problem.message);
     const content = [
       button("Skip to content", () => root.querySelector("main").focus(), "skip"),
       h("div.top", header(page, connection, session), banners(page.context, connection)),
-      h("main.page", attributes, problem, page.view.render()),
+      h("main.page", attributes, problem, render(page.view)),
     ];
     keepStill(() => patch(root, content));
   }
@@ -120,13 +116,31 @@ export function openShell(root, api, identity) {
   open();
   addEventListener("hashchange", navigate, { signal: session.signal });
   addEventListener("keydown", focusSearch, { signal: session.signal });
-  follow(api, readOverview, report, session.signal);
+  follow(api, readSummary, report, session.signal);
   return new Promise((resolve) => {
     session.signal.addEventListener("abort", () => {
       closeDialogs();
       resolve(farewell);
     });
   });
+}
+
+function viewOf({ section, item }) {
+  const known = Object.hasOwn(SECTIONS, section) ? SECTIONS[section] : {};
+  const [pattern, itemView] = known.item ?? [];
+  const view = item ? pattern?.test(item) && itemView : known.list;
+  const hint = h("a", { href: link("overview") }, "Go to the overview");
+  return view || (() => ({ render: () => empty("There is no such page", hint) }));
+}
+
+// A fault in one view must not take the banners and the fleet's switch with it.
+function render(view) {
+  try {
+    return view.render();
+  } catch (error) {
+    console.error(error);
+    return notice("bad", "This page cannot be shown. The haltgate command still works.");
+  }
 }
 
 function focusSearch(event) {
@@ -137,19 +151,18 @@ function focusSearch(event) {
 }
 
 function header({ section: current, context }, connection, session) {
-  const { overview, identity } = context;
+  const { summary, identity } = context;
   const { name, role, under } = identity;
-  const needAttention = {
-    approvals: overview.approvals?.waiting,
-    gates: overview.gates?.filter(isTroubled).length,
+  const counts = {
+    approvals: ["warn", summary.approvals?.waiting],
+    gates: ["bad", summary.fleet?.gates.in_trouble],
   };
-  const tab = ([section, { title }]) =>
-    h(
-      "a",
-      { href: link(section), "aria-current": section === current && "page" },
-      title,
-      needAttention[section] > 0 && h("span.count", count(needAttention[section])),
-    );
+  const tab = ([section, { title, hasNoTab }]) => {
+    const [tone, number] = counts[section] ?? [];
+    const attributes = { href: link(section), "aria-current": section === current && "page" };
+    const badge = number > 0 && h("span.count", { "data-tone": tone }, count(number));
+    return !hasNoTab && h("a", attributes, title, badge);
+  };
   const [tone, status] = connection.problem
     ? ["bad", "Disconnected"]
     : connection.heardAt
@@ -160,24 +173,9 @@ function header({ section: current, context }, connection, session) {
     h("span.brand", h("img", { src: "console/icon.svg", alt: "" }), h("span", "Haltgate")),
     h("nav", { "aria-label": "Views" }, Object.entries(SECTIONS).map(tab)),
     h("span.connection", { role: "status", "data-tone": tone }, status),
-    h("span.identity", h("strong", name), role !== name && h("span", role), under && h("span", `under ${under}`)),
+    h("span.identity", h("strong", name), role !== name && h("span", role)),
+    under && h("span.scope.chip", `under ${under}`),
     button("Sign out", () => session.abort(), "plain"),
     mayOperateFleet(identity) && button("Pause all", () => askAboutFleet(context, "pause"), "danger"),
   );
-}
-
-function banners(context, { problem, heardAt }) {
-  const banner = (tone, ...content) =>
-    h("div.banner", { key: tone, role: "alert", "data-tone": tone }, content);
-  const age = heardAt ? `What you see is from ${clockTime(heardAt)}. ` : "";
-  return [
-    problem && banner("bad", h("p", h("strong", problem.message), ` ${age}Trying again.`)),
-    context.overview.fleet?.paused &&
-      banner(
-        "warn",
-        h("p", h("strong", "The whole fleet is paused."), " Each gate holds all tokens once it hears of that."),
-        mayOperateFleet(context.identity) &&
-          button("Resume all", () => askAboutFleet(context, "resume")),
-      ),
-  ];
 }

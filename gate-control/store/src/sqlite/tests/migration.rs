@@ -56,7 +56,7 @@ fn a_migrated_store_verifies_is_searched_whole_and_goes_on() {
                 .take_while(|it| *it <= before.revision())
                 .eq(1..=before.revision())
         );
-        let indexed = fixture.store.reader().find(key, before.revision()).unwrap().entries;
+        let indexed = fixture.store.reader().find(&[key], before.revision()).unwrap().entries;
         assert!(indexed.iter().map(|sealed| sealed.revision).eq([fixture.revision()]));
         fixture.check(fixture.engine.open());
         assert_eq!(layout(&fixture.engine), (2, true));

@@ -40,6 +40,6 @@ fn a_restore_folds_what_the_backup_had_staged_and_counts_its_tail() {
     let location = Location::new(&folder, None, Default::default()).unwrap();
     let (served, _) = location.open(&folder).unwrap();
     let reader = served.shared_reader();
-    assert_eq!(reader.find(TrailKey::kind("restored"), 0).unwrap().entries.len(), 1);
+    assert_eq!(reader.find(&[TrailKey::kind("restored")], 0).unwrap().entries.len(), 1);
     assert_eq!(reader.evicted(&[EvictedKey::named("g1")]).unwrap().len(), 1);
 }

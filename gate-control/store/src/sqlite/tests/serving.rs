@@ -51,7 +51,7 @@ fn the_thread_writes_snapshots_while_appends_and_reads_go_on() {
         let reading_on = scope.spawn(|| {
             // The flag only ends the loop, so it needs no ordering.
             while !is_done.load(Relaxed) {
-                reader.find(TrailKey::kind("created"), 0).unwrap();
+                reader.find(&[TrailKey::kind("created")], 0).unwrap();
             }
         });
         for round in 0..60 {

@@ -45,7 +45,8 @@ function items() {
 function chooseAnchor(places) {
   const isOverList = pointerY !== null && places[0]?.box.top <= pointerY;
   if (!isOverList && !IS_TOUCH_SCREEN) return null;
-  return places.find(({ box }) => box.bottom > (isOverList ? pointerY : 0));
+  const above = isOverList ? pointerY : 0;
+  return places.find(({ box }) => box.bottom > above && box.top < innerHeight);
 }
 
 // The page may be at either end already, so room is made there.

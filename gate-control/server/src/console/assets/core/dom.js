@@ -1,7 +1,7 @@
 // Builds and updates the page. A string only ever becomes text, with its unseen characters shown.
 
 const SVG = "http://www.w3.org/2000/svg";
-const SVG_TAGS = new Set(["svg", "circle", "line", "rect", "text"]);
+const SVG_TAGS = new Set(["svg", "circle", "line", "rect", "text", "title"]);
 const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "onkeydown"];
 // Controls, bidirectional overrides, characters of no width, and spaces that are not the space.
 const UNSEEN = /((?! )[\p{Cc}\p{Cf}\p{Cs}\p{Z}\p{Default_Ignorable_Code_Point}\u2800])/u;

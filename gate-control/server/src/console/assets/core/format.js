@@ -14,6 +14,16 @@ export const count = (number) => EXACT.format(number);
 export const compact = (number) => COMPACT.format(number);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+/** Tokens as people type them: `5000`, `5,000`, `5k` or `1.5M`. */
+export function parseTokens(label, text) {
+  const [, digits, fraction = "", unit] =
+    /^(\d+|\d{1,3}(?:[, _]\d{3})+)(?:\.(\d{1,2})(?= ?[kmb]))? ?([kmb]?)$/i.exec(text.trim()) ?? [];
+  const zeros = { "": 0, k: 3, m: 6, b: 9 }[unit?.toLowerCase()];
+  const tokens = digits && Number(digits.replaceAll(/\D/g, "") + fraction.padEnd(zeros, "0"));
+  if (Number.isSafeInteger(tokens)) return tokens;
+  throw new Error(`${label} needs a whole number of tokens, such as 50000, 50k or 1.5M.`);
+}
+
 /** `review_due` as `Review due`. */
 export function words(name) {
   return name[0].toUpperCase() + name.slice(1).replaceAll(/[_-]/g, " ");

@@ -24,3 +24,8 @@ export function mayReassign(identity, approval) {
 }
 
 export const mayWithdraw = mayReassign;
+
+/** A confined token can stop the top of its tree, and cannot loosen it. */
+export function mayLoosen(identity, grant) {
+  return mayOperate(identity) && identity.under !== grant.name;
+}

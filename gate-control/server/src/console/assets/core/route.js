@@ -6,9 +6,8 @@ import { queryString } from "./api.js";
 
 /** @returns {Route} */
 export function currentRoute() {
-  // An item goes into an API path, so it is held to the characters of a name or an id.
-  const [, section, item = "", query] =
-    /^#\/(\w+)(?:\/(\w[\w.@+:-]*(?:\/\w[\w.@+-]*)*))?(?:\?(.*))?$/.exec(location.hash) ?? [];
+  const [, section = "overview", item = "", query] =
+    /^#\/(\w+)(?:\/([^?]*))?(?:\?(.*))?$/.exec(location.hash) ?? [];
   return { section, item, query: Object.fromEntries(new URLSearchParams(query)) };
 }
 
@@ -16,7 +15,8 @@ export function link(section, item = "", query = {}) {
   return `#/${section}${item && `/${item}`}${queryString(query)}`;
 }
 
-/** Records a view's filters, without opening it anew. */
-export function rememberQuery(section, query) {
-  history.replaceState(null, "", link(section, "", query));
+/** Records a view's filters or open rows, without opening it anew, so that Back returns to them. */
+export function rememberQuery(change) {
+  const { section, item, query } = currentRoute();
+  history.replaceState(null, "", link(section, item, { ...query, ...change }));
 }

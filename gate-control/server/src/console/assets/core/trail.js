@@ -1,23 +1,27 @@
-// The audit trail, newest first. The API reads forwards, so this steps back a window at a time.
+// The audit trail, newest first. What is being read stays: once a page is full, new entries wait.
 
-const WINDOW = 256;
 // A filter that matches nothing must not read a year's log unasked.
-const WINDOWS_AT_ONCE = 20;
+const REQUESTS_AT_ONCE = 20;
+const PAST_THE_HEAD = Number.MAX_SAFE_INTEGER;
 
 export class Trail {
-  /** @type {?any[]} Null until something is known. */
-  entries = null;
   isScanning = true;
+  /** How many newer entries wait to be shown. It stops counting at a page. */
+  unseen = 0;
+  /** Whether it has been read back to entries that are past their retention. */
+  isPruned = false;
   #read;
   #step;
   #wanted;
-  // `entries` holds every match in the revisions after #floor, up to #head.
-  #floor = 0;
+  /** @type {?any[]} Every match from the revision `#before` up to where it began. */
+  #found = null;
+  #before = PAST_THE_HEAD;
+  /** Entries up to this revision are found, or counted as unseen. */
   #head = 0;
-  #isPruned = false;
+  #isOutdated = false;
 
   /**
-   * @param {(after: number) => Promise<any>} read Reads a page, with any filter.
+   * @param {(span: {before: number, after: number}) => Promise<any>} read A page, with any filter.
    * @param {number} step How many entries to list at first, and how many more each time.
    */
   constructor(read, step) {
@@ -25,61 +29,74 @@ export class Trail {
     this.#step = this.#wanted = step;
   }
 
+  /** Null until something is known. */
+  get entries() {
+    return this.#found?.slice(0, this.#wanted) ?? null;
+  }
+
   get hasMore() {
-    return this.#floor > 0 && !this.#isPruned;
+    return this.#before > 0 || this.#found.length > this.#wanted;
   }
 
   /** The earliest revision that has been looked at. */
   get reach() {
-    return this.#floor + 1;
+    return this.#before;
   }
 
-  /** Takes effect at the next refresh. */
+  get hasManyUnseen() {
+    return this.unseen >= this.#step;
+  }
+
+  /** This and the next take effect at the next refresh. */
   extend() {
     this.#wanted = this.entries.length + this.#step;
     this.isScanning = true;
   }
 
-  /** @param {number} head The log's newest revision. */
+  showNewest() {
+    this.#isOutdated = true;
+  }
+
+  /** @param {?number} head The log's newest revision, unless new entries are not wanted. */
   async refresh(head) {
-    const isLost = head < this.#head || head - this.#head > WINDOW * WINDOWS_AT_ONCE;
-    if (this.entries === null || isLost) {
-      [this.entries, this.#floor, this.#head] = [null, head, head];
-      [this.isScanning, this.#isPruned] = [true, false];
-    } else if (head > this.#head) {
-      this.entries = [...(await this.#between(this.#head, head)).entries, ...this.entries];
-      this.#head = head;
-    }
+    if (!this.#found || this.#isOutdated) await this.#begin();
+    else if (head > this.#head && !this.hasManyUnseen) await this.#goForward();
     if (this.isScanning) await this.#goBack();
-    if (this.entries.length > this.#wanted) {
-      this.#floor = this.entries[this.#wanted].revision;
-      this.entries.length = this.#wanted;
-      this.#isPruned = false;
-    }
+  }
+
+  async #begin() {
+    const { entries, next, head, isPruned } = await this.#scan(PAST_THE_HEAD, 0, this.#step);
+    [this.#found, this.#before, this.#head, this.isPruned] = [entries, next, head, isPruned];
+    [this.#wanted, this.unseen, this.#isOutdated, this.isScanning] = [this.#step, 0, false, false];
+  }
+
+  async #goForward() {
+    const { entries, next, head } = await this.#scan(PAST_THE_HEAD, this.#head, this.#step);
+    const hasRoom = this.#found.length + entries.length <= this.#step;
+    if (next > 0) this.unseen = this.#step;
+    else if (hasRoom && !this.unseen) this.#found = [...entries, ...this.#found];
+    else this.unseen += entries.length;
+    this.#head = head;
   }
 
   async #goBack() {
-    for (let windows = 0; windows < WINDOWS_AT_ONCE && this.hasMore; windows += 1) {
-      if (this.entries?.length >= this.#wanted) break;
-      const floor = Math.max(0, this.#floor - WINDOW);
-      const { entries, isPruned } = await this.#between(floor, this.#floor);
-      this.entries = [...(this.entries ?? []), ...entries];
-      [this.#floor, this.#isPruned] = [floor, isPruned];
+    const missing = this.#wanted - this.#found.length;
+    if (missing > 0 && this.#before > 0) {
+      const { entries, next, isPruned } = await this.#scan(this.#before, 0, missing);
+      [this.#found, this.#before, this.isPruned] = [[...this.#found, ...entries], next, isPruned];
     }
-    this.entries ??= [];
     this.isScanning = false;
   }
 
-  async #between(after, last) {
-    const entries = [];
-    let isPruned = false;
-    while (after < last) {
-      const page = await this.#read(after);
-      entries.push(...page.entries.filter((entry) => entry.revision <= last));
-      isPruned ||= page.pruned > 0;
-      if (page.next >= page.head) break;
-      after = page.next;
+  async #scan(before, after, enough) {
+    const found = { entries: [], next: before, head: null, isPruned: false };
+    for (let requests = 0; requests < REQUESTS_AT_ONCE; requests += 1) {
+      const page = await this.#read({ before: found.next, after });
+      found.entries.push(...page.entries);
+      [found.next, found.isPruned] = [page.next, page.pruned > 0];
+      found.head ??= page.head;
+      if (found.next === 0 || found.entries.length >= enough) break;
     }
-    return { entries: entries.reverse(), isPruned };
+    return found;
   }
 }

@@ -6,7 +6,9 @@ import { mayDecide, mayReassign, mayWithdraw } from "../core/roles.js";
 import { link } from "../core/route.js";
 import { actionDetails, isLong } from "./action.js";
 import { badge, button, facts, fromNow, grantLink, notice } from "./basics.js";
-import { WriteDialog } from "./dialog.js";
+import { causeLine, sentences } from "./cause.js";
+import { WriteDialog, field } from "./dialog.js";
+import { focusAfter } from "./queue-keys.js";
 
 const STATES = {
   pending: ["warn", "It is waiting for a decision."],
@@ -26,13 +28,14 @@ export function approvalCard(context, approval, { isListed = false, isSettled = 
   const [tone] = STATES[state];
   return h(
     "article.card.approval",
-    { key: id, "data-steady": isListed, "data-settled": isSettled },
+    { key: id, tabindex: -1, "data-steady": isListed, "data-settled": isSettled },
     h(
       "header",
       h("h2", h("a.name", { href: link("approvals", id) }, action.tool)),
       badge(tone, state === "unknown" ? "outcome_unknown" : state),
       state === "pending" && approval.escalated && badge("bad", "escalated"),
       state === "pending" && approval.holds_tokens && badge("quiet", "tokens_held"),
+      approval.grant_hold && badge("warn", `grant_${approval.grant_hold.state}`),
       h("p.hint", "asked by ", grantLink(grant), " ", fromNow(approval.requested_at)),
     ),
     isListed && isLong(action)
@@ -47,6 +50,8 @@ function circumstances(approval) {
   const { state, action, approver, backup, decided_by, repeat_of } = approval;
   const isPending = state === "pending";
   return facts([
+    ["Cannot run now", sentences(approval.grant_hold?.detail)],
+    ["Reassigned", causeLine(approval.reassignment)],
     ["Decided by", decided_by && [decided_by, ", ", fromNow(approval.decided_at)]],
     ["Withdrawn by", approval.withdrawn_by],
     ["Reason", approval.reason],
@@ -69,8 +74,11 @@ function circumstances(approval) {
 function decisions(context, approval) {
   const { identity } = context;
   const subject = `${approval.action.tool} for ${approval.grant}`;
-  const offer = (verb, style) =>
-    button(words(verb), () => decide(context, approval, verb), style, subject);
+  const offer = (verb, style) => {
+    const control = button(words(verb), () => decide(context, approval, verb), style, subject);
+    control.setAttribute("aria-keyshortcuts", verb[0]);
+    return control;
+  };
   const deciders = approval.approver ? `${approval.approver} or an admin` : "approvers and admins";
   return h(
     "footer.buttons",
@@ -93,31 +101,53 @@ function fate(context, approval) {
   );
 }
 
-function decide(context, { id, action, grant }, verb) {
-  new WriteDialog(context, {
-    title: `${words(verb)} ${action.tool}`,
-    body: () => [h("p", "Asked by ", h("strong", grant), "."), actionDetails(action)],
-    verb: words(verb),
+function decide(context, approval, verb) {
+  const { action, grant } = approval;
+  ask(context, approval, verb, {
     style: DECISION_STYLES[verb],
     reasonHint: "the agent can read it",
-    path: `approvals/${id}/${verb}`,
-    outcome: ({ state }) => {
-      const [tone, meaning] = STATES[state];
-      return h("div", { role: "status" }, notice(tone, h("strong", `${words(state)}. `), meaning));
-    },
+    body: (now) => [h("p", "Asked by ", h("strong", grant), "."), actionDetails(action), held(now)],
+    outcome: (answer) => h("div.stack", { role: "status" }, standing(answer), held(answer)),
   });
 }
 
-function reassign(context, { id, action }) {
-  const field = { name: "to", required: true, autofocus: true, autocapitalize: "off" };
-  new WriteDialog(context, {
-    title: `Reassign ${action.tool}`,
-    body: () => h("label.field", "To (an approver's or admin's token, by name)", h("input", field)),
-    verb: "Reassign",
+function reassign(context, approval) {
+  const to = { name: "to", required: true, autofocus: true };
+  ask(context, approval, "reassign", {
     style: "primary",
-    reasonHint: "kept in the audit trail",
-    path: `approvals/${id}/reassign`,
+    reasonHint: "the new approver sees it",
+    body: () => field("To", to, "an approver's or admin's token, by name"),
     outcome: ({ approver }) =>
       h("div", { role: "status" }, notice("good", `It is now assigned to ${approver}.`)),
   });
+}
+
+// The dialog follows the request, since a colleague or the clock may settle it first.
+function ask(context, approval, verb, { body, ...question }) {
+  const { id, state, action } = approval;
+  let now = approval;
+  new WriteDialog(context, {
+    ...question,
+    title: `${words(verb)} ${action.tool}`,
+    body: () => body(now),
+    verb: words(verb),
+    path: `approvals/${id}/${verb}`,
+    async follow({ signal }) {
+      now = await context.api.read(`approvals/${id}`, {}, signal);
+    },
+    settled: () => now.state !== state && h("div", { role: "status" }, standing(now)),
+    onClose: (answer) => focusAfter(id, Boolean(answer) || now.state !== state),
+  });
+}
+
+function standing({ state, decided_by, withdrawn_by, reason }) {
+  const [tone, meaning] = STATES[state];
+  const who = withdrawn_by ? `Withdrawn by ${withdrawn_by}` : decided_by && `Decided by ${decided_by}`;
+  const cause = who && h("span.line", who, reason ? [": ", h("q", reason)] : ".");
+  return notice(tone, h("strong", `${words(state === "unknown" ? "claimed" : state)}. `), meaning, cause);
+}
+
+function held({ grant_hold }) {
+  const title = h("strong", "It cannot run while its grant is held. ");
+  return grant_hold && notice("warn", title, sentences(grant_hold.detail));
 }

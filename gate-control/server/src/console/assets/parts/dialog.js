@@ -2,11 +2,14 @@
 
 import { IS_TOUCH_SCREEN } from "../core/anchor.js";
 import { h, patch } from "../core/dom.js";
+import { plural } from "../core/format.js";
 import { InputGuard } from "../core/input-guard.js";
+import { rest } from "../core/live.js";
 import { button, notice } from "./basics.js";
 
-// The API takes 1,024 bytes.
-const REASON_CHARACTERS = 256;
+// The API's limit.
+const REASON_BYTES = 1024;
+const FOLLOW_PERIOD_MS = 500;
 
 /**
  * @typedef {object} Question
@@ -16,8 +19,12 @@ const REASON_CHARACTERS = 256;
  * @property {string} style That button's.
  * @property {string} reasonHint Who will read the reason.
  * @property {string} path
- * @property {object} [fields] Sent along with the form's.
- * @property {(answer: any, repeat: () => void) => any} outcome Shows the answer.
+ * @property {(typed: object) => object | Promise<object>} [fields] Makes the body from what was
+ *   typed, besides the reason. It may throw, to refuse.
+ * @property {(answer: any) => any} outcome Shows the answer.
+ * @property {(dialog: WriteDialog) => Promise<void>} [follow] Called while it is open, to read again.
+ * @property {() => any} [settled] What to show in place of the form, once there is nothing to ask.
+ * @property {(answer: any) => void} [onClose]
  */
 
 export class WriteDialog {
@@ -32,6 +39,7 @@ export class WriteDialog {
   #isSending = false;
   #isInDoubt = false;
   #problem = null;
+  #wasSettled = false;
 
   /**
    * @param {import("../shell.js").Context} context
@@ -46,6 +54,7 @@ export class WriteDialog {
     // A long action must be read from its start, wherever the focus is.
     this.#element.scrollTop = 0;
     this.#guard.reset();
+    if (question.follow) this.#follow();
   }
 
   /** Aborted when it closes. */
@@ -55,28 +64,26 @@ export class WriteDialog {
 
   draw() {
     const close = () => this.#element.close();
-    const problem = this.#isInDoubt ? doubt(this.#problem) : refusal(this.#problem);
-    const { title, outcome } = this.#question;
+    const { title, outcome, settled } = this.#question;
+    const result = this.answer ? outcome(this.answer) : !this.#isSending && settled?.();
+    if (Boolean(result) !== this.#wasSettled) this.#guard.reset();
+    this.#wasSettled = Boolean(result);
     patch(this.#element, [
       // On a touch screen, focus in a field would raise a keyboard over what is being confirmed.
       h("h2", { id: "dialog-title", tabindex: -1, autofocus: IS_TOUCH_SCREEN }, title),
-      this.answer
-        ? h(
-            "div.stack",
-            outcome(this.answer, () => this.#attempt()),
-            this.#problem && notice("bad", this.#problem.message),
-            h("div.buttons", button("Close", close, "primary")),
-          )
-        : this.#form(problem, close),
+      result
+        ? h("div.stack", result, h("div.buttons", button("Close", close, "primary")))
+        : this.#form(close),
     ]);
     for (const control of this.#element.querySelectorAll("button, a")) {
       control.ariaDisabled = this.#guard.isOpen ? null : "true";
     }
   }
 
-  #form(problem, close) {
+  #form(close) {
     const { body, verb, style, reasonHint } = this.#question;
-    const reason = { name: "reason", maxlength: REASON_CHARACTERS, autocomplete: "off" };
+    const reason = { name: "reason", autocomplete: "off", oninput: () => this.draw() };
+    const problem = this.#isInDoubt ? doubt(this.#problem) : refusal(this.#problem);
     const isSent = this.#isSending || this.#isInDoubt;
     const label = this.#isSending ? "Sending…" : this.#isInDoubt ? "Try again" : verb;
     return h(
@@ -88,32 +95,46 @@ export class WriteDialog {
         h("span", "Reason ", h("span.hint", `(optional; ${reasonHint})`)),
         h("input", { ...reason, readonly: isSent, autofocus: true }),
       ),
+      this.#excess() > 0 &&
+        notice("bad", `The reason is ${plural(this.#excess(), "byte")} too long. Shorten it.`),
       problem,
       h("div.buttons", button(isSent ? "Close" : "Cancel", close), h(`button.${style}`, label)),
     );
   }
 
-  #submit(event) {
-    event.preventDefault();
-    if (this.#isSending) return;
-    // While in doubt, only the very same request is safe to send.
-    if (!this.#isInDoubt) {
-      const typed = [...new FormData(event.currentTarget)].filter(([, text]) => text.trim());
-      const { path, fields } = this.#question;
-      this.#send = this.#context.api.prepare(path, { ...fields, ...Object.fromEntries(typed) });
-    }
-    this.#attempt();
+  #excess() {
+    const reason = this.#element.querySelector("[name=reason]")?.value.trim() ?? "";
+    return new TextEncoder().encode(reason).length - REASON_BYTES;
   }
 
-  async #attempt() {
-    if (this.#isSending) return;
+  async #follow() {
+    while (!this.signal.aborted) {
+      // The page's banner tells of an outage.
+      await this.#question.follow(this).catch(() => null);
+      if (!this.signal.aborted) this.draw();
+      await rest(FOLLOW_PERIOD_MS);
+    }
+  }
+
+  async #prepare({ reason, ...typed }) {
+    const { path, fields = (same) => same } = this.#question;
+    return this.#context.api.prepare(path, { ...(await fields(typed)), reason: reason || null });
+  }
+
+  async #submit(event) {
+    event.preventDefault();
+    if (this.#isSending || this.#excess() > 0) return;
+    const typed = [...new FormData(event.currentTarget)].map(([name, text]) => [name, text.trim()]);
     [this.#isSending, this.#problem] = [true, null];
     this.draw();
     try {
+      // While in doubt, only the very same request is safe to send.
+      if (!this.#isInDoubt) this.#send = null;
+      this.#send ??= await this.#prepare(Object.fromEntries(typed));
       this.answer = await this.#send();
     } catch (problem) {
       this.#problem = problem;
-      this.#isInDoubt ||= problem.leavesDoubt;
+      this.#isInDoubt ||= Boolean(this.#send && problem.leavesDoubt);
     }
     this.#isSending = false;
     this.#guard.reset();
@@ -130,9 +151,15 @@ export class WriteDialog {
     this.#element.remove();
     // The button that opened it may have gone with the change.
     if (document.activeElement === document.body) {
-      document.querySelector("main").focus({ preventScroll: true });
+      document.querySelector("main")?.focus({ preventScroll: true });
     }
+    this.#question.onClose?.(this.answer);
   }
+}
+
+export function field(label, attributes, hint) {
+  const input = h("input", { autocapitalize: "off", autocomplete: "off", ...attributes });
+  return h("label.field", h("span", label, hint && h("span.hint", ` (${hint})`)), input);
 }
 
 export function closeDialogs() {

@@ -3,7 +3,7 @@
 import { h } from "../core/dom.js";
 import { count, words } from "../core/format.js";
 import { link } from "../core/route.js";
-import { empty, grantLink, loading, more, table, timestamp } from "./basics.js";
+import { button, empty, grantLink, loading, more, table, timestamp } from "./basics.js";
 
 // One entry of an import holds hundreds.
 const LISTED_EVENTS = 3;
@@ -20,18 +20,29 @@ const TELLING = [
   "lease_ms",
   "version",
   "tool",
+  "arguments",
   "to",
+  "model",
+  "used",
 ];
 
 /** @param {import("../core/trail.js").Trail} trail */
 export function entryTable(context, trail) {
   if (trail.isScanning && !trail.entries?.length) return loading("Reading the audit trail…");
+  const showNewest = () => {
+    trail.showNewest();
+    context.refresh();
+  };
+  const unseen = trail.hasManyUnseen ? "many" : count(trail.unseen);
   const reach = trail.hasMore ? `None since entry ${count(trail.reach)}.` : "None in the trail.";
   return [
+    // Its room is kept, so that the rows do not move when it appears.
+    h("div.unseen", trail.unseen > 0 && button(`Show new entries (${unseen})`, showNewest)),
     trail.entries.length
       ? h("div.card", table("Audit trail", COLUMNS, trail.entries.map(row)))
       : empty("No entries match", reach),
     more(context, trail, "Look further back"),
+    trail.isPruned && !trail.hasMore && h("p.hint", "Earlier entries are past their retention."),
   ];
 }
 
@@ -58,7 +69,7 @@ function row({ revision, at, actor, reason, events, has_receipt }) {
 
 function describe(event) {
   const subject = event.grant ? grantLink(event.name) : h("bdi", event.name ?? event.gate);
-  const fields = { ...event, tool: event.action?.tool };
+  const fields = { tool: event.action?.tool, ...event };
   const details = TELLING.filter((field) => (fields[field] ?? "") !== "").map((field) => {
     const value = typeof fields[field] === "number" ? count(fields[field]) : fields[field];
     return h("span.detail", h("span.hint", `${field.replace("_", " ")} `), h("bdi", value));

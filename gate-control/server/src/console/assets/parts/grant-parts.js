@@ -1,16 +1,17 @@
 // How one grant is shown, in a row and on its own page.
 
 import { h } from "../core/dom.js";
-import { compact, words } from "../core/format.js";
-import { mayOperate } from "../core/roles.js";
+import { compact, relative, words } from "../core/format.js";
+import { mayLoosen, mayOperate } from "../core/roles.js";
 import { link } from "../core/route.js";
 import { badge, button, grantLink, meter } from "./basics.js";
+import { CHANGES, askToChange } from "./change-dialog.js";
 import { askAboutGrant } from "./stop-dialog.js";
 
 export const STATES = {
   active: { tone: "good" },
   throttled: { tone: "warn", why: "at its rate" },
-  exhausted: { tone: "bad", why: "no budget left" },
+  exhausted: { tone: "bad", why: "out of budget" },
   unattended: { tone: "warn", why: "until its key checks in" },
   paused: { tone: "warn", why: "until resumed" },
   awaiting_approval: { tone: "warn" },
@@ -22,34 +23,33 @@ export const STATES = {
   archived: { tone: "quiet", isFinal: true },
   erased: { tone: "quiet", isFinal: true },
 };
-// A pause would show instead of these.
 const RUNNING = ["active", "throttled", "exhausted"];
-const NEARLY_SPENT = 0.9;
 
 export function grantState(grant) {
   const reason = why(grant);
   return [
     badge(STATES[grant.state].tone, grant.state),
-    reason && h("div.hint.clipped", reason),
+    reason && h("div.hint.clipped", { title: grant.state_detail }, reason),
   ];
 }
 
-function why({ name, state, state_from }) {
+function why({ name, state, state_from, state_cause }) {
   if (state_from === "*") return "with the whole fleet";
   if (state_from) return ["with ", grantLink(state_from)];
   if (state === "awaiting_approval") {
     return h("a", { href: link("approvals", "", { grant: name }) }, "see the request");
   }
-  return STATES[state].why;
+  const by = state_cause?.by?.replace(/^token:/, "");
+  return by ? `by ${by}, ${relative(state_cause.since)}` : STATES[state].why;
 }
 
 /** @param {(tokens: number) => string} format */
-export function budget({ spent: ever, unaccounted, budget, per, period_used }, format) {
+export function budget({ spent: ever, unaccounted, budget, per, period_used, warn_at }, format) {
   if (budget === null) return format(ever);
   const spent = period_used ?? ever;
   const used = budget === 0 ? 1 : (period_used ?? ever + unaccounted) / budget;
   const whole = ` of ${format(budget)}${per ? ` per ${per}` : ""}`;
-  const tone = used >= 1 ? "bad" : used >= NEARLY_SPENT ? "warn" : "quiet";
+  const tone = used >= 1 ? "bad" : 100 * used >= warn_at ? "warn" : "quiet";
   return [format(spent), h("span.hint", whole), meter(used, tone)];
 }
 
@@ -62,17 +62,26 @@ export function tokenRate(grant, rates) {
   return h("strong.rate", rate < 1 ? "<1" : compact(Math.round(rate)));
 }
 
-/** @param {boolean} offersAll Another state can hide a pause, and a row has no room for both. */
-export function grantActions(context, grant, offersAll = false) {
-  const { name, state, state_from } = grant;
-  if (!mayOperate(context.identity) || STATES[state].isFinal) return null;
-  const isOwnPause = state === "paused" && !state_from;
+/** @param {boolean} offersBoth A second pause outdates a late resume, but a row has no room for it. */
+export function grantActions(context, grant, offersBoth = false) {
+  const { identity } = context;
+  if (!mayOperate(identity) || STATES[grant.state].isFinal) return null;
+  const offersResume = grant.pause_receipt !== null && mayLoosen(identity, grant);
   const offer = (action, style) =>
-    button(words(action), () => askAboutGrant(context, action, grant), style, name);
+    button(words(action), () => askAboutGrant(context, action, grant), style, grant.name);
   return h(
     "div.buttons",
-    !isOwnPause && offer("pause"),
-    (isOwnPause || (offersAll && !RUNNING.includes(state))) && offer("resume"),
+    (!offersResume || offersBoth) && offer("pause"),
+    offersResume && offer("resume"),
     offer("revoke", "risky"),
   );
+}
+
+/** Buttons for those of these actions that suit the grant, and that this person may take. */
+export function grantChanges(context, grant, actions = Object.keys(CHANGES)) {
+  const may = (action) => (action === "edit" ? mayOperate : mayLoosen)(context.identity, grant);
+  const offer = (action) =>
+    button(CHANGES[action].label, () => askToChange(context, action, grant), null, grant.name);
+  const offered = actions.filter((action) => may(action) && CHANGES[action].suits(grant));
+  return offered.length > 0 && !STATES[grant.state].isFinal && h("div.buttons", offered.map(offer));
 }

@@ -5,6 +5,7 @@ import { h } from "../core/dom.js";
 import { compact, count } from "../core/format.js";
 import { Listing } from "../core/listing.js";
 import { Rates } from "../core/rates.js";
+import { currentRoute, rememberQuery } from "../core/route.js";
 import { SteadyListing } from "../core/steady-listing.js";
 import { fromNow, grantLink, more, table } from "./basics.js";
 import { budget, grantActions, grantState, tokenRate } from "./grant-parts.js";
@@ -39,6 +40,8 @@ export class GrantTree {
     this.#isFlat = !query.roots && !query.parent;
     this.#state = query.state;
     this.top = this.#listing(query, "last");
+    const open = currentRoute().query.open?.split(",") ?? [];
+    if (!this.#isFlat) open.forEach((name) => this.#open(name));
   }
 
   /** Ends any reads under way. */
@@ -46,9 +49,13 @@ export class GrantTree {
     this.#discarding.abort();
   }
 
-  refresh() {
-    const listings = this.#shown(this.top);
-    return Promise.all(listings.map((listing) => listing.refresh(this.#context.redraw)));
+  async refresh() {
+    // An open row can come into view with its parent's answer.
+    const done = new Set();
+    for (let due; (due = this.#shown(this.top).filter((it) => !done.has(it))).length; ) {
+      due.forEach((listing) => done.add(listing));
+      await Promise.all(due.map((listing) => listing.refresh(this.#context.redraw)));
+    }
   }
 
   render() {
@@ -75,6 +82,10 @@ export class GrantTree {
       rank: (grant) => grant.name,
       newcomers: IS_TOUCH_SCREEN ? onTouch : "in-order",
     });
+  }
+
+  #open(name) {
+    this.#branches.set(name, this.#listing({ parent: name }, "never"));
   }
 
   #shown(listing) {
@@ -125,8 +136,8 @@ export class GrantTree {
   #toggle({ name, has_children }) {
     if (!has_children) return h("span.toggle");
     const onclick = () => {
-      const isOpening = !this.#branches.delete(name);
-      if (isOpening) this.#branches.set(name, this.#listing({ parent: name }, "never"));
+      if (!this.#branches.delete(name)) this.#open(name);
+      rememberQuery({ open: [...this.#branches.keys()].join() });
       this.#context.redraw();
       this.#context.refresh();
     };

@@ -4,6 +4,7 @@ import { h } from "../core/dom.js";
 import { count, latency, plural } from "../core/format.js";
 import { link } from "../core/route.js";
 import { badge, facts, notice, table, timestamp } from "./basics.js";
+import { sentences } from "./cause.js";
 
 const LISTED_GATES = 50;
 const LISTED_GRANTS = 100;
@@ -30,15 +31,17 @@ export function receiptDetails(receipt) {
   return h(
     "section.stack",
     { "aria-label": "Receipt" },
-    h("div", { role: "status" }, verdict(receipt)),
+    h("div.stack", { role: "status" }, holds(receipt), verdict(receipt), lostGates(receipt)),
     facts([
       ["Receipt", h("a", { href: link("stops", id) }, id)],
       ["By", receipt.actor],
       ["At", timestamp(receipt.at)],
       ["Reason", receipt.reason],
+      ["Model", receipt.model],
       ["Tokens spent", grants_affected > 0 && count(receipt.tokens_spent)],
     ]),
     receipt.gates.length > 0 && gateOutcomes(receipt.gates),
+    receipt.requests.length > 0 && cutRequests(receipt.requests),
     grants_affected > 0 &&
       h("div", h("h3", plural(grants_affected, "grant")), grantNames(grants, grants_affected)),
     actions && Object.keys(ACTION_GROUPS).map((group) => actionGroup(group, actions[group])),
@@ -58,6 +61,24 @@ export function grantNames(names, total) {
   );
 }
 
+function holds({ still_held }) {
+  const line = ({ detail }) => h("span.line", sentences(detail));
+  return still_held.length > 0 && notice("warn", h("strong", "Still held."), still_held.map(line));
+}
+
+function lostGates({ gates_lost, lost_gates }) {
+  const unnamed = gates_lost - lost_gates.length;
+  const names = lost_gates.join(", ") + (unnamed > 0 ? ` and ${count(unnamed)} more` : "");
+  const title = h("strong", `${plural(gates_lost, "gate")} lost: `);
+  return gates_lost > 0 && notice("warn", title, `${names}. A lost gate denies everything.`);
+}
+
+function cutRequests(requests) {
+  const item = ({ request_id, grant, model, gate }) =>
+    h("li", request_id ?? "no id", h("span.hint", ` ${grant}, ${model ?? "any model"}, on ${gate}`));
+  return h("div", h("h3", "Requests cut"), h("ul.names", requests.map(item)));
+}
+
 function verdict(receipt) {
   const { outcome, us } = summarize(receipt);
   const total = receipt.gates.length + receipt.gates_unlisted;
@@ -66,9 +87,13 @@ function verdict(receipt) {
     const unlisted = wanted === "confirmed" ? receipt.gates_unlisted : 0;
     return `${count(matching.length + unlisted)} of ${plural(total, "gate")}`;
   };
-  const say = (title, text) => notice(OUTCOME_TONES[outcome], h("strong", title), " ", text);
+  // Green would say that all is well.
+  const hasCatch = receipt.still_held.length > 0 || receipt.gates_lost > 0 || !total;
+  const tone = outcome === "confirmed" && hasCatch ? "quiet" : OUTCOME_TONES[outcome];
+  const say = (title, text) => notice(tone, h("strong", title), " ", text);
   if (outcome === "pending" && receipt.observers > 0) {
-    return say("Committed, but not enforced everywhere.", `${plural(receipt.observers, "gate")} only observing.`);
+    const who = `${plural(receipt.observers, "gate")} only observing.`;
+    return say("Committed, but not enforced everywhere.", who);
   }
   if (outcome === "pending") {
     const who = total ? those("pending") : "Some gates";
@@ -83,7 +108,8 @@ function verdict(receipt) {
     const meaning = "A fenced gate has applied it, or denies everything.";
     return say(title, `${those("fenced")} did not answer within a lease. ${meaning}`);
   }
-  return say(title, total ? `${those("confirmed")} confirmed.` : "No gate was enrolled.");
+  if (total) return say(title, `${those("confirmed")} confirmed.`);
+  return say(title, receipt.gates_lost > 0 ? "No gate was live." : "No gate was enrolled.");
 }
 
 function gateOutcomes(gates) {

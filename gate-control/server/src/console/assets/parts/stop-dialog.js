@@ -1,36 +1,55 @@
 // Pausing, resuming and revoking: a preview, then the receipt.
 //
 // Nothing stands between an operator and a stop. It does not wait for its preview, and names no
-// version. A resumption names the version that was on screen, so it cannot undo a newer pause.
+// version. A resumption ends only the pause that was on screen, whatever else has changed since.
 
 import { h } from "../core/dom.js";
 import { plural, words } from "../core/format.js";
-import { rest } from "../core/live.js";
-import { button, notice } from "./basics.js";
-import { WriteDialog } from "./dialog.js";
+import { notice } from "./basics.js";
+import { WriteDialog, field } from "./dialog.js";
 import { grantNames, receiptDetails } from "./receipt.js";
 
 // Past this, the receipt is shown incomplete and followed.
 const WAIT_MS = 1000;
-const FOLLOW_PERIOD_MS = 500;
 const GRANT_EFFECTS = {
-  pause: "Running requests are held, and new ones refused, until it is resumed.",
+  pause: "Its requests are held, running ones and new ones, until it is resumed.",
   resume: "Its own pause ends. Held requests go on, unless something else holds them.",
   revoke: "Running requests end, and its key never works again. This cannot be undone.",
 };
 const FLEET_EFFECTS = {
-  pause: "Every gate holds every request, and refuses new ones, until the fleet is resumed.",
-  resume: "Held requests go on. Grants that were paused on their own stay paused.",
+  pause: "Every gate holds every request until the fleet is resumed.",
+  resume: "Held requests go on. Grants and models that were paused on their own stay paused.",
 };
+
+/** A write that ends in a receipt, which the dialog then keeps current. */
+export function askForReceipt(context, question) {
+  return new WriteDialog(context, {
+    style: "primary",
+    reasonHint: "kept in the audit trail",
+    ...question,
+    path: `${question.path}?wait_ms=${WAIT_MS}`,
+    outcome: receiptDetails,
+    // After the answer, gates go on confirming, requests end and actions finish.
+    async follow(dialog) {
+      const shown = dialog.answer;
+      const newer = shown && (await context.api.read(`receipts/${shown.id}`, {}, dialog.signal));
+      // A crash can lose a receipt that was complete.
+      if (newer && (newer.complete || !shown.complete)) dialog.answer = newer;
+    },
+  });
+}
+
+/** An erased grant's name can be given to another, and its id cannot. */
+export const grantPath = (grant) => `grants/id:${grant.id}`;
 
 /** @param {"pause" | "resume" | "revoke"} action */
 export function askAboutGrant(context, action, grant) {
+  const read = () => context.api.read(grantPath(grant));
   ask(context, action, {
     subject: grant.name,
-    // An erased grant's name can be given to another, and its id cannot.
-    path: `grants/id:${grant.id}/${action}`,
+    path: `${grantPath(grant)}/${action}`,
     effect: GRANT_EFFECTS[action],
-    version: grant.version,
+    fields: action === "resume" ? samePause(grant, read, (it) => it.pause_receipt) : undefined,
   });
 }
 
@@ -40,27 +59,61 @@ export function askAboutFleet(context, action) {
     subject: "the whole fleet",
     path: `fleet/${action}`,
     effect: FLEET_EFFECTS[action],
-    version: context.overview.fleet?.version,
+    fields: action === "resume" ? sameSwitch(context, null) : undefined,
   });
 }
 
-async function ask(context, action, { subject, path, effect, version }) {
+export function askToPauseModel(context) {
+  const model = { name: "model", required: true, autofocus: true };
+  askForReceipt(context, {
+    title: "Pause a model",
+    body: () => [
+      h("p", "Every request that runs it is held until it is resumed, whatever its grant."),
+      field("Model", model, "exactly as engines name it"),
+    ],
+    verb: "Pause",
+    style: "danger",
+    path: "fleet/pause",
+  });
+}
+
+export function askToResumeModel(context, model) {
+  const condition = sameSwitch(context, model);
+  askForReceipt(context, {
+    title: `Resume ${model}`,
+    body: () => h("p", "Requests for this model go on, unless something else holds them."),
+    verb: "Resume",
+    path: "fleet/resume",
+    fields: async () => ({ model, ...(await condition()) }),
+  });
+}
+
+function sameSwitch({ api, summary }, model) {
+  const pauseOf = (fleet) => fleet.pauses.find((pause) => pause.model === model)?.revision;
+  return samePause(summary.fleet, () => api.read("fleet"), pauseOf);
+}
+
+// The version keeps a pause from slipping in between that read and the write.
+function samePause(shown, read, pauseOf) {
+  return async () => {
+    const now = await read();
+    if (pauseOf(now) && pauseOf(now) !== pauseOf(shown)) {
+      throw new Error("It has been paused again meanwhile. Close this, and see who did and why.");
+    }
+    return { if_version: now.version };
+  };
+}
+
+async function ask(context, action, { subject, path, effect, fields }) {
   let reach = () => h("p.hint", "Finding what this reaches…");
-  const dialog = new WriteDialog(context, {
+  const dialog = askForReceipt(context, {
     title: `${words(action)} ${subject}`,
     body: () => [h("p", effect), h("div.preview", { "aria-live": "polite" }, reach())],
     verb: words(action),
     style: action === "resume" ? "primary" : "danger",
-    reasonHint: "kept in the audit trail",
-    path: `${path}?wait_ms=${WAIT_MS}`,
-    fields: action === "resume" ? { if_version: version } : {},
-    outcome: (receipt, repeat) => [
-      receiptDetails(receipt),
-      // After a restart of the control plane, only a repeat can complete a receipt.
-      !receipt.complete && h("p", button("Ask the gates again", repeat)),
-    ],
+    path,
+    fields,
   });
-  followReceipt(context.api, dialog);
   try {
     const { grants, grants_affected } = await context.api.preview(path, dialog.signal);
     reach = () => [
@@ -71,19 +124,4 @@ async function ask(context, action, { subject, path, effect, version }) {
     reach = () => notice("warn", `There is no preview. ${problem.message} You can still go ahead.`);
   }
   dialog.draw();
-}
-
-/** After the answer, gates go on confirming, requests end and actions finish. */
-async function followReceipt(api, dialog) {
-  while (!dialog.signal.aborted) {
-    await rest(FOLLOW_PERIOD_MS);
-    const shown = dialog.answer;
-    if (!shown) continue;
-    const newer = await api.read(`receipts/${shown.id}`, {}, dialog.signal).catch(() => null);
-    // A crash can lose a receipt that was complete.
-    if (newer && dialog.answer === shown && (newer.complete || !shown.complete)) {
-      dialog.answer = newer;
-      dialog.draw();
-    }
-  }
 }

@@ -3,31 +3,41 @@
 import { h } from "../core/dom.js";
 import { count, duration } from "../core/format.js";
 import { Listing } from "../core/listing.js";
+import { mayDecide } from "../core/roles.js";
 import { link } from "../core/route.js";
 import { SteadyListing } from "../core/steady-listing.js";
 import { approvalCard } from "../parts/approval-card.js";
 import { empty, grantLink, heading, loading, more, tiles } from "../parts/basics.js";
+import { listenForQueueKeys } from "../parts/queue-keys.js";
 
+const LARGEST_PAGE = 200;
+// A queue is read from its oldest, so that a new request joins its end and none drops off.
+const QUEUE = { isQueue: true, state: "pending", step: 100 };
 const TABS = {
-  waiting: { label: "Waiting", state: "pending", step: 100, none: "Nothing is waiting" },
-  unknown: { label: "Outcome unknown", state: "unknown", step: 20, none: "No outcome is unknown" },
-  all: { label: "All", state: null, step: 20, none: "No requests yet" },
+  mine: { ...QUEUE, label: "Mine", filter: { mine: true }, none: "Nothing is waiting for you" },
+  waiting: { ...QUEUE, label: "Waiting", none: "Nothing is waiting" },
+  decided: { label: "Decided", filter: { decided: true }, none: "Nobody has decided any" },
+  unknown: { label: "No outcome", state: "unknown", none: "No outcome is unknown" },
+  all: { label: "All", none: "No requests yet" },
 };
 
 /** @type {(context: import("../shell.js").Context) => import("../shell.js").View} */
 export function approvalsView(context) {
-  const { api, route, overview, signal } = context;
+  const { api, identity, route, summary, signal } = context;
   const { grant } = route.query;
   const shown = Object.hasOwn(TABS, route.query.show) ? route.query.show : "waiting";
-  const { state, step, none } = TABS[shown];
-  const readPage = async (before, limit) => {
-    const page = await api.read("approvals", { state, grant, before, limit }, signal);
+  const { isQueue, state = null, filter, step = 20, none } = TABS[shown];
+  const readPage = async (cursor, limit) => {
+    const from = isQueue ? { after: cursor ?? 0 } : { before: cursor };
+    const query = { ...filter, ...from, state, grant, limit: Math.min(limit, LARGEST_PAGE) };
+    const page = await api.read("approvals", query, signal);
     return { items: page.approvals, next: page.next };
   };
   const listing = new SteadyListing(new Listing(readPage, step), {
     readOne: (id) => api.read(`approvals/${id}`, {}, signal),
-    rank: (approval) => -approval.revision,
+    rank: ({ revision }) => (isQueue ? revision : -revision),
   });
+  listenForQueueKeys(signal);
 
   function tabs() {
     const tab = ([show, { label }]) => {
@@ -43,11 +53,10 @@ export function approvalsView(context) {
     const isSettled = (approval) => approval.isGone || (state !== null && approval.state !== state);
     const card = (approval) =>
       approvalCard(context, approval, { isListed: true, isSettled: isSettled(approval) });
-    const older = listing.hasMore && more(context, listing, "Show older");
-    const newestFirst = [...items.map(card), older];
     return [
-      // A new request joins the end of the queue, and does not move the one being read.
-      shown === "waiting" ? newestFirst.reverse() : newestFirst,
+      isQueue && items.length > 0 && mayDecide(identity, {}) && keys(),
+      items.map(card),
+      listing.hasMore && more(context, listing, isQueue ? "Show newer" : "Show older"),
       items.every(isSettled) && empty(none, "Agents' requests appear here as they come."),
     ];
   }
@@ -58,7 +67,7 @@ export function approvalsView(context) {
       heading("Approvals", tabs()),
       grant
         ? h("p", "From ", grantLink(grant), " and the grants below it.")
-        : figures(overview.approvals ?? {}),
+        : figures(summary.approvals ?? {}),
       cards(),
     ],
   };
@@ -76,6 +85,11 @@ export function approvalView(context) {
       approval ? approvalCard(context, approval) : loading("Loading the request…"),
     ],
   };
+}
+
+function keys() {
+  const key = (letter, meaning) => [h("kbd", letter), ` ${meaning} `];
+  return h("p.hint.keys", key("j", "next"), key("k", "previous"), key("a", "approve"), key("r", "reject"));
 }
 
 // They take their room before they are known.

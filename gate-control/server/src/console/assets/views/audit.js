@@ -1,7 +1,7 @@
 // The audit trail, newest first, and a check of its hash chain.
 
 import { h } from "../core/dom.js";
-import { count } from "../core/format.js";
+import { count, dateTime } from "../core/format.js";
 import { link } from "../core/route.js";
 import { Trail } from "../core/trail.js";
 import { button, heading, notice } from "../parts/basics.js";
@@ -9,15 +9,14 @@ import { entryTable } from "../parts/entries.js";
 
 const PAGE_ENTRIES = 50;
 const VERIFY_TIMEOUT_MS = 600_000;
-const FILTERS = { grant: "Grant", actor: "Token or agent", kind: "Event, such as revoked" };
+const FILTERS = { grant: "Grant", actor: "Token or agent", kind: "Event" };
+const TIMES = { since: "From", until: "Until" };
 
 /** @type {(context: import("../shell.js").Context) => import("../shell.js").View} */
 export function auditView(context) {
-  const { api, route, overview, signal } = context;
-  const { grant, actor } = route.query;
-  // The table shows `review_due` as "Review due", and either may be typed.
-  const kind = route.query.kind?.toLowerCase().replaceAll(" ", "_");
-  const read = (after) => api.read("audit", { grant, actor, kind, after }, signal);
+  const { api, route, summary, signal } = context;
+  const { grant, actor, kind, since, until } = route.query;
+  const read = (span) => api.read("audit", { grant, actor, kind, since, until, ...span }, signal);
   const trail = new Trail(read, PAGE_ENTRIES);
   let verification = null;
   let isVerifying = false;
@@ -42,10 +41,19 @@ export function auditView(context) {
 
   function applyFilters(event) {
     event.preventDefault();
-    const typed = [...new FormData(event.currentTarget)].map(([name, text]) => [name, text.trim()]);
+    const typed = [...new FormData(event.currentTarget)].map(([name, text]) => [
+      name,
+      // The field is in local time, and the address must mean the same to everyone.
+      name in TIMES && text ? new Date(text).toISOString() : text.trim(),
+    ]);
     location.assign(link("audit", "", Object.fromEntries(typed)));
   }
 
+  const timeField = ([name, label]) => {
+    const time = Date.parse(route.query[name]);
+    const value = Number.isFinite(time) && dateTime(time).replace(" ", "T");
+    return h("label", label, h("input", { name, type: "datetime-local", step: 1, value }));
+  };
   const field = ([name, label]) =>
     h("input", {
       name,
@@ -56,7 +64,7 @@ export function auditView(context) {
       value: route.query[name],
     });
   return {
-    refresh: async () => overview.fleet && trail.refresh(overview.fleet.revision),
+    refresh: () => trail.refresh(until ? null : summary.fleet?.revision),
     render: () => [
       heading("Audit trail", button("Verify the chain", verify)),
       h("div.verification", { role: "status" }, verification?.()),
@@ -64,6 +72,7 @@ export function auditView(context) {
         "form.filters",
         { onsubmit: applyFilters },
         Object.entries(FILTERS).map(field),
+        Object.entries(TIMES).map(timeField),
         h("button", "Filter"),
       ),
       entryTable(context, trail),

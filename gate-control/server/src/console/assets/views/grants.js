@@ -3,7 +3,7 @@
 import { h } from "../core/dom.js";
 import { words } from "../core/format.js";
 import { rememberQuery } from "../core/route.js";
-import { empty, heading, loading, select } from "../parts/basics.js";
+import { empty, heading, loading, notice, select } from "../parts/basics.js";
 import { STATES } from "../parts/grant-parts.js";
 import { GrantTree } from "../parts/grant-tree.js";
 
@@ -17,7 +17,9 @@ const STATE_CHOICES = {
 
 /** @type {(context: import("../shell.js").Context) => import("../shell.js").View} */
 export function grantsView(context) {
-  const { search = "", state = "" } = context.route.query;
+  const { search = "", state: asked = "" } = context.route.query;
+  const isKnown = Object.hasOwn(STATE_CHOICES, asked);
+  const state = isKnown ? asked : "";
   const filter = { search, state };
   const isFiltered = () => Boolean(filter.search || filter.state);
   const plant = () => new GrantTree(context, isFiltered() ? { ...filter } : { roots: true });
@@ -26,7 +28,7 @@ export function grantsView(context) {
 
   function narrow(change) {
     if (context.signal.aborted) return;
-    rememberQuery("grants", Object.assign(filter, change));
+    rememberQuery(Object.assign(filter, change));
     tree.discard();
     tree = plant();
     context.redraw();
@@ -72,6 +74,7 @@ export function grantsView(context) {
         searchBox(),
         select("State", state, STATE_CHOICES, (state) => narrow({ state })),
       ),
+      !isKnown && !filter.state && notice("warn", `No state is called “${asked}”, so all are listed.`),
       results(),
     ],
   };

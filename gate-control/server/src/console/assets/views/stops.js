@@ -17,7 +17,7 @@ const COLUMNS = {
 };
 
 /** @type {(context: import("../shell.js").Context) => import("../shell.js").View} */
-export function stopsView({ api, overview, signal }) {
+export function stopsView({ api, summary, signal }) {
   /** @type {?Map<number, any>} Oldest first. */
   let known = null;
 
@@ -35,8 +35,8 @@ export function stopsView({ api, overview, signal }) {
   }
 
   async function refresh() {
-    if (!overview.fleet) return;
-    known = new Map((await Promise.all(overview.fleet.recent_stops.map(read))).flat());
+    if (!summary.fleet) return;
+    known = new Map((await Promise.all(summary.fleet.recent_stops.map(read))).flat());
   }
 
   function content() {
@@ -47,7 +47,7 @@ export function stopsView({ api, overview, signal }) {
     const open = (id) => location.assign(link("stops", id));
     return [
       figures(stops, timed),
-      timed.length > 0 && latencyChart(timed, overview.fleet.lease_ms * 1000, open),
+      timed.length > 0 && latencyChart(timed, summary.fleet.lease_ms * 1000, open),
       h("div.card", table("Stops", COLUMNS, stops.toReversed().map(row))),
     ];
   }
@@ -69,7 +69,8 @@ export function receiptView({ api, route, signal }) {
   };
 }
 
-function title({ action, grants, grants_affected }) {
+function title({ action, model, grants, grants_affected }) {
+  if (model) return `${words(action)} ${model}`;
   if (action.endsWith("-all") || !grants.length) return words(action);
   const others = grants_affected > 1 ? ` and ${count(grants_affected - 1)} more` : "";
   // A request is a stop when it repeats a rejected action once too often.
@@ -89,9 +90,15 @@ function figures(stops, timed) {
   ]);
 }
 
+function standing({ complete, outcome, observers, gates, gates_unknown, gates_lost }) {
+  if (!complete) return ["bad", observers > 0 ? "not_enforced" : "incomplete"];
+  if (gates_unknown) return ["quiet", "complete"];
+  if (gates_lost > 0) return ["warn", "gates_lost"];
+  return gates.length ? [OUTCOME_TONES[outcome], outcome] : ["quiet", "no_gates"];
+}
+
 function row(stop) {
-  const { id, outcome, us, gates, reason } = stop;
-  const label = !stop.complete ? "incomplete" : gates.length ? outcome : "no_gates";
+  const { id, us, gates, gates_unlisted, reason } = stop;
   return {
     key: id,
     cells: [
@@ -99,9 +106,9 @@ function row(stop) {
         h("a.name", { href: link("stops", id) }, title(stop)),
         reason && h("div.hint.clipped", reason),
       ],
-      badge(label === "no_gates" ? "quiet" : OUTCOME_TONES[outcome], label),
+      badge(...standing(stop)),
       us === null ? "–" : latency(us),
-      count(gates.length),
+      count(gates.length + gates_unlisted),
       timestamp(stop.at),
       stop.actor,
     ],

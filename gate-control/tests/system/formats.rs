@@ -1,15 +1,17 @@
-//! Stores in format 1 open whole. A fixture is never rewritten: a later format gets one of its own.
+//! Stores in each released format open whole. A fixture is never rewritten: a later format gets one of its own.
 //! Its keys and tokens were made for it, and open nothing else. `secrets.json` has them, and the exact
 //! body of the write that the tests repeat.
 //!
 //! Those in `format-1-d80107b` were written by that release, which was then killed. So each has a
-//! snapshot, and a tail that must be replayed.
+//! snapshot, and a tail that must be replayed. Those in `format-2` are the same stores, migrated and
+//! then given one of each thing that format 2 adds.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use gate_control::api::types::{
-    ApprovalPage, ApprovalState, Cases, Identity, Outcome, PolicyText, Receipt, RunState,
+    ApprovalPage, ApprovalState, Cases, Fleet, Identity, Outcome, PolicyText, Receipt, Role,
+    RunState, Tokens, UsageReport,
 };
 use gate_core::Reason;
 use serde_json::{Value, json};
@@ -19,38 +21,74 @@ use crate::support::*;
 #[test]
 fn data_folders_open_whole() {
     for name in ["format-1", "format-1-d80107b/sqlite"] {
-        assert_opens_whole(Plane::new(LONG_LEASE), &fixture(name));
+        assert_opens_whole(&mut Plane::new(LONG_LEASE), &fixture(name));
     }
+    assert_format_2_opens_whole(Plane::new(LONG_LEASE), &fixture("format-2/sqlite"));
 }
 
 #[test]
 #[cfg(feature = "etcd")]
-fn store_on_etcd_opens_whole() {
+fn stores_on_etcd_open_whole() {
     use std::collections::BTreeMap;
 
     use base64::prelude::*;
 
-    let (etcd, fixture) = (Etcd::start(1, &[]), fixture("format-1-d80107b/etcd"));
-    let keys: BTreeMap<String, String> =
-        serde_json::from_slice(&fs::read(fixture.join("keys.json")).unwrap()).unwrap();
-    let decode = |(key, value)| (key, BASE64_STANDARD.decode(value).unwrap());
-    etcd.replace_all(&keys.into_iter().map(decode).collect());
-    assert_opens_whole(etcd.replica(LONG_LEASE), &fixture);
+    let start = |fixture: &Path| {
+        let etcd = Etcd::start(1, &["--max-txn-ops=512"]);
+        let keys: BTreeMap<String, String> =
+            serde_json::from_slice(&fs::read(fixture.join("keys.json")).unwrap()).unwrap();
+        let decode = |(key, value)| (key, BASE64_STANDARD.decode(value).unwrap());
+        etcd.replace_all(&keys.into_iter().map(decode).collect());
+        etcd
+    };
+    let [first, second] = ["format-1-d80107b/etcd", "format-2/etcd"].map(fixture);
+    assert_opens_whole(&mut start(&first).replica(LONG_LEASE), &first);
+    assert_format_2_opens_whole(start(&second).replica(LONG_LEASE), &second);
 }
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
-fn assert_opens_whole(mut plane: Plane, fixture: &Path) {
+fn assert_opens_whole(plane: &mut Plane, fixture: &Path) {
     copy_folder(&fixture.join("data"), &plane.data());
     plane.restart();
     let secrets: Value =
         serde_json::from_slice(&fs::read(fixture.join("secrets.json")).unwrap()).unwrap();
     let secret = |name: &str| secrets[name].as_str().unwrap().to_owned();
-    assert_has_grants_tokens_receipts_and_the_trail(&plane, secret);
-    assert_has_approvals_stored_runs_and_the_policy(&plane, secret);
+    assert_has_grants_tokens_receipts_and_the_trail(plane, secret);
+    assert_has_approvals_stored_runs_and_the_policy(plane, secret);
     assert!(plane.admin().verify().valid);
+}
+
+fn assert_format_2_opens_whole(mut plane: Plane, fixture: &Path) {
+    assert_opens_whole(&mut plane, fixture);
+    let admin = plane.admin();
+    let limited = admin.show("limited");
+    let limits = [limited.per, limited.rate, limited.check_in].map(Option::unwrap);
+    assert_eq!(
+        (limits, limited.burst, limited.warn_at),
+        (["month", "6000/min", "1day"].map(String::from), Some(900), Some(50))
+    );
+    assert_eq!((limited.models, limited.spent), (vec!["small".to_owned()], 700));
+    assert_eq!(limited.state_cause.unwrap().reason.as_deref(), Some("kept for the fixture"));
+
+    let usage: UsageReport = admin.get("/v1/usage?since=2026-01-01&by=model&under=limited").ok();
+    let rows =
+        Vec::from_iter(usage.rows.iter().map(|it| (&*it.key, it.prompt_tokens, it.output_tokens)));
+    assert_eq!(rows, [("small", 400, 200), ("large", 100, 0)]);
+    assert_eq!(admin.get("/v1/fleet").ok::<Fleet>().paused_models, ["retired"]);
+    let tokens = admin.get("/v1/tokens").ok::<Tokens>().tokens;
+    assert!(tokens.iter().any(|it| it.under.as_deref() == Some("limited")));
+    assert!(tokens.iter().any(|it| it.role == Role::Observer));
+    let request = admin.get("/v1/approvals?grant=limited").ok::<ApprovalPage>().approvals.remove(0);
+    assert_eq!(request.reassignment.unwrap().reason.as_deref(), Some("yours"));
+    assert!(
+        plane
+            .cli(&["audit", "--grant", "limited", "--kind", "budget_low"])
+            .stdout
+            .contains("budget=1000")
+    );
 }
 
 fn assert_has_grants_tokens_receipts_and_the_trail(plane: &Plane, secret: impl Fn(&str) -> String) {
@@ -82,7 +120,7 @@ fn assert_has_grants_tokens_receipts_and_the_trail(plane: &Plane, secret: impl F
 
 fn assert_has_approvals_stored_runs_and_the_policy(plane: &Plane, secret: impl Fn(&str) -> String) {
     let (admin, agent) = (plane.admin(), plane.caller(&secret("team")));
-    let ApprovalPage { approvals, .. } = admin.get("/v1/approvals").ok::<ApprovalPage>();
+    let ApprovalPage { approvals, .. } = admin.get("/v1/approvals?grant=team").ok::<ApprovalPage>();
     assert_eq!(approvals.len(), 5);
     assert!(approvals.iter().all(|it| it.state.as_str() == it.action.call_id), "{approvals:?}");
 
