@@ -102,7 +102,7 @@ bench: FIGURES := cargo run --locked --release -p haltgate-benches --features ce
 bench: export PYTHONPATH := $(CURDIR)/tests:$(CURDIR)/tests/engines:$(CURDIR)/gate-python/benches
 bench: control-plane engines sglang $(LITELLM)
 	$(FIGURES) in-process || [ $$? = 3 ]
-	$(FIGURES) networked -- --plot docs/stops.svg || [ $$? = 3 ]
+	$(FIGURES) networked -- --plot docs/reference/stops.svg || [ $$? = 3 ]
 	cargo bench --locked -p gate-control --features etcd --bench refill
 	cargo bench --locked -p gate-control --features etcd --bench fleet || [ $$? = 3 ]
 	$(BIN)/python gate-python/benches/token_path.py

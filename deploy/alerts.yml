@@ -1,4 +1,4 @@
-# Prometheus alert rules for Haltgate. docs/metrics.md describes the metrics.
+# Prometheus alert rules for Haltgate. docs/fleet/monitoring.md describes the metrics.
 groups:
   - name: haltgate-control-plane
     rules:

@@ -1,5 +1,5 @@
-# Two replicas on an etcd cluster that you run, and a gated vLLM. docs/deployment.md says how far this
-# was tested.
+# Two replicas on an etcd cluster that you run, and a gated vLLM. docs/fleet/control-plane.md says
+# how far this was tested.
 #
 # Its two images need the wheels of `make dist`: one on Python, and one on vLLM's own image. The secret
 # `haltgate-tls` has tls.crt, tls.key and ca.crt, and the certificate must name both pods. The secret

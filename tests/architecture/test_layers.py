@@ -1,4 +1,4 @@
-"""What docs/architecture.md says of the crates, where the compiler does not check it."""
+"""What the manual says of the architecture, where the compiler does not check it."""
 
 import json
 import re

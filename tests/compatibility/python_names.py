@@ -20,7 +20,13 @@ import haltgate
 
 BASELINE = Path(__file__).with_name("baseline") / "python.txt"
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ("agents", "python", "python-client", "transformers", "vllm")
+PAGES = (
+    "approvals/python",
+    "engines/python",
+    "engines/transformers",
+    "engines/vllm",
+    "reference/python-client",
+)
 #: The docs call this the gate's reference.
 STUB = ROOT / "gate-python/python/haltgate/_native.pyi"
 PROTOCOLS = "aenter aexit bool contains delitem enter exit getitem len setitem"

@@ -26,7 +26,7 @@ def test_a_gate_that_vanished_stays_in_trouble_until_it_is_forgotten(console, pl
     engine.send_signal(signal.SIGSTOP)
     troubled = section(console, "Gates in trouble")
     expect(troubled.locator(".badge[data-tone=bad]")).to_have_text("Lost")
-    expect(console.page.get_by_role("alert")).to_contain_text("No gate is live")
+    expect(console.page.get_by_role("alert")).to_contain_text("No enforcing gate is live")
 
     console.go("grants")
     console.button(f"Revoke {grant.name}").click()
@@ -139,3 +139,19 @@ def test_on_a_phone_no_new_concern_moves_a_button_and_a_double_tap_does_nothing(
     phone.page.touchscreen.tap(cancel["x"] + 9, cancel["y"] + 9)
     phone.page.clock.resume()
     expect(phone.button("Top up")).to_be_enabled()
+
+
+def test_a_write_in_doubt_goes_on_showing_what_it_will_send(console, plane):
+    console.expects_failed_requests = True
+    grant = plane.grant(name="team", budget=0)
+    console.sign_in("")
+    console.page.route(re.compile("/top-up"), lambda route: route.abort(), times=1)
+    console.button("Top up team").click()
+    console.dialog.get_by_label("Tokens to add").fill("5M")
+    console.confirm("Top up")
+
+    expect(console.dialog.get_by_role("alert")).to_contain_text("Outcome unknown")
+    expect(console.dialog.get_by_label("Tokens to add")).not_to_be_editable()
+    console.button("Try again").click()
+    console.dismiss("Complete")
+    assert grant.show()["budget"] == 5_000_000

@@ -1,4 +1,4 @@
-"""Installs each package as docs/install.md says, outside the checkout, and stops a stream with it.
+"""Installs each package as the manual says, outside the checkout, and stops a stream with it.
 
 The builds share the target folder's dependencies, but never our own crates.
 """

@@ -48,7 +48,7 @@ impl Quota {
             && let Some(warning) = self.warning(kv)
         {
             self.warned_at = Some(Instant::now());
-            tracing::warn!("{warning}; see docs/replicas.md");
+            tracing::warn!("{warning}; see docs/fleet/replicas.md");
         }
         Ok(())
     }

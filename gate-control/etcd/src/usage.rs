@@ -132,12 +132,13 @@ pub fn read_usage(
     let bytes = kv.value(kv.keys.usage(), point.etcd_revision)?.unwrap_or_default();
     let StoredUsage { models, rows, whole_from } = StoredUsage::decode(&*bytes)?;
     let hours = hours.start.max(whole_from.unwrap_or(i64::MIN)).min(hours.end)..hours.end;
+    let ledger = point.replay(|_, _| {})?.ledger;
     for row in rows.into_iter().filter(|row| hours.contains(&row.start_hour)) {
         let model = usize::try_from(row.model).ok().and_then(|place| models.get(place));
         let tokens = Tokens { prompt: row.prompt, output: row.output };
-        visit(row.start_hour, GrantId(row.grant), model.ok_or_else(unreadable)?, tokens);
+        visit(&ledger, row.start_hour, GrantId(row.grant), model.ok_or_else(unreadable)?, tokens);
     }
-    Ok(UsageRead::finish(point.replay(|_, _| {})?.ledger, hours, visit))
+    Ok(UsageRead::finish(ledger, hours, visit))
 }
 
 fn unreadable() -> StoreError {

@@ -4,7 +4,7 @@
 //! the tree, so a repeated report changes nothing.
 
 use gate_protocol::MAX_ACCOUNT_MODELS;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use model::problem::{Result, refuse};
 
 use super::grant::Usage;
@@ -37,6 +37,14 @@ pub struct Account {
     pub returned: u64,
     pub spent: u64,
     pub unmetered: u64,
+}
+
+impl Gate {
+    /// After a week, its slices keep no ended grant in memory.
+    pub fn is_long_lost(&self, now: Timestamp) -> bool {
+        self.standing == Standing::Lost
+            && now.duration_since(self.since) >= SignedDuration::from_hours(7 * 24)
+    }
 }
 
 impl Account {

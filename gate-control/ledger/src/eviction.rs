@@ -105,13 +105,13 @@ impl Ledger {
     }
 
     /// The next to evict, of those that have not changed since `settled`. Children come first.
-    pub fn evictable(&self, settled: u64) -> Vec<GrantId> {
+    pub fn evictable(&self, settled: u64, now: Timestamp) -> Vec<GrantId> {
         let mut chosen = Vec::new();
         for top in self.tree.ended().take_while(|top| top.stopped_at <= settled) {
             if chosen.len() == self.bounds.chunk {
                 break;
             }
-            self.choose_under(top, settled, &mut chosen);
+            self.choose_under(top, settled, now, &mut chosen);
         }
         chosen
     }
@@ -135,8 +135,19 @@ impl Ledger {
         self.tail.changes += grants.len();
     }
 
+    /// Whether a gate may yet settle some of its tokens.
+    fn awaits_a_gate(&self, grant: GrantId, now: Timestamp) -> bool {
+        self.holders_of(grant).any(|id| self.gate(id).is_none_or(|gate| !gate.is_long_lost(now)))
+    }
+
     /// Returns whether the grant is chosen, which takes all that is below it.
-    fn choose_under(&self, grant: &Grant, settled: u64, chosen: &mut Vec<GrantId>) -> bool {
+    fn choose_under(
+        &self,
+        grant: &Grant,
+        settled: u64,
+        now: Timestamp,
+        chosen: &mut Vec<GrantId>,
+    ) -> bool {
         if chosen.contains(&grant.id) {
             return true;
         }
@@ -145,14 +156,14 @@ impl Ledger {
             if chosen.len() == self.bounds.chunk {
                 return false;
             }
-            is_bare &= self.choose_under(child, settled, chosen);
+            is_bare &= self.choose_under(child, settled, now, chosen);
         }
         // Its agent may yet report an outcome, and a lost gate may yet settle its slice.
         let is_chosen = is_bare
             && chosen.len() < self.bounds.chunk
             && grant.changed_at <= settled
             && self.approvals.latest_of(grant.id).is_none()
-            && self.holders_of(grant.id).next().is_none();
+            && !self.awaits_a_gate(grant.id, now);
         chosen.extend(is_chosen.then_some(grant.id));
         is_chosen
     }

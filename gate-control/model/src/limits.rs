@@ -1,4 +1,4 @@
-//! Every limit on what users send. A refusal names the limit, as `docs/limits.md` lists it.
+//! Every limit on what users send. A refusal names the limit. `docs/reference/limits.md` has the main ones.
 
 use crate::problem::{Code, Problem};
 

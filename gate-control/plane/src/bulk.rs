@@ -126,7 +126,7 @@ impl Plane {
             return;
         }
         // By then each gate has reported what these spent, or has no lease.
-        let chosen = self.ledger.evictable(self.settled.revision);
+        let chosen = self.ledger.evictable(self.settled.revision, now.wall);
         if chosen.len() < self.ledger.bounds.chunk {
             self.pace.evicts_at = now.clock + EVICTION_PAUSE;
         }

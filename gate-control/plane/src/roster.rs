@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate_protocol::Instant;
-use jiff::SignedDuration;
 use ledger::{Command, Entry, Event, Gate, GateId, Standing};
 use model::problem::{Result, refuse};
 
@@ -18,9 +17,8 @@ use super::{Dismissal, Now, Observation, Plane, TICK};
 const SILENT_LEASES: u32 = 3;
 const MIN_SILENCE_LIMIT: Duration = Duration::from_millis(1500);
 /// A lost gate is kept until it returns or is forgotten by an operator. Only while more than this many
-/// are lost do those that have been gone for `FORGET_AFTER` leave by themselves.
+/// are lost do those that have been gone for a week leave by themselves.
 const KEPT_LOST: usize = 1000;
-const FORGET_AFTER: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 /// What this run knows of a gate in the ledger.
 #[derive(Debug, Default)]
@@ -252,8 +250,7 @@ impl Plane {
                 Some(Event::GateLost { gate: gate.id })
             }
             Standing::Lost
-                if now.wall.duration_since(gate.since) >= FORGET_AFTER
-                    && !self.session_ids.contains_key(&gate.id) =>
+                if gate.is_long_lost(now.wall) && !self.session_ids.contains_key(&gate.id) =>
             {
                 Some(Event::GateForgotten { gate: gate.id })
             }

@@ -50,7 +50,7 @@ pub use self::trail::Trail;
 use self::webhooks::{Endpoint, WebhookSender};
 
 pub const DEFAULT_LEASE: Duration = Duration::from_millis(500);
-/// Outlasts an election at etcd's default timing. docs/replicas.md has the arithmetic.
+/// Outlasts an election at etcd's default timing. docs/fleet/replicas.md has the arithmetic.
 pub const REPLICA_LEASE: Duration = Duration::from_secs(5);
 const MIN_LEASE: Duration = Duration::from_millis(50);
 

@@ -22,8 +22,8 @@ pub struct UsageRow {
 }
 
 /// Is shown each count of a span, with the hour at which its period starts, in no order. The same
-/// hour, grant and model may come many times.
-pub type UsageVisitor<'a> = &'a mut dyn FnMut(i64, GrantId, &str, Tokens);
+/// hour, grant and model may come many times. The ledger is as of the same instant.
+pub type UsageVisitor<'a> = &'a mut dyn FnMut(&Ledger, i64, GrantId, &str, Tokens);
 
 /// What is left once a span's counts have been visited.
 #[derive(Debug)]
@@ -48,7 +48,7 @@ impl UsageRead {
     pub fn finish(mut ledger: Ledger, hours: Range<i64>, visit: UsageVisitor<'_>) -> Self {
         let replayed = ledger.take_derived().usage.into_iter();
         for (key, tokens) in replayed.filter(|(key, _)| hours.contains(&key.hour)) {
-            visit(key.hour, key.grant, &key.model, tokens);
+            visit(&ledger, key.hour, key.grant, &key.model, tokens);
         }
         Self { ledger, hours }
     }

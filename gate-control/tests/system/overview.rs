@@ -44,6 +44,8 @@ fn it_ranks_spenders_and_lists_each_limit_once_within_the_callers_tree() {
     let lead = plane.caller(&admin.create_confined_token("lead", "viewer", "near"));
     assert_eq!(concerns(&lead), expected[2..]);
     assert!(overview(&lead).spenders.iter().all(|it| it.grant.name == "near/fast"));
+    let below = plane.caller(&admin.create_confined_token("below", "viewer", "quiet/below"));
+    assert_eq!(concerns(&below), [("quiet/below".to_owned(), Concern::Unattended)]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A state says why, who, since when and what ends it. A receipt says what is still held, and who was lost.
 
-use gate_control::api::types::{Approval, Fleet, Receipt, State};
+use gate_control::api::types::{Approval, Cause, Fleet, Receipt, State};
 use gate_core::{Gate, Reason, Verdict};
 use serde_json::{Value, json};
 
@@ -38,7 +38,7 @@ fn a_stop_is_named_on_every_grant_that_it_holds_and_a_later_pause_does_not_hide_
     admin.act("team/agent", "pause");
     assert_eq!(admin.show("team/agent").state_cause.unwrap().receipt, Some(revoke.id));
     let cause = plane.caller(&team).show("team/agent").state_cause.unwrap();
-    assert_eq!((cause.since, cause.by, cause.reason), (Some(revoke.at), None, None));
+    assert_eq!(cause, Cause::default());
 }
 
 #[test]
@@ -85,6 +85,8 @@ fn a_resume_says_what_still_holds_its_grants() {
     admin.write("/v1/fleet/pause", Value::Null);
     let resumed = admin.write("/v1/fleet/resume", Value::Null);
     assert!(resumed.still_held[0].detail.contains("resume --model small"), "{resumed:?}");
+    admin.create_with("narrow", json!({ "models": [MODEL] }));
+    assert_eq!(held(admin.act("narrow", "resume")), [("*".into(), State::Paused)]);
     let Fleet { pauses, .. } = admin.get("/v1/fleet").ok();
     assert_eq!(pauses[0].cause.reason.as_deref(), Some("bad weights"));
 }
@@ -105,10 +107,14 @@ fn a_gate_that_vanished_is_in_trouble_and_on_receipts_until_it_is_forgotten() {
     assert!(printed.contains("NONE LIVE") && printed.contains("gpu-1"), "{printed}");
     for command in ["gates", "status"] {
         let printed = plane.cli(&[command]).succeeds().stdout;
-        assert!(printed.contains("NO GATE IS LIVE") && printed.contains("forget it"), "{printed}");
+        assert!(
+            printed.contains("NO ENFORCING GATE") && printed.contains("forget it"),
+            "{printed}"
+        );
     }
     plane.terminate();
     plane.restart();
+    let admin = plane.admin();
     assert_eq!(admin.get(&format!("/v1/receipts/{}", receipt.id)).ok::<Receipt>().gates_lost, 1);
     assert_eq!(admin.get("/v1/fleet").ok::<Fleet>().gates.in_trouble, 1);
 

@@ -53,6 +53,7 @@ fn a_history_has_the_stops_above_it_and_nothing_beside_it_however_long_ago() {
     (0..1100).for_each(|_| _ = admin.act("team/other", "pause"));
     plane.terminate();
     plane.restart();
+    let admin = plane.admin();
     assert_eq!(events(&admin, "grant=team/agent"), expected);
     let latest = plane.cli(&["audit", "--grant", "team/agent", "--last", "2"]).succeeds().stdout;
     let kinds = Vec::from_iter(latest.lines().map(|line| line.split_whitespace().nth(3).unwrap()));

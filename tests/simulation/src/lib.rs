@@ -2,7 +2,7 @@
 //!
 //! There is one thread. Each driver runs as it does in production, in a coroutine that yields to the
 //! rest of the world whenever it waits for its host or its store. A crash unwinds out of the call.
-//! `docs/testing.md` lists the faults and the checks.
+//! `docs/contributing/simulation.md` lists the faults and the checks.
 
 #![cfg(test)]
 

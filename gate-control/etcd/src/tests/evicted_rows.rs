@@ -22,7 +22,7 @@ fn with_ended_grant() -> Fixture {
 /// What another replica would append to evict it.
 fn rival_eviction(fixture: &Fixture) -> Commit {
     let (mut ledger, _) = fixture.engine.open().load().unwrap();
-    let (entry, evicted) = ledger.evict(START, ledger.evictable(u64::MAX));
+    let (entry, evicted) = ledger.evict(START, ledger.evictable(u64::MAX, START));
     Commit { entries: vec![entry], evicted, ..Commit::default() }
 }
 

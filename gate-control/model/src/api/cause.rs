@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DateTime;
 
-/// A state that time or a limit brought about has only `since`. An agent's key is told no more either.
+/// A state that time or a limit brought about has only `since`. An agent's key is told nothing of a write.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Cause {

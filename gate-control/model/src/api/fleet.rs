@@ -37,6 +37,8 @@ pub struct Pause {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct GateCounts {
     pub live: u64,
+    /// Of those, the ones that do not only observe.
+    pub enforcing: u64,
     /// All the others. One that is lost counts until it returns or is forgotten.
     pub in_trouble: u64,
     /// Of either kind, those that enforce nothing.

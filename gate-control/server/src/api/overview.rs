@@ -30,9 +30,14 @@ pub(super) type LastSurvey = Arc<Mutex<Option<(Survey, Instant)>>>;
 type Survey = Arc<[(Concern, Vec<GrantId>)]>;
 
 pub(super) async fn show(State(last): State<LastSurvey>, caller: Caller) -> Answer<Json<Overview>> {
-    let top = caller.read(Permission::ReadActivity, |_, principal| Ok(principal.top())).await?;
+    let look =
+        |ledger: &Ledger, principal: Principal| Ok(principal.top().map(|top| ledger.path_to(top)));
+    let to_top = caller.read(Permission::ReadActivity, look).await?.unwrap_or_default();
     let survey = recent_survey(&last, &caller.driver).await?;
-    let visible = survey.iter().filter(|(_, path)| top.is_none_or(|top| path.contains(&top)));
+    // What holds an ancestor holds the caller's whole tree.
+    let visible = survey.iter().filter(|(concern, path)| {
+        path.starts_with(&to_top) || (to_top.starts_with(path) && *concern != Concern::NearBudget)
+    });
     let mut concerned = Vec::from_iter(visible.filter_map(|(_, path)| path.last().copied()));
     let unlisted = concerned.split_off(concerned.len().min(LISTED)).len();
     let show =
@@ -71,9 +76,11 @@ fn overview(
     // The survey may be a few seconds old.
     let concerns = Vec::from_iter(concerned.iter().filter_map(|id| {
         let grant = ledger.tree().get(*id)?;
+        let top = principal.top().filter(|_| !ledger.reaches(principal, *id));
+        let shown = ledger.tree().get(top.unwrap_or(*id))?;
         Some(GrantConcern {
             concern: concern(ledger, grant, now)?,
-            grant: present::grant(ledger, grant, now),
+            grant: present::grant(ledger, shown, now),
         })
     }));
     let troubled = view.fleet.gates().into_iter().filter(|it| it.health != GateHealth::Live);

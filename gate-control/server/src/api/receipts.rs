@@ -1,6 +1,7 @@
 //! The receipts that are kept beside the log, and the writes behind states.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use axum::Json;
 use driver::View;
@@ -8,6 +9,7 @@ use ledger::{Entry, GrantId, Permission, Principal};
 use model::api::{Cause, Code, Receipt};
 use model::problem::Result;
 use store::StoreError;
+use tokio::time::timeout;
 
 use super::caller::Caller;
 use super::http::{Answer, Path};
@@ -17,6 +19,7 @@ use crate::trail::Names;
 
 /// Each is a read of the store.
 const WRITES_PER_ANSWER: usize = 64;
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) async fn show(caller: Caller, Path(id): Path<u64>) -> Answer<Json<Receipt>> {
     // Looked at first, since a receipt is handed to the store as its wait ends.
@@ -51,7 +54,7 @@ pub(super) fn has_receipt_for(top: Option<GrantId>, names: &Names, entry: &Entry
 
 impl Caller {
     /// Says who made the writes that these name, when and why, as far as the caller may know. If the
-    /// store cannot be read, a state is still worth showing without that.
+    /// store fails or is slow, a state is still worth showing without that.
     pub(super) async fn look_up<'a>(&self, causes: impl IntoIterator<Item = &'a mut Cause>) {
         let causes = Vec::from_iter(causes.into_iter().filter(|it| it.receipt.is_some()));
         let mut revisions = BTreeSet::new();
@@ -61,7 +64,7 @@ impl Caller {
             }
         }
         if !revisions.is_empty()
-            && let Ok(found) = self.causes_of(revisions).await
+            && let Ok(Ok(found)) = timeout(LOOK_UP_TIMEOUT, self.causes_of(revisions)).await
         {
             for cause in causes {
                 cause.receipt.and_then(|id| found.get(&id)).inspect(|it| cause.clone_from(it));
@@ -72,6 +75,13 @@ impl Caller {
     async fn causes_of(&self, revisions: BTreeSet<u64>) -> Result<BTreeMap<u64, Cause>> {
         let principal =
             self.read_even_if_stopped(Permission::Identify, |_, principal| Ok(principal)).await?;
+        // The trail is not for agents, and nor is the time of its readers.
+        if principal.agent().is_some() {
+            return Ok(revisions
+                .into_iter()
+                .map(|revision| (revision, Cause::default()))
+                .collect());
+        }
         let entries = self.trail.read(move |store| {
             let without_events = |entry| Entry { changes: Vec::new(), ..entry };
             let read = |revision| Ok(store.entry(revision)?.map(without_events));
@@ -90,7 +100,7 @@ impl Caller {
             let (is_theirs, header) =
                 (has_receipt_for(principal.top(), &names, &entry), entry.header);
             let mut cause = Cause::at(header.at);
-            if let Some(write) = header.write.filter(|_| principal.agent().is_none()) {
+            if let Some(write) = header.write {
                 cause.by = Some(present::actor_named(&header.actor, |id| names.of(id)));
                 cause.action = Some(write.action);
                 cause.receipt = is_theirs.then_some(header.revision);

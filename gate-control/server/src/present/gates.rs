@@ -47,7 +47,13 @@ pub fn gates(
 pub(crate) fn gate_counts(gates: &[GateStatus]) -> GateCounts {
     let count = |test: fn(&&GateStatus) -> bool| gates.iter().filter(test).count() as u64;
     let live = count(|it| it.health == GateHealth::Live);
-    GateCounts { live, in_trouble: gates.len() as u64 - live, observing: count(|it| it.observes) }
+    let enforcing = count(|it| it.health == GateHealth::Live && !it.observes);
+    GateCounts {
+        live,
+        enforcing,
+        in_trouble: gates.len() as u64 - live,
+        observing: count(|it| it.observes),
+    }
 }
 
 fn detail(gate: &GateStatus) -> Option<&'static str> {

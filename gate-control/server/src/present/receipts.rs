@@ -106,12 +106,14 @@ fn receipt(ledger: &Ledger, entry: &Entry, record: ReceiptRecord, now: Timestamp
 /// Without this, a resume that has freed nothing would look like a success.
 fn still_held(ledger: &Ledger, entry: &Entry, grants: &[GrantId], now: Timestamp) -> Vec<Hold> {
     let action = entry.header.write.as_ref().map_or("", |write| &write.action);
+    let paused_models = ledger.meta().paused_models.keys();
     let switches = match action {
-        "resume-all" => {
-            Vec::from_iter(ledger.meta().paused_models.keys().map(|it| Some(it.as_str())))
-        }
+        "resume-all" => Vec::from_iter(paused_models.map(|it| Some(it.as_str()))),
         "resume-model" => Vec::from_iter(ledger.meta().fleet_paused.then_some(None)),
-        _ if LOOSENING.iter().any(|it| it.as_str() == action) => Vec::new(),
+        _ if LOOSENING.iter().any(|it| it.as_str() == action) => {
+            let own = grants.first().map(|id| ledger.scope_of(*id)).unwrap_or_default();
+            paused_models.filter(|model| own.contains(model)).map(|it| Some(it.as_str())).collect()
+        }
         _ => return Vec::new(),
     };
     let mut seen = BTreeSet::new();

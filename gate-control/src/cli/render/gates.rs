@@ -33,7 +33,7 @@ pub(super) fn switches(fleet: &Fleet) -> String {
         version,
         lease_ms,
         revision,
-        gates: GateCounts { live, in_trouble, observing },
+        gates: GateCounts { live, enforcing, in_trouble, observing },
         ..
     } = *fleet;
     let switch = if paused { "PAUSED" } else { "running" };
@@ -41,8 +41,8 @@ pub(super) fn switches(fleet: &Fleet) -> String {
         format!("Fleet {switch} (version {version}); lease {lease_ms} ms; revision {revision}"),
         format!("Gates: {live} live, {in_trouble} in trouble, {observing} only observing"),
     ];
-    if live == 0 && in_trouble > 0 {
-        lines.push("NO GATE IS LIVE, so no engine that enforces is serving.".to_owned());
+    if enforcing == 0 && in_trouble > 0 {
+        lines.push("NO ENFORCING GATE IS LIVE, so their engines refuse everything.".to_owned());
     }
     lines.extend(fleet.pauses.iter().map(|Pause { model, cause, .. }| {
         let cause = cause.describe().map(|it| format!(" ({it})")).unwrap_or_default();

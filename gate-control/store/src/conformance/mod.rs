@@ -140,7 +140,7 @@ impl<E: Engine> Fixture<E> {
 
     /// Evicts every grant that has ended.
     pub fn evict(&mut self) {
-        while let chosen = self.ledger.evictable(u64::MAX)
+        while let chosen = self.ledger.evictable(u64::MAX, START)
             && !chosen.is_empty()
         {
             let (entry, evicted) = self.ledger.evict(START, chosen);

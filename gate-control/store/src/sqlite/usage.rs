@@ -44,6 +44,7 @@ impl Sqlite {
     ) -> Result<UsageRead> {
         let db = connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         let _one_instant = db.unchecked_transaction()?;
+        let ledger = load::load(&db)?.ledger;
         let mut models = db.prepare("SELECT id, name FROM models")?;
         let models = models.query_map([], |row| row.try_into())?;
         let models = models.collect::<rusqlite::Result<BTreeMap<i64, String>>>()?;
@@ -54,13 +55,14 @@ impl Sqlite {
         for row in query.query_map((hours.start, hours.end), |row| row.try_into())? {
             let (hour, grant, model, prompt, output): (_, i64, i64, _, _) = row?;
             let model = models.get(&model).map_or("", String::as_str);
-            visit(hour, GrantId(grant.cast_unsigned()), model, Tokens { prompt, output });
+            visit(&ledger, hour, GrantId(grant.cast_unsigned()), model, Tokens { prompt, output });
         }
         snapshot::visit_staged(&db, |piece| {
             let wanted = piece.usage().filter(|row| hours.contains(&row.start_hour));
-            wanted.for_each(|row| visit(row.start_hour, row.grant, &row.model, row.tokens));
+            wanted
+                .for_each(|row| visit(&ledger, row.start_hour, row.grant, &row.model, row.tokens));
         })?;
-        Ok(UsageRead::finish(load::load(&db)?.ledger, hours, visit))
+        Ok(UsageRead::finish(ledger, hours, visit))
     }
 
     /// Moves some old hours into their days. Returns whether there were any.

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use driver::View;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use ledger::{Entry, Event, GrantId, Permission, Principal, TrailKey};
 use model::api::{AuditQuery, Role};
 use model::problem::{Result, refuse};
@@ -12,12 +12,15 @@ use model::time;
 use crate::api::caller::Caller;
 use crate::trail::Names;
 
+/// How far entries' times may be out of order, since replicas' wall clocks differ and are stepped.
+const CLOCK_MARGIN: SignedDuration = SignedDuration::from_secs(10);
+
 pub(super) struct Filter<'a> {
     pub(super) head: u64,
     pub(super) sees_digests: bool,
     /// That of a confined token.
     pub(super) top: Option<GrantId>,
-    pub(super) times: RangeInclusive<Timestamp>,
+    times: RangeInclusive<Timestamp>,
     subject: Option<Subject>,
     actor: Option<&'a str>,
     /// Empty for any.
@@ -87,19 +90,29 @@ impl<'a> Filter<'a> {
         }
     }
 
-    /// Whether no earlier entry can pass.
-    pub(super) fn begins_at(&self, entry: &Entry) -> bool {
+    pub(super) fn creates_subject(&self, entry: &Entry) -> bool {
         let subject = self.subject.as_ref().map(|it| it.id);
-        let creates_it = |event: &Event| matches!(*event, Event::Created { grant, .. } if Some(grant) == subject);
-        entry.header.at < *self.times.start()
-            || entry.changes.iter().any(|it| creates_it(&it.event))
+        entry
+            .changes
+            .iter()
+            .any(|it| matches!(it.event, Event::Created { grant, .. } if Some(grant) == subject))
+    }
+
+    /// Whether no earlier entry can be within the span either.
+    pub(super) fn is_long_before(&self, entry: &Entry) -> bool {
+        self.times.start().duration_since(entry.header.at) > CLOCK_MARGIN
+    }
+
+    /// After an entry of this time, none can be within the span.
+    pub(super) fn latest_time(&self) -> Timestamp {
+        self.times.end().checked_add(CLOCK_MARGIN).unwrap_or(Timestamp::MAX)
     }
 
     /// Drops the entry's events about other grants, and says whether what is left is wanted.
     pub(super) fn narrow(&self, names: &Names, entry: &mut Entry, actor: &str) -> bool {
         if let Some(Subject { id, above, created_at }) = &self.subject {
             let (existed, is_planned) = (
-                entry.header.at >= *created_at,
+                created_at.duration_since(entry.header.at) <= CLOCK_MARGIN,
                 entry.plan().is_some_and(|it| it.top.contains(id)),
             );
             entry.changes.retain(|change| {

@@ -4,7 +4,7 @@ mod events;
 mod filter;
 mod verify;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use jiff::Timestamp;
@@ -24,13 +24,26 @@ use crate::trail::Names;
 
 const SEARCHES_PER_PAGE: usize = 4;
 const FEW_ENTRIES: usize = 32;
+const LONGEST_SCAN: Duration = Duration::from_millis(100);
 
 /// Following is a long poll. Each page is authorized afresh, so a revoked token stops following.
 pub(super) async fn list(
     caller: Caller,
     Query(query): Query<AuditQuery>,
 ) -> Answer<Json<AuditPage>> {
-    let mut found = page(&caller, &query).await?;
+    let (began, mut found) = (Instant::now(), page(&caller, &query).await?);
+    // Where the log has no index, one page scans little of it.
+    while query.before.is_some()
+        && found.entries.is_empty()
+        && found.next > 0
+        && began.elapsed() < LONGEST_SCAN
+    {
+        let head = found.head;
+        found = AuditPage {
+            head,
+            ..page(&caller, &AuditQuery { before: Some(found.next), ..query.clone() }).await?
+        };
+    }
     if found.head <= query.after && query.wait_ms > 0 {
         let timeout = Duration::from_millis(query.wait_ms).min(MAX_WAIT);
         _ = tokio::time::timeout(timeout, caller.driver.passed(query.after)).await;
@@ -42,7 +55,7 @@ pub(super) async fn list(
 async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
     let (filter, after, before) = (Filter::new(caller, query).await?, query.after, query.before);
     let (keys, head, until, is_confined) =
-        (filter.keys(), filter.head, *filter.times.end(), filter.top.is_some());
+        (filter.keys(), filter.head, filter.latest_time(), filter.top.is_some());
     let read = move |store: &dyn Reader| {
         let start = store.start()?.0;
         let Found { entries, through } = match before {
@@ -60,13 +73,23 @@ async fn page(caller: &Caller, query: &AuditQuery) -> Result<AuditPage> {
         }
         Ok((opened, through, start))
     };
-    let (found, through, start) = caller.trail.read(read).await?;
+    let (mut found, through, start) = caller.trail.read(read).await?;
+    let creation =
+        found.iter().find(|(entry, _)| filter.creates_subject(entry)).map(|it| it.1.revision);
+    found.retain(|(_, sealed)| Some(sealed.revision) >= creation);
     let (next, pruned) = match before {
         None => {
             (if through > after { through.min(head) } else { head }, start.saturating_sub(after))
         }
-        Some(_) if found.iter().any(|(entry, _)| filter.begins_at(entry)) => (0, 0),
-        Some(_) if through <= start.max(after) + 1 => (0, start.saturating_sub(after)),
+        Some(_)
+            if creation.is_some()
+                || found.iter().any(|(entry, _)| filter.is_long_before(entry)) =>
+        {
+            (0, 0)
+        }
+        Some(_) if through.saturating_sub(1) <= start.max(after) => {
+            (0, start.saturating_sub(after))
+        }
         Some(_) => (through, 0),
     };
     Ok(AuditPage { entries: show(caller, &filter, found).await?, next, head, pruned })
@@ -144,7 +167,8 @@ fn repeat(
     Ok(found)
 }
 
-/// Of the revisions after `start`, or one past `head`. It takes the log to be in the order of time.
+/// Of the revisions after `start`, or one past `head`. It takes the log to be in the order of time, so
+/// give it a margin.
 fn first_later_than(
     store: &dyn Reader,
     time: Timestamp,

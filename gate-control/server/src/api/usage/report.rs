@@ -105,15 +105,35 @@ impl Terms {
         })
     }
 
+    /// A grant with the same key, or none if it is outside the tree. So a chart's totals follow its
+    /// teams, and not every grant in every hour. One that has left memory is looked up later.
+    fn stand_in(&self, ledger: &Ledger, id: GrantId) -> Option<GrantId> {
+        let (tree, top) = (ledger.tree(), self.tree.top);
+        if tree.get(id).is_some() && top.is_some_and(|top| !tree.is_within(id, top)) {
+            return None;
+        }
+        let team = tree.ancestors(id).take_while(|it| Some(it.id) != top).last();
+        Some(team.filter(|_| matches!(self.by, By::Team | By::Model)).map_or(id, |it| it.id))
+    }
+
     /// With the hours that the store still has.
     fn add_up(&self, store: &Location, reader: &dyn Reader) -> Result<(Rows, Range<i64>)> {
         let Self { by, tree, .. } = self;
         // Each is kept apart only if the report needs it.
         let (needs_grant, needs_model) = (*by != By::Model || tree.top.is_some(), *by == By::Model);
         let mut totals = HashMap::<(Option<i64>, Option<GrantId>, String), Tokens>::new();
+        let mut stand_ins = HashMap::new();
         let UsageRead { ledger, hours } =
-            store.read_usage(self.hours.clone(), &mut |hour, grant, model, tokens| {
-                if totals.len() <= USAGE_GRANTS.count() {
+            store.read_usage(self.hours.clone(), &mut |ledger, hour, grant, model, tokens| {
+                let grant = match self.every_hours {
+                    Some(_) => {
+                        *stand_ins.entry(grant).or_insert_with(|| self.stand_in(ledger, grant))
+                    }
+                    None => Some(grant),
+                };
+                if let Some(grant) = grant
+                    && totals.len() <= USAGE_GRANTS.count()
+                {
                     let period = self.every_hours.map(|length| hour - hour.rem_euclid(length));
                     let model = if needs_model { model } else { "" };
                     *totals

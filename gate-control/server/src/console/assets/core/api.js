@@ -1,4 +1,4 @@
-// The public API. docs/api.md lists its routes, and /v1/openapi.json defines each field.
+// The public API. /v1/openapi.json defines each route and field.
 
 const READ_TIMEOUT_MS = 10_000;
 const WRITE_TIMEOUT_MS = 20_000;

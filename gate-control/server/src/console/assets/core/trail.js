@@ -21,7 +21,7 @@ export class Trail {
   #isOutdated = false;
 
   /**
-   * @param {(span: {before: number, after: number}) => Promise<any>} read A page, with any filter.
+   * @param {(span: {before: number} | {after: number}) => Promise<any>} read A page, with any filter.
    * @param {number} step How many entries to list at first, and how many more each time.
    */
   constructor(read, step) {
@@ -65,33 +65,35 @@ export class Trail {
   }
 
   async #begin() {
-    const { entries, next, head, isPruned } = await this.#scan(PAST_THE_HEAD, 0, this.#step);
+    const { entries, next, head, isPruned } = await this.#scan(PAST_THE_HEAD, this.#step);
     [this.#found, this.#before, this.#head, this.isPruned] = [entries, next, head, isPruned];
     [this.#wanted, this.unseen, this.#isOutdated, this.isScanning] = [this.#step, 0, false, false];
   }
 
   async #goForward() {
-    const { entries, next, head } = await this.#scan(PAST_THE_HEAD, this.#head, this.#step);
-    const hasRoom = this.#found.length + entries.length <= this.#step;
-    if (next > 0) this.unseen = this.#step;
-    else if (hasRoom && !this.unseen) this.#found = [...entries, ...this.#found];
-    else this.unseen += entries.length;
-    this.#head = head;
+    for (let requests = 0; requests < REQUESTS_AT_ONCE && !this.hasManyUnseen; requests += 1) {
+      const { entries, next, head } = await this.#read({ after: this.#head });
+      const hasRoom = !this.unseen && this.#found.length + entries.length <= this.#step;
+      if (hasRoom) this.#found = [...entries.reverse(), ...this.#found];
+      else this.unseen += entries.length;
+      this.#head = next;
+      if (next >= head) break;
+    }
   }
 
   async #goBack() {
     const missing = this.#wanted - this.#found.length;
     if (missing > 0 && this.#before > 0) {
-      const { entries, next, isPruned } = await this.#scan(this.#before, 0, missing);
+      const { entries, next, isPruned } = await this.#scan(this.#before, missing);
       [this.#found, this.#before, this.isPruned] = [[...this.#found, ...entries], next, isPruned];
     }
     this.isScanning = false;
   }
 
-  async #scan(before, after, enough) {
+  async #scan(before, enough) {
     const found = { entries: [], next: before, head: null, isPruned: false };
     for (let requests = 0; requests < REQUESTS_AT_ONCE; requests += 1) {
-      const page = await this.#read({ before: found.next, after });
+      const page = await this.#read({ before: found.next });
       found.entries.push(...page.entries);
       [found.next, found.isPruned] = [page.next, page.pruned > 0];
       found.head ??= page.head;

@@ -17,10 +17,10 @@ export function banners(context, { problem, heardAt }) {
   const mayResume = mayOperateFleet(context.identity);
   return [
     problem && banner("connection", "bad", problem.message, `${age}Trying again.`),
-    gates.live === 0 &&
+    gates.enforcing === 0 &&
       gates.in_trouble > 0 &&
-      banner("gates", "bad", "No gate is live.", [
-        "Engines that enforce refuse everything. ",
+      banner("gates", "bad", "No enforcing gate is live.", [
+        "Their engines refuse everything. ",
         see("gates", "See why"),
       ]),
     fleetPause &&

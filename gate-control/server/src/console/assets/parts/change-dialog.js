@@ -93,6 +93,8 @@ function editedLimits(typed, grant) {
     else if (text) body[name] = parseTokens(`The ${label.toLowerCase()}`, text);
     else if (typed.rate) throw new Error("A rate always has a burst. Give one, or remove the rate.");
   }
+  // Or a burst that was never chosen would follow the new rate, and not the form.
+  if (body.rate && typed.rate && typed.burst) body.burst = parseTokens("The burst", typed.burst);
   if (!Object.keys(body).length) throw new Error("No limit is different.");
   return body;
 }

@@ -75,6 +75,10 @@ export class WriteDialog {
         ? h("div.stack", result, h("div.buttons", button("Close", close, "primary")))
         : this.#form(close),
     ]);
+    // Trying again sends what was sent before, so the form must go on showing that.
+    for (const input of this.#element.querySelectorAll("input")) {
+      input.readOnly = this.#isSending || this.#isInDoubt;
+    }
     for (const control of this.#element.querySelectorAll("button, a")) {
       control.ariaDisabled = this.#guard.isOpen ? null : "true";
     }
@@ -93,7 +97,7 @@ export class WriteDialog {
       h(
         "label.field",
         h("span", "Reason ", h("span.hint", `(optional; ${reasonHint})`)),
-        h("input", { ...reason, readonly: isSent, autofocus: true }),
+        h("input", { ...reason, autofocus: true }),
       ),
       this.#excess() > 0 &&
         notice("bad", `The reason is ${plural(this.#excess(), "byte")} too long. Shorten it.`),

@@ -89,7 +89,9 @@ export function askToResumeModel(context, model) {
 }
 
 function sameSwitch({ api, summary }, model) {
-  const pauseOf = (fleet) => fleet.pauses.find((pause) => pause.model === model)?.revision;
+  // A model keeps the revision of its first pause, so only the version can tell of a second.
+  const pauseOf = ({ pauses, version }) =>
+    model === null ? pauses.find((pause) => pause.model === null)?.revision : version;
   return samePause(summary.fleet, () => api.read("fleet"), pauseOf);
 }
 
@@ -98,7 +100,7 @@ function samePause(shown, read, pauseOf) {
   return async () => {
     const now = await read();
     if (pauseOf(now) && pauseOf(now) !== pauseOf(shown)) {
-      throw new Error("It has been paused again meanwhile. Close this, and see who did and why.");
+      throw new Error("It may have been paused again meanwhile. Close this, and look again.");
     }
     return { if_version: now.version };
   };
