@@ -39,6 +39,8 @@ KINDS = {
 SCORED = {"The capital of France is": 1, "def add(a, b):": 5, "Dear diary, today I": 3}
 SCORED_TOKENS = 30
 
+PROBES = {"/health", "/health_generate", "/load", "/metrics", "/ping"}
+
 
 # What the middleware alone decides does not depend on the engine.
 once = pytest.mark.parametrize("started", ["async"], indirect=True)
@@ -375,7 +377,7 @@ def test_every_route_but_health_and_metrics_needs_a_key(server):
     for key in (None, "hg_wrong"):
         answers = {route: server.request(*route, key, json=body) for route in every_route(server)}
         opened = {path for (_, path), answer in answers.items() if answer.status_code != 401}
-        assert opened == {"/health", "/metrics", "/ping"}
+        assert opened == PROBES
     assert server.metric("prompt_tokens_total") == before
 
 
@@ -385,7 +387,8 @@ def test_a_grant_opens_inference_and_no_administration(server):
     answers = {route: server.request(*route, key, json={}) for route in every_route(server)}
     opened = {path for (_, path), answer in answers.items() if answer.status_code != 403}
     assert opened == {
-        *("/health", "/metrics", "/ping", "/version", "/v1/models", "/tokenize", "/detokenize"),
+        *PROBES,
+        *("/version", "/v1/models", "/tokenize", "/detokenize"),
         *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions"),
         *("/v1/responses", "/v1/responses/x", "/v1/responses/x/cancel"),
         *("/v1/messages", "/v1/messages/count_tokens", "/v1/decisions", "/v1/systemone"),

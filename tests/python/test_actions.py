@@ -15,21 +15,6 @@ HERE = {"workspace": "shop", "revision": "abc123", "tool_schema_version": "1"}
 
 
 @pytest.fixture
-def grant(plane):
-    return plane.grant()
-
-
-@pytest.fixture
-def agent(plane, grant):
-    return haltgate.Client(plane.url, grant.key)
-
-
-@pytest.fixture
-def admin(plane):
-    return haltgate.Client(plane.url, plane.admin_token)
-
-
-@pytest.fixture
 def pool():
     pool = ThreadPoolExecutor()
     yield pool

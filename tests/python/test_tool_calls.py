@@ -13,21 +13,6 @@ import haltgate
 from haltgate.client import ActionDenied
 
 
-@pytest.fixture
-def grant(plane):
-    return plane.grant()
-
-
-@pytest.fixture
-def agent(plane, grant):
-    return haltgate.Client(plane.url, grant.key)
-
-
-@pytest.fixture
-def admin(plane):
-    return haltgate.Client(plane.url, plane.admin_token)
-
-
 def pending(admin):
     return until(lambda: list(admin.approvals(state="pending")), "a request")[0]
 

@@ -13,6 +13,7 @@ mod create;
 mod derived;
 mod edit;
 mod entry;
+mod event;
 mod eviction;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
@@ -50,6 +51,7 @@ pub use self::commit::{AccountBatch, Commit, ModelUsage, Reading, Tokens};
 pub use self::create::Origin;
 pub use self::derived::{Derived, TrailKey, UsageKey};
 pub use self::entry::*;
+pub use self::event::{Event, Review, ScopeChange};
 pub use self::eviction::{EvictedGrant, EvictedKey};
 pub use self::grant::{Ending, Grant, Stage, Usage};
 pub use self::grant_limits::{Limits, TopUp};
