@@ -19,7 +19,9 @@ Stream = functools.partial(engine_server.Stream, logprobs=1)
 once = pytest.mark.parametrize("started", ["overlap"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(
+    scope="module", params=["overlap", pytest.param("no overlap", marks=pytest.mark.slow)]
+)
 def started(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sglang")
     with Plane(folder / "data") as plane:

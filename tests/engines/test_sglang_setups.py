@@ -20,6 +20,7 @@ def load():
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_hang_in_no_stop_pause_or_outage_and_charge_each_token_once(tmp_path):
     chance = random.Random(1)
     with Plane(tmp_path / "data", lease_s=0.5) as plane:
@@ -94,6 +95,7 @@ def test_a_server_that_cannot_be_gated_whole_exits_and_says_why(plane, tmp_path)
             assert why in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_an_embedding_server_charges_its_prompts(plane, tmp_path):
     with Server(tmp_path / "log", plane.gate_env, "--is-embedding", is_tiny=True) as server:
         assert server.comes_up(), server.log.read_text()

@@ -93,6 +93,7 @@ def test_a_pause_of_a_handover_that_is_queued_leaves_no_block_pinned(server):
     crowd.act("revoke")
 
 
+@pytest.mark.slow
 def test_data_parallel_engines_share_a_budget_exactly_and_all_stop(plane, tmp_path):
     def on_each_rank(grant):
         ranks = [{"X-data-parallel-rank": rank} for rank in "01"]

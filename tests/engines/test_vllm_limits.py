@@ -124,6 +124,7 @@ def test_a_paused_model_is_held_under_any_name_and_the_receipt_has_vllms_ids(pla
     assert [stream.ended().text for stream in [*running, late]] == [expected] * 3
 
 
+@pytest.mark.slow
 async def test_stock_clients_that_are_paused_for_a_minute_between_calls_all_finish(plane, servers):
     grant, url = plane.grant(), servers[0].url
     chat = {"model": "m", "messages": CHAT, "max_tokens": 4}

@@ -53,7 +53,9 @@ def tools():
         yield tools
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(
+    scope="module", params=["async", "sync", pytest.param("two ranks", marks=pytest.mark.slow)]
+)
 def started(request, tools, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     with Plane(folder / "data") as plane:

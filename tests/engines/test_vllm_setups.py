@@ -32,6 +32,7 @@ def test_a_server_with_one_flag_exits_and_names_the_other_or_serves_no_token(pla
         assert f"serve with `{' '.join(MIDDLEWARE)}`" in stream.error.message
 
 
+@pytest.mark.slow
 def test_offline_generation_and_a_pooling_server_are_gated(plane, tmp_path):
     script = [sys.executable, Path(__file__).with_name("vllm_offline.py"), tmp_path / "seen.json"]
     keys = [plane.grant(budget=budget).key for budget in (12, None, None)]
@@ -59,6 +60,7 @@ def test_offline_generation_and_a_pooling_server_are_gated(plane, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_no_process_has_a_gate_during_a_checkpoint_and_each_has_a_new_one_after(plane, tmp_path):
     def checkpoint(method, step):
         return server.request(method, f"/checkpoint/{step}", ADMIN_KEY)

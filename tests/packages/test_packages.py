@@ -81,7 +81,9 @@ def git_url(repository, _out):
     return [f"git+{repository.as_uri()}#subdirectory=gate-python"]
 
 
-@pytest.mark.parametrize("package", [wheels, source_distribution, git_url])
+@pytest.mark.parametrize(
+    "package", [wheels, pytest.param(source_distribution, marks=pytest.mark.slow), git_url]
+)
 def test_the_installed_command_stops_a_stream_of_the_installed_package(
     repository, request, monkeypatch, tmp_path, package
 ):

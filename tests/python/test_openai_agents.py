@@ -40,7 +40,7 @@ class Shop:
         self.admin = haltgate.Client(plane.url, plane.admin_token)
         self.ledger = folder / "refunds.txt"
         self.ledger.touch()
-        self.processes = []
+        self.processes, self.announced = [], []
 
     def refunds(self):
         return self.ledger.read_text().splitlines()
@@ -78,13 +78,17 @@ class Shop:
 
         return await asyncio.to_thread(until, look, "a stored run")
 
-    async def abandoned(self, **options):
-        """The id of a request whose process has gone."""
-        approvals, agent = self.agent([call("A")], **options)
-        run = asyncio.create_task(approvals.run(agent, "refund"))
-        (request,) = await self.stored()
+    async def cut_short(self, run):
+        """Cancels it once its request is announced. Any sooner, it would withdraw the request."""
+        run = asyncio.create_task(run)
+        await asyncio.to_thread(until, lambda: self.announced, "a pending request")
         run.cancel()
-        return request.id
+        return self.announced.pop().id
+
+    async def abandoned(self, asked="refund", **options):
+        """The id of a request whose process has gone."""
+        approvals, agent = self.agent([call("A")], on_pending=self.announced.append, **options)
+        return await self.cut_short(approvals.run(agent, asked))
 
 
 @pytest.fixture
@@ -312,7 +316,8 @@ class Till:
         def model(step):
             return ScriptedModel([DONE] if is_resumed else [[step], DONE])
 
-        approvals = Approvals(haltgate.AsyncClient(self.shop.plane.url, self.shop.grant.key))
+        client = haltgate.AsyncClient(self.shop.plane.url, self.shop.grant.key)
+        approvals = Approvals(client, on_pending=self.shop.announced.append)
         agent = Agent("support", model=model(call("A")), tools=[approvals.guard(refund)])
         if self.is_nested:
             step = function_call("support", {"input": "refund"}, call_id="outer")
@@ -322,10 +327,8 @@ class Till:
     async def approved(self, context):
         """The id of an approved request whose process has gone."""
         approvals, agent = self.agent(is_resumed=False)
-        run = asyncio.create_task(approvals.run(agent, "refund A", context=context))
-        (request,) = await self.shop.stored()
-        run.cancel()
-        return self.shop.admin.approve(request.id).id
+        id = await self.shop.cut_short(approvals.run(agent, "refund A", context=context))
+        return self.shop.admin.approve(id).id
 
     async def resume(self, id, **options):
         approvals, agent = self.agent(is_resumed=True)
@@ -463,15 +466,12 @@ def with_images(count):
 
 @pytest.mark.asyncio
 async def test_run_that_holds_images_is_stored_and_resumed(shop):
-    approvals, agent = shop.agent([call("A")])
     asked = with_images(2)
-    run = asyncio.create_task(approvals.run(agent, asked))
-    (request,) = await shop.stored()
-    run.cancel()
-    shop.admin.approve(request.id)
+    id = await shop.abandoned(asked)
+    shop.admin.approve(id)
 
     approvals, agent = shop.agent()
-    assert (await approvals.resume(agent, request.id)).to_input_list()[0] == asked[0]
+    assert (await approvals.resume(agent, id)).to_input_list()[0] == asked[0]
     assert shop.refunds() == ["A 10"]
 
 

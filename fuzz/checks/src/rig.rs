@@ -41,7 +41,7 @@ const SETTINGS: Settings = Settings {
         linger_per_gate: Duration::ZERO,
         tombstones: 4,
     },
-    bounds: Bounds { chunk: 3, kept_ended: 1000 },
+    bounds: Bounds { chunk: 3, kept_ended: 1000, kept_lost: 1000 },
     snapshot_after: 16,
 };
 

@@ -103,11 +103,13 @@ pub struct Bounds {
     /// The most grants that one entry changes. Gates apply that many between two heartbeats.
     pub chunk: usize,
     pub kept_ended: usize,
+    /// Only while more gates than this are lost are those that have been gone for a week forgotten.
+    pub kept_lost: usize,
 }
 
 impl Default for Bounds {
     fn default() -> Self {
-        Self { chunk: 256, kept_ended: limits::KEPT_ENDED_GRANTS.count() }
+        Self { chunk: 256, kept_ended: limits::KEPT_ENDED_GRANTS.count(), kept_lost: 1000 }
     }
 }
 

@@ -16,9 +16,6 @@ use super::{Dismissal, Now, Observation, Plane, TICK};
 /// A gate is struck off after this many leases without one, and no sooner than `MIN_SILENCE_LIMIT`.
 const SILENT_LEASES: u32 = 3;
 const MIN_SILENCE_LIMIT: Duration = Duration::from_millis(1500);
-/// A lost gate is kept until it returns or is forgotten by an operator. Only while more than this many
-/// are lost do those that have been gone for a week leave by themselves.
-const KEPT_LOST: usize = 1000;
 
 /// What this run knows of a gate in the ledger.
 #[derive(Debug, Default)]
@@ -133,7 +130,8 @@ impl Plane {
             ready.map(|it| (it.gate, (it.name.clone(), it.number, it.token.clone()))),
         );
         let others = self.ledger.gates().filter(|gate| !ready.contains_key(&gate.id));
-        let mut surplus = self.ledger.lost_gates().count().saturating_sub(KEPT_LOST);
+        let mut surplus =
+            self.ledger.lost_gates().count().saturating_sub(self.ledger.bounds.kept_lost);
         let is_due = |event: &Event| {
             !matches!(event, Event::GateForgotten { .. })
                 || surplus.checked_sub(1).map(|less| surplus = less).is_some()

@@ -96,7 +96,8 @@ impl World {
             };
         }
         let (chunk, kept_ended) = (self.pick(&[1, 1, 2, 256]), self.pick(&[0, 1, 100]));
-        self.deployment.settings.bounds = Bounds { chunk, kept_ended };
+        self.deployment.settings.bounds =
+            Bounds { chunk, kept_ended, kept_lost: self.pick(&[0, 0, 1, 100]) };
         self.deployment.settings.snapshot_after = self.pick(&[3, 16, 256]);
         self.deployment.settings.small_fleet = self.pick(&[0, 16]);
         trace!(self, "{faults:?}, with {:?}", self.deployment.settings);

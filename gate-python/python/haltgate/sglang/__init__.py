@@ -6,3 +6,5 @@ That takes the arguments of `sglang.launch_server`. It is no plugin, since SGLan
 that fails. Each process sets its own hooks before it serves, and exits if it cannot.
 `_internals` has every use of SGLang's private names.
 """
+
+__all__: list[str] = []

@@ -155,7 +155,7 @@ fn loans_and_usage_add_nothing_to_the_log() {
 
 #[test]
 fn an_evicted_grant_keeps_its_name_and_a_gate_that_missed_its_end_starts_over() {
-    let mut sim = Simulation::bounded(1, Bounds { chunk: 1, kept_ended: 0 });
+    let mut sim = Simulation::bounded(1, Bounds { chunk: 1, kept_ended: 0, ..Bounds::default() });
     let request = sim.admit(0, AGENT);
     sim.world().apply_fault(Fault::Partition, 0, 6 * LEASE);
     sim.order(On(AGENT, Complete));
@@ -175,7 +175,7 @@ fn an_evicted_grant_keeps_its_name_and_a_gate_that_missed_its_end_starts_over() 
 
 #[test]
 fn a_gate_that_starts_over_keeps_the_requests_that_a_rotation_kept() {
-    let mut sim = Simulation::bounded(1, Bounds { chunk: 1, kept_ended: 0 });
+    let mut sim = Simulation::bounded(1, Bounds { chunk: 1, kept_ended: 0, ..Bounds::default() });
     let request = sim.admit(0, SIBLING);
     sim.world().apply_fault(Fault::Partition, 0, 8 * LEASE);
     sim.order(On(SIBLING, GrantChange::Rotate { keep_permits: true }));
