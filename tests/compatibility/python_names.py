@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = (
     "approvals/python",
     "engines/python",
+    "engines/sglang",
     "engines/transformers",
     "engines/vllm",
     "reference/python-client",

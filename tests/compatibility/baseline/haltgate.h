@@ -174,6 +174,10 @@ typedef struct {
 
 #define HALTGATE_REASON_SYNCING 70
 
+#define HALTGATE_REASON_THROTTLED 71
+
+#define HALTGATE_REASON_UNATTENDED 72
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -251,6 +255,10 @@ haltgate_gate *haltgate_gate_start(const haltgate_options *options, haltgate_err
 // What is left of the lease: 0 if the gate is stale, closed or NULL. For health checks.
 uint64_t haltgate_gate_lease_remaining_ms(const haltgate_gate *gate);
 
+// 1 if its token has the role `observer`, so that it refuses nothing. Say so in your log. Such a
+// gate is ready for requests even without a lease.
+int haltgate_gate_is_observing(const haltgate_gate *gate);
+
 // Copies out why the link to the control plane last failed, which is empty once it has recovered.
 size_t haltgate_gate_problem(const haltgate_gate *gate, char *buffer, size_t capacity);
 
@@ -272,7 +280,8 @@ haltgate_verdict haltgate_permit_check(const haltgate_permit *permit,
 
 // Checks, and on 1 charges all of `tokens`; otherwise charges nothing. It is as cheap as a check.
 //
-// `refilling` means that the gate is fetching more of the budget: spend again later.
+// `refilling` means that the gate is fetching more tokens, and `throttled` that a rate is keeping
+// them back: spend again later.
 HALTGATE_MUST_USE
 haltgate_verdict haltgate_permit_spend(const haltgate_permit *permit,
                                        uint64_t tokens,
@@ -281,6 +290,16 @@ haltgate_verdict haltgate_permit_spend(const haltgate_permit *permit,
 // Says that the next `tokens` that this permit is charged are a prompt, and the rest output. Call
 // it before charging each prompt. It only divides reported usage, and charges nothing.
 void haltgate_permit_set_prompt(const haltgate_permit *permit, uint64_t tokens);
+
+// Gives the engine's own id for the request, by which a receipt names it. Only the first call
+// counts, and only the id's first 128 bytes. One that is NULL, too long or not UTF-8 is ignored.
+void haltgate_permit_set_request_id(const haltgate_permit *permit,
+                                    const char *id,
+                                    size_t id_length);
+
+// After `exhausted`: when a new period brings the tokens, in seconds since the Unix epoch. 0 if
+// none will.
+uint64_t haltgate_permit_resets_at(const haltgate_permit *permit);
 
 // Blocks until the verdict is 1 or final, or for `timeout_ms`, and returns it. After a held spend
 // it also waits for the refill. It charges nothing, so spend again.
