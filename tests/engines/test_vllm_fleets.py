@@ -52,6 +52,7 @@ def until_nothing_is_pinned(server):
     until(lambda: not list(server.pins.iterdir()), "the prefill's blocks to be freed")
 
 
+@pytest.mark.slow
 def test_a_handed_over_prompt_is_charged_once_and_its_voucher_pays_for_no_other(server):
     grant, other, prompt = server.plane.grant(), server.plane.grant(), prompt_tokens(server)
     handover = prefill(server, grant)
@@ -72,6 +73,7 @@ def test_a_handed_over_prompt_is_charged_once_and_its_voucher_pays_for_no_other(
 @pytest.mark.parametrize(
     ("action", "status", "reason"), [("revoke", 403, "revoked"), ("pause", 503, "paused")]
 )
+@pytest.mark.slow
 def test_a_stop_between_the_two_engines_leaves_no_block_pinned(server, action, status, reason):
     grant = server.plane.grant()
     handover = prefill(server, grant)
@@ -80,6 +82,7 @@ def test_a_stop_between_the_two_engines_leaves_no_block_pinned(server, action, s
     until_nothing_is_pinned(server)
 
 
+@pytest.mark.slow
 def test_a_pause_of_a_handover_that_is_queued_leaves_no_block_pinned(server):
     grant, crowd = server.plane.grant(), server.plane.grant()
     handover = prefill(server, grant)

@@ -82,7 +82,8 @@ def git_url(repository, _out):
 
 
 @pytest.mark.parametrize(
-    "package", [wheels, pytest.param(source_distribution, marks=pytest.mark.slow), git_url]
+    "package",
+    [wheels, *(pytest.param(it, marks=pytest.mark.slow) for it in (source_distribution, git_url))],
 )
 def test_the_installed_command_stops_a_stream_of_the_installed_package(
     repository, request, monkeypatch, tmp_path, package
