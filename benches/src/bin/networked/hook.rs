@@ -16,7 +16,8 @@ use crate::Options;
 const POLICY: &str = include_str!("../../../../examples/coding-agent/policy.toml");
 
 pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
-    let (program, repository) = (env::current_exe()?, tempfile::tempdir()?);
+    // The default name starts with a dot, and the policy asks about any such folder.
+    let (program, repository) = (env::current_exe()?, tempfile::TempDir::with_prefix("work")?);
     let plane = OwnPlane::start(&program, Vec::new())?;
     let admin = plane.access()?.client()?;
     let policy = NewPolicy { text: POLICY.into(), ..NewPolicy::default() };
@@ -24,7 +25,8 @@ pub fn run(options: &Options, report: &mut Report) -> io::Result<()> {
     let grant =
         NewGrant { name: "coder".into(), owner: Some("bench".into()), ..NewGrant::default() };
     let key = admin.create_grant(&grant).map_err(io::Error::other)?.key.unwrap_or_default();
-    for words in ["init", "-c user.name=b -c user.email=b commit --allow-empty --message=b"] {
+    for words in ["init --quiet", "-c user.name=b -c user.email=b commit --allow-empty --message=b"]
+    {
         finish(Command::new("git").args(words.split(' ')).current_dir(&repository), "")?;
     }
 

@@ -32,7 +32,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("sync", footprint::first_sync),
     ("fleet", fleet::run),
     ("replicas", replicas::run),
-    ("hook", hook::run),
+    ("tool-call", hook::run),
 ];
 /// Between stops, as in `haltgate bench stop`. Every process is asleep again well within it.
 const PERIOD: Duration = Duration::from_millis(5);
@@ -40,7 +40,7 @@ const ALONE: Layout = Layout { gates: 1, per_process: 1 };
 
 #[derive(Parser)]
 struct Options {
-    /// Any of floors, stop, bulk, idle, sync, fleet, replicas and hook [default: all]
+    /// Any of floors, stop, bulk, idle, sync, fleet, replicas and tool-call [default: all]
     names: Vec<String>,
     /// Fewer rounds and smaller sizes: a trial of the benchmark, not a result
     #[arg(long)]
