@@ -209,6 +209,13 @@ impl Oracle {
             if grant.key_digest.is_empty() {
                 (limits.returned, limits.spent) = (0, 0);
             }
+            if let Some(known) = self.grants.get_mut(&grant.id) {
+                // An empty list stands for all models.
+                match known.models.is_empty() || grant.models.is_empty() {
+                    true => known.models.clear(),
+                    false => known.models.extend_from_slice(&grant.models),
+                }
+            }
         }
         for slice in &update.slices {
             let limits = self.limits.entry(slice.grant).or_default();

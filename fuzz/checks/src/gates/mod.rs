@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use gate_core::protocol::wire;
-use model::api::{Action, ActionRequest, Grant, NewGrant, Outcome, Receipt};
+use model::api::{Action, ActionRequest, Grant, NewGrant, Outcome, Receipt, State};
 
 use self::gate::{Gate, HelloFlaw, Message};
 use crate::rig::{Pending, Rig};
@@ -138,7 +138,12 @@ impl World {
 
     fn observe(&mut self) {
         let before = std::mem::replace(&mut self.grants, self.rig.grants());
-        let terms = |grant: &Grant| (grant.state, grant.version, grant.budget);
+        let terms = |grant: &Grant| {
+            // What a gate spends may use up a limit.
+            let is_open =
+                matches!(grant.state, State::Active | State::Throttled | State::Exhausted);
+            ((!is_open).then_some(grant.state), grant.version, grant.budget)
+        };
         assert!(
             before.iter().map(terms).eq(self.grants.iter().map(terms)),
             "a gate changed a grant"
