@@ -37,6 +37,11 @@ impl EvictedKey {
 }
 
 impl EvictedGrant {
+    /// Whether a caller who reaches only that tree, or with `None` every tree, may know of it.
+    pub fn is_visible_from(&self, top: Option<GrantId>) -> bool {
+        top.is_none_or(|top| self.path.contains(&top))
+    }
+
     pub(super) fn erased(mut self) -> Self {
         (self.grant.stage, self.grant.details) = (Stage::Erased, Default::default());
         self

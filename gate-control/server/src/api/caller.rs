@@ -138,7 +138,7 @@ impl Caller {
         }
         let own = self.read(Permission::ReadGrants, |_, principal| Ok(principal.top())).await?;
         let found = self.trail.evicted(vec![EvictedKey::named(name)]).await?.pop();
-        let found = found.filter(|it| own.is_none_or(|own| it.path.contains(&own)));
+        let found = found.filter(|it| it.is_visible_from(own));
         found.map(|it| it.grant).ok_or(absent)
     }
 

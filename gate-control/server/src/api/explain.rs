@@ -38,7 +38,7 @@ pub(super) async fn explain(caller: Caller, body: Body) -> Answer<Json<Explanati
     };
     let (mut grant, mut finding, gates_without_lease, top) =
         caller.read_view(Permission::ReadActivity, look).await?;
-    let is_visible = |it: &EvictedGrant| top.is_none_or(|top| it.path.contains(&top));
+    let is_visible = |it: &EvictedGrant| it.is_visible_from(top);
     if grant.is_none()
         && let Some(it) =
             caller.trail.evicted(vec![EvictedKey::Key(digest)]).await?.pop().filter(is_visible)

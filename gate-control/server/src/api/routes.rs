@@ -1,7 +1,7 @@
 //! Every route under `/v1`. The permissions here are for readers; each handler checks its own.
 
-use ledger::Permission::{OperateFleet, ReadActivity, *};
-use model::api::{Applied, ApplyOptions, Forgetting, TeamsQuery, *};
+use ledger::Permission::*;
+use model::api::*;
 
 use super::openapi::Route;
 use super::{

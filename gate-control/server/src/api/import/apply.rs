@@ -89,7 +89,7 @@ async fn plan(caller: &Caller, rows: &Arc<Vec<ImportRow>>, options: ApplyOptions
     let (principal, now, has_evicted) = caller.read_view(Permission::Operate, look).await?;
     let absent = excerpt.absent.iter().filter(|_| has_evicted).map(|path| EvictedKey::named(path));
     let evicted = caller.trail.evicted(absent.collect()).await?.into_iter();
-    let evicted = evicted.filter(|it| principal.top().is_none_or(|top| it.path.contains(&top)));
+    let evicted = evicted.filter(|it| it.is_visible_from(principal.top()));
     let evicted = HashSet::from_iter(evicted.map(|it| it.grant.details.name));
     Drafter::plan(excerpt, evicted, principal, rows, options, now)
 }
